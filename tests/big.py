@@ -1,5 +1,6 @@
 """A model of several cache blocks behind a server, and processes that load it without importing torch."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -14,6 +15,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from servers import FileServer, point_aws_at
+
+import weightlift
 
 MIB = 1 << 20
 
@@ -86,6 +89,22 @@ class Big:
         return sum(map(is_data, self.server.log)) - self.hedges
 
     @property
+    def sent(self):
+        """The bytes sent, less a cache block for each request that was raced. On a busy machine, any may be."""
+        return self.server.bytes_sent - self.hedges * 8 * MIB
+
+    def reset(self):
+        self.server.reset()
+        self.hedges = 0
+
+    @contextlib.contextmanager
+    def open(self, **options):
+        """Opens the model in this process, and counts its hedges."""
+        with weightlift.open(self.url, framework="numpy", **options) as checkpoint:
+            yield checkpoint
+        self.hedges += checkpoint.report.hedges
+
+    @property
     def size(self):
         return sum(path.stat().st_size for path in self.folder.iterdir())
 
@@ -106,12 +125,6 @@ class Big:
 def big(files, tmp_path, monkeypatch):
     point_aws_at(monkeypatch, files.url)
     return Big(files, tmp_path / "bucket/model", save_big(tmp_path / "bucket/model"))
-
-
-@pytest.fixture
-def unhedged(monkeypatch):
-    """For tests that count bytes. With no peer to lag behind, a request is not raced after a mere hiccup."""
-    monkeypatch.setenv("WEIGHTLIFT_CONCURRENCY", "1")
 
 
 @pytest.fixture(scope="session")

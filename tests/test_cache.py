@@ -38,9 +38,10 @@ def warns(code):
     return pytest.warns(weightlift.LoadWarning, match={"full": "does not fit", "damaged": "fetched again"}[code])
 
 
-def test_a_second_load_fetches_one_byte_of_each_file(big, cache, unhedged):
-    assert_equal(load(big.url, cache), big.tensors)
-    assert big.server.bytes_sent < 1.02 * big.size
+def test_a_second_load_fetches_one_byte_of_each_file(big, cache):
+    with big.open(cache_dir=cache) as checkpoint:
+        assert_equal(checkpoint.load(), big.tensors)
+    assert big.sent < 1.02 * big.size
     big.server.reset()
     with weightlift.open(big.url, cache_dir=cache) as checkpoint:
         assert_equal(checkpoint.load(framework="numpy"), big.tensors)
@@ -71,15 +72,17 @@ def test_it_is_off_unless_asked_for_and_never_holds_local_files(big, cache, isol
     assert len(blocks(cache)) == 6
 
 
-def test_streams_selections_and_fills_share_the_same_blocks(big, cache, unhedged):
-    assert_equal(load(big.url, cache, select="layers.0.1"), {"layers.0.1": big.tensors["layers.0.1"]})
+def test_streams_selections_and_fills_share_the_same_blocks(big, cache):
+    with big.open(cache_dir=cache) as checkpoint:
+        assert_equal(checkpoint.load(select="layers.0.1"), {"layers.0.1": big.tensors["layers.0.1"]})
     assert len(blocks(cache)) == 1
-    assert_equal(dict(weightlift.stream(big.url, framework="numpy", cache_dir=cache, memory_limit="4MiB")), big.tensors)
-    assert big.server.bytes_sent < 1.02 * big.size
+    with big.open(cache_dir=cache) as checkpoint:
+        assert_equal(dict(checkpoint.stream(memory_limit="4MiB")), big.tensors)
+    assert big.sent < 1.02 * big.size
     target = {name: np.zeros_like(array) for name, array in big.tensors.items()}
     weightlift.load_into(target, big.url, cache_dir=cache)
     assert_equal(target, big.tensors)
-    assert big.server.bytes_sent < 1.02 * big.size
+    assert big.sent < 1.02 * big.size
 
 
 def test_a_replaced_file_is_fetched_anew(big, cache):
@@ -184,13 +187,13 @@ def test_the_least_recently_used_model_makes_room(big, cache):
     assert usage["bytes"] <= 45 * MIB
 
 
-def test_a_model_past_the_limit_keeps_a_part_of_itself(big, cache, unhedged):
+def test_a_model_past_the_limit_keeps_a_part_of_itself(big, cache):
     for _ in range(2):
-        big.server.reset()
-        with warns("full"):
-            assert_equal(load(big.url, cache, cache_limit="20MiB"), big.tensors)
+        big.reset()
+        with warns("full"), big.open(cache_dir=cache, cache_limit="20MiB") as checkpoint:
+            assert_equal(checkpoint.load(), big.tensors)
         assert 12 * MIB <= listed(cache)["bytes"] <= 20 * MIB
-    assert big.server.bytes_sent < big.size - 10 * MIB
+    assert big.sent < big.size - 10 * MIB
 
 
 def test_prune_goes_down_to_the_limit_or_to_nothing(big, cache):

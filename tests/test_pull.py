@@ -121,8 +121,8 @@ def interrupt(big, out):
 def test_it_resumes_and_shows_no_file_before_all_are_whole(big, out):
     interrupt(big, out)
     assert visible(out) == []
-    pull(big.url, out, "--concurrency", "1")
-    assert big.server.bytes_sent < 9 * MIB
+    pull(big.url, out)
+    assert sum(big.server.asked()) < 9 * MIB
     assert_copy(out, big.folder)
     assert not (out / ".weightlift-pull").exists()
 
@@ -130,8 +130,8 @@ def test_it_resumes_and_shows_no_file_before_all_are_whole(big, out):
 def test_a_damaged_part_is_not_resumed_from(big, out):
     interrupt(big, out)
     flip(max(out.glob(".weightlift-pull/*"), key=lambda path: path.stat().st_size), 9 * MIB)
-    pull(big.url, out, "--concurrency", "1")
-    assert 16 * MIB - 5000 < big.server.bytes_sent < 17 * MIB
+    pull(big.url, out)
+    assert 16 * MIB - 5000 < sum(big.server.asked()) < 17 * MIB
     assert_copy(out, big.folder)
 
 

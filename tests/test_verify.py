@@ -19,16 +19,21 @@ def verify(source, **options):
     return tensors, checkpoint.report
 
 
+def unraced(report, big):
+    """The bytes read, less the longest request for each one that was raced. On a busy machine, any may be."""
+    return report.bytes_read - report.hedges * max(big.server.asked(), default=0)
+
+
 def check(source):
     return json.loads(command("check", source, "--json").stdout)
 
 
 @pytest.mark.parametrize("local", [False, True])
-def test_sound_files_are_verified_in_one_pass(big, local, unhedged):
+def test_sound_files_are_verified_in_one_pass(big, local):
     write_sums(big.folder)
     tensors, report = verify(big.folder if local else big.url)
     assert_equal(tensors, big.tensors)
-    assert report.verified and report.bytes_read < 1.02 * big.size
+    assert report.verified and unraced(report, big) < 1.02 * big.size
     assert "verified 2 weight files" in command("check", big.url, check=True).stdout
 
 
@@ -56,11 +61,11 @@ def test_a_stream_raises_before_the_last_tensor_of_a_bad_file(big):
     assert seen and "layers.0.3" not in seen
 
 
-def test_a_selection_reads_its_whole_files_and_no_others(big, unhedged):
+def test_a_selection_reads_its_whole_files_and_no_others(big):
     write_sums(big.folder)
     tensors, report = verify(big.url, select="layers.1.1")
     assert_equal(tensors, {"layers.1.1": big.tensors["layers.1.1"]})
-    assert report.verified and 0.5 * big.size <= report.bytes_read < 0.52 * big.size
+    assert report.verified and 0.5 * big.size <= report.bytes_read and unraced(report, big) < 0.52 * big.size
 
 
 def test_a_header_that_was_damaged_only_when_it_was_opened_is_caught(big):

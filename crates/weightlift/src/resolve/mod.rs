@@ -24,7 +24,7 @@ pub(crate) use index::Index;
 pub(crate) use known::{Fact, Folder, Known, Need};
 use names::Kind;
 pub use record::FileInfo;
-use survey::Survey;
+use survey::{Set, Survey};
 
 /// Why `resolve` stopped.
 pub(crate) enum Step {
@@ -125,7 +125,7 @@ fn openvino_weights(known: &Known, folder: &str) -> Resolved<Resolution> {
         return Err(Error::new(ErrorCode::NoWeights, message, "export the model with optimum-cli").into());
     };
     let file = WeightFile { name: openvino::WEIGHTS.into(), object, format: Some(Format::OpenVino), extra: false };
-    let set = sets::Set { files: vec![file], ..Default::default() };
+    let set = Set { files: vec![file], ..Default::default() };
     Ok(Survey::bare(known, folder).conclude(set, "the weights of an OpenVINO model", true))
 }
 

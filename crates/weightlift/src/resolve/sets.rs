@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::names::{self, Family, Kind, Piece, Tier};
-use super::survey::{Members, Survey};
-use super::{Choice, Index, Resolved, Step, WeightFile};
+use super::survey::{Members, Set, Survey};
+use super::{Choice, Resolved, Step, WeightFile};
 use crate::format::Format;
 use crate::store::Object;
 use crate::text::{count, shown, some_of};
@@ -13,16 +13,6 @@ use crate::{Error, ErrorCode, Warning};
 
 /// No real GGUF set has more splits, since its count is stored in 16 bits.
 const MOST_SPLITS: u32 = u16::MAX as u32;
-
-#[derive(Default)]
-pub(super) struct Set {
-    pub(super) files: Vec<WeightFile>,
-    pub(super) index: Option<(String, Arc<Index>)>,
-    pub(super) warnings: Vec<Warning>,
-    /// Why these files were chosen, where there is more to say than that their family won.
-    pub(super) why: Option<String>,
-    pub(super) passed_extras: BTreeSet<String>,
-}
 
 pub(super) fn weight_file(name: &str, object: &Arc<Object>, otherwise: Option<Format>) -> WeightFile {
     let format = match names::parse(name) {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::known::all;
 use super::names::{self, Family, Kind, Piece, Tier};
-use super::sets::Set;
-use super::{Choice, FileInfo, Folder, Known, Resolution, Resolved, WeightFile};
+use super::{Choice, FileInfo, Folder, Index, Known, Resolution, Resolved, WeightFile};
 use crate::store::{self, Object};
 use crate::text::{Size, rows, shown, some_of};
 use crate::{Error, ErrorCode, Warning};
@@ -27,6 +26,17 @@ pub(super) struct Survey<'a> {
 pub(super) struct Members {
     pub(super) index: Option<String>,
     pub(super) pieces: Vec<(Piece, String)>,
+}
+
+/// The files chosen from a survey.
+#[derive(Default)]
+pub(super) struct Set {
+    pub(super) files: Vec<WeightFile>,
+    pub(super) index: Option<(String, Arc<Index>)>,
+    pub(super) warnings: Vec<Warning>,
+    /// Why these files were chosen, where there is more to say than that their family won.
+    pub(super) why: Option<String>,
+    pub(super) passed_extras: BTreeSet<String>,
 }
 
 impl<'a> Survey<'a> {

@@ -69,12 +69,11 @@ impl Store for Scripted {
             log.push((self.began.elapsed(), range.clone(), Arc::strong_count(&self.under_way) - 1));
             (self.script)(range.start / READ, earlier)
         };
+        if let Reply::Late(delay, _) = reply {
+            sleep(delay).await;
+        }
         let (time, end) = match reply {
-            Reply::Takes(time) => (time, range.end),
-            Reply::Late(delay, time) => {
-                sleep(delay).await;
-                (time, range.end)
-            }
+            Reply::Takes(time) | Reply::Late(_, time) => (time, range.end),
             Reply::CutHalfWay | Reply::StallsHalfWay => (USUAL, range.start.midpoint(range.end)),
             Reply::Fails(_) | Reply::Denied | Reply::Silent => (USUAL, range.start),
         };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::digest::is_sha256;
 use crate::text::{decode_text, shown};
 use crate::{Error, ErrorCode, Result};
 
@@ -45,8 +46,8 @@ fn parse_line(line: &str) -> Option<(String, String)> {
     };
     let unescape = |part: &str| part.replace("\\n", "\n").replace("\\r", "\r");
     let name = if escaped { name.split("\\\\").map(unescape).collect::<Vec<_>>().join("\\") } else { name.into() };
-    let is_hash = hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_hash.then(|| (name.trim_start_matches("./").trim_start_matches(".\\").into(), hash.to_ascii_lowercase()))
+    let hash = hash.to_ascii_lowercase();
+    is_sha256(&hash).then(|| (name.trim_start_matches("./").trim_start_matches(".\\").into(), hash))
 }
 
 /// As `sha256sum` would write them.

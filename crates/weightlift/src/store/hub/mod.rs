@@ -11,11 +11,12 @@ use async_trait::async_trait;
 use super::local::Local;
 use super::net::{Remote, Service};
 use super::{Feed, Listing, Medium, Object, StorageOptions, Store, Version};
+use crate::digest::is_sha256;
 use crate::source::HubSource;
 use crate::{ErrorCode, Result};
 use api::Api;
 pub(crate) use api::is_hidden;
-pub(crate) use settings::{cached_snapshot, is_commit, is_offline, is_sha256};
+pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
 
 pub(super) fn connect(source: &HubSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
     let cache = Local::new(settings::repo_cache(&source.repo));

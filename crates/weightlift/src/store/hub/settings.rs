@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::digest::{is_hex, is_sha256};
 use crate::env;
 use crate::source::HubSource;
 use crate::store::{Version, local};
@@ -13,20 +14,12 @@ pub(crate) fn is_offline() -> bool {
 }
 
 pub(crate) fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && is_hex(revision)
-}
-
-pub(crate) fn is_sha256(hash: &str) -> bool {
-    hash.len() == 64 && is_hex(hash)
+    is_hex(revision, 40)
 }
 
 /// Whether this is Git's hash or LFS's. The Hub masks those of a gated repository with stars.
 pub(super) fn is_hash(hash: &str) -> bool {
     is_commit(hash) || is_sha256(hash)
-}
-
-fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// The path in `variable`, with each `$NAME` and `${NAME}` that is set filled in.
