@@ -24,6 +24,8 @@ class Task:
     """`hot`, `cold`, or a profile of the simulated store."""
     job: str = "load"
     """`load` keeps every tensor. `stream` copies each into a buffer that exists already, as an engine does."""
+    warmth: float = 1.3
+    """What is touched before the run, in each size of page, as a multiple of the model's size."""
 
     @property
     def is_local(self) -> bool:
@@ -136,8 +138,8 @@ def locate(path: str) -> list[tuple[str, int, int]]:
     return [(name, 8 + length + start, end - start) for name, start, end in ranges]
 
 
-def floor(task: Task) -> Callable[[], Pairs]:
-    """Not a loader: bare reads into huge pages. It is told the layout, and survives no fault."""
+def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
+    """Not a loader: bare reads into huge pages, also written to `cache_dir`. It knows the layout, and bears no fault."""
     layout = {path: locate(path) for path in shards(task.folder)}
     direct = task.origin == "cold"
     chunk, threads = (4 << 20, 32 if direct else os.cpu_count()) if task.is_local else (8 << 20, 64)
@@ -154,6 +156,8 @@ def floor(task: Task) -> Callable[[], Pairs]:
         state.socket.sendall(f"GET /{key} HTTP/1.1\r\nRange: bytes={offset}-{offset + len(view) - 1}\r\n\r\n".encode())
         state.socket.recv(state.socket.recv(4096, socket.MSG_PEEK).index(b"\r\n\r\n") + 4)
         state.socket.recv_into(view, len(view), socket.MSG_WAITALL)
+        if cache_dir:
+            (cache_dir / f"{Path(path).name}-{offset}").write_bytes(view)
 
     def run() -> Pairs:
         files, reads = {}, []

@@ -98,7 +98,7 @@ def load(loader: Loader, task: Task) -> Figures:
         set_page_cache(
             [*task.folder.iterdir(), *task.folder.parent.glob(f"{task.folder.name}.*")], task.origin == "hot"
         )
-    warm_up(int(1.3 * size_of(task.folder)))
+    warm_up(int(task.warmth * size_of(task.folder)))
     with metered() as figures:
         for name, tensor in run():
             if task.job == "load":

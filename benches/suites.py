@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -149,11 +150,13 @@ def cache(bench: Bench) -> None:
     """Loads through the node cache."""
     task = Task(bench.model(), "s3")
 
-    def through(copies: int, again: bool, seed: int) -> Outcome:
-        loader = partial(loaders.weightlift, cache_dir=bench.scratch())
+    def through(copies: int, again: bool, seed: int, read: Callable[..., Any] = loaders.weightlift) -> Outcome:
+        loader = partial(read, cache_dir=bench.scratch())
+        # What is written takes memory too, in the page cache.
+        filling = replace(task, warmth=3 / copies)
 
         def run(url: str) -> Outcome:
-            outcome = apart(measure.load, loader, task, url=url, copies=copies)
+            outcome = apart(measure.load, loader, filling, url=url, copies=copies)
             if again:
                 os.sync()
                 store.stats(url)
@@ -165,6 +168,7 @@ def cache(bench: Bench) -> None:
         "local files": entrant(loaders.weightlift, Task(task.folder, "hot")),
         "no cache": entrant(loaders.weightlift, task),
         "empty cache": partial(through, 1, False),
+        "floor, writing too": partial(through, 1, False, read=loaders.floor),
         "empty cache, four processes": partial(through, 4, False),
         "full cache": partial(through, 1, True),
     }

@@ -60,6 +60,9 @@ impl Block {
         let temporary = self.shelf.path.join(format!("{:016x}.tmp", super::folder::unique()));
         let write = || {
             let mut file = self.shelf.within(|| private_file().create_new(true).open(&temporary))?;
+            // Otherwise ext4 reserves room for each 4 KiB as it is written. A full disk fails the write, too.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, self.stored_len());
             let mut sums = Sums::new(self, 0);
             for piece in bytes.chunks(4 * PIECE) {
                 sums.update(piece);
