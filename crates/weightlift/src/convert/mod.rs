@@ -30,13 +30,12 @@ impl Conversion {
     }
 
     /// As `apply`, between types of one size.
-    pub(crate) fn in_place(self, mut bytes: &mut [u8]) -> bool {
-        let mut overflowed = false;
+    pub(crate) fn in_place(self, bytes: &mut [u8]) -> bool {
         #[cfg(target_arch = "x86_64")]
-        if let Some((count, any)) = avx2::convert(self, None, bytes) {
-            (bytes, overflowed) = (&mut bytes[self.sizes(count).1..], any);
-        }
-        for batch in bytes.chunks_mut(BATCH) {
+        let (count, mut overflowed) = avx2::convert(self, None, bytes).unwrap_or_default();
+        #[cfg(not(target_arch = "x86_64"))]
+        let (count, mut overflowed) = (0, false);
+        for batch in bytes[self.sizes(count).1..].chunks_mut(BATCH) {
             let copy = &mut [0; BATCH][..batch.len()];
             copy.copy_from_slice(batch);
             overflowed |= self.portable(copy, batch);

@@ -38,6 +38,7 @@ impl Node {
 
     /// Asks for the node's memory for whole pages that are yet to be touched. Containers may forbid that.
     #[allow(unsafe_code)]
+    #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
     pub(super) fn prefer(&self, pages: &mut [u8]) {
         #[cfg(target_os = "linux")]
         {
@@ -50,6 +51,7 @@ impl Node {
     }
 }
 
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
 fn is_allowed(cpu: usize) -> bool {
     #[cfg(target_os = "linux")]
     return cpu < rustix::thread::CpuSet::MAX_CPU
