@@ -79,7 +79,7 @@ impl Meter {
             None => Bottleneck::Opening,
             _ if share(self.waiting.total()) < 0.3 => Bottleneck::Caller,
             _ if is_common(self.transfer.throttles()) => Bottleneck::Throttling,
-            _ if is_common(report.retries + report.hedges) => Bottleneck::Faults,
+            _ if is_common(self.transfer.faults()) => Bottleneck::Faults,
             _ if share(cpu) > 0.8 * self.cores as f64 => Bottleneck::Cpu,
             _ if share(self.transfer.hashing.total()) > 0.7 => Bottleneck::Hashing,
             Some(Medium::PageCache) => Bottleneck::Memory,

@@ -1,7 +1,7 @@
 //! The running figures of some requests.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,8 @@ pub(crate) struct Counters {
     pub(super) retries: AtomicU64,
     pub(super) hedges: AtomicU64,
     pub(super) throttles: AtomicU64,
+    /// Whether any request took far longer than its peers, hedged or not.
+    pub(super) lagged: AtomicBool,
     pub(crate) hashing: Stopwatch,
     cache_hits: AtomicU64,
     bytes_cached: AtomicU64,
@@ -59,6 +61,11 @@ impl Counters {
 
     pub(crate) fn throttles(&self) -> u64 {
         self.throttles.load(Relaxed)
+    }
+
+    /// The requests that failed or lagged. A busy machine brings on hedges too, so alone they show nothing.
+    pub(crate) fn faults(&self) -> u64 {
+        self.retries.load(Relaxed) + if self.lagged.load(Relaxed) { self.hedges.load(Relaxed) } else { 0 }
     }
 
     pub(crate) fn warn(&self, warning: Warning) {

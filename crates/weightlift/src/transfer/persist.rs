@@ -19,6 +19,8 @@ use crate::{Error, Result};
 /// No attempt is judged before this age, since a scheduler's hiccup alone can take that long.
 const GRACE: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_millis(25);
+/// No request that ends sooner is reported as having lagged.
+const LAG: Duration = Duration::from_secs(1);
 /// Attempts at a store that has never answered.
 const FIRST_CONTACTS: u32 = 4;
 
@@ -99,7 +101,7 @@ impl Transfer {
         };
         let cursor = || read.map_or(0, |(sink, _)| sink.remaining().start);
         let (mut progress, mut anyone) = (Motion::new(cursor()), Motion::new(self.counters.bytes.load(Relaxed)));
-        let mut failures = 0;
+        let (mut failures, began) = (0, Instant::now());
         let mut attempts = vec![begin()];
         let mut next_look = Instant::now() + GRACE;
         loop {
@@ -115,6 +117,7 @@ impl Transfer {
                 Some((attempt, Ok(value))) => {
                     self.reached.store(true, Relaxed);
                     if medium == Medium::Network {
+                        self.note_lag(began.elapsed(), attempt.size());
                         self.peers.record(attempt.began, attempt.size());
                         self.gate.succeeded(attempt.size());
                     }
@@ -172,6 +175,12 @@ impl Transfer {
                     next_look = Instant::now() + TICK;
                 }
             }
+        }
+    }
+
+    fn note_lag(&self, took: Duration, bytes: u64) {
+        if took > LAG && self.peers.pace(None, 3).is_some_and(|pace| took > 4 * pace.expected(bytes)) {
+            self.counters.lagged.store(true, Relaxed);
         }
     }
 

@@ -100,6 +100,7 @@ struct Run {
     outcome: Result<()>,
     took: Duration,
     report: Report,
+    faults: u64,
     log: Vec<(Duration, Range<u64>, usize)>,
 }
 
@@ -127,7 +128,8 @@ async fn run(count: u64, concurrency: usize, script: impl Fn(u64, usize) -> Repl
     }
     let mut report = Report::default();
     transfer.counters.add_to(&mut report);
-    Run { outcome, took: store.began.elapsed(), report, log: std::mem::take(&mut lock(&store.log)) }
+    let faults = transfer.counters.faults();
+    Run { outcome, took: store.began.elapsed(), report, faults, log: std::mem::take(&mut lock(&store.log)) }
 }
 
 /// Only the first request for read number `odd` goes as `reply` says.
@@ -147,7 +149,7 @@ async fn a_cut_reply_resumes_from_the_last_good_byte() {
 async fn a_crawling_reply_is_raced_for_the_rest_of_its_range() {
     let run = run(32, 16, once(20, Reply::Takes(Duration::from_secs(60)))).await;
     run.outcome.unwrap();
-    assert_eq!(run.report.hedges, 1);
+    assert_eq!((run.report.hedges, run.faults), (1, 0));
     assert!(run.took < 6 * USUAL, "{:?}", run.took);
 }
 
@@ -195,6 +197,7 @@ async fn hedges_stop_at_their_budget() {
     let run = run(100, 50, |read, _| Reply::Takes(if read % 5 < 2 { 40 * USUAL } else { USUAL })).await;
     run.outcome.unwrap();
     assert!((4..=16).contains(&run.report.hedges), "{:?}", run.report);
+    assert_eq!(run.faults, run.report.hedges);
 }
 
 #[tokio::test(start_paused = true)]
