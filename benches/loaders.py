@@ -139,7 +139,7 @@ def locate(path: str) -> list[tuple[str, int, int]]:
 
 
 def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
-    """Not a loader: bare reads into huge pages, also written to `cache_dir`. It knows the layout, and bears no fault."""
+    """Not a loader: bare reads into huge pages, and on to `cache_dir`. It knows the layout, and bears no fault."""
     layout = {path: locate(path) for path in shards(task.folder)}
     direct = task.origin == "cold"
     chunk, threads = (4 << 20, 32 if direct else os.cpu_count()) if task.is_local else (8 << 20, 64)

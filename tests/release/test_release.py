@@ -30,10 +30,12 @@ def assert_works(programs, source, count, framework=None):
         assert int(subprocess.check_output([programs / "python", "-I", "-c", code])) == count
 
 
-@pytest.mark.parametrize("pattern", ["*-cp310-abi3-manylinux_2_17_*.whl", "*.tar.gz"])
+@pytest.mark.parametrize("pattern", ["*-cp310-abi3-*manylinux_2_17_*.whl", "*.tar.gz"])
 def test_a_package_installs_and_loads_from_a_store(pattern, fresh, tmp_path, files):
     (package,) = (ROOT / "dist").glob(pattern)
-    subprocess.run([fresh / "pip", "install", "--quiet", package], env=BUILDING, check=True)
+    # In the shared folder, cargo would take the checkout's build for the sdist's, whose files have an old date.
+    alone = BUILDING | {"CARGO_TARGET_DIR": str(tmp_path / "target")}
+    subprocess.run([fresh / "pip", "install", "--quiet", "--no-cache-dir", package], env=alone, check=True)
     count = len(save_model(tmp_path / "model"))
     assert_works(fresh, f"{files.url}/model", count, "numpy")
 
@@ -49,4 +51,5 @@ def test_an_example_runs(example, fresh, tmp_path):
     if " install " in example.text:
         assert_works(fresh, tmp_path / "model", count, "torch" if "[torch]" in example.text else None)
     else:
-        assert ("tensors" if " load " in example.text else "| weightlift |") in printed and "failed" not in printed
+        assert ("loaded 272 tensors" if " load " in example.text else "| weightlift |") in printed
+        assert "| failed |" not in printed
