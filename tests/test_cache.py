@@ -208,7 +208,12 @@ def test_prune_goes_down_to_the_limit_or_to_nothing(big, cache):
     assert len(blocks(cache)) == 3
     command("cache", "prune", "--cache-dir", cache, "--all", check=True)
     assert listed(cache)["files"] == []
-    assert command("cache", "list").returncode == 2
+
+
+def test_with_no_folder_set_it_lists_the_one_that_serve_uses(big, isolated):
+    load(big.url, isolated / ".cache/weightlift")
+    assert "s3://bucket/model/model-00002-of-00002.safetensors" in command("cache", "list", check=True).stdout
+    assert "no cache folder" in command("cache", "fill", big.url).stderr
 
 
 def test_a_folder_that_cannot_be_used_only_warns(big, cache):

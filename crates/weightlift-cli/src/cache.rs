@@ -32,7 +32,9 @@ struct Row {
 }
 
 fn usage(args: &CacheArgs) -> Result<Usage> {
-    Usage::of(&args.add_to(OpenOptions::default())?)
+    let mut options = args.add_to(OpenOptions::default())?;
+    options.cache_dir.get_or_insert_with(weightlift_serve::cache_dir);
+    Usage::of(&options)
 }
 
 pub(crate) fn list(args: &CacheArgs) -> Result<Contents> {

@@ -16,7 +16,8 @@ pub(crate) fn text(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-pub(crate) fn cache_dir() -> PathBuf {
+/// The cache folder of a config that names none.
+pub fn cache_dir() -> PathBuf {
     let usual = || text("XDG_CACHE_HOME").map_or("~/.cache".into(), PathBuf::from).join("weightlift");
     let folder = expand_home(text("WEIGHTLIFT_CACHE_DIR").map_or_else(usual, PathBuf::from));
     std::path::absolute(&folder).unwrap_or(folder)

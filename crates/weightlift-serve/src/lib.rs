@@ -32,6 +32,7 @@ use weightlift::{Error, ErrorCode, Result};
 
 pub use check::Checked;
 pub use config::Single;
+pub use env::cache_dir;
 pub use ovms::{OvmsFlags, ovms};
 use reload::Provider;
 pub use runpod::{Baked, Printed, runpod, runpod_bake, runpod_config};
