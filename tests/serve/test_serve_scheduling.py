@@ -70,6 +70,20 @@ def test_the_server_is_not_ready_until_it_has_preloaded(manager):
     assert manager.states() == {"a": "ready", "b": "stopped"}
 
 
+def test_a_server_whose_every_model_has_failed_is_not_ready_until_one_is_mended(manager):
+    broken = {"source": manager.folder / "late.gguf", "preload": True}
+    manager.serve({"a": broken, "b": {}})
+    manager.wait_for("a", state="failed")
+    assert manager.get("/ready").status == 200
+    manager.reload({"a": broken})
+    assert "late.gguf" not in str(manager.get("/ready").error(503, "unavailable", "`not_found`"))
+    with manager.holding("start"):
+        manager.gguf.rename(broken["source"])
+        manager.wait_event("start", "a")
+        assert manager.get("/ready").status == 503
+    eventually(lambda: manager.get("/ready").status == 200)
+
+
 def test_the_queue_and_the_wait_are_bounded(manager):
     manager.serve({"a": {}}, max_queue=2)
     with manager.holding("start"):

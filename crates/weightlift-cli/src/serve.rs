@@ -8,6 +8,8 @@ use weightlift_serve::{Checked, Models, Options, Single};
 use crate::output;
 
 #[derive(Args)]
+#[command(override_usage = "weightlift serve [OPTIONS] <SOURCE> [-- <ENGINE_ARGS>...]\n       \
+                            weightlift serve [OPTIONS] --config <FILE>")]
 pub(crate) struct ServeArgs {
     /// One model to serve: a path, a URL such as s3://bucket/prefix or hf://org/name, or a Hub id
     #[arg(required_unless_present = "config")]

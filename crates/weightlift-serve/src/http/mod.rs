@@ -27,6 +27,9 @@ use crate::failure::Failure;
 use crate::reload::Reloader;
 use crate::scheduler::{Refusal, Scheduler};
 
+/// How often a failed model's files are looked at again.
+pub(crate) const RETRY: Duration = Duration::from_secs(5);
+
 /// All that is forwarded. An engine's other routes, such as `/sleep`, can stop it or run code in it.
 const INFERENCE: [&str; 17] = [
     "/v1/chat/completions",
@@ -88,7 +91,18 @@ pub(crate) async fn serve(listener: TcpListener, app: App, routes: Router<App>) 
 
 /// All the routes of `weightlift serve`.
 pub(crate) fn routes(app: &App) -> Router<App> {
+    tokio::spawn(look_after(Arc::clone(&app.scheduler)));
     public(app).merge(administration(app))
+}
+
+/// A server that is not ready is sent no request, so none would make a mended model start.
+async fn look_after(scheduler: Arc<Scheduler>) {
+    loop {
+        tokio::time::sleep(RETRY).await;
+        if scheduler.outage().is_some() {
+            scheduler.retry_failed();
+        }
+    }
 }
 
 pub(crate) fn public(app: &App) -> Router<App> {
@@ -147,7 +161,14 @@ impl IntoResponse for Refusal {
 
 async fn ready(State(app): State<App>) -> Result<Response, Refusal> {
     if app.scheduler.is_ready() {
-        return Ok(reply(&json!({"status": "ready"})));
+        return match app.scheduler.outage() {
+            // This route needs no key, so it keeps the sources and the engines' logs to itself.
+            Some(failure) => {
+                let message = format!("every model has failed, one of them with `{}`", failure.code);
+                Err(Failure::new(ErrorCode::Unavailable, message, "the log and GET /api/models say why").into())
+            }
+            None => Ok(reply(&json!({"status": "ready"}))),
+        };
     }
     let message = "the server is preloading its models, or shutting down";
     Err(Failure::new(ErrorCode::Unavailable, message, "GET /api/models shows the state of each").into())

@@ -19,8 +19,6 @@ use crate::scheduler::{Refusal, View};
 use crate::{lock, log};
 
 const NOT_FOUND: &str = "Model with requested name is not found";
-/// How often a failed model's files are looked at again.
-const RETRY: Duration = Duration::from_secs(5);
 
 /// Every name that has been served, since OVMS goes on reporting one that has left the config.
 #[derive(Clone, Default)]
@@ -44,7 +42,7 @@ pub(super) fn routes(app: &App, has_metrics: bool, poll: Option<Duration>) -> Ro
     let (seen, mut generative, mut router) = (Seen::default(), Router::new(), Router::new());
     seen.note(app);
     if let Some(poll) = poll {
-        tokio::spawn(look_after(app.clone(), seen.clone(), poll.max(RETRY)));
+        tokio::spawn(look_after(app.clone(), seen.clone(), poll.max(http::RETRY)));
     }
     for prefix in ["/v3", "/v3/v1", "/v1"] {
         for route in ["chat/completions", "completions", "embeddings"] {

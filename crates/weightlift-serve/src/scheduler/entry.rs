@@ -139,6 +139,12 @@ impl Entry {
         !self.is_removed && self.spec.launch == spec.launch
     }
 
+    /// The failure of a preloaded model, until it is ready again or is unloaded.
+    pub(super) fn outage(&self) -> Option<&Failure> {
+        let is_unloaded = self.setback.is_none() && self.run.is_none();
+        self.last_error.as_ref().filter(|_| self.spec.preload && !self.has_served && !is_unloaded)
+    }
+
     /// Returns whether its engine will start differently.
     pub(super) fn respecify(&mut self, spec: Arc<ModelSpec>) -> bool {
         let is_new = !self.is_current(&spec);

@@ -161,6 +161,13 @@ impl Scheduler {
         !state.closing && state.models.values().all(|entry| !entry.is_preloading)
     }
 
+    /// One model's failure, if every model is preloaded and has failed.
+    pub(crate) fn outage(&self) -> Option<Failure> {
+        let state = lock(&self.state);
+        let failures = state.models.values().filter(|entry| !entry.is_removed).map(Entry::outage);
+        failures.collect::<Option<Vec<_>>>()?.first().copied().cloned()
+    }
+
     /// Looks again at each preloaded model that has failed. No engine starts on files that one has failed on.
     pub(crate) fn retry_failed(self: &Arc<Self>) {
         let has_failed = |entry: &&mut Entry| entry.spec.preload && entry.setback.is_some() && !entry.is_removed;
