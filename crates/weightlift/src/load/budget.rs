@@ -1,13 +1,17 @@
 //! Bounds what is read ahead and not yet handed out.
 
+use std::sync::Arc;
+
 use tokio::sync::watch;
 
+use crate::memory::Pool;
 use crate::store::Medium;
 
 pub(super) struct Budget {
     limit: u64,
     cores: u64,
     state: watch::Sender<State>,
+    pool: Arc<Pool>,
 }
 
 #[derive(Default)]
@@ -17,8 +21,8 @@ struct State {
 }
 
 impl Budget {
-    pub(super) fn new(limit: u64, cores: usize) -> Self {
-        Self { limit, cores: cores as u64, state: watch::Sender::default() }
+    pub(super) fn new(limit: u64, cores: usize, pool: Arc<Pool>) -> Self {
+        Self { limit, cores: cores as u64, state: watch::Sender::default(), pool }
     }
 
     /// How far reads may run ahead. The rest of the limit is kept for recycled pages.
@@ -45,6 +49,9 @@ impl Budget {
 
     pub(super) fn give_back(&self, bytes: u64) {
         if bytes > 0 {
+            // Reads from a network end in bursts, whose pages come back before the next reads begin. This goes first,
+            // so that those bytes are not counted twice if `take` runs in between.
+            self.pool.widen(bytes);
             self.state.send_modify(|state| state.ahead -= bytes);
         }
     }

@@ -46,12 +46,7 @@ fn files_of(spans: &[Span]) -> (Vec<Arc<Object>>, Vec<bool>) {
 }
 
 impl Feeder {
-    pub(super) async fn run(mut self, spans: Vec<Span>, purpose: Purpose) -> Result<()> {
-        let mut arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) {
-            total(&spans, |span| span.nbytes)
-        } else {
-            0
-        });
+    pub(super) async fn run(mut self, spans: Vec<Span>, purpose: Purpose, mut arenas: Arenas) -> Result<()> {
         let mut remaining = total(&spans, |span| span.stored);
         let (objects, lasts) = files_of(&spans);
         let revalidation = self.reader.begin(objects).await?;

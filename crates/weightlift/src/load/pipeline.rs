@@ -9,7 +9,7 @@ use super::budget::Budget;
 use super::decode::Decoder;
 use super::feeder::{Feeder, Pending, total};
 use super::progress::Progress;
-use super::span::Filled;
+use super::span::{Arenas, Filled};
 use super::{Meter, Reader};
 use crate::cuda::Uploader;
 use crate::machine::FreeMemory;
@@ -81,9 +81,11 @@ impl Load {
         let Self { threads, reader, settings, meter } = self;
         let tensors = || spans.iter().flat_map(Span::tensors);
         let verifies = settings.verify && reader.covers(tensors());
-        let budget = Arc::new(Budget::new(settings.memory_limit, settings.tuning.cores));
+        let nbytes = total(&spans, |span| span.nbytes);
+        let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { nbytes } else { 0 });
+        let budget = Arc::new(Budget::new(settings.memory_limit, settings.tuning.cores, arenas.pool()));
         let decoder = Arc::new(Decoder::new(Arc::clone(&reader.transfer), &settings, tensors())?);
-        let kept = if purpose == Purpose::Keep { total(&spans, |span| span.nbytes) } else { 0 };
+        let kept = if purpose == Purpose::Keep { nbytes } else { 0 };
         let largest = spans.iter().map(|span| purpose.charge(span)).max().unwrap_or(0);
         check_fit(kept.saturating_add(largest), settings.free_memory, purpose)?;
 
@@ -103,7 +105,7 @@ impl Load {
         let (reading, all_read) = oneshot::channel();
         let feeder = threads.spawn(async move {
             let transfer = Arc::clone(&feeder.reader.transfer);
-            feeder.run(spans, purpose).await?;
+            feeder.run(spans, purpose, arenas).await?;
             let _ = all_read.await;
             transfer.settle().await;
             Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::recode::Early;
-use crate::memory::{Arena, Block, Loan, Part, Request, Window};
+use crate::memory::{Arena, Block, Loan, Part, Pool, Request, Window};
 use crate::plan::{Extent, Span};
 use crate::store::Medium;
 use crate::{Result, TensorInfo};
@@ -82,6 +82,11 @@ impl Arenas {
     /// `expected` is about how many bytes of tensors will be asked for in all.
     pub(super) fn new(expected: u64) -> Self {
         Self { tensors: Arena::new(expected), staging: Arena::new(0) }
+    }
+
+    /// Where the pages of dropped tensors go.
+    pub(super) fn pool(&self) -> Arc<Pool> {
+        self.tensors.pool()
     }
 
     /// Gives the span its memory, and returns the parts to read into it. See [`Arena::allocate`] for `spare`.

@@ -108,6 +108,10 @@ impl Arena {
         Self { fresh: Block::EMPTY, pool: Arc::default(), expected }
     }
 
+    pub(crate) fn pool(&self) -> Arc<Pool> {
+        Arc::clone(&self.pool)
+    }
+
     /// Lays the requests side by side, in recycled pages if it can. Until the next call, at most `spare` bytes of
     /// dropped blocks are kept for reuse.
     pub(crate) fn allocate(&mut self, requests: &[Request], spare: u64) -> Result<Vec<Block>> {
@@ -186,6 +190,20 @@ mod tests {
         assert_eq!(second[0].bytes.start, start + 2 * PAGE);
         drop(first);
         assert_eq!(arena.allocate(&[packed(2 * PAGE)], u64::MAX).unwrap()[0].bytes.start, start);
+    }
+
+    #[test]
+    fn a_widened_pool_keeps_more_until_its_arena_ends() {
+        let mut arena = Arena::new(64 << 20);
+        let (pool, blocks) = (arena.pool(), arena.allocate(&[packed(2 * PAGE); 2], PAGE as u64).unwrap());
+        let [first, second] = blocks.try_into().ok().unwrap();
+        pool.widen(PAGE as u64);
+        drop(first);
+        assert!(pool.take(2 * PAGE).is_some());
+        drop(arena);
+        pool.widen(4 * PAGE as u64);
+        drop(second);
+        assert!(pool.take(PAGE).is_none());
     }
 
     #[test]

@@ -10,6 +10,7 @@ mod sink;
 pub(crate) use arena::{Arena, Block, Request, Scratch};
 pub(crate) use borrowed::{Barrier, Borrowed};
 pub(crate) use loan::{Finisher, Loan, Window};
+pub(crate) use pages::Pool;
 pub(crate) use sink::{Part, Sink};
 
 /// The alignment of addresses, offsets and lengths that direct I/O needs.

@@ -77,7 +77,7 @@ pub(super) fn pointer(address: usize) -> *mut u8 {
 
 /// The pages of dropped tensors. Filling them again saves the system from zeroing new ones.
 #[derive(Default)]
-pub(super) struct Pool(Mutex<Idle>);
+pub(crate) struct Pool(Mutex<Idle>);
 
 #[derive(Default)]
 struct Idle {
@@ -118,6 +118,14 @@ impl Pool {
         }
         idle.bytes -= len;
         Some(run)
+    }
+
+    /// Lets it hold `bytes` more, unless it may hold nothing.
+    pub(crate) fn widen(&self, bytes: u64) {
+        let mut idle = lock(&self.0);
+        if idle.capacity > 0 {
+            idle.capacity = idle.capacity.saturating_add(usize::try_from(bytes).unwrap_or(usize::MAX));
+        }
     }
 
     /// Sets how many bytes the pool may hold, and frees what is over.
