@@ -24,7 +24,7 @@ class Task:
     """`hot`, `cold`, or a profile of the simulated store."""
     job: str = "load"
     """`load` keeps every tensor. `stream` copies each into a buffer that exists already, as an engine does."""
-    warmth: float = 1.3
+    warmth: float = 2.7
     """What is touched before the run, in each size of page, as a multiple of the model's size."""
 
     @property

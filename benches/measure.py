@@ -42,6 +42,7 @@ def warm_up(size: int) -> None:
     """Touches and frees small and huge pages.
 
     A virtual machine hands idle memory back to its host, and the next touch of it costs more than the load itself.
+    That begins again within seconds, so a run needs several times as much touched as it uses.
     """
     small, huge = (mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) for _ in range(2))
     huge.madvise(mmap.MADV_HUGEPAGE)

@@ -4,7 +4,9 @@ Each folder in the root is a bucket. GET /_stats returns and resets the counters
 """
 
 import contextlib
+import fcntl
 import json
+import mmap
 import os
 import random
 import re
@@ -21,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from email.utils import formatdate
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import BinaryIO
@@ -29,6 +32,7 @@ from xml.sax.saxutils import escape
 
 STEP = 1 << 20
 PAGE = 1000
+SECTOR = 4096
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,14 @@ class Profile:
     slow: float = 0  # share of large replies that crawl at 1 MB/s
     faults: float = 0  # share of object reads answered 503 or 500, cut short, or stalled
     tls: bool = False
+    uncached: bool = False  # read around the page cache, which a large model would churn
 
 
 S3 = Profile(latency=0.04, per_connection=90e6, link=3.125e9)  # a 25 Gbit/s host
 PROFILES = {
     "s3": S3,
     "tls": replace(S3, tls=True),
+    "s3, uncached": replace(S3, uncached=True),
     "tail": replace(S3, slow=0.02),
     "flaky": replace(S3, faults=0.05),
 }
@@ -111,6 +117,10 @@ class Handler(BaseHTTPRequestHandler):
     server: Store
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    @cached_property
+    def buffer(self) -> memoryview:
+        return memoryview(mmap.mmap(-1, STEP + SECTOR))
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -224,6 +234,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_body(self, file: BinaryIO, start: int, end: int, crawl: bool) -> None:
         rate, step = (1e6, STEP // 16) if crawl else (self.server.profile.per_connection, STEP)
         began, offset = time.monotonic(), start
+        if self.server.profile.uncached:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
         while offset < end:
             size = min(step, end - offset)
             due = began + (offset + size - start) / rate if rate else 0.0
@@ -231,6 +243,10 @@ class Handler(BaseHTTPRequestHandler):
             if self.server.profile.tls:
                 self.connection.sendall(data := os.pread(file.fileno(), size, offset))
                 sent = len(data)
+            elif self.server.profile.uncached:
+                skip = offset % SECTOR
+                sent = min(size, os.preadv(file.fileno(), [self.buffer], offset - skip) - skip)
+                self.connection.sendall(self.buffer[skip : skip + sent])
             else:
                 sent = self.connection.sendfile(file, offset, size)
             if not sent:

@@ -97,7 +97,7 @@ def scale(bench: Bench) -> None:
         return served(task, seed, lambda url: apart(measure.pass_through, loader, task, url=url, limit=600))
 
     folders = [bench.model(), models.model(bench.root / "models", "dense", 10 * bench.gib)]
-    for origin in ("cold", "s3"):
+    for origin in ("cold", "s3, uncached"):
         entrants = {f"{measure.size_of(it) / 1e9:.1f} GB": partial(run, Task(it, origin, "stream")) for it in folders}
         race(f"dense, {origin}, stream", entrants, bench.runs)
 
@@ -152,11 +152,10 @@ def cache(bench: Bench) -> None:
 
     def through(copies: int, again: bool, seed: int, read: Callable[..., Any] = loaders.weightlift) -> Outcome:
         loader = partial(read, cache_dir=bench.scratch())
-        # What is written takes memory too, in the page cache.
-        filling = replace(task, warmth=3 / copies)
+        each = replace(task, warmth=max(1, task.warmth / copies))
 
         def run(url: str) -> Outcome:
-            outcome = apart(measure.load, loader, filling, url=url, copies=copies)
+            outcome = apart(measure.load, loader, each, url=url, copies=copies)
             if again:
                 os.sync()
                 store.stats(url)
