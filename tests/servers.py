@@ -417,7 +417,18 @@ def program(name, package):
     """The path of a server's program. Without it the test skips, unless WEIGHTLIFT_TEST_ALL_SERVERS=1."""
     if path := shutil.which(name):
         return path
-    (pytest.fail if _ALL_SERVERS else pytest.skip)(f"`{name}` is not on PATH; it is in {package}")
+    _lacking(f"`{name}` is not on PATH; it is in {package}")
+
+
+def need_sodium():
+    from tensorizer import _crypt
+
+    if not _crypt.available:
+        _lacking("tensorizer encrypts with libsodium; it is in Debian's libsodium23")
+
+
+def _lacking(why):
+    (pytest.fail if _ALL_SERVERS else pytest.skip)(why)
 
 
 # Read on import, since each test runs with the project's variables cleared.

@@ -11,7 +11,7 @@ import tensorizer
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from servers import point_aws_at
+from servers import need_sodium, point_aws_at
 from support import assert_same
 
 import weightlift
@@ -39,6 +39,7 @@ def folder(tmp_path, files, hub, monkeypatch, isolated):
 
 def encrypt(folder, secret):
     """Returns the key."""
+    need_sodium()
     encryption = tensorizer.EncryptionParams.from_string(secret)
     writer = tensorizer.TensorSerializer(folder.with_name("model.tensors"), encryption=encryption)
     writer.write_state_dict(weightlift.load(folder))

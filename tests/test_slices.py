@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from servers import need_sodium
 from support import assert_same, fails, noise, raw
 
 import weightlift
@@ -56,6 +57,7 @@ def opened(request, save, tmp_path):
         return weightlift.open(tensorized(tmp_path / "model.tensors"), verify=True)
     from tensorizer import EncryptionParams
 
+    need_sodium()
     secret = EncryptionParams.random()
     return weightlift.open(tensorized(tmp_path / "model.tensors", encryption=secret), decryption_key=secret.key)
 

@@ -6,12 +6,11 @@ import struct
 import pytest
 import torch
 from formats import assert_loads, flip, replace, tied_model
+from servers import need_sodium
 from support import assert_same, fails, noise, raw
 from tensorizer import DecryptionParams, EncryptionParams, TensorDeserializer, TensorSerializer, _crypt
 
 import weightlift
-
-needs_sodium = pytest.mark.skipif(not _crypt.available, reason="tensorizer needs libsodium to encrypt")
 
 KEY = bytes(range(32))
 DTYPES = """uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64 complex128
@@ -119,25 +118,25 @@ def test_verify_covers_the_crc_and_the_index(path):
         weightlift.load(path, verify=True)
 
 
-@needs_sodium
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_key_opens_an_encrypted_file(path, verify):
+    need_sodium()
     save(path, tied_model().state_dict(), EncryptionParams(KEY))
     assert version(path) == 3
     expected = by_tensorizer(path, encryption=DecryptionParams.from_key(KEY))
     assert_loads(path, expected, decryption_key=KEY, verify=verify)
 
 
-@needs_sodium
 def test_each_chunk_is_decrypted_with_its_own_nonce(path, monkeypatch):
+    need_sodium()
     # Counting up from this nonce carries into its next bytes.
     monkeypatch.setattr(_crypt.ChunkedEncryption, "random_nonce", lambda: b"\xfe\xff" + bytes(22))
     state = {"large": noise((8 << 20) + 5, dtype=torch.uint8)}
     assert_same(weightlift.load(save(path, state, EncryptionParams(KEY)), decryption_key=KEY, verify=True), state)
 
 
-@needs_sodium
 def test_a_passphrase_opens_an_encrypted_file(path, monkeypatch):
+    need_sodium()
     encryption = cheaply("sésame")
     save(path, {"a": noise(70), "meta": torch.empty(3, device="meta"), "b": noise(2, 3)}, encryption)
     expected = by_tensorizer(path, encryption=DecryptionParams.from_string("sésame"))
@@ -147,8 +146,8 @@ def test_a_passphrase_opens_an_encrypted_file(path, monkeypatch):
     assert_same(weightlift.load(path), expected)
 
 
-@needs_sodium
 def test_a_missing_or_wrong_secret_is_named_and_never_shown(path):
+    need_sodium()
     save(path, {"w": noise(4)}, cheaply("right"))
     assert weightlift.open(path).tensors["w"].shape == (4,)
     with fails("access_denied", path.name, "is encrypted", "passphrase"):
@@ -162,16 +161,16 @@ def test_a_missing_or_wrong_secret_is_named_and_never_shown(path):
         weightlift.load(save(path, {"w": noise(4)}, EncryptionParams(KEY)), passphrase="right")
 
 
-@needs_sodium
 def test_changed_ciphertext_fails_without_verify(path):
+    need_sodium()
     flip(save(path, {"w": noise(4)}, EncryptionParams(KEY)), -9)
     with fails("access_denied", "`w`", "damaged"):
         weightlift.load(path, decryption_key=KEY)
 
 
-@needs_sodium
 @pytest.mark.parametrize("cost", [(1, 3 << 30), (1 << 30, 65536), (1 << 63, 1 << 20)])
 def test_a_key_that_costs_too_much_is_not_derived(path, cost):
+    need_sodium()
     replace(save(path, {"w": noise(4)}, cheaply("x")), struct.pack("<QQ", 2, 65536), struct.pack("<QQ", *cost))
     with fails("too_large", path.name, "deriving"):
         weightlift.load(path, passphrase="x")
