@@ -48,21 +48,34 @@ fn by_mincore(file: &File, size: u64, samples: &[u64]) -> Option<usize> {
 fn by_reading(file: &File, samples: &[u64]) -> Option<usize> {
     use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-    let mut cached = 0;
+    let (mut cached, blocks) = (0, blocks_read());
     for &offset in samples {
         match preadv2(file, &mut [std::io::IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
-            Ok(_) => cached += 1,
-            // A miss starts read-ahead, so asking further would cost I/O and see pages that it brought in.
-            Err(Errno::AGAIN) => break,
+            // A miss starts read-ahead, which a fast disk can finish before the call returns.
+            Ok(_) if blocks_read() == blocks => cached += 1,
+            // Asking further would cost I/O, and see the pages that the miss brought in.
+            Ok(_) | Err(Errno::AGAIN) => break,
             Err(_) => return None,
         }
     }
     Some(cached)
 }
 
+/// How much this thread has asked of disks.
+#[cfg(target_os = "linux")]
+fn blocks_read() -> libc::c_long {
+    // SAFETY: `rusage` holds only integers, and the call writes nothing else.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_inblock
+    }
+}
+
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use std::io::Write;
+    use std::os::unix::fs::FileExt;
 
     use super::*;
 
@@ -75,8 +88,15 @@ mod tests {
         let samples = [0, 1 << 20, 3 << 20];
         assert_eq!(is_cached(&file, 4 << 20, 0..4 << 20), Some(true));
         assert!(matches!(by_reading(&file, &samples), Some(3) | None));
-        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        let evict = || rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        evict();
         assert_eq!(is_cached(&file, 4 << 20, 0..4 << 20), Some(false));
-        assert!(matches!(by_reading(&file, &samples), Some(0..3) | None));
+        // The disk answers within the call only now and then.
+        for _ in 0..300 {
+            // A page that is still being read cannot be evicted.
+            file.read_exact_at(&mut [0], samples[0]).unwrap();
+            evict();
+            assert!(matches!(by_reading(&file, &samples), Some(0) | None));
+        }
     }
 }
