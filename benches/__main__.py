@@ -1,11 +1,9 @@
 """Times weightlift beside other loaders, and prints the medians as Markdown tables."""
 
 import argparse
-import os
-import platform
-import re
 from pathlib import Path
 
+from . import measure
 from .suites import SUITES, Bench
 
 SHAPES = ["dense", "moe"]
@@ -29,12 +27,8 @@ def main() -> None:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(SUITES)}")
 
-    for name in [name for name in os.environ if name.startswith(("AWS_", "WEIGHTLIFT_"))]:
-        del os.environ[name]
-    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "WEIGHTLIFT_PROGRESS": "false"}
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cores = f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else platform.machine()}"
-    print(machine := f"{cores}; medians of {arguments.runs} runs")
+    measure.isolate()
+    print(machine := f"{measure.machine()}; medians of {arguments.runs} runs")
     shapes = [arguments.shape] if arguments.shape else SHAPES
     bench = Bench(arguments.dir.resolve(), arguments.gib, arguments.runs, arguments.only, shapes)
     for name in arguments.suites or SUITES:

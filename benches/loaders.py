@@ -138,24 +138,36 @@ def locate(path: str) -> list[tuple[str, int, int]]:
     return [(name, 8 + length + start, end - start) for name, start, end in ranges]
 
 
-def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
-    """Not a loader: bare reads into huge pages, and on to `cache_dir`. It knows the layout, and bears no fault."""
-    layout = {path: locate(path) for path in shards(task.folder)}
-    direct = task.origin == "cold"
-    chunk, threads = (4 << 20, 32 if direct else os.cpu_count()) if task.is_local else (8 << 20, 64)
-    state = threading.local()
+class BareReader:
+    """Reads with as little work as there can be. It bears no fault."""
 
-    def read(path: str, offset: int, view: memoryview) -> None:
-        if task.is_local:
-            descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+    def __init__(self, task: Task) -> None:
+        self._task, self._state = task, threading.local()
+        local_threads = 32 if task.origin == "cold" else os.cpu_count()
+        self.chunk, self.threads = (4 << 20, local_threads) if task.is_local else (8 << 20, 64)
+
+    def read(self, path: str, offset: int, view: memoryview) -> None:
+        if self._task.is_local:
+            descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if self._task.origin == "cold" else 0))
             os.preadv(descriptor, [view], offset)
             return os.close(descriptor)
-        if not hasattr(state, "socket"):
-            state.socket = socket.create_connection(("127.0.0.1", int(os.environ["AWS_ENDPOINT_URL"].split(":")[2])))
-        key = "/".join(Path(path).parts[-3:])
-        state.socket.sendall(f"GET /{key} HTTP/1.1\r\nRange: bytes={offset}-{offset + len(view) - 1}\r\n\r\n".encode())
-        state.socket.recv(state.socket.recv(4096, socket.MSG_PEEK).index(b"\r\n\r\n") + 4)
-        state.socket.recv_into(view, len(view), socket.MSG_WAITALL)
+        if not hasattr(self._state, "socket"):
+            port = int(os.environ["AWS_ENDPOINT_URL"].split(":")[2])
+            self._state.socket = socket.create_connection(("127.0.0.1", port))
+        key, connection = "/".join(Path(path).parts[-3:]), self._state.socket
+        connection.sendall(f"GET /{key} HTTP/1.1\r\nRange: bytes={offset}-{offset + len(view) - 1}\r\n\r\n".encode())
+        connection.recv(connection.recv(4096, socket.MSG_PEEK).index(b"\r\n\r\n") + 4)
+        connection.recv_into(view, len(view), socket.MSG_WAITALL)
+
+
+def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
+    """Not a loader: bare reads into huge pages, and on to `cache_dir`. It knows the layout."""
+    layout = {path: locate(path) for path in shards(task.folder)}
+    reader = BareReader(task)
+    chunk = reader.chunk
+
+    def read(path: str, offset: int, view: memoryview) -> None:
+        reader.read(path, offset, view)
         if cache_dir:
             (cache_dir / f"{Path(path).name}-{offset}").write_bytes(view)
 
@@ -167,7 +179,7 @@ def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
             memory.madvise(mmap.MADV_HUGEPAGE)
             view = memoryview(memory)[: None if task.is_local else size]
             reads += [(path, offset, view[offset : offset + chunk]) for offset in range(0, size, chunk)]
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(reader.threads) as pool:
             list(pool.map(lambda arguments: read(*arguments), reads))
         for path, tensors in layout.items():
             for name, offset, size in tensors:

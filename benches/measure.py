@@ -1,13 +1,17 @@
 """Runs a contestant in a fresh process, and checks every byte that it gives."""
 
+import math
 import mmap
 import multiprocessing
 import os
+import platform
+import re
 import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -36,6 +40,19 @@ COLUMNS = {
 # Each process is forked from one that has imported torch and nothing else.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["torch"])
+
+
+def isolate() -> None:
+    """Keeps the user's settings and credentials out of every run."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "WEIGHTLIFT_"))]:
+        del os.environ[name]
+    os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    os.environ |= {"WEIGHTLIFT_PROGRESS": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else platform.machine()}"
 
 
 def warm_up(size: int) -> None:
@@ -74,14 +91,17 @@ def size_of(folder: Path) -> int:
 
 
 def set_page_cache(paths: Iterable[Path], hot: bool) -> None:
-    buffer = bytearray(4 << 20)
-    for path in paths:
+    def set_one(path: Path) -> None:
+        buffer = bytearray(4 << 20)
         with path.open("rb", buffering=0) as file:
             if not hot:
                 os.fdatasync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while hot and file.readinto(buffer):
                 pass
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(set_one, paths))
 
 
 def check(found: Mapping[str, torch.Tensor], folder: Path) -> None:
@@ -169,12 +189,21 @@ def entrant(loader: Loader, task: Task) -> Callable[[int], Outcome]:
     return lambda seed: served(task, seed, lambda url: apart(load, loader, task, url=url))
 
 
-def race(title: str, entrants: Mapping[str, Callable[[int], Outcome]], runs: int) -> dict[str, list[Outcome]]:
-    """Lets the entrants take turns, and prints a table of their medians."""
+def race(
+    title: str, entrants: Mapping[str, Callable[[int], Outcome]], runs: int, deadline: float = math.inf
+) -> dict[str, list[Outcome]]:
+    """Lets the entrants take turns, and prints a table of their medians.
+
+    No round begins that is likely to end after `deadline`, which is a time of `time.monotonic`.
+    """
     outcomes: dict[str, list[Outcome]] = {name: [] for name in entrants}
     for seed in range(runs):
+        began = time.monotonic()
         for name, run in entrants.items():
             outcomes[name].append(run(seed))
+        if seed + 1 < runs and time.monotonic() + 1.1 * (time.monotonic() - began) > deadline:
+            title += f" ({seed + 1} of {runs} rounds)"
+            break
     rows = [[name, *_cells(results)] for name, results in outcomes.items()]
     headings = [title, *(heading for heading, _, _ in COLUMNS.values()), "failed"]
     columns = [[heading, "---", *cells] for heading, *cells in zip(headings, *rows, strict=True) if any(cells)]

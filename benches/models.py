@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +76,8 @@ def shards(layout: Layout, limit: float) -> Iterator[Layout]:
     yield layout[start:]
 
 
-def write_shard(path: Path, layout: Layout, random: np.random.Generator) -> None:
+def write_shard(path: Path, layout: Layout, seed: int) -> None:
+    random = np.random.default_rng(seed)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     size = 0
     for name, shape in layout:
@@ -92,12 +95,10 @@ def write_shard(path: Path, layout: Layout, random: np.random.Generator) -> None
 
 def write(folder: Path, parts: list[Layout], config: dict[str, object]) -> None:
     folder.mkdir()
-    random = np.random.default_rng(0)
-    weight_map: dict[str, str] = {}
-    for number, part in enumerate(parts, 1):
-        name = f"model-{number:05}-of-{len(parts):05}.safetensors"
-        write_shard(folder / name, part, random)
-        weight_map |= {tensor: name for tensor, _ in part}
+    names = [f"model-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(write_shard, (folder / name for name in names), parts, range(len(parts))))
+    weight_map = {tensor: name for name, part in zip(names, parts, strict=True) for tensor, _ in part}
     index = {"metadata": {"total_size": sum(map(nbytes, parts))}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(config))

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu, loaders, measure, models, ranks, serving, store
+from . import engines, gpu_races, loaders, measure, models, ranks, serving, store
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -246,16 +246,11 @@ def cuda(bench: Bench) -> None:
     """Loads to an NVIDIA GPU. The aim is 90% of the speed of the slower floor."""
     if not torch.cuda.is_available():
         return print("\ncuda: skipped, since there is no NVIDIA GPU")
-
-    def run(loader: Loader, task: Task, seed: int) -> Outcome:
-        return served(task, seed, lambda url: apart(gpu.load, loader, task, url=url))
-
-    for origin, field in (("hot", gpu.LOCAL), ("cold", gpu.LOCAL), ("s3", gpu.REMOTE)):
-        task = Task(bench.model(), origin)
-        entrants: dict[str, Callable[[int], Outcome]] = {name: partial(run, field[name], task) for name in field}
-        entrants["floor: storage"] = entrant(loaders.floor, task)
-        entrants["floor: pinned copy"] = partial(lambda task, _: apart(gpu.pinned_copy, task), task)
-        race(f"{task.folder.name}, {origin}, to {gpu.DEVICE}", entrants, bench.runs)
+    for origin in ("hot", "cold", "s3"):
+        for shape in bench.shapes:
+            gpu_races.tensors(origin, bench.model(shape), bench.runs, 3600)
+    gpu_races.from_pretrained(bench.model(), bench.runs, 3600)
+    gpu_races.standby(bench.model(), bench.runs, 3600)
 
 
 def starts(bench: Bench, engine: str, title: str, *args: str) -> serving.Start:

@@ -6,8 +6,8 @@ import os
 import socket
 import subprocess
 
-from serve.managed import eventually
 from servers import free_port, program
+from support import eventually
 
 
 @contextlib.contextmanager

@@ -37,7 +37,8 @@ class Forks:
     def __init__(self, python, path, home, **variables):
         """`path` is the module's, from this folder."""
         module, folder = Path(path).stem, (HERE / path).parent
-        environment = {**os.environ, "HOME": str(home), "PYTHONPATH": str(folder), **variables}
+        search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        environment = {**os.environ, "HOME": str(home), "PYTHONPATH": search_path, **variables}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         arguments = [python, __file__, module]
         self._process = subprocess.Popen(arguments, env=environment, start_new_session=True, **pipes)

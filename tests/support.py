@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -45,6 +46,15 @@ def fails(code, *texts):
     assert caught.value.hint
     for text in texts:
         assert text in str(caught.value)
+
+
+def eventually(check, patience=60):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + patience
+    while not (result := check()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return result
 
 
 def command(*args, **options):

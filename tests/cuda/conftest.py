@@ -1,31 +1,18 @@
 """A test that asks for `gpu` or `stand_in` runs in a process of its own, beside the driver. See inside.py."""
 
-import importlib.util
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import stand_ins
 import torch
 from forks import Forks
-
-HERE = Path(__file__).parent
 
 
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
     """The variables with which a process finds the stand-ins in place of NVIDIA's libraries."""
-    packages = importlib.util.find_spec("nvidia")
-    places = [*(packages.submodule_search_locations if packages else ()), "/usr/local"]
-    headers = [
-        path.parent for name in ("cuda", "cufile") for at in places for path in Path(at).glob(f"*/include/{name}.h")
-    ]
-    if len(headers) < 2:
-        pytest.skip("the stand-ins are built against cuda.h and cufile.h, which come with torch's CUDA builds")
-    folder = tmp_path_factory.mktemp("libraries")
-    for source, name, *rest in (("driver.c", "libcuda.so.1"), ("cufile.c", "libcufile.so.0", folder / "libcuda.so.1")):
-        flags = ["-shared", "-fPIC", "-pthread", "-O", "-Wall", "-Werror", *(f"-isystem{path}" for path in headers)]
-        subprocess.run(["cc", *flags, f"-Wl,-soname,{name}", "-o", folder / name, HERE / source, *rest], check=True)
+    if not stand_ins.build(folder := tmp_path_factory.mktemp("libraries")):
+        pytest.skip(stand_ins.NO_HEADERS)
     # The second stands for the kernel's side of GPUDirect Storage.
     return {"LD_LIBRARY_PATH": str(folder), "CUFILE_USE_PCIP2PDMA": "true", "STAND_IN": "1"}
 

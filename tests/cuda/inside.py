@@ -17,7 +17,7 @@ if IS_STAND_IN := "STAND_IN" in os.environ:
 
 import pytest
 import torch
-from serve.managed import eventually
+from support import eventually
 
 import weightlift
 
@@ -38,7 +38,7 @@ class StandIn(torch.overrides.TorchFunctionMode):
         torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
         torch.cuda.current_device, torch.cuda.empty_cache = lambda: 0, lambda: None
         torch.cuda.current_stream = lambda index: types.SimpleNamespace(cuda_stream=self.streams[index].value)
-        torch.cuda.mem_get_info = self.memory
+        torch.cuda.mem_get_info, torch.cuda.synchronize = self.memory, lambda: None
 
     def counter(self, name):
         return c_long.in_dll(cufile, f"stand_in_{name}")
@@ -68,16 +68,26 @@ class StandIn(torch.overrides.TorchFunctionMode):
         weakref.finalize(memory, self.call, index, cuda.cuMemFree_v2, address)
         return torch.frombuffer(memory, dtype=torch.uint8).view(like.dtype).view(like.shape)
 
+    def move(self, tensor, index, dtype):
+        tensor = tensor.to(dtype=dtype)
+        is_there = cuda.stand_in_gpu_of(c_void_p(tensor.data_ptr())) == index
+        return tensor if is_there or not tensor.numel() else self.allocate(index, tensor).copy_(tensor)
+
     def __torch_function__(self, function, kinds, arguments=(), options=None):
         options = dict(options or {})
         options.pop("pin_memory", None)
         if function == torch.Tensor.device.__get__ and type(arguments[0]) is torch.Tensor:
             index = cuda.stand_in_gpu_of(c_void_p(arguments[0].data_ptr()))
             return torch.device("cuda", index) if index >= 0 else function(*arguments)
+        if function is torch.Tensor.to:
+            device = torch._C._nn._parse_to(*arguments[1:], **options)[0]
+            if device and device.type == "cuda":
+                return self.move(arguments[0], device.index or 0, options.get("dtype"))
         if str(options.get("device")).startswith("cuda"):
             index = torch.device(options.pop("device")).index or 0
             if function is torch.empty and (like := function(*arguments, **options, device="meta")).numel():
                 return self.allocate(index, like)
+            options["device"] = "cpu"
         return function(*arguments, **options)
 
     @contextlib.contextmanager

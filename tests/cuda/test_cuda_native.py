@@ -41,7 +41,7 @@ def test_load_takes_a_device(run, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_no_driver(tmp_path):
     save(tmp_path)
-    done = command("load", tmp_path, "--device", "cuda")
+    done = command("load", tmp_path, "--device", "cuda", env=os.environ | {"LD_LIBRARY_PATH": ""})
     assert done.returncode == 1 and "libcuda.so.1 cannot be loaded" in done.stderr and "--gpus all" in done.stderr
 
 

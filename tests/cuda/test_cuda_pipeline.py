@@ -8,8 +8,7 @@ import pytest
 import torch
 from forks import Failed
 from on_gpu import MIB, assert_arrives, save
-from serve.managed import eventually
-from support import fails
+from support import eventually, fails
 
 import weightlift
 

@@ -12,8 +12,8 @@ import gguf
 import openai
 import torch
 from safetensors.torch import load_file, save_file
-from serve.managed import eventually
 from servers import free_port
+from support import eventually
 
 ENGINES = Path(__file__).parents[2] / ".engines"
 LORA_RANK = 4

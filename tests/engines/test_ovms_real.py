@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from serve.graphs import EMBEDDINGS, write_config, write_graph
-from serve.managed import eventually
 from served import ENGINES, openvino_alone
+from support import eventually
 
 pytestmark = pytest.mark.timeout(900)
 

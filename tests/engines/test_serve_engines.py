@@ -8,8 +8,9 @@ import signal
 import numpy as np
 import openai
 import pytest
-from serve.managed import descendants, eventually, is_alive
+from serve.managed import descendants, is_alive
 from served import ENGINES, alone, openvino_alone, write_lora
+from support import eventually
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import openai
 import pytest
-from serve.managed import descendants, eventually
+from serve.managed import descendants
 from served import openvino_alone
+from support import eventually
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from serve.managed import Manager, eventually
+from serve.managed import Manager
 from servers import save_model
+from support import eventually
 
 HERE = Path(__file__).parent
 

@@ -4,8 +4,8 @@ import json
 import queue
 from collections import defaultdict
 
-from serve.managed import eventually
 from servers import Reply, Server, json_reply
+from support import eventually
 
 KEY = "rp_secret_key"
 

@@ -8,22 +8,13 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 import openai
 from servers import free_port
-
-
-def eventually(check, patience=60):
-    """Returns the first true result of `check`."""
-    deadline = time.monotonic() + patience
-    while not (result := check()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.02)
-    return result
+from support import eventually
 
 
 def is_alive(pid):

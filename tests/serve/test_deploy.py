@@ -6,8 +6,9 @@ import os
 import kubernetes_validate
 import pytest
 from serve.chart import as_process, helm, render
-from serve.managed import eventually, finish, toml
+from serve.managed import finish, toml
 from servers import free_port
+from support import eventually
 
 FULL = {
     "gpus": 2,

@@ -4,8 +4,7 @@ import json
 
 import pytest
 from serve.graphs import EMBEDDINGS, FILES, LLM, add, write_config
-from serve.managed import eventually
-from support import command
+from support import command, eventually
 
 AVAILABLE = ("AVAILABLE", "OK", "OK")
 

@@ -7,8 +7,8 @@ import urllib.request
 
 import pytest
 from serve.job_service import KEY, JobService, streamed_text
-from serve.managed import eventually
 from servers import FileServer, free_port, point_aws_at, save_model
+from support import eventually
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 

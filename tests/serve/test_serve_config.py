@@ -6,8 +6,8 @@ import signal
 import socket
 
 import pytest
-from serve.managed import eventually, finish, is_alive
-from support import command
+from serve.managed import finish, is_alive
+from support import command, eventually
 
 MODEL = '[models.chat]\nsource = "tiny.gguf"\n'
 

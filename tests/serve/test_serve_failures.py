@@ -7,9 +7,9 @@ import subprocess
 
 import openai
 import pytest
-from serve.managed import eventually, finish
+from serve.managed import finish
 from servers import point_aws_at
-from support import command, hollow
+from support import command, eventually, hollow
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 1000\n"
 

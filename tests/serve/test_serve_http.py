@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serve.managed import eventually
+from support import eventually
 
 
 def bearer(key):

@@ -9,8 +9,8 @@ from itertools import pairwise
 import manual
 import pytest
 from serve.graphs import FILES, add, write_config
-from serve.managed import eventually
 from servers import free_port, point_aws_at, program
+from support import eventually
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serve.managed import descendants, eventually, finish, is_alive
+from serve.managed import descendants, finish, is_alive
+from support import eventually
 
 ONE_FITS = {"memory": "1500MiB"}
 TWO_FIT = {"memory": "2500MiB"}

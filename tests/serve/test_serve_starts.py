@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import pytest
-from serve.managed import eventually, finish, is_alive
+from serve.managed import finish, is_alive
 from servers import point_aws_at
+from support import eventually
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ pub(crate) fn diagnose(file: Option<&Path>, mode: Gds) -> Vec<(&'static str, Res
         });
         findings.push(("cuda", examined));
     }
-    findings.extend(path.map(|path| ("path to the GPU", Ok(path))));
+    findings.extend(path.map(|path| ("GPU path", Ok(path))));
     findings
 }
 
