@@ -1,12 +1,12 @@
-"""An engine that answers at once with its own port, so that a request to it times only the way there."""
+"""An engine that answers at once with its own address, so that a request to it times only the way there."""
 
+import json
 import socket
 import sys
 import threading
 
 
 def answer(connection: socket.socket, reply: bytes) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with connection, connection.makefile("rb") as lines:
         length = 0
         for line in lines:
@@ -19,8 +19,11 @@ def answer(connection: socket.socket, reply: bytes) -> None:
 
 
 if __name__ == "__main__":
-    port = sys.argv[sys.argv.index("--port") + 1]
-    reply = f"HTTP/1.1 200 OK\r\nContent-Length: {len(port)}\r\n\r\n{port}".encode()
-    with socket.create_server(("127.0.0.1", int(port))) as server:
+    path = sys.argv[sys.argv.index("--host") + 1]
+    body = json.dumps(path)
+    reply = f"HTTP/1.1 200 OK\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path)
+        server.listen()
         while True:
             threading.Thread(target=answer, args=(server.accept()[0], reply), daemon=True).start()

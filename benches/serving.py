@@ -164,7 +164,10 @@ def round_trips(folder: Path, is_direct: bool) -> Figures:
     words = [*WEIGHTLIFT, "serve", folder / "m.gguf", "--engine", "llama.cpp", "--engine-path", engine, "--port"]
     body, times = {"model": "m", "prompt": "word " * 200}, []
     with listening(words, {"WEIGHTLIFT_CACHE_DIR": str(folder)}, "/ready") as port:
-        connection = http.client.HTTPConnection("127.0.0.1", ask(port, "/v1/completions", body) if is_direct else port)
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        if is_direct:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(ask(port, "/v1/completions", body))
         for _ in range(3000):
             began = time.perf_counter()
             connection.request("POST", "/v1/completions", json.dumps(body))

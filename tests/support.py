@@ -73,11 +73,18 @@ def python(code, *args, **options):
 
 
 def hollow(path, sizes):
-    """Writes a safetensors file of zero bytes, by name and count, that takes no room on disk."""
+    """Writes a safetensors file of zero bytes, by name and count, that takes little room on disk.
+
+    Each tensor's first byte is really written, or the file would look half-downloaded.
+    """
     header, end = {}, 0
     for name, size in sizes.items():
         header[name] = {"dtype": "U8", "shape": [size], "data_offsets": [end, end + size]}
         end += size
     with open(path, "wb") as file:
-        file.truncate(file.write(pack(header)) + end)
+        start = file.write(pack(header))
+        file.truncate(start + end)
+        for entry in (entry for entry in header.values() if entry["shape"] != [0]):
+            file.seek(start + entry["data_offsets"][0])
+            file.write(b"\0")
     return path

@@ -307,3 +307,10 @@ def test_a_full_disk_warns_a_load_and_fails_a_prefetch(big, cache, bad_disk):
     assert refused.returncode == 1 and "No space left" in refused.stderr and "free some space" in refused.stderr
     assert not list(cache.rglob("*.tmp"))
     assert_equal(load(big.url, cache), big.tensors)
+
+
+def test_a_cache_that_was_opened_to_others_is_closed_again(big, tmp_path):
+    (root := tmp_path / f"cache/weightlift-v1-{os.geteuid()}").mkdir(parents=True)
+    root.chmod(0o775)
+    weightlift.open(big.url, cache_dir=root.parent)
+    assert root.stat().st_mode & 0o777 == 0o700

@@ -8,6 +8,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from big import flip, write_sums
 from safetensors.torch import load_file, save_file
 from support import assert_same, fails, noise
 
@@ -52,6 +53,21 @@ def test_four_ranks_get_their_parts_and_fetch_each_byte_once(path, files, tmp_pa
     assert 0.95 < sum(files.asked()) / path.stat().st_size < 1.05
 
 
+def meets_a_wrong_bit(rank, source):
+    in_small_rounds()
+    with pytest.raises(weightlift.Error, match="does not match its hash") as caught:
+        weightlift.distributed.load(source, DIMS)
+    return caught.value.code
+
+
+def test_a_file_with_a_hash_is_checked_and_still_fetched_once(path, files, tmp_path):
+    write_sums(tmp_path)
+    ranks.run(tmp_path, 4, loads_its_parts, f"{files.url}/{path.name}", path)
+    assert 0.95 < sum(files.asked()) / path.stat().st_size < 1.05
+    flip(path, 5 << 20)
+    assert ranks.run(tmp_path, 3, meets_a_wrong_bit, f"{files.url}/{path.name}") == ["corrupt", *["peer_failed"] * 2]
+
+
 def loads_odd_shapes(rank, paths):
     for seed, path in enumerate(paths):
         in_small_rounds(random.Random(seed).choice([1, 50, 3000]))
@@ -63,7 +79,8 @@ def loads_odd_shapes(rank, paths):
 
 
 @pytest.mark.filterwarnings("ignore:no tensor matches")
-def test_any_shapes_cuts_and_selections_come_out_right(tmp_path):
+@pytest.mark.parametrize("hashed", [False, True])
+def test_any_shapes_cuts_and_selections_come_out_right(tmp_path, hashed):
     rng, paths = random.Random(0), [tmp_path / f"{number}.safetensors" for number in range(12)]
     for path in paths:
         tensors = {}
@@ -73,6 +90,8 @@ def test_any_shapes_cuts_and_selections_come_out_right(tmp_path):
             values = torch.randn(shape, generator=torch.Generator().manual_seed(number)) * 100
             tensors[f"{number}.{kind}"] = values.to(rng.choice([torch.float32, torch.int64, torch.int8]))
         save_file(tensors, path)
+    if hashed:
+        write_sums(tmp_path)
     ranks.run(tmp_path, 3, loads_odd_shapes, paths)
 
 

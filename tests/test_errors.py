@@ -5,6 +5,7 @@ import pickle
 import warnings
 
 import pytest
+import torch
 from servers import Server
 from support import fails, hollow, python
 
@@ -95,7 +96,7 @@ def test_a_warning_has_a_code_points_at_the_caller_and_survives_pickling(tmp_pat
         weightlift.load(tmp_path)
         weightlift.open(tmp_path)
         weightlift.stream(tmp_path)
-        weightlift.load_into({}, tmp_path, strict=False)
+        weightlift.load_into({"w": torch.empty(1, dtype=torch.uint8)}, tmp_path)
     assert [warning.filename for warning in caught] == [__file__] * 4
     same = pickle.loads(pickle.dumps(caught[0].message))
     assert (type(same), same.code, str(same)) == (weightlift.LoadWarning, "variant_only", str(caught[0].message))

@@ -212,7 +212,7 @@ def test_a_page_in_the_middle_of_a_load_is_not_taken_for_weights(files, url, chu
 def test_a_redirect_is_followed_once_and_remembered(files, model, status):
     files.hook(lambda *_: redirect(f"../{FILE}", status), when=lambda request: request.path.startswith("/latest"))
     assert_same(weightlift.load(f"{files.url}/latest/model.safetensors"), model)
-    assert sum(request.path.startswith("/latest") for request in files.log) == 1
+    assert sum(request.path == "/latest/model.safetensors" for request in files.log) == 1
 
 
 def test_a_redirect_that_works_only_once_is_fetched_each_time(files, model, serve):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import struct
 import zipfile
 
@@ -193,3 +194,37 @@ def test_names_put_no_control_codes_on_a_terminal(tmp_path, write, archive):
         assert r"a\u{1b}[2J\r" in output
     assert json.dumps(name)[:10] in command("inspect", "--json", tmp_path / "m.bin").stdout
     assert list(weightlift.load(tmp_path / "m.bin")) == [name]
+
+
+def under_limit(mebibytes, *words):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (mebibytes << 20, mebibytes << 20))
+
+    return command(*words, preexec_fn=limit)
+
+
+def test_a_long_header_of_garbage_is_refused_at_its_first_bytes(write):
+    path = write("m.safetensors", struct.pack("<Q", 500 << 20) + b"{", 700 << 20)
+    assert "error[corrupt]" in under_limit(600, "load", path).stderr
+
+
+@pytest.mark.parametrize("kind", ["tensors", "metadata", "one text", "gguf", "pickle", "index"])
+def test_a_header_that_memory_cannot_hold_is_an_error(write, archive, kind):
+    names = range(1_000_000)
+    if kind == "tensors":
+        entries = (b'"%d":{"dtype":"U8","shape":[1],"data_offsets":[%d,%d]}' % (n, n, n + 1) for n in names)
+        path = write("m.safetensors", pack(b"{" + b",".join(entries) + b"}", bytes(len(names))))
+    elif kind == "metadata":
+        path = write("m.safetensors", pack(b'{"__metadata__":{"k":[' + b'"a",' * 15_000_000 + b"0]}}"))
+    elif kind == "one text":
+        path = write("m.safetensors", pack(b'{"__metadata__":{"k":"' + b"a" * (200 << 20) + b'"}}'))
+    elif kind == "gguf":
+        path = write("m.gguf", gguf_field(9, struct.pack("<IQ", 0, 15_000_000)), 16_000_000)
+    elif kind == "pickle":
+        path = archive(b"]" * 15_000_000)
+    else:
+        path = write(
+            "model.safetensors.index.json", json.dumps({"weight_map": dict.fromkeys(range(3_000_000), "m")}).encode()
+        )
+    done = under_limit(700, "load", path)
+    assert done.returncode == 1 and "error[out_of_memory]" in done.stderr and "ulimit -v" in done.stderr, done.stderr

@@ -94,8 +94,54 @@ def test_one_error_names_every_mismatch_before_anything_is_written(saved):
 
 def test_without_strict_names_on_one_side_only_are_skipped(saved):
     target = {"w": torch.zeros(3, 4), "unsaved": torch.ones(1)}
-    weightlift.load_into(target, saved(w=W, spare=W + 1), strict=False)
+    keys = weightlift.load_into(target, saved(w=W, spare=W + 1), strict=False)
     assert_same(target, {"w": W, "unsaved": torch.ones(1)})
+    assert (keys.missing_keys, keys.unexpected_keys) == keys == (["unsaved"], ["spare"])
+
+
+def test_a_load_that_matches_no_name_is_a_mismatch_even_without_strict(saved):
+    with fails("mismatch", "'module.w'", "'w'", "prefix"):
+        weightlift.load_into({"module.w": torch.zeros(3, 4)}, saved(w=W), strict=False)
+
+
+def test_a_module_on_the_meta_device_gets_memory_and_keeps_its_ties(tmp_path):
+    save_model(trained := tied(), path := tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = tied()
+    model.z_embed.weight.requires_grad_(False).note = "kept"
+    assert weightlift.load_into(model, path) == ([], [])
+    assert_same(model.state_dict(), trained.state_dict())
+    assert model.head.weight is model.z_embed.weight and isinstance(model.head.weight, nn.Parameter)
+    assert (model.head.weight.requires_grad, model.head.weight.note) == (False, "kept")
+
+
+def test_a_module_stays_on_the_meta_device_if_its_load_is_refused(saved):
+    model = nn.Linear(4, 3, device="meta")
+    with fails("mismatch", "'bias'"):
+        weightlift.load_into(model, saved(weight=W))
+    assert model.weight.is_meta
+
+
+@pytest.mark.parametrize("as_buffer", [True, False])
+def test_what_only_a_constructor_computes_cannot_be_on_the_meta_device(saved, as_buffer):
+    model, table = nn.Linear(4, 3, bias=False, device="meta"), torch.ones(2, device="meta")
+    if as_buffer:
+        model.register_buffer("table", table, persistent=False)
+    else:
+        model.table = table
+    with fails("invalid_argument", "'table' is on the meta device", "init_empty_weights") as caught:
+        weightlift.load_into(model, saved(weight=W), strict=False)
+    assert "to_empty" not in str(caught.value)
+
+
+@pytest.mark.parametrize("garbage", [0.0, -3.0, 1e30, float("nan")])
+def test_rotary_frequencies_that_were_never_computed_are_refused(saved, garbage):
+    model = nn.Linear(4, 3, bias=False)
+    model.register_buffer("inv_freq", 1e4 ** -(torch.arange(4) / 4), persistent=False)
+    weightlift.load_into(model, path := saved(weight=W))
+    model.inv_freq.fill_(garbage)
+    with fails("invalid_argument", "'inv_freq'", "from_pretrained"):
+        weightlift.load_into(model, path)
 
 
 def test_a_selection_fills_only_its_tensors(saved):
@@ -164,7 +210,7 @@ def freed():
 @pytest.mark.parametrize(
     ("make", "says"),
     [
-        (lambda: {"w": torch.empty(3, 4, device="meta")}, "to_empty"),
+        (lambda: {"w": torch.empty(3, 4, device="meta")}, "no memory"),
         (lambda: {"w": nn.UninitializedParameter()}, "no memory"),
         (lambda: {"w": freed()}, "freed"),
         (lambda: {"w": W.to_sparse()}, "dense"),

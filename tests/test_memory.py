@@ -183,7 +183,7 @@ def test_what_cannot_fit_is_refused_before_any_read(tmp_path):
 
 
 def test_a_model_larger_than_memory_can_be_streamed(tmp_path):
-    path = hollow(tmp_path / "model.safetensors", {f"{i}": 128 * MIB for i in range(1 << 16)})
+    path = hollow(tmp_path / "model.safetensors", {"0": 128 * MIB} | {f"{i + 1}": 1 << 30 for i in range(1 << 12)})
     assert next(weightlift.stream(path, memory_limit=MIB))[0] == "0"
     path.unlink()
 

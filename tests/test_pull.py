@@ -55,7 +55,7 @@ def assert_copy(out, source):
 
 def add(folder, names):
     for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps({"name": name}))
 
 
@@ -204,7 +204,7 @@ def test_links_in_the_folder_are_not_written_through(big, out, tmp_path):
     (out / "1_Pooling").symlink_to(tmp_path / "elsewhere")
     assert "1_Pooling is a link" in pull(big.url, out)["error"]["message"]
     (out / "1_Pooling").unlink()
-    pull(big.url, out)
+    pull(big.url, out, "--overwrite")
     assert (tmp_path / "precious").read_text() == "precious" and not any((tmp_path / "elsewhere").iterdir())
     assert_copy(out, big.folder)
 
@@ -223,3 +223,39 @@ def test_it_is_served_by_the_cache(big, out, tmp_path):
     pull(big.url, out, "--cache-dir", tmp_path / "cache")
     assert not any(map(is_data, big.server.log))
     assert_copy(out, big.folder)
+
+
+def test_the_files_that_a_models_configs_name_come_too(big, out):
+    config = {"auto_map": {"AutoModel": "modeling_x.X"}, "codec": {"weights": "audio/codec.pt"}, "_name_or_path": "old"}
+    (big.folder / "config.json").write_text(json.dumps(config))
+    (big.folder / "modules.json").write_text(json.dumps([{"path": ""}, {"path": "head"}, {"path": "2_Dense"}]))
+    needed = ["modeling_x.py", "layers/attention.py", "layers/kernels/flash.py", "audio/codec.pt"]
+    needed += ["head/config.json", "head/pytorch_model.bin", "2_Dense/model.safetensors"]
+    unneeded = ["2_Dense/pytorch_model.bin", "audio/sample.wav", "data/train.json", "sparse.pt"]
+    add(big.folder, [*needed, *unneeded, "onnx/export.py"])
+    left_out = pull(big.url, out)["left_out"]
+    assert set(needed) < set(visible(out)) and left_out == [*unneeded, "onnx/"]
+    assert "left out: 2_Dense/pytorch_model.bin" in command("pull", big.url, out, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "beside", "projector"),
+    [
+        ("See-Q8_0.gguf", ["See-Q4_K_M.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"], "mmproj-F16.gguf"),
+        ("See-Q8_0.gguf", ["Hear-Q4_0.gguf", "mmproj-Hear-f16.gguf", "See.mmproj-Q8_0.gguf"], "See.mmproj-Q8_0.gguf"),
+        ("Text-Q8_0.gguf", ["See-Q4_0.gguf", "mmproj-F16.gguf"], None),
+    ],
+)
+def test_a_gguf_model_brings_its_own_projector(disk, out, model, beside, projector):
+    disk.put(dict.fromkeys([model, *beside], "a"))
+    for source, flags in ((disk.path, ["--variant", "Q8_0"]), (disk.path / model, [])):
+        assert [file["name"] for file in pull(source, out, *flags)["files"]] == [model, *filter(None, [projector])]
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/name", "gs:/bucket/name", "https://example.invalid/m", "file:///m"])
+def test_a_url_is_never_a_folders_name(big, tmp_path, url):
+    (here := tmp_path / "here").mkdir()
+    for words in (["pull", big.url, url], ["cache", "fill", big.url, "--cache-dir", url]):
+        done = command(*words, cwd=here)
+        assert done.returncode == 2 and "is a URL" in done.stderr
+    assert not any(here.iterdir())

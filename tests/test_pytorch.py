@@ -1,10 +1,15 @@
 """Files that `torch.save` wrote, against `torch.load`."""
 
 import argparse
+import enum
 import os
+import pathlib
 import pickle
+import shutil
+import subprocess
 import sys
 import zipfile
+from collections import defaultdict
 
 import numpy
 import pytest
@@ -155,19 +160,91 @@ def test_a_file_with_no_state_dict_gives_its_tensors_by_path(save):
         weightlift.open(save({"epoch": 3}))
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
-def test_a_pickle_that_would_run_code_is_refused_by_name(save, tmp_path, protocol):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+def warnings_of(path):
+    with pytest.warns(weightlift.LoadWarning) as caught:
+        tensors = weightlift.load(path)
+    return tensors, {warning.message.code: str(warning.message).rpartition(": ")[2] for warning in caught}
 
+
+def test_every_other_set_of_weights_is_named_and_an_optimizer_is_not(save):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(own(4)).sum().backward()
+    optimizer.step()
+    saved = {"model_ema": model.state_dict(), "opt": optimizer.state_dict(), "model": model.state_dict()}
+    saved |= {"classifier": [own(1)], "callbacks": {"best": torch.tensor(0.5)}}
+    tensors, said = warnings_of(save(saved))
+    assert_same(tensors, model.state_dict())
+    assert said == {"skipped_tensors": "model_ema, classifier"}
+
+
+@pytest.mark.parametrize("small", [{"step": torch.tensor(3)}, {"mean": torch.ones(3)}, {"model": {"w": torch.ones(3)}}])
+def test_the_main_weights_are_not_lost_to_a_small_tensor(save, small):
+    assert torch.equal(weightlift.load(save({"net": {"w": own(100)}, **small}))["net.w"], own(100))
+
+
+def test_loose_weights_are_not_lost_to_a_small_wrapper(save):
+    tensors, said = warnings_of(save({"w": own(100), "module": {"scale": own(1)}}))
+    assert (list(tensors), said) == (["w"], {"skipped_tensors": "module"})
+
+
+class Callback(dict):
+    """Has items, attributes and a parent that refers back to it."""
+
+    def __init__(self, parent=None):
+        self.parent, self["child"] = parent, None if parent is not None else Callback(self)
+
+
+class Mode(enum.IntEnum):
+    MIN = 1
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("key", ["model", "net"])
+def test_a_trainers_objects_beside_the_weights_are_skipped_unbuilt_and_named(save, protocol, key):
+    saved = {
+        "args": argparse.Namespace(out=pathlib.PurePosixPath("/out"), mode=Mode.MIN, lists=defaultdict(list)),
+        "numpy": [numpy.float64(1.5), numpy.random.RandomState(0).get_state()],
+        "callbacks": {Callback: {"best": torch.tensor(0.5), "object": Callback()}},
+    }
+    if key == "net":
+        saved["callbacks"] = [Callback, Callback()]
+    tensors, said = warnings_of(save(saved | {key: {"w": own(2)}}, pickle_protocol=protocol))
+    assert_same(tensors, {"w" if key == "model" else "net.w": own(2)})
+    assert list(said) == ["skipped_objects"]
+    assert all(text in said["skipped_objects"] for text in ("args (argparse.Namespace)", "numpy (numpy.", "Callback"))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_an_unknown_class_where_the_weights_are_is_refused_by_name(save, protocol):
     for value, name in [
-        (Payload(), "mkdir"),
-        (argparse.Namespace(), "argparse.Namespace"),
+        ({"w": own(2), "v": numpy.ones(3)}, "numpy"),
+        ({"model": {"w": own(2), "v": own(2).as_subclass(Subclass)}}, "Subclass"),
+        ({"net": {"w": own(2), "args": argparse.Namespace()}}, "argparse.Namespace"),
+        ({"model": tied_model(), "step": torch.ones(1)}, "ModuleDict"),
+        ({"net": tied_model(), "head": {"w": own(1)}}, "ModuleDict"),
+        ({"model": {"w": numpy.ones(3)}, "step": torch.ones(1)}, "numpy"),
         (tied_model(), "ModuleDict"),
     ]:
         with fails("unsafe_pickle", name):
-            weightlift.open(save({"model": {"w": own(2)}, "skipped": value}, pickle_protocol=protocol))
+            weightlift.open(save(value, pickle_protocol=protocol))
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("function", [os.mkdir, subprocess.call, eval, getattr, shutil.rmtree, torch.load])
+def test_a_call_that_could_do_harm_is_refused_wherever_it_is(save, tmp_path, protocol, function):
+    class Payload:
+        def __reduce__(self):
+            return function, (str(tmp_path / "ran"),)
+
+    with fails("unsafe_pickle", function.__name__):
+        weightlift.open(
+            save({"model": {"w": own(2)}, "args": argparse.Namespace(a=Payload())}, pickle_protocol=protocol)
+        )
     assert not (tmp_path / "ran").exists()
 
 

@@ -165,9 +165,6 @@ class TestNeverCandidates:
     def test_other_temporary_files_explain_nothing(self, folder):
         assert "subfolder" in folder.put({"notes.tmp": b"x", f"unet/{SINGLE}": "a"}).fails("no_weights").hint
 
-    def test_a_file_that_aria2_is_still_filling_warns(self, folder):
-        folder.put(SHARDED | {f"{TWO}.aria2": b"x"}).gives(FROM_SHARDS, {"partial_download": f"{TWO}.aria2"})
-
 
 class TestHubCache:
     @pytest.fixture

@@ -10,7 +10,8 @@ MISTRAL, ADAPTER, FP16 = "consolidated.safetensors", "adapter_model.safetensors"
 
 class TestPrecedence:
     def test_each_set_outranks_the_next(self, folder):
-        for name in (ADAPTER, "odd.tensors", BIN, MISTRAL, SINGLE):
+        folder.put({"adapter_config.json": b"{}"})
+        for name in ("odd.tensors", ADAPTER, BIN, MISTRAL, SINGLE):
             folder.put({name: "a"}).gives({"a": name}, {"adapter_only": ""} if name == ADAPTER else None)
 
     @pytest.mark.parametrize("named", ["odd.safetensors", "sub/odd.safetensors"])
@@ -123,6 +124,11 @@ class TestAdapters:
     def test_an_adapter_alone_loads_and_names_its_base(self, anywhere):
         anywhere.put({ADAPTER: "lora", "adapter_config.json": config(base_model_name_or_path="org/base")})
         anywhere.gives({"lora": ADAPTER}, {"adapter_only": "org/base"})
+
+    def test_a_stray_file_never_passes_for_the_model_of_an_adapters_folder(self, folder):
+        folder.put({ADAPTER: "lora", "new_embeddings.safetensors": "e", "head.pt": "h"}).fails("ambiguous", ADAPTER)
+        warnings = {"adapter_only": "head.pt", "extra_weights": "new_embeddings"}
+        folder.put({"adapter_config.json": b"{}"}).gives({"lora": ADAPTER}, warnings)
 
     def test_an_adapter_in_both_formats_is_read_from_safetensors(self, folder):
         folder.put({ADAPTER: "lora", "adapter_model.bin": "lora"}).gives({"lora": ADAPTER}, {"adapter_only": ""})

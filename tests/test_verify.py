@@ -41,7 +41,7 @@ def test_sound_files_are_verified_in_one_pass(big, local):
 def test_one_wrong_bit_is_corrupt_however_the_file_is_read(big, offset):
     write_sums(big.folder)
     flip(big.folder / SECOND, offset)
-    weightlift.load(big.url, framework="numpy")
+    weightlift.load(big.url, framework="numpy", verify=False)
     with fails("corrupt", SECOND, "SHA256SUMS"):
         verify(big.url)
     with fails("corrupt", SECOND):
@@ -103,10 +103,10 @@ def test_a_list_that_misses_a_file_verifies_only_the_rest(big):
     assert [file["hashes"] for file in check(big.url)["files"] if file["weights"]] == [["SHA256SUMS"], []]
 
 
-def test_a_load_that_did_not_ask_or_did_not_end_is_not_verified(big, monkeypatch):
+def test_a_load_that_was_told_not_to_or_did_not_end_is_not_verified(big, monkeypatch):
     write_sums(big.folder)
     with weightlift.open(big.url, framework="numpy") as checkpoint:
-        checkpoint.load()
+        checkpoint.load(verify=False)
         assert not checkpoint.report.verified
         monkeypatch.setenv("WEIGHTLIFT_VERIFY", "True")
         next(checkpoint.stream())

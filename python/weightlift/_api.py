@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._checkpoint import Checkpoint
 from ._options import IntoOptions, Options, Source, check_names
+from ._records import IncompatibleKeys
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,8 +33,8 @@ def stream(source: Source, **options: Unpack[Options]) -> Generator[tuple[str, A
         return checkpoint.stream()
 
 
-def load_into(target: Any, source: Source, *, strict: bool = True, **options: Unpack[IntoOptions]) -> None:
+def load_into(target: Any, source: Source, *, strict: bool = True, **options: Unpack[IntoOptions]) -> IncompatibleKeys:
     """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place. See `Checkpoint.load_into`."""
     check_names(options, IntoOptions)
     with Checkpoint(source, options) as checkpoint:
-        checkpoint.load_into(target, strict=strict)
+        return checkpoint.load_into(target, strict=strict)

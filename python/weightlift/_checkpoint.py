@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import _cuda, _frameworks, _into, _native, _options
 from ._errors import LoadWarning, invalid
 from ._options import LoadOptions, Options, ReadOptions, check_names
-from ._records import FileInfo, Report, TensorInfo
+from ._records import FileInfo, IncompatibleKeys, Report, TensorInfo
 from ._slices import Piece, TensorSlice
 
 if TYPE_CHECKING:
@@ -82,15 +82,16 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
 
-    def load_into(self, target: Any, *, strict: bool = True, **options: Unpack[ReadOptions]) -> None:
-        """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place.
+    def load_into(self, target: Any, *, strict: bool = True, **options: Unpack[ReadOptions]) -> IncompatibleKeys:
+        """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place, and returns the unmatched names.
 
         Another shape is a `mismatch`, raised before anything is written. With `strict`, so is a name that only one
         side has, unless it is tied to a tensor that is loaded. After any other error the contents are undefined.
         """
         check_names(options, ReadOptions)
-        _into.fill(self._native, self.tensors, target, strict, self._read_options({**options, "dtype": None}))
+        keys = _into.fill(self._native, self.tensors, target, strict, self._read_options({**options, "dtype": None}))
         warn(self._native.load_warnings())
+        return keys
 
     def close(self) -> None:
         """Lets go of threads, connections and files. Tensors, and streams under way, stay valid."""
@@ -130,6 +131,10 @@ class Checkpoint:
 
     def _read_options(self, given: Mapping[str, object]) -> dict[str, Any]:
         return _options.for_read({**self._defaults, **given}, lambda: self.tensors)
+
+    def _hashed_files(self, **options: object) -> list[str]:
+        """The files that a load with these options would compare with a hash."""
+        return self._native.hashed_files(self._read_options(options))
 
     def _chosen(self) -> list[str]:
         return [file.name for file in self.files if file.chosen]

@@ -2,13 +2,13 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from . import _cuda, _frameworks, _native
+from . import _cuda, _frameworks, _modules, _native
 from ._errors import invalid, listed, make_error
-from ._records import TensorInfo
+from ._records import IncompatibleKeys, TensorInfo
 from ._slices import Piece, along, share
 
 
@@ -29,7 +29,7 @@ class _Target:
         numpy = sys.modules.get("numpy")
         if self.torch and isinstance(value, self.torch.Tensor):
             if value.is_meta or self.torch.nn.parameter.is_lazy(value):
-                raise invalid(f"{name!r} has no memory yet", "call `to_empty(device=...)` on the model first")
+                raise invalid(f"{name!r} has no memory yet", "give a real tensor, or the module that it is in")
             if value.layout != self.torch.strided:
                 raise invalid(f"{name!r} has the layout {value.layout}", "give dense tensors")
             self.value = value = value.detach()
@@ -87,9 +87,7 @@ def _reach(tensor: Any) -> int:
     return int((tensor.storage_offset() + last + 1) * tensor.element_size())
 
 
-def _state(torch: Any, module: Any, selected: Iterable[str]) -> dict[str, Any]:
-    # A module's extra state need not be a tensor.
-    state = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+def _refuse_copies(module: Any, state: Mapping[str, Any], selected: Iterable[str]) -> None:
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     if doubtful := [name for name in selected if name in state and id(state[name]) not in own]:
         # A hook may hand out views, which can be filled, or copies. Copies differ from one call to the next.
@@ -98,23 +96,35 @@ def _state(torch: Any, module: Any, selected: Iterable[str]) -> dict[str, Any]:
             if _Target(name, state[name]).identity != _Target(name, again[name]).identity:
                 message = f"the module's state_dict gives only a copy of {name!r}, so it cannot be filled in place"
                 raise invalid(message, "call `load_state_dict(weightlift.load(source))` on it")
-    return state
-
-
-def _targets(target: Any, selected: Iterable[str]) -> dict[str, _Target]:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(target, torch.nn.Module):
-        target = _state(torch, target, selected)
-    if not isinstance(target, Mapping):
-        raise invalid(f"the target is of type {type(target).__name__}", "give a torch.nn.Module or a dict of tensors")
-    return {name: _Target(name, value) for name, value in target.items()}
 
 
 def fill(
     checkpoint: _native.Checkpoint, stored: Mapping[str, TensorInfo], target: Any, strict: bool, read: dict[str, Any]
-) -> None:
+) -> IncompatibleKeys:
     selected = dict(checkpoint.split(read))
-    targets = _targets(target, selected)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(target, torch.nn.Module):
+        state = _modules.state(torch, target)
+        _refuse_copies(target, state, selected)
+        memory = _modules.Materialised(torch, target, state, selected)
+        keys = _fill(checkpoint, stored, memory.state, selected, strict, read)
+        memory.commit()
+        return keys
+    if not isinstance(target, Mapping):
+        raise invalid(f"the target is of type {type(target).__name__}", "give a torch.nn.Module or a dict of tensors")
+    return _fill(checkpoint, stored, target, selected, strict, read)
+
+
+def _fill(
+    checkpoint: _native.Checkpoint,
+    stored: Mapping[str, TensorInfo],
+    values: Mapping[str, Any],
+    selected: Mapping[str, int | None],
+    strict: bool,
+    read: dict[str, Any],
+) -> IncompatibleKeys:
+    """`selected` has the dimension along which each tensor is cut."""
+    targets = {name: _Target(name, value) for name, value in values.items()}
     # Of tied targets, only the last is read, whose value `load_state_dict` would leave too.
     chosen = {target.identity: name for name, target in targets.items() if name in selected}
 
@@ -126,21 +136,36 @@ def fill(
     pieces = {name: piece(name, dim) for name, dim in selected.items() if name in targets}
     parts = {name: _Part(*part) for name, part in checkpoint.selected({**read, "pieces": list(pieces.values())})}
     problems = [p for name in pieces if (p := _difference(stored[name], parts[name], targets[name]))]
+    keys = IncompatibleKeys(
+        missing_keys=[name for name, target in targets.items() if name not in stored and target.identity not in chosen],
+        unexpected_keys=[name for name in selected if name not in targets],
+    )
+    if not pieces and (selected or targets):
+        ours, theirs = (f"names like {next(iter(names))!r}" if names else "none" for names in (targets, selected))
+        message = f"no name matches: the target has {ours}, and the checkpoint has {theirs}"
+        raise make_error("mismatch", message, "check that it is this model's checkpoint, and look for a prefix")
     if strict:
-        problems += [f"{name!r} is not in the target" for name in selected if name not in targets]
+        problems += [f"{name!r} is not in the target" for name in keys.unexpected_keys]
     if strict and read["patterns"] is None and read["names"] is None:
-        lacking = (name for name, target in targets.items() if name not in stored and target.identity not in chosen)
-        problems += [f"{name!r} is not in the checkpoint" for name in lacking]
+        problems += [f"{name!r} is not in the checkpoint" for name in keys.missing_keys]
     if problems:
         message = listed("the target does not match the checkpoint", problems)
-        raise make_error("mismatch", message, "build the model from this checkpoint's config; strict=False skips names")
+        raise make_error("mismatch", message, "build the model from this checkpoint's config, with its weights tied")
+
+    # The reads below may each take only a part of a file, so the first that touches one checks its hash.
+    unchecked = set(checkpoint.hashed_files({**read, "pieces": list(pieces.values())}))
+
+    def options_for(names: Collection[str]) -> dict[str, Any]:
+        files = unchecked.intersection(stored[name].file for name in names)
+        unchecked.difference_update(files)
+        return {**read, "pieces": [pieces[name] for name in names], "whole_files": list(files)}
 
     in_place = (name for name in chosen.values() if targets[name].writable_in_place)
     direct = _disjoint((targets[n].address, parts[n].nbytes, n) for n in in_place if targets[n].holds(parts[n].dtype))
     try:
         for gpu in {targets[name].gpu for name, _, _ in direct} or {None}:
             spans = [span for span in direct if targets[span[0]].gpu == gpu]
-            options = {**read, "pieces": [pieces[name] for name, _, _ in spans]}
+            options = options_for([name for name, _, _ in spans])
             if gpu is None:
                 checkpoint.read_into(spans, options)
             else:
@@ -150,9 +175,10 @@ def fill(
         for name, _, _ in direct:
             targets[name].mark_changed()
     if copied := set(chosen.values()) - {name for name, _, _ in direct}:
-        with closing(checkpoint.stream({**read, "pieces": [pieces[name] for name in copied]})) as buffers:
+        with closing(checkpoint.stream(options_for(copied))) as buffers:
             for buffer in buffers:
                 targets[buffer.describe()[0]].copy_from(buffer)
+    return keys
 
 
 def _difference(info: TensorInfo, part: _Part, target: _Target) -> str | None:

@@ -189,6 +189,7 @@ def for_read(options: Mapping[str, object], all_names: Callable[[], Iterable[str
         "concurrency": _concurrency(options),
         "memory_limit": _size(options, "memory_limit"),
         **{name: _get(options, name, bool, "True or False") for name in ("progress", "verify")},
+        "whole_files": options.get("_whole_files"),
         "gds": _text(options.get("gds")),
         "shared": bool(options.get("_shared")),
         "decryption_key": key,

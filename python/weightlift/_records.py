@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +46,18 @@ class Report:
     hedges: int
     cache_hits: int
     verified: bool
-    """Whether the load has ended, and every tensor was compared with a hash."""
+    """Whether the load has ended, and every tensor has matched a hash, now or in an earlier load."""
     limited_by: str | None
     """What most likely held the load back, such as `network`, once it has begun."""
+
+
+class IncompatibleKeys(NamedTuple):
+    """The names that only one side of a `load_into` has, as torch's `load_state_dict` returns them."""
+
+    missing_keys: list[str]
+    """In the target, and neither in the checkpoint nor tied to a tensor that was loaded."""
+    unexpected_keys: list[str]
+    """In the checkpoint, and not in the target."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM  # noqa: F401
+from transformers import AutoModelForCausalLM
 
 import weightlift.transformers
 
@@ -52,3 +52,22 @@ def chat(source, reference):
     del ours
     gc.collect()
     return tokens, [path.name for path in Path(os.environ["TMPDIR"]).glob("weightlift-*")]
+
+
+def fill_an_empty_model(folder):
+    import accelerate
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    try:
+        weightlift.load_into(model, folder)
+        raise AssertionError("its rotary tables have no values")
+    except weightlift.Error as error:
+        assert "init_empty_weights()" in error.hint and "tie_weights()" in error.hint
+    with accelerate.init_empty_weights():
+        model = AutoModelForCausalLM.from_config(config).eval()
+    model.tie_weights()
+    assert weightlift.load_into(model, folder) == ([], [])
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert torch.equal(model(TOKENS).logits, AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits)

@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import openai
 import pytest
-from serve.managed import descendants, is_alive
+from serve.managed import descendants, is_alive, tcp_listeners
 from served import ENGINES, alone, openvino_alone, write_lora
 from support import eventually
 
@@ -64,8 +64,21 @@ def test_the_text_is_that_of_the_engine_alone_and_no_process_outlives_the_manage
     (start,) = manager.models()["org/chat"]["starts"]
     assert start["standby"] == (engine in PYTHON_ENGINES)
     processes = descendants(manager.process.pid)
+    # vLLM's ranks listen for each other even when there is one.
+    assert all(engine == "vllm" and address.is_loopback for address, _ in tcp_listeners(processes))
     manager.process.kill()
     eventually(lambda: not any(map(is_alive, processes)))
+
+
+@pytest.mark.parametrize("engine", ["vllm"])
+def test_two_ranks_listen_only_on_loopback(manager, model, monkeypatch):
+    for name in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    client = manager.serve({"chat": {**model, "args": [*model["args"], "--pipeline-parallel-size", "2"]}}).client()
+    assert "sea" in greedy(client, "chat")
+    listeners = tcp_listeners(descendants(manager.process.pid))
+    assert listeners and all(address.is_loopback for address, _ in listeners)
 
 
 @pytest.mark.parametrize("engine", PYTHON_ENGINES)

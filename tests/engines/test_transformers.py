@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from big import flip, write_sums
 from forks import Failed, Forks, program
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -107,3 +108,17 @@ def test_the_chat_example_answers():
     example = Path(__file__).parents[2] / "examples/chat.py"
     arguments = [example, "hf://HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"]
     assert "Paris" in subprocess.check_output([program("transformers"), *arguments], text=True)
+
+
+def test_a_wrong_bit_is_refused_by_default(transformers, folder):
+    transformers.write(folder, "llama", **SMALL)
+    write_sums(folder)
+    flip(shard := min(folder.glob("*.safetensors")), shard.stat().st_size - 9)
+    with pytest.raises(Failed, match=f"{shard.name} does not match its hash"):
+        transformers.load(SOURCE)
+    transformers.load(SOURCE, verify=False)
+
+
+def test_the_hint_for_a_model_on_the_meta_device_leads_to_the_right_logits(transformers, folder):
+    transformers.write(folder, "llama", **SMALL, tie_word_embeddings=True, dtype="float32")
+    transformers.fill_an_empty_model(folder)

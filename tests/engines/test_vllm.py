@@ -10,6 +10,7 @@ import urllib.request
 
 import pytest
 import torch
+from big import flip, write_sums
 from forks import VLLM, Failed, Forks, program
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -137,8 +138,17 @@ def test_a_reload_takes_the_new_weights(vllm, llama, bucket):
 )
 def test_two_ranks_fetch_each_byte_once(vllm, bucket, files, config):
     vllm.write(folder := bucket / "model", **{**config, "vocab_size": 16384})
+    if config:
+        write_sums(folder)
     assert vllm.generate("s3://bucket/model", ranks=2, **OURS) == vllm.generate(folder, ranks=2)
     assert 1 <= files.bytes_sent / sum(path.stat().st_size for path in folder.iterdir()) <= 1.1
+
+
+def test_a_wrong_bit_is_refused_by_default(vllm, llama, bucket):
+    write_sums(folder := shutil.copytree(llama[0], bucket / "model"))
+    flip(shard := min(folder.glob("*.safetensors")), shard.stat().st_size - 9)
+    with pytest.raises(Failed, match=f"{shard.name} does not match its hash"):
+        vllm.generate("s3://bucket/model", **OURS)
 
 
 @pytest.mark.parametrize("method", ["compressed-tensors", "gptq"])

@@ -29,6 +29,8 @@ if os.environ.get("START_A_THREAD"):
 def main():
     if os.environ.get("CRASH_IF_FORKED") and os.getpid() != IMPORTER:
         os.kill(os.getpid(), signal.SIGBUS)
+    if "--uds" not in sys.argv:
+        sys.argv += ["--uds", __import__("uvicorn").Config().uds]
     scripted.main()
 
 app = main
@@ -91,6 +93,7 @@ class Scripted(Manager):
         for name in (f"{engine}/__init__.py", f"{engine}/{command}", "fastapi/__init__.py", "uvicorn/__init__.py"):
             (self.site / name).parent.mkdir(parents=True, exist_ok=True)
             (self.site / name).write_text(_PYTHON_ENGINE.format(here=str(HERE)) if name.endswith(command) else "")
+        (self.site / "uvicorn/__init__.py").write_text("class Config:\n    def __init__(self, uds): self.uds = uds\n")
         (self.site / f"{engine}-{version}.dist-info").mkdir()
 
     def install_openvino(self):

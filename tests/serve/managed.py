@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ipaddress
 import json
 import os
 import re
@@ -33,6 +34,25 @@ def descendants(pid):
     for ancestor in found:
         found += [child for child, parent in parents.items() if parent == ancestor and is_alive(child)]
     return found[1:]
+
+
+def tcp_listeners(pids):
+    """The addresses on which these processes listen."""
+    links = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    links.add(os.readlink(descriptor))
+    rows = (line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:])
+    found = []
+    for row in (row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links):
+        host, port = row[1].split(":")
+        # Each 32-bit word of the address is in the machine's byte order.
+        words = (int(host[at : at + 8], 16).to_bytes(4, sys.byteorder) for at in range(0, len(host), 8))
+        address = ipaddress.ip_address(b"".join(words))
+        found.append((getattr(address, "ipv4_mapped", None) or address, int(port, 16)))
+    return found
 
 
 def toml(value):

@@ -10,8 +10,9 @@ import select
 import subprocess
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
 
 def value(*flags):
@@ -29,7 +30,6 @@ def is_held(point):
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
 
     def log_message(self, *args):
         pass
@@ -58,10 +58,15 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("prompt") == "Hello":
             note("probed")
             self.wait("token")
-            return self.reply(int(value("--probe-status") or 200), {"error": "no head for that"})
+            return self.reply(
+                int(value("--probe-status") or 200),
+                {"error": os.path.expandvars(value("--probe-error") or "no head for that")},
+            )
         note("request", tag=body.get("user"))
         if body.get("stream"):
             return self.stream(body.get("words", ["one", "two"]))
+        if text := body.get("fail with"):
+            return self.reply(500, {"error": {"message": os.path.expandvars(text)}})
         self.wait("reply")
         time.sleep(body.get("pause", 0))
         seen = {"path": self.path, "headers": {name.lower(): text for name, text in self.headers.items()}}
@@ -75,6 +80,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         for word in (*words, None):
             data = json.dumps({"choices": [{"index": 0, "delta": {"content": word}}]}) if word else "[DONE]"
+            if isinstance(word, dict):
+                data = os.path.expandvars(json.dumps(word))
             event = f"data: {data}\n\n".encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
             self.wait("stream")
@@ -96,8 +103,8 @@ def main():
         time.sleep(0.05)
     if status := value("--exit"):
         sys.exit(int(status))
-    ThreadingHTTPServer.request_queue_size = 1024
-    with ThreadingHTTPServer((value("--host"), int(value("--port"))), Handler) as server:
+    ThreadingUnixStreamServer.request_queue_size, ThreadingUnixStreamServer.daemon_threads = 1024, True
+    with ThreadingUnixStreamServer(value("--host", "--uds"), Handler) as server:
         server.ballast = ballast
         server.serve_forever()
 

@@ -168,7 +168,7 @@ def test_files_as_people_save_them_read_as_clean_ones(manager, repository):
     (repository / "config.json").write_bytes(text.encode("utf-8-sig"))
     (repository / "key").write_bytes(" sesame \r\nnot this\r\n".encode("utf-8-sig"))
     manager.ovms("--config_path", repository / "config.json", "--api_key_file", repository / "key")
-    own = dict.fromkeys(("--model", "--served-model-name", "--loader", "--port"))
+    own = dict.fromkeys(("--model", "--served-model-name", "--loader", "--uds"))
     assert flags(manager, "odd") | own == flags(manager, "clean") | own
     assert post(manager, model="odd", headers={"Authorization": "Bearer sesame"}).status == 200
     refused = post(manager, model="odd")

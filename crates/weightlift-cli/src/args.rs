@@ -125,6 +125,16 @@ pub(crate) struct ReadArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct VerifyArgs {
+    /// Compare all that is read with every hash on offer [default: each file that is read whole, once]
+    #[arg(long)]
+    verify: bool,
+    /// Compare nothing with a hash, and accept a file with holes
+    #[arg(long, conflicts_with = "verify")]
+    no_verify: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct SecretArgs {
     /// A file with the 32 bytes that open an encrypted tensorizer file; a passphrase goes in WEIGHTLIFT_PASSPHRASE
     #[arg(long, value_name = "FILE")]
@@ -138,9 +148,8 @@ pub(crate) struct LoadArgs {
     /// Read only the tensors that match this name or glob; may be repeated
     #[arg(long, value_name = "GLOB")]
     select: Vec<String>,
-    /// Compare the bytes with every hash that the source offers
-    #[arg(long)]
-    verify: bool,
+    #[command(flatten)]
+    verify: VerifyArgs,
     /// Where the tensors go: cpu, or a GPU such as cuda:0
     #[arg(long, default_value = "cpu")]
     device: String,
@@ -169,6 +178,11 @@ pub(crate) struct PullArgs {
     pub(crate) source: SourceArgs,
     /// The folder to fill; it is made if it is absent
     pub(crate) dir: PathBuf,
+    /// Replace and remove the files in the way, even those that no pull wrote
+    #[arg(long)]
+    pub(crate) overwrite: bool,
+    #[command(flatten)]
+    pub(crate) verify: VerifyArgs,
     #[command(flatten)]
     pub(crate) read: ReadArgs,
 }
@@ -177,6 +191,8 @@ pub(crate) struct PullArgs {
 pub(crate) struct FillArgs {
     #[command(flatten)]
     pub(crate) source: SourceArgs,
+    #[command(flatten)]
+    pub(crate) verify: VerifyArgs,
     #[command(flatten)]
     pub(crate) read: ReadArgs,
 }
@@ -246,6 +262,13 @@ impl ReadArgs {
     }
 }
 
+impl VerifyArgs {
+    pub(crate) fn add_to(&self, mut options: LoadOptions) -> LoadOptions {
+        options.verify = (self.verify || self.no_verify).then_some(self.verify);
+        options
+    }
+}
+
 impl SecretArgs {
     pub(crate) fn add_to(&self, mut options: LoadOptions) -> Result<LoadOptions> {
         let Some(path) = &self.key_file else { return Ok(options) };
@@ -261,9 +284,8 @@ impl SecretArgs {
 
 impl LoadArgs {
     pub(crate) fn options(&self) -> Result<LoadOptions> {
-        let mut options = self.secret.add_to(self.read.options()?)?;
+        let mut options = self.verify.add_to(self.secret.add_to(self.read.options()?)?);
         options.select = (!self.select.is_empty()).then(|| Select::patterns(&self.select));
-        options.verify = self.verify.then_some(true);
         options.gds = self.gds.as_deref().map(|text| Gds::parse("--gds", text)).transpose()?;
         Ok(options)
     }

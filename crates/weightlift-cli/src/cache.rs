@@ -96,7 +96,7 @@ impl fmt::Display for Contents {
 pub(crate) struct Filled(Figures);
 
 pub(crate) fn fill(args: &FillArgs) -> Result<Filled> {
-    let options = args.read.options()?;
+    let options = args.verify.add_to(args.read.options()?);
     let checkpoint = args.source.open()?;
     block_on(checkpoint.prefetch(&options))?;
     Ok(Filled(Figures::of(&checkpoint)))

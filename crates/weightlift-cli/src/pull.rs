@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use weightlift::Result;
-use weightlift::internal::{Pulled, Size, block_on, count, printable};
+use weightlift::internal::{PullOptions, PullOutcome, Pulled, Size, block_on, count, printable, refuse_url};
 
 use crate::args::PullArgs;
 use crate::report::Figures;
@@ -13,17 +13,21 @@ use crate::report::Figures;
 pub(crate) struct Copied {
     folder: String,
     files: Vec<Pulled>,
+    left_out: Vec<String>,
+    removed: Vec<String>,
     bytes: u64,
     #[serde(flatten)]
     figures: Figures,
 }
 
 pub(crate) fn run(args: &PullArgs) -> Result<Copied> {
-    let options = args.read.options()?;
+    refuse_url("the folder to pull into", &args.dir)?;
+    let (options, overwrite) = (args.verify.add_to(args.read.options()?), args.overwrite);
     let checkpoint = args.source.open()?;
-    let files = block_on(checkpoint.pull(&args.dir, true, &options))?;
+    let PullOutcome { files, left_out, removed } =
+        block_on(checkpoint.pull(&args.dir, PullOptions::careful(overwrite), &options))?;
     let (folder, bytes) = (args.dir.to_string_lossy().into(), files.iter().map(|file| file.size).sum());
-    Ok(Copied { folder, files, bytes, figures: Figures::of(&checkpoint) })
+    Ok(Copied { folder, files, left_out, removed, bytes, figures: Figures::of(&checkpoint) })
 }
 
 impl fmt::Display for Copied {
@@ -37,6 +41,11 @@ impl fmt::Display for Copied {
                 (false, false) => "",
             };
             writeln!(f, "  {:>10}  {}{note}", Size(file.size), printable(&file.name))?;
+        }
+        for (what, names) in [("removed", &self.removed), ("left out", &self.left_out)] {
+            if !names.is_empty() {
+                writeln!(f, "  {what}: {}", printable(&names.join(", ")))?;
+            }
         }
         write!(f, "{}", self.figures)
     }

@@ -68,6 +68,10 @@ impl Checkpoint {
         Ok(tensors.into_iter().map(|(info, dim)| (info.name().into(), dim)).collect())
     }
 
+    fn hashed_files(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<String>> {
+        wait(py, self.0.hashed_files(&options.check().or_raise(py)?))?.or_raise(py)
+    }
+
     fn is_local(&self) -> bool {
         self.0.local_folder().is_some()
     }
@@ -117,7 +121,8 @@ impl Checkpoint {
     }
 
     fn pull_small_files(&self, py: Python<'_>, folder: PathBuf, options: options::Load) -> PyResult<()> {
-        wait(py, self.0.pull(&folder, false, &options.check().or_raise(py)?))?.map(drop).or_raise(py)
+        let how = weightlift::internal::PullOptions::own(false);
+        wait(py, self.0.pull(&folder, how, &options.check().or_raise(py)?))?.map(drop).or_raise(py)
     }
 
     fn load(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<Buffer>> {

@@ -59,6 +59,7 @@ pub(crate) struct Load {
     memory_limit: Option<String>,
     progress: Option<bool>,
     verify: Option<bool>,
+    whole_files: Option<Vec<String>>,
     gds: Option<String>,
     shared: bool,
     decryption_key: Option<Vec<u8>>,
@@ -85,6 +86,7 @@ impl Load {
         options.memory_limit = self.memory_limit.map(|text| parse_size("memory_limit", &text)).transpose()?;
         options.progress = self.progress;
         options.verify = self.verify;
+        options.whole_files = self.whole_files;
         options.gds = self.gds.map(|text| Gds::parse("gds", &text)).transpose()?;
         options.shared = self.shared;
         options.decryption = self.decryption_key.map(Decryption::Key).or(self.passphrase.map(Decryption::Passphrase));

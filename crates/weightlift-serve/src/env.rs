@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use weightlift::internal::expand_home;
+use weightlift::internal::{expand_home, refuse_url, user_cache};
 
 pub(crate) const API_KEY: &str = "WEIGHTLIFT_API_KEY";
 pub(crate) const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
@@ -18,9 +18,10 @@ pub(crate) fn text(name: &str) -> Option<String> {
 
 /// The cache folder of a config that names none.
 pub fn cache_dir() -> PathBuf {
-    let usual = || text("XDG_CACHE_HOME").map_or("~/.cache".into(), PathBuf::from).join("weightlift");
+    let usual = || user_cache().unwrap_or_else(|| ".cache".into()).join("weightlift");
     let folder = expand_home(text("WEIGHTLIFT_CACHE_DIR").map_or_else(usual, PathBuf::from));
-    std::path::absolute(&folder).unwrap_or(folder)
+    // A URL stays as it is, to be refused before anything is written.
+    std::path::absolute(&folder).ok().filter(|_| refuse_url("", &folder).is_ok()).unwrap_or(folder)
 }
 
 /// The first executable file of this name on `PATH`.

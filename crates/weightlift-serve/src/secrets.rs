@@ -3,44 +3,97 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use regex_lite::Regex;
+use regex_lite::{Captures, Regex};
+use serde_json::Value;
 
 const HIDDEN: &str = "***";
 /// Shorter values, such as `1` and `true`, are switches and would hide too much.
 const SHORTEST: usize = 6;
 
-static SECRET_NAME: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex("(?i)(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSPHRASE|CONNECTION_STRING)($|_)"));
+/// A word of a name that ends in one of these, as in `APIKEY`, or is one of those.
+static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    let ends =
+        "KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|CONNECTION_?STRING|AUTHORIZATION|SIGNATURE";
+    crate::regex(&format!(r"({ends}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
+});
+/// Names of paths, numbers and a tokenizer's special tokens, which a diagnosis may need.
+static OTHER_NAME: LazyLock<Regex> = LazyLock::new(|| {
+    crate::regex(
+        "(_FILE|_PATH|_DIR|_SOCK|_THRESHOLD|_IDS|(MISSING|UNEXPECTED)_KEYS|APPLICATION_CREDENTIALS|(BOS|EOS|PAD|UNK)_TOKEN)$",
+    )
+});
 static USER: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"(?i)(https?://)[^/\s]*@"));
+/// Other schemes have names before an `@` too, so only one with a password counts. That may hold a slash, unlike a port.
+static PASSWORD: LazyLock<Regex> =
+    LazyLock::new(|| crate::regex(r#"(\w://)[^/\s:@\[]*:([^/\s]*|\d*[^\d\s/'"][^\s@'"]*)@"#));
 static QUERY: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
-
+static AUTHORIZATION: LazyLock<Regex> =
+    LazyLock::new(|| crate::regex(r#"(?i)(authorization["']?[:=]\s*["']?\w+ |\bbearer )[\w.~+/=-]{8,}"#));
 /// A text field of a JSON object or of a Python dict.
-static FIELD: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(["'](\w+)["']:\s*)(?:"(?:[^"\\]|\\.)*"|'[^']*')"#));
+static FIELD: LazyLock<Regex> =
+    LazyLock::new(|| crate::regex(r#"(["']([\w-]+)["']:\s*)(?:"(?:[^"\\]|\\.)*"|'[^']*')"#));
+/// A variable, a flag or a keyword argument with its value.
+static ASSIGNMENT: LazyLock<Regex> =
+    LazyLock::new(|| crate::regex(r#"([A-Za-z][\w-]*)=("[^"=]{6,}=*"|'[^'=]{6,}=*'|[^\s,;&'"()=]{6,}=*)"#));
 
 fn is_secret(name: &str) -> bool {
     let name = name.to_ascii_uppercase().replace(['-', '.'], "_");
-    let is_other = ["_FILE", "_PATH", "_THRESHOLD", "_IDS"].iter().any(|end| name.ends_with(end));
-    SECRET_NAME.is_match(&name) && !is_other
+    SECRET_NAME.is_match(&name) && !OTHER_NAME.is_match(&name)
 }
 
+/// The one filter that all of an engine's text passes, apart from its answers.
 pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
     /// Those of the manager's environment and of `env`.
     pub(crate) fn of(env: &BTreeMap<String, String>) -> Self {
         let own = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let values = own.chain(env.clone()).filter(|(name, _)| is_secret(name)).map(|(_, value)| value.trim().into());
-        let mut values: Vec<String> = values.filter(|value: &String| value.len() >= SHORTEST).collect();
-        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        let mut values = Vec::new();
+        for (name, value) in own.chain(env.clone()) {
+            values.extend(PASSWORD.captures_iter(&value).map(|found| found[2].to_owned()));
+            // Output is filtered line by line, and may quote a value with escapes.
+            for line in value.lines().map(str::trim).filter(|_| is_secret(&name)) {
+                values.extend([line.into(), line.escape_default().collect()]);
+            }
+        }
+        values.retain(|value| value.len() >= SHORTEST);
+        values.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
+        values.dedup();
         Self(values)
     }
 
     pub(crate) fn hide(&self, line: &str) -> String {
-        let hidden = self.0.iter().fold(hide_in_urls(line), |line, secret| line.replace(secret, HIDDEN));
-        let field = |found: &regex_lite::Captures<'_>| {
+        let hidden = hide_in_urls(&self.0.iter().fold(line.to_owned(), |line, secret| line.replace(secret, HIDDEN)));
+        let hidden = AUTHORIZATION.replace_all(&hidden, format!("${{1}}{HIDDEN}"));
+        let field = |found: &Captures<'_>| {
             if is_secret(&found[2]) { format!("{}\"{HIDDEN}\"", &found[1]) } else { found[0].to_owned() }
         };
-        FIELD.replace_all(&hidden, field).into_owned()
+        let assignment = |found: &Captures<'_>| {
+            if is_secret(&found[1]) { format!("{}={HIDDEN}", &found[1]) } else { found[0].to_owned() }
+        };
+        ASSIGNMENT.replace_all(&FIELD.replace_all(&hidden, field), assignment).into_owned()
+    }
+
+    /// As `hide`, for a body that must stay JSON if it is that. One with no secret is left exactly as it is.
+    pub(crate) fn hide_in_reply(&self, body: &str) -> String {
+        let Ok(mut value) = serde_json::from_str::<Value>(body) else { return self.hide(body) };
+        if self.hide_in_value("", &mut value) { value.to_string() } else { body.into() }
+    }
+
+    /// Returns whether it changed anything.
+    fn hide_in_value(&self, name: &str, value: &mut Value) -> bool {
+        let changed = match value {
+            Value::String(text) => {
+                let hidden = if is_secret(name) { HIDDEN.into() } else { self.hide(text) };
+                return std::mem::replace(text, hidden) != *text;
+            }
+            Value::Array(items) => items.iter_mut().map(|item| self.hide_in_value(name, item)).filter(|&it| it).count(),
+            Value::Object(fields) => {
+                fields.iter_mut().map(|(name, field)| self.hide_in_value(name, field)).filter(|&it| it).count()
+            }
+            _ => 0,
+        };
+        changed > 0
     }
 
     /// Hides the whole value, if its name is that of a secret.
@@ -52,10 +105,50 @@ impl Secrets {
     }
 }
 
-/// Hides the user, password and query of each web address.
+/// Hides the user and password in each URL, and the query of each web address.
 pub(crate) fn hide_in_urls(text: &str) -> String {
     if !text.contains("://") {
         return text.into();
     }
-    QUERY.replace_all(&USER.replace_all(text, format!("${{1}}{HIDDEN}@")), format!("${{1}}{HIDDEN}")).into_owned()
+    let no_user = format!("${{1}}{HIDDEN}@");
+    let text = PASSWORD.replace_all(text, &no_user);
+    QUERY.replace_all(&USER.replace_all(&text, &no_user), format!("${{1}}{HIDDEN}")).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_hidden_however_they_are_written() {
+        let variables =
+            [("APIKEY", "first-value"), ("PGPASSWORD", "second\"value"), ("CACHE", "redis://u:third-value@h")];
+        let secrets = Secrets::of(&variables.map(|(name, value)| (name.into(), value.into())).into());
+        for (line, expected) in [
+            (r#"first-value, second\"value or third-value"#, "***, *** or ***"),
+            ("postgres://me:p/w@db:5432/x amqp://:pw@mq", "postgres://***@db:5432/x amqp://***@mq"),
+            (
+                "Config(hf_token='abcdefgh', seed=12345678) X_AUTH=abcdefgh",
+                "Config(hf_token=***, seed=12345678) X_AUTH=***",
+            ),
+            ("Authorization: Basic dXNlcjpwYXNz {'x-api-key': 'k'}", "Authorization: Basic *** {'x-api-key': \"***\"}"),
+        ] {
+            assert_eq!(secrets.hide(line), expected);
+        }
+        for plain in
+            ["hf://org/name@main abfss://box@account/m tcp://host:29500/a@b", "max_tokens=1000000 eos_token='<|end|>'"]
+        {
+            assert_eq!(secrets.hide(plain), plain);
+        }
+    }
+
+    #[test]
+    fn a_reply_stays_json() {
+        let reply = r#"{"error": {"code": 500, "message": "cannot get \"https://a/b?sig=1\""}}"#;
+        let hidden = Secrets(Vec::new()).hide_in_reply(reply);
+        assert_eq!(
+            serde_json::from_str::<Value>(&hidden).unwrap()["error"]["message"],
+            "cannot get \"https://a/b?***\""
+        );
+    }
 }

@@ -65,6 +65,7 @@ impl Running {
     pub(crate) async fn start(provider: Provider, Front { routes, poll }: Front) -> Result<Self> {
         let setup = provider()?;
         raise_file_limit();
+        crate::model::make_private(&setup.server.cache_dir)?;
         let (signals, mut listeners, mut addresses) = (signals()?, Vec::new(), Vec::new());
         for host in setup.server.host.split(',') {
             let listener = http::listen(host.trim(), setup.server.port).await?;

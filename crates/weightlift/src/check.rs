@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 
 use crate::open::Origin;
+use crate::options::LoadSettings;
 use crate::pull::companions;
 use crate::store::{Medium, Object};
 use crate::text::rows;
@@ -28,9 +29,15 @@ pub struct Checked {
 /// The files of the model: its weights, then what lies beside them.
 pub(crate) async fn files(transfer: &Arc<Transfer>, origin: &Origin) -> Result<(Vec<(String, Arc<Object>)>, Offers)> {
     let weights = origin.files.iter().map(|file| (file.name.clone(), Arc::clone(&file.object)));
-    let files: Vec<_> = weights.chain(companions::find(transfer, origin).await?).collect();
+    let beside = companions::find(transfer, origin).await?;
+    let files: Vec<_> = weights.chain(beside.projector).chain(beside.needed).collect();
     let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
     Ok((files, Offers::gather(transfer, &origin.folder, &objects).await?))
+}
+
+/// How many files to read at once, and in how much memory.
+pub(crate) fn room(settings: &LoadSettings) -> (usize, u64) {
+    ((2 * settings.tuning.cores).min(32), settings.memory_limit)
 }
 
 /// Reads these files, `at_once` of them at a time in `memory` bytes, and returns the faults.

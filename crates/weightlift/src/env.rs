@@ -1,9 +1,9 @@
 //! Every environment variable that the library reads itself. The clouds' credential libraries read more.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::Result;
 use crate::setting::parse_switch;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Variable(pub(crate) &'static str);
@@ -131,5 +131,26 @@ pub fn expand_home(path: PathBuf) -> PathBuf {
     match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path,
+    }
+}
+
+/// Where the user's programs keep their caches.
+pub fn user_cache() -> Option<PathBuf> {
+    XDG_CACHE_HOME.folder().or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+/// Fails for a URL where a local folder is needed, which would otherwise make a folder such as `s3:`.
+pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
+    // Python's pathlib leaves one of the two slashes.
+    let text = folder.to_string_lossy();
+    let is_scheme = |scheme: &str| {
+        scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '+' | '-' | '.'))
+    };
+    match text.trim_start().split_once(":/") {
+        Some((scheme, _)) if is_scheme(scheme) => Err(Error::invalid(
+            format!("{setting} is a URL ({scheme}://...), and must be a folder on this machine"),
+            "give a local path; a bucket can be filled from that folder with its own tools",
+        )),
+        _ => Ok(()),
     }
 }

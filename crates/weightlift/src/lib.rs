@@ -75,11 +75,12 @@ pub mod internal {
     pub use crate::cuda::Upload;
     pub use crate::cut::Piece;
     pub use crate::doctor::{Finding, diagnose};
+    pub use crate::env::{expand_home, refuse_url, user_cache};
     pub use crate::format::Format;
-    pub use crate::pull::Pulled;
+    pub use crate::pull::{PullOptions, PullOutcome, Pulled};
     pub use crate::setting::{parse_seconds, parse_size};
-    pub use crate::text::{Size, count, printable};
-    pub use crate::{digest::short_digest, env::expand_home, machine::memory, text::decode_text};
+    pub use crate::text::{Size, count, printable, some_of};
+    pub use crate::{digest::short_digest, machine::memory, text::decode_text};
 }
 
 /// Settings for a property test that tries the same cases on every run.

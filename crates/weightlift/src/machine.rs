@@ -28,6 +28,11 @@ pub fn memory() -> Option<(u64, u64)> {
     Some((free_memory()?.bytes.min(total), total))
 }
 
+/// A size of this process, by its name in /proc/self/status.
+pub(crate) fn own_bytes(name: &str) -> Option<u64> {
+    Some(field(&fs::read_to_string("/proc/self/status").ok()?, name)? * 1024)
+}
+
 fn free_memory_under(root: &Path) -> Option<FreeMemory> {
     let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
     let host = (field(&meminfo, "MemAvailable:")? + field(&meminfo, "SwapFree:").unwrap_or(0)) * 1024;

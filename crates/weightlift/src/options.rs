@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::cut::Piece;
 use crate::setting::{parse_seconds, parse_size, parse_switch};
 use crate::text::shown;
+use crate::verify::Verify;
 use crate::{Dtype, Error, Result, Select, Shard, env, machine};
 
 /// Which files to open, and how to reach them.
@@ -77,8 +78,12 @@ pub struct LoadOptions {
     pub memory_limit: Option<u64>,
     /// Whether to draw a progress bar on standard error. The default is to draw one on a terminal.
     pub progress: Option<bool>,
-    /// Whether to compare the bytes with every hash that the source offers. The default is not to.
+    /// By default, each file that is read whole is compared with the hash that its source offers, unless that version
+    /// has matched before. `true` compares all that is touched with every hash, and `false` nothing.
     pub verify: Option<bool>,
+    /// The files that count as read whole, where several loads or ranks read them between them.
+    #[doc(hidden)]
+    pub whole_files: Option<Vec<String>>,
     /// What opens an encrypted tensorizer file.
     pub decryption: Option<Decryption>,
     /// Whether a load to a GPU uses GPUDirect Storage.
@@ -161,6 +166,7 @@ impl OpenOptions {
         // An empty path turns off a cache that the environment sets.
         let dir = self.cache_dir.clone().map(env::expand_home).or_else(|| env::WEIGHTLIFT_CACHE_DIR.folder());
         let Some(dir) = dir.filter(|dir| !dir.as_os_str().is_empty()) else { return Ok(None) };
+        env::refuse_url("cache_dir", &dir)?;
         let limit = or_else(self.cache_limit, || env::WEIGHTLIFT_CACHE_LIMIT.parse(parse_size))?;
         Ok(Some(CacheSettings { dir: std::path::absolute(&dir).unwrap_or(dir), limit }))
     }
@@ -171,7 +177,7 @@ pub(crate) struct LoadSettings {
     pub(crate) memory_limit: u64,
     pub(crate) free_memory: Option<machine::FreeMemory>,
     pub(crate) progress: bool,
-    pub(crate) verify: bool,
+    pub(crate) verify: Verify,
     pub(crate) gds: Gds,
     pub(crate) shared: bool,
     pub(crate) decryption: Option<Decryption>,
@@ -191,8 +197,12 @@ impl LoadOptions {
         Self { select: Some(Select::predicate(move |info| names.contains(info.name()))), ..self.clone() }
     }
 
-    pub(crate) fn verifies(&self) -> Result<bool> {
-        Ok(or_else(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))?.unwrap_or(false))
+    pub(crate) fn verifies(&self) -> Result<Verify> {
+        Ok(match or_else(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))? {
+            Some(false) => Verify::Nothing,
+            None => Verify::WholeFiles,
+            Some(true) => Verify::Everything,
+        })
     }
 
     pub(crate) fn settings(&self, opened_with: Tuning) -> Result<LoadSettings> {

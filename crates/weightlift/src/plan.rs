@@ -22,6 +22,15 @@ pub(crate) struct Wanted {
     pub(crate) destination: Option<Window>,
 }
 
+/// Which hashes the bytes of a file are compared with.
+#[derive(Clone, Copy)]
+pub(crate) struct Checks {
+    /// Those of single tensors.
+    pub(crate) tensors: bool,
+    /// That of the whole file.
+    pub(crate) file: bool,
+}
+
 /// One range of a file, which is read once, and the tensors that are made from it.
 pub(crate) struct Extent {
     pub(crate) range: Range<u64>,
@@ -37,14 +46,14 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
-    fn new(tensor: Wanted, verify: bool) -> Self {
+    fn new(tensor: Wanted, checks: Checks) -> Self {
         let entry = tensor.info.entry();
         let record = match entry.seal() {
-            Some(Seal::Tensorizer(record)) if verify || entry.is_encrypted() => Some(record.range.clone()),
+            Some(Seal::Tensorizer(record)) if checks.tensors || entry.is_encrypted() => Some(record.range.clone()),
             _ => None,
         };
         let (range, nbytes, whole) = (entry.range.clone(), entry.nbytes, entry.is_verbatim().then_some(0));
-        let may_skip = entry.strides().is_some() && !range.is_empty() && !verify && !entry.is_encrypted();
+        let may_skip = entry.strides().is_some() && !range.is_empty() && !checks.file && !entry.is_encrypted();
         let runs = may_skip.then(|| Layout::of(entry, 0));
         let runs =
             runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= RUN));
@@ -129,15 +138,20 @@ impl Sizes {
 }
 
 /// Groups tensors, which are in file order, into spans.
-pub(crate) fn spans(wanted: Vec<Wanted>, Sizes { most, gathered, alone }: Sizes, verify: bool) -> Vec<Span> {
+pub(crate) fn spans(
+    wanted: Vec<Wanted>,
+    Sizes { most, gathered, alone }: Sizes,
+    checks: impl Fn(&Object) -> Checks,
+) -> Vec<Span> {
     let mut extents: Vec<Extent> = Vec::new();
     for tensor in wanted {
+        let checks = checks(tensor.info.object());
         let apart = match extents.last_mut() {
             // A file is hashed once from front to back, so then no byte may be read twice.
-            Some(extent) => extent.join(tensor, if verify { u64::MAX } else { most }),
+            Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { most }),
             None => Some(tensor),
         };
-        extents.extend(apart.map(|tensor| Extent::new(tensor, verify)));
+        extents.extend(apart.map(|tensor| Extent::new(tensor, checks)));
     }
 
     let mut spans: Vec<Span> = Vec::new();
@@ -252,7 +266,7 @@ mod tests {
         ) {
             let all = [file("a", files.0), file("b", files.1)].concat();
             let wanted = all.iter().map(|info| Wanted { info: info.clone(), destination: None });
-            let spans = spans(wanted.collect(), Sizes::up_to(most), false);
+            let spans = spans(wanted.collect(), Sizes::up_to(most), |_| Checks { tensors: false, file: false });
 
             let planned = spans.iter().flat_map(|span| &span.extents).flat_map(|extent| &extent.tensors);
             prop_assert!(planned.map(|tensor| tensor.info.name()).eq(all.iter().map(TensorInfo::name)));

@@ -48,7 +48,7 @@ pub fn count(number: usize, noun: &str) -> String {
 }
 
 /// The first few names, and how many more there are.
-pub(crate) fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     abridge(names, 8, ", ", shown)
 }
 

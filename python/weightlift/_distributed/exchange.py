@@ -1,9 +1,10 @@
 """Runs the plan: in each round, every rank reads its rows, and sends the others what they need of them."""
 
 import hashlib
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from .. import _frameworks, _options
 from .._checkpoint import Checkpoint
 from .._errors import invalid, make_error
+from .._records import Shard
 from .peers import Peers
 from .plan import Round, Tensor, rounds
 
@@ -40,8 +42,11 @@ def _run(open_for: Callable[[int, int], Checkpoint], peers: Peers, pinned: bool)
         with peers.answerable():
             checkpoint = stack.enter_context(open_for(peers.rank, peers.size))
             table, news = _describe(checkpoint)
-        tensors = _agree(table, peers.tell(news))
+        tensors = _agree(table, heard := peers.tell(news))
         with peers.answerable():
+            hashers = _hashers(checkpoint, tensors, heard)
+            tensors = [replace(t, reader=hashers.get(checkpoint.tensors[t.name].file)) for t in tensors]
+            checkpoint._defaults["_whole_files"] = [file for file, rank in hashers.items() if rank == peers.rank]
             plan = list(rounds(tensors, peers.size, round_size(peers.size)))
             reader = _Reader(checkpoint, plan, peers.rank, stack)
             mover = _Mover(peers, pinned)
@@ -74,10 +79,13 @@ def _describe(checkpoint: Checkpoint) -> tuple[list[_Row], dict[str, Any]]:
         (name, whole[name][0], info.shape, tuple(whole[name][1]), whole[name][2], dims[name])
         for name, info in checkpoint.tensors.items()
     ]
+    # With `verify=True`, each rank hashes every file that it touches.
+    is_default = not read["verify"]
     return table, {
         "tensors": hashlib.sha256(repr(table).encode()).hexdigest(),
         "source": hashlib.sha256(checkpoint._source.encode(errors="replace")).hexdigest(),
         "versions": native.versions(),
+        "hashed": checkpoint._hashed_files(select=None, shard=Shard(0, 1)) if is_default else [],
         "selected": "" if len(selected) == len(table) else "".join("01"[row[0] in selected] for row in table),
     }
 
@@ -97,8 +105,20 @@ def _agree(table: list[_Row], heard: list[dict[str, Any]]) -> list[Tensor]:
         if any(choices):
             takers = tuple(rank for rank, chosen in enumerate(choices) if not chosen or chosen[index] == "1")
         if takers:
-            tensors.append(Tensor(*row, takers, len(heard)))
+            tensors.append(Tensor(*row, takers, len(heard), None))
     return tensors
+
+
+def _hashers(checkpoint: Checkpoint, tensors: list[Tensor], heard: list[dict[str, Any]]) -> dict[str, int]:
+    """For each file that has a hash and that the ranks read whole between them, the rank that reads it for all."""
+    hashed = {file for news in heard for file in news["hashed"]}
+    sizes, taken = Counter[str](), Counter[str]()
+    for info in checkpoint.tensors.values():
+        sizes[info.file] += info.nbytes
+    for tensor in tensors:
+        taken[checkpoint.tensors[tensor.name].file] += checkpoint.tensors[tensor.name].nbytes
+    whole = (file for file, size in sizes.items() if file in hashed and taken[file] >= size - size // 16)
+    return {file: index % len(heard) for index, file in enumerate(whole)}
 
 
 def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:

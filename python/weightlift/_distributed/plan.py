@@ -23,6 +23,8 @@ class Tensor:
     """Along which it is cut."""
     takers: tuple[int, ...]
     world_size: int
+    reader: int | None
+    """The rank that reads all of it, since that rank compares its file with a hash."""
 
     @cached_property
     def axis(self) -> int | None:
@@ -38,11 +40,13 @@ class Tensor:
     @property
     def is_direct(self) -> bool:
         """Whether each taker reads its own part."""
-        if len(self.takers) == 1 or not self.nbytes:
+        if not self.nbytes or (len(self.takers) == 1 and self.reader in (None, self.takers[0])):
             return True
         if self.dim is None:
             return False
-        return self.axis is None or self.dim < self.axis or (self.dim == self.axis and self.part_bytes(-1) >= _DIRECT)
+        if self.axis is None or self.dim < self.axis:
+            return True
+        return self.reader is None and self.dim == self.axis and self.part_bytes(-1) >= _DIRECT
 
     def part(self, rank: int) -> range:
         """A rank's indices along `dim`."""
@@ -138,9 +142,13 @@ def rounds(tensors: Sequence[Tensor], world_size: int, size: int) -> Iterator[Ro
 
 def _deal(pending: list[Rows], loads: list[int]) -> list[list[Rows]]:
     """Gives each rank one stretch of the rows, so that all will have read about as much."""
+    dealt: list[list[Rows]] = [[] for _ in loads]
+    for rows in pending:
+        if rows.tensor.reader is not None:
+            dealt[rows.tensor.reader].append(rows)
+    pending = [rows for rows in pending if rows.tensor.reader is None]
     total = sum(len(rows.indices) * (rows.tensor.nbytes // rows.tensor.rows) for rows in pending)
     level = (sum(loads) + total) / len(loads)
-    dealt: list[list[Rows]] = [[] for _ in loads]
     rank = 0
     for rows in pending:
         left, row = rows.indices, rows.tensor.nbytes // rows.tensor.rows

@@ -1,5 +1,6 @@
 """`transformers serve`."""
 
+import functools
 import importlib
 import multiprocessing
 import sys
@@ -46,7 +47,16 @@ class _Forking:
         return multiprocessing.get_context("fork" if is_safe else method)
 
 
+def _listen_on(path: str) -> None:
+    """Makes every uvicorn server in this process take the Unix socket in place of its host and port."""
+    config = importlib.import_module("uvicorn").Config
+    config.__init__ = functools.partialmethod(config.__init__, uds=path)
+
+
 def run(args: list[str]) -> None:
+    """`args` end with `--uds PATH`, which its command lacks."""
+    *args, _, path = args
+    _listen_on(path)
     # Its `main` would first ask the network whether there is a newer version.
     sys.argv = ["transformers", *args]
     sys.modules[_COMMAND].app()

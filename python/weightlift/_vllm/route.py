@@ -40,6 +40,7 @@ def _while_there_is_room(checkpoint: Checkpoint, gpu: int, gds: Any) -> Generato
     """Some models keep every tensor until they have the last. Once those crowd the GPU, the rest stay on the host."""
     is_wanted: Any = checkpoint._defaults.get("select") or (lambda name: True)
     rest, unchecked = set(filter(is_wanted, checkpoint.tensors)), 0
+    hashed = checkpoint._hashed_files()
     with closing(checkpoint.stream(device=gpu, memory_limit=_AHEAD_ON_GPU, gds=gds)) as pairs:
         for name, tensor in pairs:
             rest.remove(name)
@@ -48,6 +49,8 @@ def _while_there_is_room(checkpoint: Checkpoint, gpu: int, gds: Any) -> Generato
             if checks and not _has_room(checkpoint, gpu):
                 break
     if rest:
+        # A file that the first stream left half way has not been compared with its hash.
+        checkpoint._defaults["_whole_files"] = hashed
         yield from checkpoint.stream(select=rest.__contains__)
 
 

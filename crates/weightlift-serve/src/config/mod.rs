@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use weightlift::internal::{decode_text, expand_home};
+use weightlift::internal::{decode_text, expand_home, refuse_url};
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::env;
@@ -96,7 +96,11 @@ fn server(entries: &[Entry<'_>], folder: &Path) -> Result<Server> {
         match entry.key {
             "host" => server.host = entry.text()?.into(),
             "port" => server.port = entry.number(0, u16::MAX.into())? as u16,
-            "cache_dir" => server.cache_dir = path(entry.text()?, folder),
+            "cache_dir" => {
+                let is_local = refuse_url("`cache_dir`", Path::new(entry.text()?));
+                is_local.map_err(|error| entry.at_value(error.message(), error.hint()))?;
+                server.cache_dir = path(entry.text()?, folder);
+            }
             "memory" => server.memory = Some(entry.size()?),
             "api_keys" => {
                 for key in entry.list("[\"one key\", \"another\"]")? {

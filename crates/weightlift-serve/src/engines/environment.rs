@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Args, Install, vllm};
+use super::{Install, vllm};
 use crate::env;
 use crate::spec::{Engine, Launch};
 
@@ -38,9 +38,10 @@ pub(crate) fn environment(install: &Install, launch: &Launch, cache: &Path, gpus
         defaults.push(("VLLM_CACHE_ROOT", kept("vllm")));
         // On a CPU, vLLM finds its compiled graphs again only without this.
         defaults.extend((!install.uses_gpus()).then(|| ("VLLM_USE_AOT_COMPILE", "0".into())));
-        let is_alone = vllm::ranks(launch) == 1 && !Args(&launch.args).has(&["--kv-transfer-config"]);
-        if is_alone && cfg!(target_os = "linux") {
-            defaults.extend([("VLLM_HOST_IP", "127.0.0.1".into()), ("GLOO_SOCKET_IFNAME", "lo".into())]);
+        // Its ranks listen for each other with no authentication, by default on the machine's own address.
+        if vllm::is_on_one_machine(launch) && cfg!(target_os = "linux") {
+            defaults.push(("VLLM_HOST_IP", "127.0.0.1".into()));
+            defaults.extend(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo".into())));
         }
     }
     // CUDA's own order is not that of nvidia-smi.

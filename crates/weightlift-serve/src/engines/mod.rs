@@ -28,7 +28,8 @@ pub(crate) struct Context<'a> {
     pub(crate) launch: &'a Launch,
     pub(crate) model: &'a Model,
     pub(crate) cache: &'a Path,
-    pub(crate) port: u16,
+    /// The Unix socket to listen on.
+    pub(crate) socket: &'a Path,
     /// The share of each of its GPUs that the ledger gave it.
     pub(crate) gpu_share: Option<f64>,
     /// The bytes that its KV cache was counted at.
@@ -57,6 +58,10 @@ impl Engine {
         is_public && (is_ir || self == Self::Vllm && vllm::uses_plugin(launch))
     }
 
+    pub(crate) fn wants_projector(self, launch: &Launch) -> bool {
+        self == Self::LlamaCpp && llama::wants_projector(launch)
+    }
+
     /// Fails for what this engine is known not to serve.
     pub(crate) fn check(self, launch: &Launch, model: &Model) -> Result<()> {
         if !launch.adapters.is_empty() && !matches!(self, Self::Vllm | Self::LlamaCpp) {
@@ -78,8 +83,7 @@ impl Engine {
             Self::Transformers => transformers::job(context)?,
             Self::OpenVino => openvino::job(context),
         };
-        job.add("--host", "127.0.0.1");
-        job.add("--port", context.port);
+        job.add(if self == Self::LlamaCpp { "--host" } else { "--uds" }, context.socket.display());
         Ok(job)
     }
 

@@ -16,6 +16,8 @@ pub(crate) struct Model {
     /// Where the config and the tokenizer are already.
     pub(crate) beside: PathBuf,
     pub(crate) first_file: String,
+    /// The `mmproj` file beside a GGUF model.
+    pub(crate) projector: Option<String>,
     pub(crate) shape: Shape,
     pub(crate) adapters: Vec<Adapter>,
     /// Changes when any of the files or the engine does, if the source can tell.

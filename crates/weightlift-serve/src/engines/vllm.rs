@@ -19,6 +19,25 @@ pub(crate) fn ranks(launch: &Launch) -> usize {
     given.map_or_else(|| launch.devices.as_ref().map_or(1, Vec::len).max(1), |ranks| ranks as usize)
 }
 
+/// Whether nothing in its arguments has it talk to other machines.
+pub(super) fn is_on_one_machine(launch: &Launch) -> bool {
+    const REMOTE: [&str; 8] = [
+        "--kv-transfer-config",
+        "--ec-transfer-config",
+        "--weight-transfer-config",
+        "--master-addr",
+        "--data-parallel-address",
+        "-dpa",
+        "--data-parallel-size-local",
+        "-dpl",
+    ];
+    let args = Args(&launch.args);
+    let uses_ray = [&["--distributed-executor-backend"][..], &["--data-parallel-backend", "-dpb"]]
+        .iter()
+        .any(|names| args.value(names) == Some("ray"));
+    !uses_ray && !args.has(&REMOTE) && args.number(&["--nnodes", "-n"]).is_none_or(|nodes| nodes == 1)
+}
+
 /// With another load format, vLLM gets a copy of the files.
 pub(super) fn uses_plugin(launch: &Launch) -> bool {
     Args(&launch.args).value(&[LOAD_FORMAT]).is_none_or(|format| format == "weightlift")

@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
 use bytes::Bytes;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use weightlift::ErrorCode;
 
@@ -29,6 +29,11 @@ const NOT_FOR_ENGINES: [&str; 9] = [
     "proxy-authorization",
     "x-api-key",
 ];
+
+/// How the engines begin an error in the middle of a stream.
+const ERROR_EVENTS: [&str; 3] = ["data: {\"error\"", "error: ", "event: error"];
+/// An error's body is held whole, to take secrets out of it.
+const LONGEST_ERROR: usize = 256 << 20;
 
 pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
@@ -64,6 +69,17 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     }
     ticket.status = Some(head.status.as_u16());
+    if head.status.is_client_error() || head.status.is_server_error() {
+        let Ok(reply) = Limited::new(upstream, LONGEST_ERROR).collect().await else {
+            ticket.status = Some(StatusCode::BAD_GATEWAY.as_u16());
+            return Err(Refusal::new(StatusCode::BAD_GATEWAY, endpoint.why_broken().await));
+        };
+        head.headers.remove(header::CONTENT_LENGTH);
+        let secrets = Arc::clone(&endpoint.secrets);
+        // An engine may repeat a large request in its error.
+        let hide = move || secrets.hide_in_reply(&String::from_utf8_lossy(&reply.to_bytes()));
+        return Ok(Response::from_parts(head, tokio::task::spawn_blocking(hide).await.unwrap_or_default().into()));
+    }
     let relay = Relay { upstream, endpoint, ticket, is_stream, is_between_events: true };
     let chunks = futures_util::stream::unfold(Some(relay), async |relay| relay?.next().await);
     Ok(Response::from_parts(head, Body::from_stream(chunks)))
@@ -83,10 +99,21 @@ struct Relay {
 }
 
 impl Relay {
+    fn hide_secrets(&self, events: &str) -> String {
+        let hide = |line: &str| match line.split_once(": ") {
+            Some((field, value)) => format!("{field}: {}", self.endpoint.secrets.hide_in_reply(value)),
+            None => line.into(),
+        };
+        events.split('\n').map(hide).collect::<Vec<_>>().join("\n")
+    }
+
     /// The next chunk, and itself unless that is the last.
     async fn next(mut self) -> Option<(std::io::Result<Bytes>, Option<Self>)> {
         if let Ok(frame) = self.upstream.frame().await? {
-            let chunk = frame.into_data().unwrap_or_default();
+            let mut chunk = frame.into_data().unwrap_or_default();
+            if self.is_stream && ERROR_EVENTS.iter().any(|start| chunk.starts_with(start.as_bytes())) {
+                chunk = self.hide_secrets(&String::from_utf8_lossy(&chunk)).into();
+            }
             if !chunk.is_empty() {
                 self.is_between_events = chunk.ends_with(b"\n\n");
             }

@@ -1,24 +1,37 @@
 //! Copies of a source's files in the cache folder, for engines that read files themselves.
 
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use weightlift::Checkpoint;
-use weightlift::internal::{Pulled, Size, short_digest};
+use weightlift::internal::{PullOptions, PullOutcome, Size, refuse_url, short_digest};
 
-use super::{chosen, quietly};
+use super::quietly;
 use crate::failure::{Failure, Result, disk_failure};
+use crate::log;
 use crate::spec::Source;
 
 const SMALL: &str = "small";
-/// Written when the weights are all there, so that later starts need not read them to know it.
-const WHOLE: &str = ".whole";
+
+/// Makes the folder that holds the copies and the compile caches, and closes it to other users.
+///
+/// If it cannot be made, whatever writes there first says so.
+pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
+    refuse_url("the cache folder", cache)?;
+    let folder = cache.join("serve");
+    let _ = fs::create_dir_all(cache).and_then(|()| fs::DirBuilder::new().mode(0o700).create(&folder));
+    let is_open = || folder.metadata().is_ok_and(|found| found.mode() & 0o077 != 0);
+    if is_open() && fs::set_permissions(&folder, fs::Permissions::from_mode(0o700)).is_err() {
+        log::warn("", format!("other users can read {}, whose mode this user cannot change", folder.display()));
+    }
+    Ok(())
+}
 
 pub(super) struct Copies {
     /// Holds one folder for the small files, and one for the version of the weights that was copied last.
     root: PathBuf,
     whole: PathBuf,
-    is_versioned: bool,
 }
 
 impl Copies {
@@ -27,7 +40,7 @@ impl Copies {
         // A query may be all that tells two models apart. Only a hash of it is kept.
         let key = format!("{:?}", (uri, revision, subfolder, variant, format));
         let (root, version) = (cache.join("serve/models").join(short_digest(&key)), checkpoint.fingerprint());
-        Self { whole: root.join(version.as_deref().unwrap_or("latest")), root, is_versioned: version.is_some() }
+        Self { whole: root.join(version.as_deref().unwrap_or("latest")), root }
     }
 
     pub(super) fn whole_folder(&self) -> &Path {
@@ -54,43 +67,31 @@ impl Copies {
             return Ok((stamps(&folder), folder));
         }
         let folder = self.root.join(SMALL);
-        let files = pull(checkpoint, &folder, false).await?;
+        let files = pull(checkpoint, &folder, false).await?.files;
         Ok((files.iter().map(|file| format!("{} {}\n", file.name, file.sha256)).collect(), folder))
     }
 
-    pub(super) async fn whole(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let is_there = |name: &str, size| self.whole.join(name).metadata().is_ok_and(|found| found.len() == size);
-        let is_whole =
-            self.is_versioned && is_there(WHOLE, 0) && chosen(checkpoint).all(|file| is_there(&file.name, file.size));
-        if !is_whole {
+    /// Returns what the source has beside the files that were copied.
+    pub(super) async fn whole(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+        if !self.whole.exists() {
             for other in fs::read_dir(&self.root).into_iter().flatten().flatten() {
                 if other.file_name() != SMALL && other.path() != self.whole {
                     let _ = tokio::fs::remove_dir_all(other.path()).await;
                 }
             }
         }
-        pull(checkpoint, &self.whole, !is_whole).await?;
-        fs::write(self.whole.join(WHOLE), "").map_err(|error| disk_failure(&self.whole, &error))
+        Ok(pull(checkpoint, &self.whole, true).await?.left_out)
     }
 }
 
-async fn pull(checkpoint: &Checkpoint, folder: &Path, weights: bool) -> Result<Vec<Pulled>> {
-    let files = checkpoint.pull(folder, weights, &quietly()).await.map_err(|error| {
+async fn pull(checkpoint: &Checkpoint, folder: &Path, weights: bool) -> Result<PullOutcome> {
+    checkpoint.pull(folder, PullOptions::own(weights), &quietly()).await.map_err(|error| {
         let mut failure = Failure::from(error);
         if failure.message.contains(&*folder.to_string_lossy()) {
             failure.hint = "free some space there, or set `cache_dir` to a folder that can hold the model".into();
         }
         failure
-    })?;
-    // A template or a config that has left the source would still be obeyed.
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        let is_companion = [".json", ".jinja", ".py"].iter().any(|suffix| name.ends_with(suffix));
-        if is_companion && !name.starts_with('.') && !name.contains(".index.") && files.iter().all(|f| f.name != name) {
-            let _ = fs::remove_file(entry.path());
-        }
-    }
-    Ok(files)
+    })
 }
 
 /// Text that changes when a config, a tokenizer or the like does in `folder`.

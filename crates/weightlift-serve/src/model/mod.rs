@@ -7,7 +7,7 @@ mod warm;
 
 use std::path::Path;
 
-use weightlift::internal::short_digest;
+use weightlift::internal::{short_digest, some_of};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
 use crate::engines::{Adapter, Install, Model, Shape};
@@ -15,6 +15,7 @@ use crate::failure::{Failure, Result};
 use crate::log;
 use crate::spec::{Engine, Launch, Source};
 use copy::Copies;
+pub(crate) use copy::make_private;
 pub(crate) use open::choose_engine;
 
 /// How the weights reach the engine.
@@ -22,6 +23,8 @@ pub(crate) use open::choose_engine;
 enum Way {
     /// They are on this machine, and fit to be read where they are.
     InPlace,
+    /// The same, once they have been compared with their hashes, which the engine would not do.
+    HashedInPlace,
     /// Through the node cache, from which the engine reads each block as it arrives.
     Cache,
     Copy,
@@ -54,10 +57,14 @@ impl Opened {
     /// `likely` is the engine of the model's last start.
     pub(crate) async fn new(launch: &Launch, cache: &Path, likely: Option<Engine>) -> Result<Self> {
         launch.fault.clone().map_or(Ok(()), Err)?;
+        make_private(cache)?;
         let (checkpoint, source, install) = open::open(launch, cache, likely).await?;
         let uses_loader = install.engine.uses_loader(launch);
         let way = match checkpoint.local_folder() {
-            Some(folder) if uses_loader || open::is_found_unaided(&checkpoint, &source, &folder) => Way::InPlace,
+            Some(_) if uses_loader => Way::InPlace,
+            Some(folder) if open::is_found_unaided(&checkpoint, &source, &folder) => {
+                if checkpoint.hashed_files(&quietly()).await?.is_empty() { Way::InPlace } else { Way::HashedInPlace }
+            }
             None if uses_loader => Way::Cache,
             _ => Way::Copy,
         };
@@ -69,7 +76,11 @@ impl Opened {
     }
 
     /// Whether the engine must wait for the end of the fetch.
-    pub(crate) fn is_copied(&self) -> bool {
+    pub(crate) fn is_awaited(&self) -> bool {
+        matches!(self.way, Way::Copy | Way::HashedInPlace)
+    }
+
+    fn is_copied(&self) -> bool {
         self.way == Way::Copy
     }
 
@@ -90,7 +101,14 @@ impl Opened {
                 warm::warm(chosen(&self.checkpoint).map(|file| (folder.join(&file.name), file.size)).collect()).await;
                 Ok(())
             }
-            Way::Copy => self.copies.whole(&self.checkpoint).await,
+            Way::HashedInPlace => Ok(self.checkpoint.verify_files(&quietly()).await?),
+            Way::Copy => {
+                let left_out = self.copies.whole(&self.checkpoint).await?;
+                if !left_out.is_empty() {
+                    log::info(name, format!("not copied from the source: {}", some_of(left_out)));
+                }
+                Ok(())
+            }
             Way::Cache => match self.checkpoint.prefetch(&quietly()).await {
                 // Without a cache the engine still reads from the source.
                 Err(error) if matches!(error.code(), ErrorCode::Io | ErrorCode::TooLarge | ErrorCode::Unsupported) => {
@@ -118,12 +136,16 @@ impl Opened {
         let ((stamps, beside), adapters) = tokio::try_join!(beside, futures_util::future::try_join_all(adapters))?;
         let (adapters, versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         let versions: Option<Vec<_>> = versions.into_iter().chain([self.checkpoint.fingerprint()]).collect();
+        let wants_projector = self.install.engine.wants_projector(launch);
+        let projector = if wants_projector { self.checkpoint.projector(&quietly()).await? } else { None };
+        let weights = self.weights() + projector.as_ref().map_or(0, |(_, size)| *size);
         let model = Model {
+            projector: projector.map(|(name, _)| name),
             install: self.install.clone(),
             shown: crate::secrets::hide_in_urls(&self.source.uri),
             source: match self.way {
                 Way::Copy => self.copies.as_source(&self.source),
-                Way::InPlace | Way::Cache => self.source.clone(),
+                Way::InPlace | Way::HashedInPlace | Way::Cache => self.source.clone(),
             },
             folder: if self.is_copied() && launch.companions.is_none() {
                 self.copies.whole_folder().into()
@@ -131,7 +153,7 @@ impl Opened {
                 beside.clone()
             },
             first_file: first_file(&self.checkpoint),
-            shape: Shape::of(&self.checkpoint, &beside, launch, self.weights()),
+            shape: Shape::of(&self.checkpoint, &beside, launch, weights),
             beside,
             adapters,
             fingerprint: versions.map(|versions| short_digest(&format!("{versions:?} {stamps} {:?}", self.install))),
@@ -148,8 +170,8 @@ async fn adapter(name: &str, source: &Source, engine: Engine, cache: &Path) -> R
         open::check_format(engine, format, &source)?;
         let copies = Copies::new(cache, &source, &checkpoint);
         let folder = match checkpoint.local_folder() {
-            Some(folder) => folder,
-            None => copies.whole(&checkpoint).await.map(|()| copies.whole_folder().into())?,
+            Some(folder) => checkpoint.verify_files(&quietly()).await.map(|()| folder)?,
+            None => copies.whole(&checkpoint).await.map(|_| copies.whole_folder().into())?,
         };
         let rank = shape::read_json(&folder.join("adapter_config.json"))["r"].as_u64();
         Ok((Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank }, checkpoint.fingerprint()))

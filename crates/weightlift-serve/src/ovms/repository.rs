@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use weightlift::internal::{PullOptions, refuse_url};
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
 use super::graph::Servable;
@@ -16,6 +17,7 @@ pub(super) async fn pull(source: &str, flags: &OvmsFlags) -> Result<(Servable, O
     let invalid = |message: String, hint| Error::new(ErrorCode::InvalidArgument, message, hint);
     let repository =
         repository.ok_or_else(|| invalid("the model has no folder".into(), "give --model_repository_path"))?;
+    refuse_url("the repository to download into", &repository)?;
     let draft = flags.graph.draft_source_model.as_deref().map(str::trim);
     let names = [Some(source), draft, flags.gguf_filename.as_deref()].into_iter().flatten();
     if let Some((name, fault)) = names.into_iter().find_map(|name| Some((name, fault_in_name(name)?))) {
@@ -31,10 +33,10 @@ pub(super) async fn pull(source: &str, flags: &OvmsFlags) -> Result<(Servable, O
     // The graph is written last, so a download that was cut short goes on.
     let is_whole = servable.graph_file().is_some() && folder.join(&models_path).exists() && !flags.overwrite_models;
     if !is_whole {
-        download(source, file, folder).await?;
+        download(source, file, folder, flags.overwrite_models).await?;
     }
     if let Some((draft, inside)) = draft.zip(draft_folder).filter(|(_, it)| !is_whole || !folder.join(it).exists()) {
-        download(draft, None, &folder.join(inside)).await?;
+        download(draft, None, &folder.join(inside), flags.overwrite_models).await?;
     }
     if servable.graph_file().is_none() || flags.overwrite_models {
         crate::write_whole(&folder.join("graph.pbtxt"), &graph)?;
@@ -48,7 +50,7 @@ pub(super) async fn pull(source: &str, flags: &OvmsFlags) -> Result<(Servable, O
     Ok((servable, is_asked.then_some(graph)))
 }
 
-async fn download(source: &str, file: Option<&str>, folder: &Path) -> Result<()> {
+async fn download(source: &str, file: Option<&str>, folder: &Path, overwrite: bool) -> Result<()> {
     log::info(source, format!("downloading into {}", folder.display()));
     let mut options = OpenOptions::default();
     (options.file, options.format) = (file.map(String::from), file.is_none().then(|| "openvino".into()));
@@ -57,5 +59,9 @@ async fn download(source: &str, file: Option<&str>, folder: &Path) -> Result<()>
             "give a model in OpenVINO's format, or --gguf_filename; `optimum-cli export openvino` converts others";
         if error.code() == ErrorCode::NoWeights { Error::new(error.code(), error.message(), hint) } else { error }
     })?;
-    opened.pull(folder, true, &LoadOptions::default()).await.map(drop)
+    let pulled = opened.pull(folder, PullOptions::careful(overwrite), &LoadOptions::default()).await;
+    let reworded = |error: Error| {
+        Error::new(error.code(), error.message(), error.hint().replace("--overwrite", "--overwrite_models"))
+    };
+    pulled.map(drop).map_err(reworded)
 }

@@ -1,5 +1,7 @@
-//! The way to one engine's port.
+//! The way to one engine's server.
 
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::{HeaderMap, Method, Request, Response};
@@ -7,12 +9,14 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::watch;
 use weightlift::ErrorCode;
 
+use super::Process;
+use super::socket::Connector;
 use crate::failure::{Failure, Phase};
+use crate::secrets::Secrets;
 use crate::spec::Engine;
 
 /// Below the 5 s after which the engines close an idle connection, so that none is used as it closes.
@@ -22,21 +26,28 @@ const DYING: Duration = Duration::from_secs(3);
 
 pub(crate) struct Endpoint {
     pub(crate) engine: Engine,
-    pub(crate) port: u16,
+    /// Where the engine is to listen.
+    pub(crate) socket: Arc<Path>,
+    /// To be hidden in whatever the engine says of an error.
+    pub(crate) secrets: Arc<Secrets>,
     pub(crate) adapters: Vec<String>,
-    client: Client<HttpConnector, Full<Bytes>>,
+    client: Client<Connector, Full<Bytes>>,
     death: watch::Receiver<Option<Failure>>,
 }
 
 impl Endpoint {
     /// Also returns where to say why the engine died. Dropping that says that it was stopped.
-    pub(crate) fn new(engine: Engine, port: u16, adapters: Vec<String>) -> (Self, watch::Sender<Option<Failure>>) {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
+    pub(crate) fn new(
+        engine: Engine,
+        process: &Process,
+        adapters: Vec<String>,
+    ) -> (Self, watch::Sender<Option<Failure>>) {
+        let (socket, secrets) = (Arc::from(process.folder.socket()), Arc::clone(&process.secrets));
+        let connector = Connector(Arc::clone(&socket));
         let mut builder = Client::builder(TokioExecutor::new());
         let client = builder.pool_timer(TokioTimer::new()).pool_idle_timeout(KEEP_ALIVE).build(connector);
         let (sender, death) = watch::channel(None);
-        (Self { engine, port, adapters, client, death }, sender)
+        (Self { engine, socket, secrets, adapters, client, death }, sender)
     }
 
     /// `None` if the connection failed. Dropping the future or the body closes it, which cancels the generation.
@@ -47,7 +58,7 @@ impl Endpoint {
         headers: HeaderMap,
         body: Bytes,
     ) -> Option<Response<Incoming>> {
-        let request = Request::builder().method(method).uri(format!("http://127.0.0.1:{}{target}", self.port));
+        let request = Request::builder().method(method).uri(format!("http://localhost{target}"));
         let mut request = request.body(Full::new(body)).ok()?;
         *request.headers_mut() = headers;
         self.client.request(request).await.ok()

@@ -1,6 +1,7 @@
 //! A process group that cannot outlive the manager.
 
 use std::io;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use tokio::process::{Child, Command};
 use super::{GroupId, members};
 
 /// Waits for the end of a pipe that only the manager holds, which comes even if that is killed.
-const KEEPER: &str = "trap '' HUP INT TERM; read -r _; kill -s KILL 0";
+const KEEPER: &str = r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$0"; kill -s KILL 0"#;
 
 /// Its leader is a shell that does nothing else, so the group exists before any engine does, and keeps its id.
 pub(super) struct Group {
@@ -19,9 +20,10 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn new() -> io::Result<Self> {
+    /// The keeper also removes `folder`, if the manager is killed before it can.
+    pub(super) fn new(folder: &Path) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", KEEPER]).env_clear().current_dir("/").process_group(0);
+        command.args(["-c", KEEPER]).arg(folder).env_clear().current_dir("/").process_group(0);
         let keeper = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         Ok(Self { id: GroupId(keeper.id().ok_or(io::ErrorKind::NotFound)? as i32), keeper })
     }

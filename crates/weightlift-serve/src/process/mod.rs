@@ -4,7 +4,7 @@ mod endpoint;
 mod group;
 mod leftovers;
 mod output;
-mod port;
+mod socket;
 mod standby;
 mod table;
 
@@ -28,7 +28,7 @@ pub(crate) use endpoint::Endpoint;
 use group::Group;
 use leftovers::Leftovers;
 pub(crate) use output::{Output, Pulse};
-pub(crate) use port::Port;
+use socket::SocketFolder;
 pub(crate) use standby::{Standby, Standbys, State as StandbyState};
 pub(crate) use table::{GroupId, members, oom_kills};
 
@@ -68,7 +68,9 @@ impl Channel {
 /// One attempt at running an engine. Dropping it kills all its processes.
 pub(crate) struct Process {
     group: Group,
+    folder: SocketFolder,
     leftovers: Leftovers,
+    secrets: Arc<Secrets>,
     pub(crate) output: Output,
     /// Given to the first process, and then closed here.
     writer: Option<io::PipeWriter>,
@@ -83,10 +85,23 @@ pub(crate) struct Process {
 impl Process {
     /// Its output is logged under `name`.
     pub(crate) fn new(name: &str, environment: &Environment) -> io::Result<Self> {
-        let (output, writer) = Output::new(name, Secrets::of(&environment.0))?;
+        let (secrets, folder) = (Arc::new(Secrets::of(&environment.0)), SocketFolder::new()?);
+        let (output, writer) = Output::new(name, Arc::clone(&secrets))?;
         let (child, channel, pid, status, standby) = Default::default();
-        let (group, leftovers) = (Group::new()?, Leftovers::new());
-        Ok(Self { group, leftovers, output, writer: Some(writer), child, channel, pid, status, standby })
+        let (group, leftovers) = (Group::new(folder.path())?, Leftovers::new());
+        Ok(Self {
+            group,
+            folder,
+            leftovers,
+            secrets,
+            output,
+            writer: Some(writer),
+            child,
+            channel,
+            pid,
+            status,
+            standby,
+        })
     }
 
     pub(crate) fn group(&self) -> GroupId {

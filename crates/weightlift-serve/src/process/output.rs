@@ -39,7 +39,7 @@ impl Pulse {
 }
 
 impl Output {
-    pub(super) fn new(name: &str, secrets: Secrets) -> io::Result<(Self, io::PipeWriter)> {
+    pub(super) fn new(name: &str, secrets: Arc<Secrets>) -> io::Result<(Self, io::PipeWriter)> {
         let ((reader, writer), lines) = (io::pipe()?, Arc::default());
         let reading = read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines));
         Ok((Self { lines, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
@@ -62,7 +62,7 @@ impl Output {
     }
 }
 
-async fn read(mut pipe: Receiver, name: String, secrets: Secrets, lines: Arc<Lines>) {
+async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<Lines>) {
     let keep = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);
         let line = if line.contains('\x1b') { COLOUR.replace_all(&line, "") } else { line.as_ref().into() };

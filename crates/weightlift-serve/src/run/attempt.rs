@@ -12,7 +12,7 @@ use super::readiness;
 use crate::diagnosis::{Diagnosis, Ending, Facts, diagnose};
 use crate::engines::{Context, Environment, Install, Model};
 use crate::failure::{Failure, Phase};
-use crate::process::{Endpoint, Port, Process, Standby, oom_kills};
+use crate::process::{Endpoint, Process, Standby, oom_kills};
 use crate::scheduler::Handle;
 use crate::spec::Engine;
 
@@ -39,7 +39,6 @@ pub(super) struct Running {
     endpoint: Arc<Endpoint>,
     death: watch::Sender<Option<Failure>>,
     oom_kills: u64,
-    _port: Port,
 }
 
 async fn explain(engine: Engine, process: &mut Process, ending: Ending, oom_before: u64, from: Instant) -> Diagnosis {
@@ -55,20 +54,24 @@ impl Attempt<'_> {
     ) -> Result<Running, Diagnosis> {
         let (handle, install, began, oom_kills) = (self.handle, &self.model.install, Instant::now(), oom_kills());
         let certain = |failure: Failure| Diagnosis { failure: failure.during(Phase::Load), is_certain: true };
-        let made = Port::new().and_then(|port| Ok((port, Process::new(&handle.spec.name, &self.environment)?)));
-        let (port, process) = made.map_err(|error| certain(refusal(install, &error)))?;
+        let process = Process::new(&handle.spec.name, &self.environment).map_err(|error| {
+            let message = format!("cannot prepare a process for {}: {error}", install.engine);
+            let hint =
+                "set TMPDIR to a folder that this user may write to, check that /bin/sh exists, or raise `ulimit -n`";
+            certain(Failure::new(ErrorCode::Io, message, hint).passing())
+        })?;
         let process = slot.insert(process);
         handle.launched(process.group(), standby.is_some());
 
         let adapters = self.model.adapters.iter().map(|adapter| adapter.name.clone()).collect();
-        let (endpoint, death) = Endpoint::new(install.engine, port.number, adapters);
+        let (endpoint, death) = Endpoint::new(install.engine, process, adapters);
         let (progress, mut phase) = (Progress::of(process, standby.clone()), Phase::Imports);
         let outcome = tokio::select! {
             outcome = self.bring_up(process, standby, &endpoint, &mut phase) => outcome,
             ending = progress.stalled(handle.server.stall_timeout, self.fetched) => Err(Stop::Ended(ending)),
         };
         match outcome {
-            Ok(()) => Ok(Running { endpoint: Arc::new(endpoint), death, oom_kills, _port: port }),
+            Ok(()) => Ok(Running { endpoint: Arc::new(endpoint), death, oom_kills }),
             Err(Stop::Refused(failure)) => Err(certain(failure.during(phase))),
             Err(Stop::Ended(ending)) => {
                 let Diagnosis { failure, is_certain } =
@@ -107,8 +110,15 @@ impl Attempt<'_> {
 
         *phase = Phase::Load;
         let (span, cache) = (handle.span(Phase::Load), &handle.server.cache_dir);
-        let context =
-            Context { name, launch, model, cache, port: endpoint.port, gpu_share: *gpu_share, kv_cache: *kv_cache };
+        let context = Context {
+            name,
+            launch,
+            model,
+            cache,
+            socket: &endpoint.socket,
+            gpu_share: *gpu_share,
+            kv_cache: *kv_cache,
+        };
         let job = install.engine.job(&context).map_err(Stop::Refused)?;
         process.run(&install.program, environment, &job).await.map_err(refused)?;
         let probe = async {
@@ -145,7 +155,7 @@ fn refusal(install: &Install, error: &std::io::Error) -> Failure {
     let message = format!("cannot start {}: {error}", install.program.display());
     match error.kind() {
         std::io::ErrorKind::NotFound | std::io::ErrorKind::PermissionDenied => {
-            let hint = "check that it is a program for this machine and may be run, and that /bin/sh exists";
+            let hint = "check that it is a program for this machine and may be run";
             Failure::new(ErrorCode::EngineMissing, message, hint).passing()
         }
         _ => {

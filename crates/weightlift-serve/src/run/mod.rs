@@ -105,7 +105,7 @@ async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
             gpu_share: gpu_share(handle, &claim),
             kv_cache,
             fetched: &fetched,
-            waits_for_fetch: opened.is_copied(),
+            waits_for_fetch: opened.is_awaited(),
         };
         let wanted = wants_standby(&model.install, launch, memory::gpus_in(&claim).next().is_some());
         let standby = wanted.then(|| handle.standby(&model.install, &attempt.environment)).flatten();

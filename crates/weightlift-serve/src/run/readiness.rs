@@ -54,6 +54,7 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
         }
         let is_wrong_route = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
         if status != StatusCode::NOT_FOUND || endpoint.engine != Engine::Vllm {
+            let reply = endpoint.secrets.hide_in_reply(&reply);
             let reply = &reply[..reply.floor_char_boundary(300)];
             refusal.get_or_insert(format!("answered a first request to {path} with {status}: {reply}"));
         }
@@ -62,5 +63,5 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
         }
     }
     // vLLM has only the routes that suit its model, and one for speech has none of these.
-    refusal.map_or(Ok(()), |why| Err(Ending::Abandoned(crate::secrets::hide_in_urls(&why), HINT)))
+    refusal.map_or(Ok(()), |why| Err(Ending::Abandoned(why, HINT)))
 }

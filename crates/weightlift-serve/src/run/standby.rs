@@ -32,6 +32,7 @@ async fn standby_for(scheduler: &Scheduler, spec: &ModelSpec) -> Option<(Engine,
     let devices = launch.devices.clone().or_else(|| (usable as usize <= ranks(launch)).then(|| (0..usable).collect()));
     let standby = devices.filter(|devices| wants_standby(&install, launch, !devices.is_empty())).and_then(|devices| {
         let gpus = scheduler.visible_gpus(launch, &devices);
+        crate::model::make_private(&scheduler.server().cache_dir).ok()?;
         scheduler.standbys.get(&install, &environment(&install, launch, &scheduler.server().cache_dir, gpus)).ok()
     });
     Some((install.engine, standby))

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
-use weightlift::internal::printable;
+use weightlift::internal::{PullOptions, printable};
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
 use super::layers::{Layers, baked_path};
@@ -32,9 +32,9 @@ pub(super) async fn bake(root: &Path) -> Result<Baked> {
         // Named as in the Hub's cache, which tells a worker what clients call the model.
         let folder = crate::config::path(&format!("{kind}--{}", default_name(&source).replace('/', "--")), root);
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let pulled =
-            Checkpoint::open_async(&source, &options).await?.pull(&folder, weights, &LoadOptions::default()).await?;
-        if pulled.is_empty() {
+        let (opened, how) =
+            (Checkpoint::open_async(&source, &options).await?, PullOptions { weights, ..PullOptions::careful(false) });
+        if opened.pull(&folder, how, &LoadOptions::default()).await?.files.is_empty() {
             let message = format!("{} has no tokenizer", crate::secrets::hide_in_urls(&source));
             return Err(Error::new(ErrorCode::NotFound, message, "check TOKENIZER_NAME"));
         }

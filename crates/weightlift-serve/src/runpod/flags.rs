@@ -123,7 +123,7 @@ const NAMES: &[(Kind, &str)] = &[
          TOKENIZER_POOL_TYPE USE_V2_BLOCK_MANAGER",
     ),
     (
-        Unused("vLLM listens on a private port, behind weightlift"),
+        Unused("vLLM listens on a private socket, behind weightlift"),
         "ENABLE_SSL_REFRESH HOST SSL_CA_CERTS SSL_CERTFILE SSL_CERT_REQS SSL_KEYFILE UDS VLLM_BASE_URL VLLM_PORT",
     ),
 ];

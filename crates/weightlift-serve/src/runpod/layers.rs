@@ -175,7 +175,7 @@ impl Layers {
                 Some(Kind::Switch | Kind::Lone | Kind::Unused(_)) => self.variables.set(name, &value, &origin),
                 Some(_) if values.is_empty() => return Err(refuse(&format!("has no value after {flag}"), "add one")),
                 Some(_) if name == "MIDDLEWARE" => self.pass(words.to_vec(), EXTRA.into())?,
-                Some(_) if name == "PORT" => self.variables.ignore(&origin, "vLLM listens on a private port"),
+                Some(_) if name == "PORT" => self.variables.ignore(&origin, "vLLM listens on a private socket"),
                 Some(_) => self.variables.set(name, &value, &origin),
                 None => self.pass(words.to_vec(), EXTRA.into())?,
             }

@@ -4,6 +4,7 @@
 //! weightlift-v1-UID/
 //!   loads/SOURCE-RANDOM        one for each load under way, locked while it lives
 //!   files/KEY/about.json       the file's name and size; the folder's date is its last use
+//!   files/KEY/verified.json    shows that the blocks have matched the file's hash
 //!   files/KEY/START-END.block
 //! ```
 
@@ -11,13 +12,14 @@ use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::Proof;
 use crate::digest::short_digest;
 use crate::memory::lock;
 use crate::options::CacheSettings;
@@ -69,6 +71,10 @@ impl Folder {
         let presence = presence.map_err(|error| settings.failure(&error));
         match root.metadata() {
             Ok(found) if found.uid() == me => {
+                // A copy or a volume's `fsGroup` may have opened it up. Some mounts keep no modes.
+                if found.mode() & 0o077 != 0 {
+                    let _ = fs::set_permissions(&root, fs::Permissions::from_mode(0o700));
+                }
                 Ok(Self { settings: settings.clone(), presence, shelves: Mutex::default() })
             }
             Ok(_) => Err(settings.failure(&io::Error::other("this user's folder there belongs to another user"))),
@@ -79,7 +85,8 @@ impl Folder {
     pub(super) fn shelf(&self, identity: &str, url: String, size: u64) -> Arc<Shelf> {
         let key = short_digest(&format!("{size} {identity}"));
         let path = self.settings.root().join("files").join(&key);
-        Arc::clone(lock(&self.shelves).entry(key.clone()).or_insert_with(|| Arc::new(Shelf { key, path, url, size })))
+        let new = || Arc::new(Shelf { key: key.clone(), path, url, size, proof: OnceLock::new() });
+        Arc::clone(lock(&self.shelves).entry(key.clone()).or_insert_with(new))
     }
 
     pub(super) fn uses(&self, key: &str) -> bool {
@@ -92,7 +99,8 @@ pub(crate) struct Shelf {
     pub(super) key: String,
     pub(super) path: PathBuf,
     pub(super) url: String,
-    size: u64,
+    pub(super) size: u64,
+    pub(super) proof: OnceLock<Option<Proof>>,
 }
 
 impl Shelf {

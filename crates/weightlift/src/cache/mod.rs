@@ -6,6 +6,7 @@
 mod block;
 mod claim;
 mod folder;
+mod proof;
 mod space;
 mod writer;
 
@@ -25,6 +26,7 @@ pub(crate) use block::{BLOCK, Block};
 pub(crate) use claim::Standing;
 use folder::Folder;
 pub(crate) use folder::Shelf;
+pub(crate) use proof::Proof;
 pub(crate) use space::no_cache;
 pub use space::{CachedFile, Usage};
 pub(crate) use writer::{Fetched, Writer};
@@ -69,6 +71,8 @@ pub(crate) struct Cache {
     /// So that neighbouring reads share a block without waiting for the disk.
     flights: Mutex<HashMap<PathBuf, Weak<Flight>>>,
     watchers: Semaphore,
+    /// They wait until every block is on the disk, or another process could put unchecked bytes in its place.
+    proofs: Mutex<Vec<(Arc<Shelf>, Proof)>>,
 }
 
 impl Cache {
@@ -76,7 +80,13 @@ impl Cache {
         let source = terms.source.clone();
         let folder = Arc::new(blocking(move || Folder::join(&settings, &source)).await?);
         let writer = Writer::new(Arc::clone(&folder), &terms);
-        Ok(Self { folder, writer, flights: Mutex::default(), watchers: Semaphore::new(WATCHERS) })
+        Ok(Self {
+            folder,
+            writer,
+            flights: Mutex::default(),
+            watchers: Semaphore::new(WATCHERS),
+            proofs: Mutex::default(),
+        })
     }
 
     /// The place of this file's blocks, unless its store cannot tell one version of it from another.
@@ -131,6 +141,22 @@ impl Cache {
     pub(crate) async fn watch(&self, block: &Block) -> Result<bool> {
         let _turn = self.watchers.acquire().await;
         claim::watch(block).await
+    }
+
+    pub(crate) fn add_proof(&self, shelf: Arc<Shelf>, proof: Proof) {
+        lock(&self.proofs).push((shelf, proof));
+    }
+
+    pub(crate) async fn store_proofs(&self) -> Result<()> {
+        let proofs = std::mem::take(&mut *lock(&self.proofs));
+        if proofs.is_empty() {
+            return Ok(());
+        }
+        blocking(move || {
+            proofs.iter().for_each(|(shelf, proof)| shelf.store_proof(proof));
+            Ok(())
+        })
+        .await
     }
 
     /// Drops a file's blocks, which have turned out to be wrong, and caches no more.

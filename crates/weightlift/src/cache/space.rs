@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::folder::{ABOUT, About, Folder, is_locked};
+use super::proof::PROOF;
 use super::{BLOCK, block};
 use crate::options::CacheSettings;
 use crate::text::{Size, shown};
@@ -109,7 +110,7 @@ fn sweep(entry: &fs::DirEntry) -> io::Result<u64> {
 fn describe(shelf: &fs::DirEntry) -> io::Result<CachedFile> {
     let used = shelf.metadata()?.modified()?;
     let size = |entry: fs::DirEntry| match entry.path().extension() {
-        _ if entry.file_name() == ABOUT => Ok(0),
+        _ if entry.file_name() == ABOUT || entry.file_name() == PROOF => Ok(0),
         Some(suffix) if suffix == block::SUFFIX => entry.metadata().map(|found| found.len()),
         _ => sweep(&entry),
     };

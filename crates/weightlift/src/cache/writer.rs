@@ -106,6 +106,10 @@ impl Writer {
         None
     }
 
+    pub(crate) fn is_patient(&self) -> bool {
+        self.patient
+    }
+
     async fn will_wait(&self, waited: Duration) -> bool {
         if lock(&self.disk.moved).elapsed() > self.disk.timeout {
             let stuck = std::io::Error::other(format!("no write ended in {:?}", self.disk.timeout));

@@ -1,15 +1,26 @@
 //! Turns a load's options into the tensors that it hands out.
 
+use std::sync::Arc;
+
 use super::Checkpoint;
 use crate::cut::{self, Cut, Piece};
 use crate::format::Axis;
+use crate::memory::headroom;
+use crate::store::Object;
 use crate::text::shown;
+use crate::verify::Verify;
 use crate::{Error, LoadOptions, Result, Shard, TensorInfo, resolve};
+
+/// About the memory that planning and tracking the read of one tensor takes.
+const PLAN_BYTES: usize = 1024;
 
 #[doc(hidden)]
 impl Checkpoint {
     /// The tensors that a load with these options would hand out, with the shapes and types that they would have.
     pub fn selected(&self, options: &LoadOptions) -> Result<Vec<TensorInfo>> {
+        let tensors = options.pieces.as_ref().map_or(self.tensors().len(), Vec::len);
+        headroom::check_each(tensors, PLAN_BYTES)
+            .map_err(|error| error.map_message(|what| format!("the load {what}")))?;
         let shard = self.shard(options);
         let cuts = match &options.pieces {
             Some(pieces) => self.pieces(pieces, options)?,
@@ -23,7 +34,7 @@ impl Checkpoint {
                 self.split(options)?.into_iter().map(cut).collect()
             }
         };
-        cut::apply(cuts, options.verifies()?)
+        cut::apply(cuts, options.verifies()? == Verify::Everything)
     }
 
     /// The selected tensors, whole, each with the dimension along which the shard cuts it.
@@ -52,6 +63,23 @@ impl Checkpoint {
         options.shard.as_ref().or(self.options.shard.as_ref()).filter(|shard| shard.cuts())
     }
 
+    /// The files that these tensors are read from, each with whether the load counts as reading all of it.
+    pub(super) fn files_read(&self, tensors: &[TensorInfo], options: &LoadOptions) -> Vec<(Arc<Object>, bool)> {
+        // Engines skip a few tensors, such as rotary tables, and reading those too costs little.
+        let is_most = |part: u64, whole: u64| part >= whole - whole / 16;
+        let is_whole = |file: &[TensorInfo]| match &options.whole_files {
+            Some(names) => names.iter().any(|name| name == file[0].file()),
+            None => {
+                let totals = self.elements_by_file.get_or_init(|| {
+                    by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect()
+                });
+                is_most(elements(file), totals[file[0].file()])
+            }
+        };
+        let has_hashes = self.origin.offers.as_ref().is_ok_and(|offers| !offers.is_empty());
+        by_file(tensors).map(|file| (Arc::clone(file[0].object()), has_hashes && is_whole(file))).collect()
+    }
+
     fn matching(&self, options: &LoadOptions) -> Result<Vec<TensorInfo>> {
         options.select.as_ref().map_or_else(|| Ok(self.tensors().to_vec()), |select| select.apply(self.tensors()))
     }
@@ -67,4 +95,13 @@ impl Checkpoint {
         cuts.sort_by_key(|(position, _)| *position);
         Ok(cuts.into_iter().map(|(_, cut)| cut).collect())
     }
+}
+
+fn by_file(tensors: &[TensorInfo]) -> impl Iterator<Item = &[TensorInfo]> {
+    tensors.chunk_by(|a, b| Arc::ptr_eq(a.object(), b.object()))
+}
+
+fn elements(tensors: &[TensorInfo]) -> u64 {
+    let count = |info: &TensorInfo| info.shape().iter().copied().fold(1, u64::saturating_mul);
+    tensors.iter().map(count).fold(0, u64::saturating_add)
 }

@@ -89,7 +89,7 @@ impl Checkpoint {
             Some(node) => self.connect(Some(node)).await?,
             None => connection,
         };
-        let load = self.prepare_on(connection, options, Caching::Eager).await?;
+        let load = self.prepare_on(connection, &tensors, options, Caching::Eager).await?;
         Ok((Upload::start(load, Arc::clone(&gpu), node, tensors, keeps).await?, gpu))
     }
 }

@@ -5,15 +5,16 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Caching, Checkpoint, start_threads};
+use super::{Caching, Checkpoint, Session, start_threads};
 use crate::check::{self, Checked};
 use crate::digest::short_digest;
 use crate::format::Format;
 use crate::load::{Progress, Purpose};
-use crate::pull::{Pull, Pulled};
+use crate::pull::{Pull, PullOptions, PullOutcome, companions};
 use crate::source::Source;
 use crate::store::{Object, Version};
 use crate::text::some_of;
+use crate::verify::{Offers, Verify};
 use crate::{Error, ErrorCode, LoadOptions, OpenOptions, Result, Select, cache, open};
 
 #[doc(hidden)]
@@ -40,8 +41,15 @@ impl Checkpoint {
         Some(short_digest(&versions.collect::<Option<String>>()?))
     }
 
-    /// Copies the model into `folder`, or without `weights` only what lies beside them.
-    pub async fn pull(&self, folder: &Path, weights: bool, options: &LoadOptions) -> Result<Vec<Pulled>> {
+    /// The name and size of the `mmproj` file that lies beside a GGUF model, if there is one.
+    pub async fn projector(&self, options: &LoadOptions) -> Result<Option<(String, u64)>> {
+        let (session, origin) = (self.session(options, Caching::Off).await?, Arc::clone(&self.origin));
+        let beside = session.threads.spawn(async move { companions::find(&session.transfer, &origin).await }).await??;
+        Ok(beside.projector.map(|(name, file)| (name, file.size)))
+    }
+
+    /// Copies the model into `folder`.
+    pub async fn pull(&self, folder: &Path, how: PullOptions, options: &LoadOptions) -> Result<PullOutcome> {
         let session = self.session(options, Caching::Eager).await?;
         let pull = Pull {
             threads: Arc::clone(&session.threads),
@@ -50,7 +58,7 @@ impl Checkpoint {
             catalog: Arc::clone(&self.catalog),
             settings: session.settings,
             folder: crate::env::expand_home(folder.into()),
-            weights,
+            options: how,
         };
         let pulled = session.threads.spawn(pull.run()).await?;
         session.meter.stop();
@@ -61,7 +69,7 @@ impl Checkpoint {
     pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
         self.cache.as_ref().ok_or_else(cache::no_cache)?;
         let session = self.session(options, Caching::Patient).await?;
-        let (transfer, objects) = (session.transfer, self.origin.objects());
+        let (transfer, objects) = (Arc::clone(&session.transfer), self.origin.objects());
         if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
             return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
         }
@@ -78,13 +86,53 @@ impl Checkpoint {
         let total = objects.iter().map(|object| object.size).sum();
         let _progress =
             session.settings.progress.then(|| Progress::show(&session.threads, Arc::clone(&transfer.counters), total));
+        let (unhashed, hashing) = self.hash_files(&session).await?;
         let work = async move {
             transfer.expect(&objects).await?;
-            transfer.prefetch(&objects).await
+            // Hashing a file reads it through the cache.
+            tokio::try_join!(transfer.prefetch(&unhashed), hashing)?;
+            transfer.flush().await
         };
         let outcome = session.threads.spawn(work).await?;
         session.meter.stop();
         outcome
+    }
+
+    /// Makes the checks of a whole load, for an engine that reads the files itself.
+    pub async fn verify_files(&self, options: &LoadOptions) -> Result<()> {
+        let session = self.session(options, Caching::Eager).await?;
+        let outcome = session.threads.spawn(self.hash_files(&session).await?.1).await?;
+        session.meter.stop();
+        outcome
+    }
+
+    /// The names of the files that a load with these options would hash. It fails as that would for a hole.
+    pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
+        let is_plain = self.origin.offers.as_ref().is_ok_and(Offers::is_empty) && self.origin.holes.is_empty();
+        if is_plain && options.verifies()? != Verify::Everything {
+            return Ok(Vec::new());
+        }
+        let files = self.files_read(&self.selected(options)?, options);
+        let plan = self.plan_hashes(&self.session(options, Caching::Eager).await?, files).await?;
+        Ok(self.origin.files.iter().filter(|file| plan.hashes(&file.object)).map(|file| file.name.clone()).collect())
+    }
+
+    /// The weight files that need no hashing, and the work of hashing the others.
+    async fn hash_files(
+        &self,
+        session: &Session,
+    ) -> Result<(Vec<Arc<Object>>, impl Future<Output = Result<()>> + use<>)> {
+        let files = self.origin.objects().into_iter().map(|object| (object, true));
+        let plan = self.plan_hashes(session, files.collect()).await?;
+        let (hashed, unhashed): (Vec<_>, _) = self.origin.objects().into_iter().partition(|object| plan.hashes(object));
+        let (transfer, origin, room) =
+            (Arc::clone(&session.transfer), Arc::clone(&self.origin), check::room(&session.settings));
+        let hashing = async move {
+            let errors = check::read(&transfer, &origin, (&hashed, &plan.hashed), room).await;
+            // After one mismatch the cache takes no more, which stops the other files too.
+            errors.into_iter().min_by_key(|error| error.code() != ErrorCode::Corrupt).map_or(Ok(()), Err)
+        };
+        Ok((unhashed, hashing))
     }
 
     /// Reads every file of the model from the source, and compares it with every hash that the source offers.
@@ -102,8 +150,9 @@ impl Checkpoint {
             let whole: Vec<_> = whole.collect();
             let total = whole.iter().map(|object| object.size).sum();
             let _progress = settings.progress.then(|| Progress::show(&threads, Arc::clone(&transfer.counters), total));
-            let room = ((2 * settings.tuning.cores).min(32), settings.memory_limit);
-            let errors = check::read(&transfer, &origin, (&whole, &offers), room).await;
+            let mut errors = check::read(&transfer, &origin, (&whole, &offers), check::room(&settings)).await;
+            let unhashed = whole.iter().filter(|object| offers.of(&object.path).is_empty());
+            errors.extend(unhashed.filter_map(|object| origin.holes.get(&object.path)).cloned());
             let checked = files.into_iter().enumerate().map(|(position, (name, object))| {
                 let hashes = offers.of(&object.path).iter().map(|offer| offer.origin).collect();
                 Checked { name, size: object.size, weights: position < origin.files.len(), hashes }

@@ -4,7 +4,7 @@ mod choose;
 mod cuda;
 mod files;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fmt;
 use std::ops::Range;
@@ -19,9 +19,9 @@ use crate::options::{CacheSettings, LoadSettings, Tuning};
 use crate::resolve::Catalog;
 use crate::session::{ProcessBound, Threads};
 use crate::source::Source;
-use crate::store::{self, Store};
+use crate::store::{self, Object, Store};
 use crate::transfer::Transfer;
-use crate::verify::Offers;
+use crate::verify::Plan;
 use crate::{FileInfo, LoadOptions, OpenOptions, Report, Result, Stream, Tensor, TensorInfo, Value, Warning};
 
 /// One set of weight files, pinned to the versions that were found, with every header read and checked.
@@ -31,6 +31,7 @@ pub struct Checkpoint {
     catalog: Arc<Catalog>,
     origin: Arc<Origin>,
     by_name: OnceLock<Vec<usize>>,
+    elements_by_file: OnceLock<HashMap<String, u64>>,
     connection: ProcessBound<Connection>,
     /// What a forked child needs to make a connection of its own.
     source: Source,
@@ -83,6 +84,7 @@ impl Checkpoint {
             origin: Arc::new(origin),
             cache,
             by_name: OnceLock::new(),
+            elements_by_file: OnceLock::new(),
             connection: ProcessBound::new(Connection { store, threads }),
             source,
             options: options.clone(),
@@ -181,7 +183,7 @@ impl Checkpoint {
         B: AsMut<[u8]> + Send + 'static,
     {
         let tensors = self.selected(&options.for_names(buffers.iter().map(|(name, _)| name.as_str())))?;
-        load::fill(self.prepare(options, Caching::Eager).await?, &tensors, buffers).await
+        load::fill(self.prepare(&tensors, options, Caching::Eager).await?, &tensors, buffers).await
     }
 
     /// Reads a range of each leading dimension of one tensor, and all of the others. It ignores `select` and `shard`.
@@ -196,26 +198,32 @@ impl Checkpoint {
 
     async fn start(&self, options: &LoadOptions, purpose: Purpose, caching: Caching) -> Result<Stream> {
         let tensors = self.selected(options)?;
-        Stream::start(self.prepare(options, caching).await?, tensors, purpose)
+        Stream::start(self.prepare(&tensors, options, caching).await?, tensors, purpose)
     }
 
-    async fn prepare(&self, options: &LoadOptions, caching: Caching) -> Result<Load> {
-        self.prepare_on(self.connection().await?, options, caching).await
+    async fn prepare(&self, tensors: &[TensorInfo], options: &LoadOptions, caching: Caching) -> Result<Load> {
+        self.prepare_on(self.connection().await?, tensors, options, caching).await
     }
 
-    async fn prepare_on(&self, connection: Connection, options: &LoadOptions, caching: Caching) -> Result<Load> {
-        let Session { threads, transfer, settings, meter } = self.session_on(connection, options, caching).await?;
+    async fn prepare_on(
+        &self,
+        connection: Connection,
+        tensors: &[TensorInfo],
+        options: &LoadOptions,
+        caching: Caching,
+    ) -> Result<Load> {
+        let session = self.session_on(connection, options, caching).await?;
+        let plan = self.plan_hashes(&session, self.files_read(tensors, options)).await?;
+        let Session { threads, transfer, settings, meter } = session;
         let unused = self.shard(options).and_then(|shard| shard.rules().unused(self.tensors()));
         unused.into_iter().for_each(|warning| transfer.counters.warn(warning));
-        let mut offers = Offers::default();
-        if settings.verify {
-            let (transfer, origin) = (Arc::clone(&transfer), Arc::clone(&self.origin));
-            offers = threads
-                .spawn(async move { Offers::gather(&transfer, &origin.folder, &origin.objects()).await })
-                .await??;
-        }
-        let reader = Reader::new(transfer, offers, Arc::clone(&self.origin), settings.memory_limit / 4);
+        let reader = Reader::new(transfer, Arc::new(plan), Arc::clone(&self.origin), settings.memory_limit / 4);
         Ok(Load { threads, reader, settings, meter })
+    }
+
+    async fn plan_hashes(&self, session: &Session, files: Vec<(Arc<Object>, bool)>) -> Result<Plan> {
+        let (transfer, origin) = (Arc::clone(&session.transfer), Arc::clone(&self.origin));
+        session.threads.spawn(Plan::new(transfer, origin, files, session.settings.verify)).await?
     }
 
     async fn session(&self, options: &LoadOptions, caching: Caching) -> Result<Session> {

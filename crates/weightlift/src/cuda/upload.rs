@@ -13,6 +13,7 @@ use crate::memory::SECTOR;
 use crate::plan::{self, Sizes, Span, Wanted};
 use crate::session::{ProcessBound, blocking};
 use crate::store::Medium;
+use crate::verify::Verify;
 use crate::{Error, Result, TensorInfo};
 
 /// No part of the stable interface. The caller repeats: allocate what is `wanted`, `give` it, and await `next`.
@@ -52,14 +53,15 @@ impl Upload {
         tensors: Vec<TensorInfo>,
         keeps: bool,
     ) -> Result<Self> {
-        let (mode, verifies) = (load.settings.gds, load.settings.verify);
+        let (mode, verifies) = (load.settings.gds, load.settings.verify == Verify::Everything);
+        let hashes = verifies || !load.reader.plan.hashed.is_empty();
         let limit = if keeps { u64::MAX } else { load.settings.memory_limit };
         // Half is for the ring, and half for what must be decoded on its way there.
         load.settings.memory_limit = load.settings.memory_limit.div_ceil(2);
         let ring = Ring::new(&gpu, node, load.settings.memory_limit);
 
         let is_remote = tensors.iter().any(|info| info.object().usual_medium() == Medium::Network);
-        let obstacle = [(is_remote, "the files are not local"), (verifies, "`verify` needs the bytes on the host")];
+        let obstacle = [(is_remote, "the files are not local"), (hashes, "`verify` needs the bytes on the host")];
         let (obstacle, opened) = (obstacle.into_iter().find_map(|(holds, why)| holds.then_some(why)), Arc::clone(&gpu));
         let direct = load.threads.spawn(blocking(move || Direct::new(&opened, mode, obstacle))).await??;
 
@@ -67,7 +69,7 @@ impl Upload {
         let (chunks, places) = chunks::cut(&tensors, most, direct.is_some(), verifies);
         let sizes = Sizes { most, gathered: most, alone: if direct.is_some() { DIRECT } else { u64::MAX } };
         let wanted = chunks.into_iter().map(|info| Wanted { info, destination: None });
-        let spans = plan::spans(wanted.collect(), sizes, verifies);
+        let spans = plan::spans(wanted.collect(), sizes, |object| load.checks(object));
         let needs = needs(&spans, &places, tensors.len());
 
         let uploader = Uploader::new(&gpu, ring, direct, places)?;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::reader::{self, Reader};
-use super::{Encoding, Entry, Format, Parsed, Table, View};
+use super::{ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View};
 use super::{check_apart, check_dimensions, corrupt, foreign, nbytes, too_large, unsupported};
+use crate::memory::headroom;
 use crate::text::{count, rows, shown};
 use crate::{Dtype, Error, ErrorCode, Result, Value, limits};
 
@@ -35,13 +36,17 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
     if tensors > limits::TENSORS as u64 {
         return Err(too_large("the number of tensors", limits::TENSORS));
     }
-    let metadata = Fields { reader: &mut reader, values: 0 }.read(fields)?;
+    let metadata = Fields { reader: &mut reader, values: 0, parsed: 0 }.read(fields)?;
     let alignment = match metadata.get("general.alignment") {
         None => 32,
         Some(&Value::Int(number)) if u32::try_from(number).is_ok_and(u32::is_power_of_two) => number as u64,
         Some(_) => return Err(corrupt("its general.alignment is not a power of two")),
     };
-    let mut entries = (0..tensors).map(|_| entry(&mut reader)).collect::<Parsed<Vec<_>>>()?;
+    let mut entries = Vec::new();
+    for _ in 0..tensors {
+        headroom::check_growth(entries.len(), ENTRY_BYTES)?;
+        entries.push(entry(&mut reader)?);
+    }
     let data = reader.position().next_multiple_of(alignment);
     for Entry { range, nbytes, .. } in &mut entries {
         // Nothing pads a file up to a last tensor that is empty.
@@ -119,7 +124,9 @@ fn dtype(code: u32) -> Option<Dtype> {
 
 struct Fields<'r, 'a> {
     reader: &'r mut Reader<'a>,
+    /// How many values the file has announced so far, and how many of them have been read.
     values: u64,
+    parsed: usize,
 }
 
 impl Fields<'_, '_> {
@@ -144,6 +151,8 @@ impl Fields<'_, '_> {
     }
 
     fn value(&mut self, kind: u32, depth: usize) -> Parsed<Value> {
+        self.parsed += 1;
+        headroom::check_growth(self.parsed, VALUE_BYTES)?;
         let reader = &mut *self.reader;
         Ok(match kind {
             0 => Value::Int(reader.u8()?.into()),

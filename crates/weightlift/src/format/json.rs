@@ -6,7 +6,8 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::{Halt, too_large};
+use super::{Halt, VALUE_BYTES, too_large};
+use crate::memory::headroom;
 use crate::{Value, limits};
 
 /// Carries the real reason for stopping past serde, whose errors are only text.
@@ -43,6 +44,8 @@ impl<'de> DeserializeSeed<'de> for Bounded<'_> {
         if self.guard.values.replace(self.guard.values.get() + 1) >= limits::METADATA_VALUES {
             return Err(self.guard.stop(too_large("the values in metadata", limits::METADATA_VALUES)));
         }
+        headroom::check_growth(self.guard.values.get(), VALUE_BYTES)
+            .map_err(|error| self.guard.stop::<D::Error>(error.into()))?;
         json.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
 }

@@ -61,7 +61,21 @@ pub(crate) struct Table {
     pub(crate) metadata: BTreeMap<String, Value>,
     /// Keys that hold tensors which are not among the entries.
     pub(crate) left_out: Vec<String>,
+    /// Objects of a pickle that were skipped, each with its class.
+    pub(crate) unbuilt: Vec<String>,
     split: Option<gguf::Split>,
+}
+
+impl Table {
+    /// In ascending order, the offsets at which a tensor's bytes begin after those of another.
+    pub(crate) fn boundaries(&self) -> impl Iterator<Item = u64> {
+        let stored = self.entries.iter().map(|entry| &entry.range).filter(|range| !range.is_empty());
+        let follows = |end: &mut u64, range: &Range<u64>| {
+            let before = std::mem::replace(end, range.end.max(*end));
+            Some((before > 0 && range.start >= before).then_some(range.start))
+        };
+        stored.scan(0, follows).flatten()
+    }
 }
 
 /// Why a parser stopped.
@@ -82,6 +96,17 @@ impl Halt {
         }
     }
 }
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Fail(error)
+    }
+}
+
+/// About the memory that one entry of a table takes, with its name and shape.
+const ENTRY_BYTES: usize = 256;
+/// The same for one value of metadata.
+const VALUE_BYTES: usize = 64;
 
 type Parsed<T> = Result<T, Halt>;
 

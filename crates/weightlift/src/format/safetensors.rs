@@ -7,24 +7,39 @@ use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::json::Guard;
-use super::{Entry, Format, Parsed, Table, View, corrupt, foreign, nbytes, too_large, truncated, unsupported};
+use super::{
+    ENTRY_BYTES, Entry, Format, Halt, Parsed, Table, View, corrupt, foreign, nbytes, too_large, truncated, unsupported,
+};
+use crate::memory::headroom;
 use crate::text::shown;
 use crate::{Dtype, Value, limits};
+
+/// The most bytes of a header that are read before any of them is parsed.
+const READ_UNSEEN: u64 = 16 << 20;
 
 pub(super) fn parse(view: &View) -> Parsed<Table> {
     let length = u64::from_le_bytes(view.get(0, 8)?.try_into().expect("eight bytes were asked for"));
     if view.head()[8..].trim_ascii_start().first().is_some_and(|&first| first != b'{') {
         return Err(foreign(Format::Safetensors));
     }
-    let (json, guard) = (view.get(8, length)?, Guard::default());
-    let mut reader = serde_json::Deserializer::from_slice(json);
+    let invalid =
+        |error: serde_json::Error| corrupt(format_args!("its header is not valid: {}", shown(&error.to_string())));
+    let json = match view.get(8, length) {
+        // The rest may be hundreds of megabytes, which is not worth reading unless its start is JSON.
+        Err(Halt::Need(rest)) if length > READ_UNSEEN => {
+            let start = &view.head()[8..];
+            return Err(match serde_json::from_slice::<IgnoredAny>(start) {
+                Err(error) if !error.is_eof() => invalid(error),
+                _ if (start.len() as u64) < READ_UNSEEN => Halt::Need(vec![rest[0].start..8 + READ_UNSEEN]),
+                _ => Halt::Need(rest),
+            });
+        }
+        json => json?,
+    };
+    let (mut reader, guard) = (serde_json::Deserializer::from_slice(json), Guard::default());
     let table = reader.deserialize_map(Header { guard: &guard, data_start: 8 + length });
-    let mut table = table.and_then(|table| reader.end().map(|()| table)).map_err(|error| {
-        guard
-            .halt
-            .take()
-            .unwrap_or_else(|| corrupt(format_args!("its header is not valid: {}", shown(&error.to_string()))))
-    })?;
+    let table = table.and_then(|table| reader.end().map(|()| table));
+    let mut table = table.map_err(|error| guard.halt.take().unwrap_or_else(|| invalid(error)))?;
     drop_repeats(&mut table.entries)?;
     check_layout(&mut table.entries, 8 + length, view.size())?;
     Ok(table)
@@ -94,6 +109,8 @@ impl<'de> Visitor<'de> for Header<'_> {
             if table.entries.len() == limits::TENSORS {
                 return Err(self.guard.stop(too_large("the number of tensors", limits::TENSORS)));
             }
+            headroom::check_growth(table.entries.len(), ENTRY_BYTES)
+                .map_err(|error| self.guard.stop::<A::Error>(error.into()))?;
             let described: Described<'_> = fields.next_value().map_err(|error: A::Error| {
                 self.guard.stop::<A::Error>(corrupt(format_args!(
                     "the entry for `{}` is not valid: {}",

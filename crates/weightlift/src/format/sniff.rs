@@ -25,6 +25,7 @@ pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
     let text = decode_text(head).unwrap_or_else(|| String::from_utf8_lossy(head));
     let text = text.trim_start().to_ascii_lowercase();
     let is_text = !text.contains(|c: char| c.is_control() && !c.is_whitespace());
+    let is_tar = head.get(257..262) == Some(b"ustar");
     let (what, hint) = match (format_of(head), head) {
         (None, _) if is_text && text.starts_with("version ") => {
             let hint = "run `git lfs install` and `git lfs pull` in its repository";
@@ -43,6 +44,15 @@ pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
         (_, [0, 5, 0x16, 7, ..]) => ("a macOS sidecar (AppleDouble)", "use the file of the same name without `._`"),
         (_, [0x1f, 0x8b, ..]) => ("compressed with gzip", UNPACK),
         (_, [0x28, 0xb5, 0x2f, 0xfd, ..]) => ("compressed with zstd", UNPACK),
+        _ if [b"lmgg", b"fmgg", b"tjgg", b"algg"].iter().any(|magic| head.starts_with(*magic)) => {
+            let hint = "get the model as GGUF, or convert it with llama.cpp's convert_llama_ggml_to_gguf.py";
+            return Some(Error::new(ErrorCode::Unsupported, "is in GGML, the format that came before GGUF", hint));
+        }
+        _ if is_tar && text.split('\0').any(|field| field == "sys_info") => {
+            let hint = "if you trust it, load it with `torch.load(weights_only=False)` and save its tensors again";
+            return Some(Error::new(ErrorCode::Unsupported, "is in the tar format of torch 0.1.9 and earlier", hint));
+        }
+        _ if is_tar => ("a tar archive", UNPACK),
         _ if head.iter().all(|&byte| byte == 0) => ("all zeros at its start, as if it was never written", AGAIN),
         _ if !is_text => return None,
         _ if text.starts_with('<') && text.contains("html") => ("an HTML page", PAGE),

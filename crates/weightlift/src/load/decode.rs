@@ -14,10 +14,12 @@ use crate::layout::Layout;
 use crate::memory::Block;
 use crate::options::LoadSettings;
 use crate::transfer::Transfer;
+use crate::verify::Verify;
 use crate::{Error, Result, TensorInfo};
 
 pub(super) struct Decoder {
     transfer: Arc<Transfer>,
+    /// Whether the hashes of single tensors are checked.
     verify: bool,
     keyring: Keyring,
     workers: Workers,
@@ -31,7 +33,7 @@ impl Decoder {
         mut wanted: impl Iterator<Item = &'a TensorInfo>,
     ) -> Result<Self> {
         let (keyring, workers) = (Keyring::new(settings.decryption.clone()), Workers::new(settings.tuning.cores));
-        let decoder = Self { transfer, verify: settings.verify, keyring, workers };
+        let decoder = Self { transfer, verify: settings.verify == Verify::Everything, keyring, workers };
         if let Some(tensor) = wanted.find(|tensor| tensor.entry().is_encrypted()) {
             decoder.keyring.secret().map_err(|error| decoder.in_file(tensor, error))?;
         }

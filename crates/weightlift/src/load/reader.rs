@@ -8,13 +8,12 @@ use crate::session::spawn;
 use crate::store::{Medium, Object};
 use crate::text::some_of;
 use crate::transfer::{Reads, Transfer};
-use crate::verify::{Offers, Verifier};
+use crate::verify::{Plan, Verifier, Verify};
 use crate::{Result, TensorInfo, Warning};
 
 pub(crate) struct Reader {
     pub(super) transfer: Arc<Transfer>,
-    /// Empty unless the load verifies.
-    offers: Offers,
+    pub(crate) plan: Arc<Plan>,
     origin: Arc<Origin>,
     /// The most that a verifier may hold of its own.
     memory: u64,
@@ -22,15 +21,17 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(transfer: Arc<Transfer>, offers: Offers, origin: Arc<Origin>, memory: u64) -> Self {
-        Self { transfer, offers, origin, memory, verifier: None }
+    pub(crate) fn new(transfer: Arc<Transfer>, plan: Arc<Plan>, origin: Arc<Origin>, memory: u64) -> Self {
+        Self { transfer, plan, origin, memory, verifier: None }
     }
 
-    /// Whether a hash covers each of these tensors. Warns if not.
-    pub(super) fn covers<'a>(&self, tensors: impl Iterator<Item = &'a TensorInfo>) -> bool {
-        let stored = tensors.filter(|info| !info.entry().range.is_empty());
-        let bare = stored.filter(|info| self.offers.of(&info.object().path).is_empty() && !info.entry().has_hash());
-        let mut files: Vec<_> = bare.map(TensorInfo::file).collect();
+    /// Whether a hash covers each of these tensors. Warns if not, where everything was to be verified.
+    pub(super) fn covers<'a>(&self, tensors: impl Iterator<Item = &'a TensorInfo>, verify: Verify) -> bool {
+        let mut bare = tensors.filter(|info| !info.entry().range.is_empty() && !self.plan.covers(info.object()));
+        if verify != Verify::Everything {
+            return verify == Verify::WholeFiles && bare.next().is_none();
+        }
+        let mut files: Vec<_> = bare.filter(|info| !info.entry().has_hash()).map(TensorInfo::file).collect();
         files.dedup();
         if !files.is_empty() {
             let message = format!(
@@ -56,7 +57,7 @@ impl Reader {
         (medium, remaining): (Medium, u64),
         last: bool,
     ) -> Result<Reads> {
-        let offers = self.offers.of(&object.path);
+        let offers = self.plan.hashed.of(&object.path);
         if offers.is_empty() {
             return Ok(self.transfer.start(object, parts, medium, remaining).await);
         }

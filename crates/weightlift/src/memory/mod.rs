@@ -3,6 +3,7 @@
 mod arena;
 mod borrowed;
 pub(crate) mod forks;
+pub(crate) mod headroom;
 mod loan;
 mod pages;
 mod sink;

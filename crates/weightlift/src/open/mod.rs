@@ -2,7 +2,9 @@
 
 mod headers;
 mod hub;
+mod sidecars;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,6 +17,7 @@ use crate::session::blocking;
 use crate::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
 use crate::transfer::{Glimpses, Transfer};
+use crate::verify::Offers;
 use crate::{Error, ErrorCode, OpenOptions, Report, Result};
 use headers::Headers;
 
@@ -39,6 +42,10 @@ pub(crate) struct Origin {
     /// Whether the source named a commit, whose bytes never change.
     pinned: bool,
     pub(crate) glimpses: Arc<Glimpses>,
+    /// The hashes that lay beside the files when they were opened. An error matters only to a load that needs them.
+    pub(crate) offers: Result<Offers>,
+    /// By path, the error for each local file that looks half-downloaded.
+    pub(crate) holes: HashMap<String, Error>,
 }
 
 impl Origin {
@@ -123,10 +130,24 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     };
     let resolve = began.elapsed();
 
-    let tables = headers.finish(&resolution).await?;
     let first = resolution.chosen.first().and_then(|file| file.object.path.strip_suffix(&file.name));
     let folder = first.unwrap_or(&path).trim_end_matches('/').to_owned();
+    let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
+    let (offers, tables) =
+        tokio::join!(sidecars::read(&transfer, &known, &folder, &objects), headers.finish(&resolution));
+    // An unfinished download explains a bad header.
+    let (offers, tables) = (offers?, tables?);
+    let (tables, holes) = blocking(move || {
+        let holes = objects.iter().zip(&tables).filter_map(|(object, table)| {
+            Some((object.path.clone(), store::local::find_hole(object, table.boundaries())?))
+        });
+        let holes = holes.collect();
+        Ok((tables, holes))
+    })
+    .await?;
     let origin = Origin {
+        offers,
+        holes,
         alone: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),

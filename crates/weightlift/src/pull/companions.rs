@@ -1,30 +1,36 @@
 //! The files that an engine needs beside the weights: config, tokenizer, chat template and the model's own code.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
+use super::projector;
+use super::references::{self, References};
 use crate::format::{Format, openvino};
 use crate::open::Origin;
 use crate::store::{self, Listing, Object};
 use crate::transfer::Transfer;
+use crate::verify::sums;
 use crate::{ErrorCode, Result};
 
 /// Tried where a folder cannot be listed, and all that is taken from beside a file that was given alone.
-const USUAL: [&str; 21] = [
+const USUAL: [&str; 24] = [
     "adapter_config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
     "merges.txt",
+    "modules.json",
     "params.json",
     "preprocessor_config.json",
     "processor_config.json",
     "quantize_config.json",
+    "sentence_bert_config.json",
     "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "spiece.model",
@@ -39,41 +45,156 @@ const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", "
 const TRAINING: [&str; 6] = ["trainer_", "train_", "training_", "eval_", "all_results", "requirements"];
 /// Several times the largest tokenizer. A larger file with such a suffix is data.
 const LARGEST: u64 = 256 << 20;
+/// Tried where a folder cannot be listed: beside a GGUF model, and in a module's folder.
+const USUAL_PROJECTORS: [&str; 3] = ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"];
+const MODULE_FILES: [&str; 3] = ["config.json", "model.safetensors", "pytorch_model.bin"];
+/// The folders of a repository that hold other copies of the model, or no part of it.
+const NOT_CODE: [&str; 10] =
+    ["original", "onnx", "openvino", "coreml", "runs", "logs", "wandb", "examples", "tests", "__pycache__"];
+/// How many folders are looked into, and how deep.
+const MOST_FOLDERS: usize = 256;
+const DEEPEST: usize = 6;
 
-/// By name from the model's folder. The index of the chosen files is among them.
-pub(crate) async fn find(transfer: &Transfer, origin: &Origin) -> Result<BTreeMap<String, Arc<Object>>> {
-    let name_of = |path: &str| path[origin.folder.len()..].trim_start_matches('/').to_owned();
+/// What lies beside the weights, by name from the model's folder.
+#[derive(Default)]
+pub(crate) struct Companions {
+    /// The index of the chosen files is among them.
+    pub(crate) needed: BTreeMap<String, Arc<Object>>,
+    /// The `mmproj` of a GGUF model.
+    pub(crate) projector: Option<(String, Arc<Object>)>,
+    /// The other files that were seen, and the folders that were not entered, which end with `/`.
+    pub(crate) left_out: Vec<String>,
+}
+
+/// The files and folders that have been seen so far, by name from the model's folder.
+struct Tree<'a> {
+    transfer: &'a Arc<Transfer>,
+    root: &'a str,
+    files: BTreeMap<String, Arc<Object>>,
+    /// Each with whether it has been listed.
+    folders: BTreeMap<String, bool>,
+}
+
+impl Tree<'_> {
+    /// Returns false if the store cannot be listed.
+    async fn enter(&mut self, folders: Vec<String>) -> Result<bool> {
+        let paths: Vec<_> = folders.iter().map(|folder| store::join(self.root, folder)).collect();
+        let listings = try_join_all(paths.iter().map(|path| list(self.transfer, path)).collect::<Vec<_>>()).await?;
+        let is_listed = listings.iter().all(Option::is_some);
+        self.folders.extend(folders.into_iter().map(|folder| (folder, true)));
+        for Listing { files, folders, .. } in listings.into_iter().flatten() {
+            files.into_iter().for_each(|file| self.add(file));
+            for folder in folders {
+                self.folders.entry(self.name_of(&folder)).or_insert(false);
+            }
+        }
+        Ok(is_listed)
+    }
+
+    /// Enters the folders that are `wanted`, and those of their subfolders that are too.
+    async fn descend(&mut self, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        for _ in 0..DEEPEST {
+            let room = MOST_FOLDERS.saturating_sub(self.folders.values().filter(|&&is_listed| is_listed).count());
+            let next = self.folders.iter().filter(|&(name, &is_listed)| !is_listed && wanted(name));
+            let next: Vec<_> = next.map(|(name, _)| name.clone()).take(room).collect();
+            if next.is_empty() {
+                break;
+            }
+            self.enter(next).await?;
+        }
+        Ok(())
+    }
+
+    async fn probe(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        let paths: Vec<_> = names.into_iter().map(|name| store::join(self.root, name.as_ref())).collect();
+        let found = try_join_all(paths.iter().map(|path| self.transfer.probe(path)).collect::<Vec<_>>()).await?;
+        found.into_iter().flatten().for_each(|file| self.add(file));
+        Ok(())
+    }
+
+    fn add(&mut self, file: Object) {
+        self.files.insert(self.name_of(&file.path), Arc::new(file));
+    }
+
+    fn name_of(&self, path: &str) -> String {
+        path[self.root.len()..].trim_start_matches('/').to_owned()
+    }
+
+    /// What the configs that have been seen refer to.
+    async fn references(&self) -> Result<References> {
+        let configs = self.files.iter().filter(|(name, file)| references::is_config(name) && file.size <= 1 << 20);
+        let (names, reads): (Vec<_>, Vec<_>) = configs.map(|(name, file)| (name, self.transfer.whole(file))).unzip();
+        let mut found = References::default();
+        names.into_iter().zip(try_join_all(reads).await?).for_each(|(name, text)| found.add(name, &text));
+        Ok(found)
+    }
+}
+
+pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
     let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
-    let own = || origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
-    let is_own = |name: &str| own().any(|own| own == name);
-    let mut found = Vec::new();
-    match list(transfer, &origin.folder).await? {
-        Some(Listing { files, .. }) if origin.alone => {
-            found.extend(
-                files.into_iter().filter(|file| USUAL.contains(&&*name_of(&file.path)) || is_own(&name_of(&file.path))),
-            );
+    let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
+    let usual: BTreeSet<_> = own.chain(USUAL).collect();
+    let mut tree = Tree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
+    let is_listed = tree.enter(vec![String::new()]).await?;
+    let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
+    if !is_listed {
+        tree.probe(usual.iter().chain(gguf.iter().flat_map(|_| &USUAL_PROJECTORS))).await?;
+    }
+    let projector = gguf.and_then(|model| projector::choose(&model.name, tree.files.keys().map(String::as_str)));
+    let projector = projector.map(|name| (name.to_owned(), Arc::clone(&tree.files[name])));
+    if origin.alone {
+        tree.files.retain(|name, _| usual.contains(name.as_str()));
+    }
+
+    let named = tree.references().await?;
+    let is_module = |folder: &str| named.has_folder(folder) || (!origin.alone && is_part_of_model(folder));
+    let is_code = |folder: &str| {
+        let is_other =
+            |part: &str| NOT_CODE.contains(&part) || part.starts_with('.') || part.starts_with("checkpoint-");
+        named.has_code && !origin.alone && !folder.split('/').any(is_other)
+    };
+    tree.descend(|folder| is_module(folder) || is_code(folder) || named.leads_through(folder)).await?;
+    if !is_listed || origin.alone {
+        let guessed = named
+            .folders
+            .iter()
+            .filter(|_| !is_listed)
+            .flat_map(|folder| MODULE_FILES.iter().map(move |name| store::join(folder, name)));
+        let names = named.files.iter().cloned().chain(guessed).take(MOST_FOLDERS);
+        tree.probe(names.collect::<Vec<_>>()).await?;
+    }
+
+    let has_code = |folder: &str| {
+        let top = folder.split('/').next().unwrap_or(folder);
+        tree.files.keys().any(|name| name.ends_with(".py") && name.split('/').next() == Some(top))
+    };
+    let is_needed = |name: &str, file: &Object| match store::split(name) {
+        _ if usual.contains(name) || named.files.contains(name) => true,
+        ("", _) => is_companion(file),
+        (folder, own) if is_module(folder) => {
+            // A module has weights of its own, often in both formats.
+            let has_safetensors = tree.files.contains_key(&store::join(folder, "model.safetensors"));
+            let is_weights = own.ends_with(".safetensors") || own.ends_with(".safetensors.index.json");
+            is_companion(file) || is_weights || (own.starts_with("pytorch_model") && !has_safetensors)
         }
-        Some(Listing { files, folders, .. }) => {
-            let inner = folders.iter().filter(|folder| is_part_of_model(store::split(folder).1));
-            let inner = try_join_all(inner.map(|folder| list(transfer, folder)).collect::<Vec<_>>()).await?;
-            let inner = inner.into_iter().flatten().flat_map(|listing| listing.files);
-            found.extend(files.into_iter().filter(|file| is_companion(file) || is_own(&name_of(&file.path))));
-            // A sentence-transformers layer keeps its own small weights in its folder.
-            found.extend(inner.filter(|file| is_companion(file) || file.path.ends_with("/model.safetensors")));
-        }
-        None => {
-            let names = USUAL.into_iter().chain(own().filter(|name| !USUAL.contains(name)));
-            let paths: Vec<_> = names.map(|name| store::join(&origin.folder, name)).collect();
-            found.extend(
-                try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>())
-                    .await?
-                    .into_iter()
-                    .flatten(),
-            );
+        (folder, _) => is_code(folder) && is_companion(file) && has_code(folder),
+    };
+    let mut found = Companions { projector, ..Companions::default() };
+    for (name, file) in &tree.files {
+        let is_taken = origin.files.iter().any(|weights| weights.object.path == file.path)
+            || found.projector.as_ref().is_some_and(|(projector, _)| projector == name);
+        if !is_taken && is_needed(name, file) {
+            found.needed.insert(name.clone(), Arc::clone(file));
+        } else if !is_taken && !name.starts_with('.') && name != sums::NAME {
+            found.left_out.push(name.clone());
         }
     }
-    found.retain(|file| origin.files.iter().all(|weights| weights.object.path != file.path));
-    Ok(found.into_iter().map(|file| (name_of(&file.path), Arc::new(file))).collect())
+    let holds_weights = |folder: &str| origin.files.iter().any(|file| store::split(&file.name).0 == folder);
+    let unseen = tree.folders.iter().filter(|&(name, &is_listed)| !is_listed && !name.starts_with('.'));
+    found
+        .left_out
+        .extend(unseen.filter(|(name, _)| !origin.alone && !holds_weights(name)).map(|(name, _)| format!("{name}/")));
+    Ok(found)
 }
 
 async fn list(transfer: &Transfer, folder: &str) -> Result<Option<Listing>> {

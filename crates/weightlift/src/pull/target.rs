@@ -1,54 +1,53 @@
 //! The folder that a pull fills. Nothing is written outside it, whatever the names.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use ring::digest::{Context, SHA256, digest};
-use serde::{Deserialize, Serialize};
+use ring::digest::{SHA256, digest};
 
 use super::Pulled;
+use super::ownership::Changes;
+use super::record::{self, Entry};
 use crate::digest::{hex, short_digest};
 use crate::session::blocking;
-use crate::text::{Size, shown, some_of};
+use crate::store::local::FileVersion;
+use crate::text::{Size, shown};
 use crate::verify::sums;
 use crate::{Error, ErrorCode, Result};
 
 const STAGING: &str = ".weightlift-pull";
-/// Says which version of the source each file came from, so that the next pull can keep it.
-const RECORD: &str = ".weightlift-pull.json";
-
-#[derive(Serialize, Deserialize)]
-struct Recorded {
-    version: String,
-    sha256: String,
-}
+pub(super) const SET_ASIDE: &str = ".weightlift-replaced";
 
 pub(super) struct Placed {
     pub(super) file: Pulled,
     pub(super) version: Option<String>,
     /// Where it waits, unless it is in place.
     pub(super) staged: Option<PathBuf>,
+    /// Whether its hash goes in `SHA256SUMS`. That of a doubtful file would make it look sound.
+    pub(super) is_sound: bool,
 }
 
 pub(super) struct Target {
     folder: PathBuf,
-    record: BTreeMap<String, Recorded>,
     lock: Option<File>,
+}
+
+/// Whether a file of this name lies inside a folder, and is none of a pull's own.
+pub(super) fn is_plain_name(name: &str) -> bool {
+    let is_ours = [STAGING, SET_ASIDE, record::NAME, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
+    !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 
 impl Target {
     /// Checks that files of these names can go in, and waits for any other pull into the folder.
     pub(super) async fn enter(folder: PathBuf, names: BTreeSet<String>, source: String) -> Result<Self> {
-        let mut target = Self { folder, record: BTreeMap::new(), lock: None };
+        let mut target = Self { folder, lock: None };
         while target.lock.is_none() {
-            target = blocking(move || {
-                target.try_lock().map(|lock| Self { lock, folder: target.folder.clone(), record: BTreeMap::new() })
-            })
-            .await?;
+            target = blocking(move || target.try_lock().map(|lock| Self { lock, ..target })).await?;
             tokio::time::sleep(Duration::from_millis(if target.lock.is_none() { 100 } else { 0 })).await;
         }
         blocking(move || {
@@ -58,10 +57,6 @@ impl Target {
                 return Err(Error::invalid(format!("{} is the source itself", target.name()), "give another folder"));
             }
             names.iter().map(String::as_str).try_for_each(|name| target.check_name(name, &names))?;
-            target.check_rivals(&names)?;
-            target.make_folder(Path::new(STAGING))?;
-            let record = fs::read(target.folder.join(RECORD)).ok();
-            target.record = record.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
             Ok(target)
         })
         .await
@@ -89,53 +84,37 @@ impl Target {
     }
 
     fn check_name(&self, name: &str, all: &BTreeSet<String>) -> Result<()> {
-        let is_ours = [STAGING, RECORD, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
         let clashes = name.match_indices('/').any(|(cut, _)| all.contains(&name[..cut]));
-        if is_ours || clashes || name.contains('\0') || name.split('/').any(|part| matches!(part, "" | "." | "..")) {
+        if clashes || !is_plain_name(name) {
             let message = format!("the source has a file named `{}`, which cannot go into a folder", shown(name));
             return Err(Error::new(ErrorCode::Unsupported, message, "rename it at the source"));
         }
         if self.folder.join(name).symlink_metadata().is_ok_and(|found| found.is_dir()) {
             return Err(Error::invalid(format!("{} in {} is a folder", shown(name), self.name()), "move it away"));
         }
-        self.make_folder(Path::new(name).parent().unwrap_or(Path::new("")))
+        self.check_folder(Path::new(name).parent().unwrap_or(Path::new("")))
     }
 
-    /// Makes a folder inside this one, following no link on the way.
-    fn make_folder(&self, inner: &Path) -> Result<()> {
+    /// Fails if the way to a folder inside this one goes through a link or a file.
+    fn check_folder(&self, inner: &Path) -> Result<()> {
         let mut path = self.folder.clone();
         for part in inner {
             path.push(part);
-            match fs::create_dir(&path)
-                .or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
-            {
-                Err(error) => return Err(self.failure(&error)),
-                Ok(()) if path.symlink_metadata().is_ok_and(|found| found.is_dir()) => {}
-                Ok(()) => {
-                    let message =
-                        format!("{} is a link or a file, where a folder must go", shown(&path.to_string_lossy()));
-                    return Err(Error::invalid(message, "move it away"));
-                }
+            if path.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+                let message = format!("{} is a link or a file, where a folder must go", shown(&path.to_string_lossy()));
+                return Err(Error::invalid(message, "move it away"));
             }
         }
         Ok(())
     }
 
-    /// Refuses a folder with other weights that an engine would load instead of these, or with them.
-    fn check_rivals(&self, names: &BTreeSet<String>) -> Result<()> {
-        let is_weights = |name: &str| {
-            let is_pytorch = name.starts_with("pytorch_model") && name.ends_with(".bin");
-            !name.starts_with('.') && (name.ends_with(".safetensors") || name.ends_with(".index.json") || is_pytorch)
-        };
-        let there = fs::read_dir(&self.folder).map_err(|error| self.failure(&error))?.flatten();
-        let there = there.map(|entry| entry.file_name().to_string_lossy().into_owned());
-        let rivals: BTreeSet<_> = there.filter(|name| is_weights(name) && !names.contains(name)).collect();
-        if rivals.is_empty() || !names.iter().any(|name| is_weights(name)) {
-            return Ok(());
-        }
-        let message =
-            format!("{} holds other weights, which an engine could load by mistake: {}", self.name(), some_of(rivals));
-        Err(Error::invalid(message, "remove them, or pull into an empty folder"))
+    fn make_folder(&self, inner: &Path) -> Result<()> {
+        self.check_folder(inner)?;
+        fs::create_dir_all(self.folder.join(inner)).map_err(|error| self.failure(&error))
+    }
+
+    pub(super) fn make_staging(&self) -> Result<()> {
+        self.make_folder(Path::new(STAGING))
     }
 
     /// Fails if the files that are certain to be needed cannot fit.
@@ -162,18 +141,6 @@ impl Target {
         self.folder.join(STAGING).join(short_digest(&format!("{version:?} {name}")))
     }
 
-    /// The hash of the file of this name, if an earlier pull copied this version and it is still as it was.
-    pub(super) fn present(&self, name: &str, version: Option<&str>, size: u64) -> Option<String> {
-        let recorded = self.record.get(name).filter(|recorded| Some(&*recorded.version) == version)?;
-        let path = self.folder.join(name);
-        path.symlink_metadata().ok().filter(|found| found.is_file() && found.len() == size)?;
-        let (mut file, mut sha256, mut piece) = (File::open(path).ok()?, Context::new(&SHA256), vec![0; 1 << 20]);
-        while let read @ 1.. = file.read(&mut piece).ok()? {
-            sha256.update(&piece[..read]);
-        }
-        Some(hex(sha256.finish())).filter(|found| *found == recorded.sha256)
-    }
-
     pub(super) fn stage_text(&self, name: String, text: &str) -> Result<Placed> {
         let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
         let (size, sha256) = (text.len() as u64, hex(digest(&SHA256, text.as_bytes())));
@@ -181,6 +148,7 @@ impl Target {
             file: Pulled { name, size, sha256, verified: false, kept: false },
             version: None,
             staged: Some(staged),
+            is_sound: true,
         })
     }
 
@@ -192,32 +160,77 @@ impl Target {
     }
 
     /// Moves the files into place, in order. All the old ones go first, so that none is ever beside a new one.
-    pub(super) fn commit(self: std::sync::Arc<Self>, placed: &[Placed]) -> Result<()> {
-        let earlier = fs::read(self.folder.join(sums::NAME)).ok().and_then(|text| sums::parse(&text, "").ok());
-        let mut hashes = earlier.unwrap_or_default();
-        hashes.retain(|name, _| self.folder.join(name).exists());
-        hashes.extend(placed.iter().map(|placed| (placed.file.name.clone(), placed.file.sha256.clone())));
-        let fresh = placed.iter().filter_map(|Placed { file, version, .. }| {
-            Some((&file.name, Recorded { version: version.clone()?, sha256: file.sha256.clone() }))
-        });
-        let fresh: Vec<_> = fresh.collect();
-        let record: BTreeMap<_, _> =
-            self.record.iter().chain(fresh.iter().map(|(name, recorded)| (*name, recorded))).collect();
-
+    ///
+    /// `source` stands for the folder that they come from.
+    pub(super) fn commit(&self, placed: &[Placed], changes: &Changes, source: &str) -> Result<()> {
+        let moves: Vec<_> =
+            placed.iter().filter_map(|placed| Some((placed.staged.as_ref()?, &placed.file.name))).collect();
+        let leaving: Vec<_> = changes.removed.iter().chain(moves.iter().rev().map(|(_, name)| *name)).collect();
+        for name in &leaving {
+            let now = self.folder.join(name).symlink_metadata().ok().map(|found| FileVersion::of(&found));
+            if now.is_some() && now != changes.existing.get(*name).map(|found| found.version) {
+                let message = format!("{} in {} was written while the pull ran", shown(name), self.name());
+                return Err(Error::new(ErrorCode::Changed, message, "pull again; what was fetched is kept for that"));
+            }
+        }
+        for (_, name) in &moves {
+            self.make_folder(Path::new(name).parent().unwrap_or(Path::new("")))?;
+        }
+        for name in &changes.set_aside {
+            self.set_aside(name)?;
+        }
         let commit = || {
-            let list = self.write_staged(sums::NAME, sums::write(&hashes).as_bytes())?;
-            fs::rename(self.write_staged(RECORD, &serde_json::to_vec(&record)?)?, self.folder.join(RECORD))?;
-            let moves =
-                placed.iter().filter_map(|placed| Some((placed.staged.clone()?, self.folder.join(&placed.file.name))));
-            let moves: Vec<_> = moves.chain([(list, self.folder.join(sums::NAME))]).collect();
-            moves.iter().rev().try_for_each(|(_, to)| remove(to))?;
-            moves.iter().try_for_each(|(from, to)| fs::rename(from, to))?;
+            let (list, record) = self.stage_lists(placed, changes, source)?;
+            leaving.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
+            // Whenever this is cut short, every file in the folder that is the pull's own is in the record there.
+            fs::rename(record, self.folder.join(record::NAME))?;
+            fs::rename(list, self.folder.join(sums::NAME))?;
+            moves.iter().try_for_each(|(from, name)| fs::rename(from, self.folder.join(name)))?;
             fs::remove_dir_all(self.folder.join(STAGING))
         };
         commit().map_err(|error| self.failure(&error))?;
+        for name in &changes.removed {
+            let folders = Path::new(name).ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+            // Only an empty folder can be removed.
+            folders.for_each(|folder| drop(fs::remove_dir(self.folder.join(folder))));
+        }
         // Not every mount can sync a folder.
         let _ = self.lock.as_ref().map(File::sync_all);
         Ok(())
+    }
+
+    fn set_aside(&self, name: &str) -> Result<()> {
+        self.make_folder(Path::new(SET_ASIDE))?;
+        let places =
+            (1..).map(|number| self.folder.join(SET_ASIDE).join(format!("{number}-{}", name.replace('/', "-"))));
+        let free = places.into_iter().find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
+        fs::rename(self.folder.join(name), free).map_err(|error| self.failure(&error))
+    }
+
+    /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
+    fn stage_lists(&self, placed: &[Placed], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
+        let stays = |name: &String| !changes.removed.contains(name) && self.folder.join(name).exists();
+        let earlier = fs::read(self.folder.join(sums::NAME)).ok().and_then(|text| sums::parse(&text, "").ok());
+        let (mut hashes, mut record) = (earlier.unwrap_or_default(), changes.record.0.clone());
+        hashes.retain(|name, _| stays(name));
+        record.retain(|name, _| stays(name));
+        for Placed { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
+            let written = match staged {
+                Some(path) => {
+                    // Then any later write changes the time, however coarse the file system's clock is.
+                    let _ = File::open(path)?.set_modified(SystemTime::now() - Duration::from_secs(2));
+                    Some(FileVersion::of(&path.metadata()?))
+                }
+                None => changes.existing.get(name).map(|found| found.version),
+            };
+            let entry =
+                Entry { version: version.clone(), sha256: sha256.clone(), source: Some(source.into()), written };
+            record.insert(name.clone(), entry);
+            hashes.remove(name);
+            hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));
+        }
+        let list = self.write_staged(sums::NAME, sums::write(&hashes).as_bytes())?;
+        Ok((list, self.write_staged(record::NAME, &serde_json::to_vec(&record)?)?))
     }
 }
 

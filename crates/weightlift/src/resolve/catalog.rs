@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::index::bad_index;
 use super::{FileInfo, Index, Resolution};
 use crate::format::{Table, check_splits};
+use crate::memory::headroom;
 use crate::tensor::FileTable;
 use crate::text::{count, rows, shown, some_of};
 use crate::{Error, ErrorCode, Result, TensorInfo, Value, Warning, limits};
@@ -29,6 +30,7 @@ impl Catalog {
             let message = format!("{url} has {total} tensors, which is past the limit of {}", limits::TENSORS);
             return Err(Error::new(ErrorCode::TooLarge, message, "load its files one at a time"));
         }
+        headroom::check_each(total, 256).map_err(|error| error.map_message(|what| format!("{url} {what}")))?;
         check_splits(&url, &chosen.iter().map(|file| &*file.name).zip(&tables).collect::<Vec<_>>())?;
         let index = index.as_ref().map(|(name, index)| (name.as_str(), &**index));
         let mut metadata = BTreeMap::new();
@@ -42,6 +44,11 @@ impl Catalog {
                 let message =
                     format!("{file} in {url} has tensors outside its state dict, which are not loaded: {keys}");
                 warnings.push(Warning::new("skipped_tensors", message));
+            }
+            if !table.unbuilt.is_empty() {
+                let (file, objects) = (shown(&file.name), some_of(&table.unbuilt));
+                let message = format!("{file} in {url} has objects beside its tensors, which are skipped: {objects}");
+                warnings.push(Warning::new("skipped_objects", message));
             }
             for (key, value) in table.metadata {
                 metadata.entry(key).or_insert(value);

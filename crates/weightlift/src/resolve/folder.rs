@@ -7,8 +7,10 @@ use super::index::{Config, bad_index, inside_folder};
 use super::known::{UNLISTED, all};
 use super::names::{self, Family, Kind, Tier};
 use super::survey::{Set, Survey};
+use super::trainers::{self, Layout};
 use super::{Choice, Folder, Need, Resolution, Resolved, Step, sets};
 use crate::format::Format;
+use crate::store;
 use crate::text::{Size, rows, shown, some_of};
 use crate::{Error, ErrorCode, Warning};
 
@@ -31,7 +33,7 @@ pub(super) fn resolve(mut survey: Survey<'_>, choice: &Choice) -> Resolved<Resol
             let as_asked = choice.mistral || (family.format == Format::Gguf && choice.variant.is_some());
             let first_of_its_format = family.tier() == Tier::StandardPytorch && choice.format.is_some();
             let why =
-                if family.tier() < Tier::Other { "the first set by precedence" } else { "the only set that fits" };
+                if family.tier() < Tier::Adapter { "the first set by precedence" } else { "the only set that fits" };
             (set, why, family.tier() == Tier::Standard || as_asked || first_of_its_format)
         }
     };
@@ -43,11 +45,22 @@ pub(super) fn resolve(mut survey: Survey<'_>, choice: &Choice) -> Resolved<Resol
 /// The families that the options allow and that no other outranks.
 fn leaders<'s>(survey: &'s Survey<'_>, choice: &Choice) -> Vec<&'s Family> {
     // An adapter is no substitute for a model that lacks the format or variant asked for.
-    let has_model = survey.families.keys().any(|family| family.tier() != Tier::Adapter);
-    let competes = |family: &&Family| choice.allows(family) && !(has_model && family.tier() == Tier::Adapter);
+    let has_model = survey.families.keys().any(|family| family.tier() < Tier::Adapter);
+    let is_outdone = |adapter: &Family| {
+        let safetensors = Family { format: Format::Safetensors, ..adapter.clone() };
+        has_model
+            || (safetensors != *adapter && survey.families.contains_key(&safetensors) && choice.allows(&safetensors))
+    };
+    let ggufs = survey.families.keys().filter(|family| family.format == Format::Gguf);
+    let models_marks = ggufs.map(Family::draft_marks).min().unwrap_or(0);
+    let competes = |family: &&Family| {
+        let is_draft = family.draft_marks() > models_marks;
+        choice.allows(family) && !is_draft && !(family.tier() == Tier::Adapter && is_outdone(family))
+    };
     let allowed = || survey.families.keys().filter(competes);
-    let best = allowed().map(Family::precedence).min();
-    allowed().filter(|family| Some(family.precedence()) == best).collect()
+    let precedence = |family: &Family| family.precedence(survey.file("adapter_config.json").is_some());
+    let best = allowed().map(precedence).min();
+    allowed().filter(|family| Some(precedence(family)) == best).collect()
 }
 
 /// Asks for the config, the likely index and the likely headers together.
@@ -84,38 +97,83 @@ fn configured_set(survey: &mut Survey<'_>, written: &str) -> Resolved<Set> {
 }
 
 fn choose(survey: &mut Survey<'_>, choice: &Choice) -> Resolved<Family> {
-    let mut inner = Vec::new();
-    if leaders(survey, choice).first().is_none_or(|family| family.tier() >= Tier::Other) {
+    let mut inner = Subfolders::default();
+    let has_config = survey.file("adapter_config.json").is_some();
+    if leaders(survey, choice).first().is_none_or(|family| family.precedence(has_config).0 == Tier::Other) {
         inner = search_subfolders(survey)?;
         forget_indexed(survey, choice)?;
+        refuse_trainers_parts(survey, choice, &inner)?;
     }
     match leaders(survey, choice)[..] {
         [family] => Ok(family.clone()),
-        [] => Err(no_weights(survey, choice, &inner).into()),
+        [] => Err(no_weights(survey, choice, &inner.with_weights).into()),
         ref several => Err(ambiguous(survey, several).into()),
     }
 }
 
-/// Adds the GGUF files one folder down, and returns the subfolders that hold other weights.
-fn search_subfolders(survey: &mut Survey<'_>) -> Resolved<Vec<String>> {
+/// What the subfolders hold, apart from GGUF files.
+#[derive(Default)]
+struct Subfolders {
+    with_weights: Vec<String>,
+    /// Those that hold a trainer's checkpoint in parts.
+    in_parts: Vec<(String, Layout)>,
+}
+
+/// Adds the GGUF files one folder down, and says what else is there.
+fn search_subfolders(survey: &mut Survey<'_>) -> Resolved<Subfolders> {
     let known = survey.known;
     let visible = survey.subfolders.iter().filter(|name| !name.starts_with('.'));
     let names: Vec<_> = visible.take(MOST_SUBFOLDERS).cloned().collect();
-    let mut with_weights = BTreeSet::new();
+    let mut found = Subfolders::default();
     for (name, folder) in names.iter().zip(all(names.iter().map(|name| known.folder(&survey.path_of(name))))?) {
         let Folder::Listed { files, .. } = folder else { continue };
         let off_limits = name == "original" || name == "onnx" || name.starts_with("checkpoint-");
+        let mut best = None;
         for file in files.values() {
             match names::classify(survey.name_of(&file.path)) {
                 Kind::Weights(weights) if weights.family.format == Format::Gguf && !off_limits => {
                     survey.add(Arc::clone(file))
                 }
-                Kind::Weights(_) => drop(with_weights.insert(name.clone())),
+                Kind::Weights(_) => {
+                    let Kind::Weights(alone) = names::parse(store::split(&file.path).1) else { continue };
+                    best = Some(alone.family.tier().min(best.unwrap_or(Tier::Other)));
+                }
+                Kind::Cut if !off_limits => survey.add(Arc::clone(file)),
                 _ => {}
             }
         }
+        match trainers::layout_in(folder).filter(|_| best.is_none_or(|tier| tier == Tier::Other)) {
+            Some(layout) => found.in_parts.push((name.clone(), layout)),
+            None => found.with_weights.extend(best.map(|_| name.clone())),
+        }
     }
-    Ok(with_weights.into_iter().collect())
+    Ok(found)
+}
+
+/// In a trainer's checkpoint that was saved in parts, an oddly named file is one rank's part or some other state.
+fn refuse_trainers_parts(survey: &Survey<'_>, choice: &Choice, inner: &Subfolders) -> Resolved<()> {
+    let leaders = leaders(survey, choice);
+    // No trainer writes these formats, so such a file was converted from the parts.
+    if leaders.iter().any(|family| matches!(family.format, Format::Gguf | Format::Tensorizer)) {
+        return Ok(());
+    }
+    // A model often lies beside its earlier checkpoints, or beside the original that it was converted from.
+    let is_own = |(name, _): &&(String, Layout)| match leaders[..] {
+        [] => inner.with_weights.is_empty() && survey.families.is_empty(),
+        _ => {
+            name != "original"
+                && !name.starts_with("checkpoint")
+                && leaders.iter().all(|it| it.format == Format::Pytorch)
+        }
+    };
+    let (name, layout) = match (trainers::layout_around(survey)?, inner.in_parts.iter().find(is_own)) {
+        (Some(layout), _) => ("", layout),
+        (None, Some((name, layout))) => (name.as_str(), *layout),
+        (None, None) => return Ok(()),
+    };
+    let code = if leaders.len() > 1 { ErrorCode::Ambiguous } else { ErrorCode::NoWeights };
+    let message = format!("{} belongs to {}", survey.url(name), layout.description());
+    Err(survey.error(code, message, layout.hint()).into())
 }
 
 /// Files that an oddly named index calls for are its shards, not sets of their own.
@@ -139,7 +197,9 @@ fn no_weights(survey: &Survey<'_>, choice: &Choice, inner: &[String]) -> Error {
     let in_format: Vec<_> = survey.families.keys().filter(|family| choice.allows_format(family)).collect();
     let (what, hint) = match (&choice.variant, choice.format) {
         (Some(variant), _) if !in_format.is_empty() => {
-            let present: BTreeSet<_> = in_format.iter().filter_map(|family| family.variant_name()).collect();
+            let marks = in_format.iter().map(|family| family.draft_marks()).min();
+            let models = in_format.iter().filter(|family| Some(family.draft_marks()) == marks);
+            let present: BTreeSet<_> = models.filter_map(|family| family.variant_name()).collect();
             let hint = if present.is_empty() {
                 "leave `variant` out".into()
             } else {
@@ -188,10 +248,11 @@ fn oddity(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Opt
     if family.tier() == Tier::Adapter {
         let config = read_config(survey, "adapter_config.json")?;
         let base = config.base_model_name_or_path.as_str().map_or("its base model".into(), shown);
-        return Ok(Some(Warning::new(
-            "adapter_only",
-            format!("{url} holds only an adapter, which needs the weights of {base}"),
-        )));
+        let others = survey.families.iter().filter(|(other, _)| other.tier() == Tier::Other && !other.may_be_extra());
+        let others = some_of(others.flat_map(|(_, members)| &members.pieces).map(|(_, name)| name));
+        let others = if others.is_empty() { others } else { format!("; it is loaded, and {others} beside it is not") };
+        let message = format!("{url} holds an adapter, which needs the weights of {base}{others}");
+        return Ok(Some(Warning::new("adapter_only", message)));
     }
     let unasked = family.variant.as_deref().filter(|_| choice.variant.is_none());
     Ok(unasked.map(|variant| {

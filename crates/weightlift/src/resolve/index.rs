@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::format::impostor;
+use crate::memory::headroom;
 use crate::text::{decode_text, shown};
 use crate::{Error, ErrorCode, Result, limits};
 
@@ -25,6 +26,9 @@ impl Index {
         struct Document {
             weight_map: Index,
         }
+        let entries = bytes.iter().filter(|&&byte| byte == b':').count();
+        headroom::check_each(entries.min(limits::TENSORS), 160)
+            .map_err(|error| error.map_message(|what| format!("{url} {what}")))?;
         let text = text_of(bytes);
         from_json::<Document>(&text).map(|document| document.weight_map).map_err(|error| {
             let (why, looks_like_json) = (error.to_string(), text.trim_start().starts_with('{'));
@@ -45,12 +49,12 @@ impl Index {
 }
 
 /// Stray bytes are usually in a comment-like field. In a name, they match no file or tensor, which is reported.
-fn text_of(bytes: &[u8]) -> Cow<'_, str> {
+pub(crate) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
     decode_text(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes))
 }
 
 /// Reads JSON as Python writes it, which may be with `NaN` and `Infinity`.
-fn from_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
         .or_else(|error| if error.is_syntax() { serde_json::from_str(&finite(text)) } else { Err(error) })
 }
@@ -75,7 +79,7 @@ pub(super) fn bad_index(message: String) -> Error {
 }
 
 /// A path from a JSON file in its plain form, unless it leaves the folder. Links are not followed: a cache's rightly do.
-pub(super) fn inside_folder(path: &str) -> Option<String> {
+pub(crate) fn inside_folder(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
     let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));
     (!absolute && !parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))

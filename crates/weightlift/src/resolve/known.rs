@@ -40,7 +40,7 @@ impl Folder {
 }
 
 pub(crate) struct Known {
-    /// Used only to name paths in messages.
+    /// Used only to describe paths.
     store: Arc<dyn Store>,
     folders: HashMap<String, Folder>,
     files: BTreeMap<String, Result<Option<Arc<Object>>>>,
@@ -81,6 +81,15 @@ impl Known {
 
     pub(super) fn url(&self, path: &str) -> String {
         self.store.url(path)
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        self.store.local_path("").is_some()
+    }
+
+    /// The file at `path`, or that there is none, if that needs no further request.
+    pub(crate) fn peek(&self, path: &str) -> Option<Option<Arc<Object>>> {
+        self.file(path).ok()
     }
 
     pub(super) fn folder(&self, path: &str) -> Resolved<&Folder> {

@@ -11,6 +11,7 @@ mod names;
 mod record;
 mod sets;
 mod survey;
+mod trainers;
 
 use std::sync::Arc;
 
@@ -20,8 +21,9 @@ use crate::text::{decode_text, shown};
 use crate::{Error, ErrorCode, Warning};
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
-pub(crate) use index::Index;
+pub(crate) use index::{Index, from_json, inside_folder, text_of};
 pub(crate) use known::{Fact, Folder, Known, Need};
+pub(crate) use names::CONTROL_SUFFIXES;
 use names::Kind;
 pub use record::FileInfo;
 use survey::{Set, Survey};
@@ -113,6 +115,15 @@ pub(crate) fn resolve(known: &Known, path: &str, subfolder: &str, choice: &Choic
 /// A weight file is used as given. An index, or one GGUF split, means its whole set.
 fn given_file(known: &Known, object: Arc<Object>, choice: &Choice) -> Resolved<Resolution> {
     let (folder, name) = store::split(&object.path);
+    let url = known.url(&object.path);
+    if let Some(whole) = names::whole_of(name).filter(|_| choice.format.is_none()) {
+        let message = format!("{url} is one part of {}, which was cut in pieces", shown(whole));
+        return Err(Error::new(ErrorCode::Unsupported, message, survey::join_hint(whole)).into());
+    }
+    if let Some(layout @ trainers::Layout::Dcp) = trainers::layout_of(name) {
+        let message = format!("{url} belongs to {}", layout.description());
+        return Err(Error::new(ErrorCode::Unsupported, message, layout.hint()).into());
+    }
     let mut survey = Survey::bare(known, folder);
     survey.add(Arc::clone(&object));
     let set = sets::named(&survey, name, choice.format)?;

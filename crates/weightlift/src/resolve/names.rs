@@ -7,6 +7,8 @@ const STANDARD_PYTORCH: [&str; 2] = ["pytorch_model", "diffusion_pytorch_model"]
 /// As PEFT, MLX and diffusers name them.
 const ADAPTERS: [&str; 3] = ["adapter_model", "adapters", "pytorch_lora_weights"];
 const PARTIAL: [&str; 7] = [".incomplete", ".part", ".partial", ".tmp", ".aria2", ".crdownload", ".gstmp"];
+/// What aria2, axel and lftp add to a file's name, for the file in which they track its download.
+pub(crate) const CONTROL_SUFFIXES: [&str; 3] = [".aria2", ".st", ".lftp-pget-status"];
 /// After any other stem, a dot is more likely part of a version number.
 const USUAL_VARIANTS: [&str; 7] = ["fp8", "fp16", "bf16", "fp32", "int8", "ema", "non_ema"];
 
@@ -15,6 +17,8 @@ pub(super) enum Kind {
     Index(Family),
     /// A download that has not finished.
     Partial,
+    /// A part of a weight file that was cut at arbitrary bytes, to fit a host's limit on sizes.
+    Cut,
     Other(&'static str),
 }
 
@@ -44,8 +48,8 @@ pub(super) enum Tier {
     Standard,
     Consolidated,
     StandardPytorch,
-    Other,
     Adapter,
+    Other,
 }
 
 impl Family {
@@ -60,9 +64,18 @@ impl Family {
     }
 
     /// Lower wins. A variant under a standard name comes after all plain ones, but before any oddly named file.
-    pub(super) fn precedence(&self) -> (Tier, bool, Tier, Option<Format>) {
-        let tier = self.tier();
-        (tier.max(Tier::StandardPytorch), self.variant.is_some(), tier, (tier == Tier::Adapter).then_some(self.format))
+    ///
+    /// Only its config shows that a folder is an adapter's. Without that, the adapter is one more oddly named set.
+    pub(super) fn precedence(&self, has_adapter_config: bool) -> (Tier, bool, Tier) {
+        let tier = Some(self.tier()).filter(|&tier| tier != Tier::Adapter || has_adapter_config).unwrap_or(Tier::Other);
+        (tier.max(Tier::StandardPytorch), self.variant.is_some(), tier)
+    }
+
+    /// The words in a GGUF's name that mark a draft for speculative decoding, unless the model itself has that name.
+    pub(super) fn draft_marks(&self) -> usize {
+        let stem = if self.format == Format::Gguf { self.stem.to_ascii_lowercase() } else { String::new() };
+        let words = stem.split(SEPARATORS).map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()));
+        words.filter(|word| matches!(*word, "mtp" | "dflash" | "eagle" | "draft")).count()
     }
 
     /// The family under which the same library saves the same tensors as PyTorch files.
@@ -120,6 +133,10 @@ pub(super) fn classify(path: &str) -> Kind {
         Kind::Other("weights for another runtime")
     } else if ends(&[".gguf"]) && is_companion(&name) {
         Kind::Other("a GGUF companion, not the model")
+    } else if ends(&[".gguf"]) && is_draft(&path.to_ascii_lowercase()) {
+        Kind::Other(DRAFT)
+    } else if whole_of(path).is_some() {
+        Kind::Cut
     } else {
         parse(path)
     }
@@ -137,6 +154,26 @@ pub(super) fn is_unfinished_weights(name: &str) -> bool {
 /// `imatrix` inside a name says how the model was quantised; only at an end does it name the matrix itself.
 fn is_companion(name: &str) -> bool {
     name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with(".imatrix.gguf")
+}
+
+pub(super) const DRAFT: &str = "a draft for speculative decoding, not the model";
+
+/// By the prefixes that llama.cpp gives drafts, or the folder that they are published in.
+fn is_draft(path: &str) -> bool {
+    let (folder, name) = crate::store::split(path);
+    let is_marked = |text: &str| ["mtp", "dflash", "eagle3"].contains(&text.split(SEPARATORS).next().unwrap_or(text));
+    is_marked(name) || is_marked(folder)
+}
+
+/// The name of the weight file that this is a part of, as in `model.gguf.part1of2` or `model.gguf-split-a`.
+pub(super) fn whole_of(path: &str) -> Option<&str> {
+    let (whole, end) = path.rsplit_once("-split-").or_else(|| path.rsplit_once('.'))?;
+    let counter = end.strip_prefix("part").unwrap_or(end).trim_start_matches(['-', '_']);
+    // wget names a second download `model.gguf.1`, which is whole.
+    let is_numbered = end.starts_with("part") || counter.starts_with('0');
+    let is_number = is_numbered && counter.split("of").all(|digits| number(digits).is_some());
+    let is_letters = matches!(counter.as_bytes(), [b'a'..=b'z'] | [b'a', b'a'..=b'z']);
+    ((is_number || is_letters) && format_of(whole).is_some()).then_some(whole)
 }
 
 /// Reads a name by its form alone.
@@ -169,7 +206,9 @@ pub(super) fn parse(path: &str) -> Kind {
 fn format_of(path: &str) -> Option<(Format, &str)> {
     let (stem, extension) = path.rsplit_once('.')?;
     let format = match extension.to_ascii_lowercase().as_str() {
-        "safetensors" => Format::Safetensors,
+        // torch's tutorials name their checkpoints `.pth.tar`, though those are no tar archives.
+        "tar" => return Some((Format::Pytorch, stem.strip_suffix(".pth").or_else(|| stem.strip_suffix(".pt"))?)),
+        "safetensors" | "sft" => Format::Safetensors,
         "bin" | "pt" | "pth" | "ckpt" => Format::Pytorch,
         "tensors" => Format::Tensorizer,
         "gguf" => Format::Gguf,

@@ -10,8 +10,6 @@ use crate::store::{self, Object};
 use crate::text::{Size, rows, shown, some_of};
 use crate::{Error, ErrorCode, Warning};
 
-const FINISH: &str = "wait for it, or run it again";
-
 pub(super) struct Survey<'a> {
     pub(super) known: &'a Known,
     folder: String,
@@ -91,7 +89,7 @@ impl<'a> Survey<'a> {
                 self.families.entry(weights.family).or_default().pieces.push((weights.piece, name.clone()))
             }
             Kind::Index(family) => self.families.entry(family).or_default().index = Some(name.clone()),
-            Kind::Partial | Kind::Other(_) => {}
+            Kind::Partial | Kind::Cut | Kind::Other(_) => {}
         }
         self.files.insert(name, file);
     }
@@ -126,6 +124,7 @@ impl<'a> Survey<'a> {
             self.files.iter().map(|(name, file)| (names::classify(name), name, file.size)).collect();
         files.sort_by_key(|(kind, ..)| matches!(kind, Kind::Other(_)));
         let partial = some_of(self.files.keys().filter(|name| names::is_unfinished_weights(name)));
+        let cut: Vec<_> = files.iter().filter(|file| matches!(file.0, Kind::Cut)).map(|file| file.1.as_str()).collect();
         let listed = files.iter().map(|(kind, name, size)| {
             let what = match kind {
                 Kind::Weights(weights) => weights.family.format.name(),
@@ -136,8 +135,15 @@ impl<'a> Survey<'a> {
         let listed = rows(listed.chain(self.subfolders.iter().map(|name| format!("{}/", shown(name)))));
         let message = if listed.is_empty() { message } else { format!("{message}\nthe folder holds:{listed}") };
         match code {
-            ErrorCode::NoWeights | ErrorCode::MissingShards if !partial.is_empty() => {
-                Error::new(code, message, format!("a download has not finished ({partial}); {FINISH}"))
+            ErrorCode::NoWeights | ErrorCode::MissingShards if !partial.is_empty() => Error::new(
+                code,
+                message,
+                format!("a download has not finished ({partial}); wait for it, or run it again"),
+            ),
+            ErrorCode::NoWeights if !cut.is_empty() => {
+                let joined = join_hint(cut.iter().copied().find_map(names::whole_of).unwrap_or_default());
+                let hint = if self.families.is_empty() { joined } else { format!("{joined}; or {}", hint.as_ref()) };
+                Error::new(code, message, hint)
             }
             _ => Error::new(code, message, hint),
         }
@@ -168,19 +174,16 @@ impl<'a> Survey<'a> {
         for name in self.subfolders.iter().filter(|name| !entered.contains(name.as_str())) {
             files.push(FileInfo { name: format!("{name}/"), size: 0, chosen: false, reason: "a subfolder".into() });
         }
-        let Set { files: chosen, index, mut warnings, .. } = set;
-        warnings.extend(self.unfinished(&chosen));
+        let Set { files: chosen, index, warnings, .. } = set;
         let unrivalled = unrivalled && warnings.is_empty();
         Resolution { url: self.url(""), chosen, index, files, warnings, untied: false, unrivalled }
     }
+}
 
-    /// aria2 gives a file its name and its full size at the start, so only its control file shows that it has holes.
-    fn unfinished(&self, chosen: &[WeightFile]) -> Option<Warning> {
-        let controls = chosen.iter().map(|file| format!("{}.aria2", file.name));
-        let controls = some_of(controls.filter(|name| self.files.contains_key(name)));
-        let message = format!("{} holds {controls}, so a download has probably not finished; {FINISH}", self.url(""));
-        (!controls.is_empty()).then(|| Warning::new("partial_download", message))
-    }
+/// How to make the file `whole` from its parts.
+pub(super) fn join_hint(whole: &str) -> String {
+    let name = shown(store::split(whole).1).replace('\'', r"'\''");
+    format!("join the parts in order, as `cat '{name}'?* > joined && mv joined '{name}'` does, and load the result")
 }
 
 /// Why a file is not among those of the `chosen` family that are loaded.
@@ -188,6 +191,8 @@ fn reason(kind: &Kind, chosen: Option<&Family>) -> &'static str {
     match (kind, chosen) {
         (Kind::Other(reason), _) => reason,
         (Kind::Partial, _) => "a partial download",
+        (Kind::Cut, _) => "a part of a file that was cut in pieces",
+        (Kind::Weights(weights), Some(chosen)) if weights.family.draft_marks() > chosen.draft_marks() => names::DRAFT,
         (Kind::Index(_), None) => "an index",
         (Kind::Index(_), Some(_)) => "an index of other files",
         (Kind::Weights(weights), _) if weights.family.tier() == Tier::Adapter => "an adapter",

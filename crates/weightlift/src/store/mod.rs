@@ -19,7 +19,7 @@ mod s3;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use async_trait::async_trait;
 
@@ -94,6 +94,15 @@ impl Object {
         matches!(self.version, Version::File(_))
     }
 
+    pub(crate) fn stamp(&self) -> Option<&local::Stamp> {
+        if let Version::File(stamp) = &self.version { Some(stamp) } else { None }
+    }
+
+    /// Whether its server has shown nothing that tells one version of it from another.
+    pub(crate) fn is_unversioned(&self) -> bool {
+        matches!(&self.version, Version::Http(pinned) if pinned.get().is_some_and(net::Validators::is_empty))
+    }
+
     /// The medium to assume without asking the store.
     pub(crate) fn usual_medium(&self) -> Medium {
         match self.version {
@@ -119,7 +128,7 @@ pub(crate) enum Medium {
     /// A local file that is not known to be cached, read through the page cache.
     Mount,
     Network,
-    /// A server that ignores ranges.
+    /// A file that must be read in one reply, since its server ignores ranges or gives no version.
     Sequential,
 }
 
@@ -136,6 +145,11 @@ impl Feed {
     /// Asks for what the sink still lacks. Bytes that arrive are also added to `total`.
     pub(crate) fn new(sink: Arc<Sink>, medium: Medium, total: Arc<AtomicU64>) -> Self {
         Self { range: sink.remaining(), sink, medium, received: AtomicU64::new(0), total }
+    }
+
+    /// The same for all the feeds of one load, and dead once that has ended.
+    fn load(&self) -> Weak<AtomicU64> {
+        Arc::downgrade(&self.total)
     }
 
     pub(crate) fn received(&self) -> u64 {

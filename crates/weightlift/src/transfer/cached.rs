@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Counters, Reads, Transfer};
-use crate::cache::{BLOCK, Block, Cache, Flight, Found, Outcome, Shelf, Standing, Terms};
+use super::{Counters, Glimpses, Reads, Transfer};
+use crate::cache::{BLOCK, Block, Cache, Flight, Found, Outcome, Proof, Shelf, Standing, Terms};
 use crate::memory::{Loan, Part, Sink};
 use crate::options::{CacheSettings, Tuning};
 use crate::session::{blocking, spawn};
@@ -99,8 +99,46 @@ impl Transfer {
                 .await
             }
             Outcome::Stored if from_disk().await? => Ok(()),
-            Outcome::Stored | Outcome::Skipped => self.fetch_when_free(object, Arc::clone(&sink)).await,
+            Outcome::Stored | Outcome::Skipped => {
+                if cache.writer.is_patient() {
+                    // Filling the cache is all that such a load is for, so it ends if that has failed.
+                    cache.writer.flush().await?;
+                }
+                self.fetch_past_cache(object, &block, sink).await
+            }
         }
+    }
+
+    /// Fills the sink from the store. In a file that is not hashed again, the whole block is fetched to be checked.
+    async fn fetch_past_cache(&self, object: &Arc<Object>, block: &Block, sink: Arc<Sink>) -> Result<()> {
+        let asked = block.clone();
+        if blocking(move || Ok(asked.proved_crc())).await?.is_none() {
+            return self.fetch_when_free(object, sink).await;
+        }
+        let (loan, window) = Loan::new(vec![0; block.len() as usize]);
+        self.fetch_when_free(object, Arc::new(Sink::new(vec![Part { offset: block.range.start, window }]))).await?;
+        sink.write(block.range.start, &self.check_block(object, block, loan.reclaim()?).await?);
+        Ok(())
+    }
+
+    /// Fails if the bytes differ from those with which the file matched its hash.
+    async fn check_block<B>(&self, object: &Object, block: &Block, mut bytes: B) -> Result<B>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        let (block, url) = (block.clone(), self.store.url(&object.path));
+        let check = move || match block.proved_crc() {
+            Some(crc) if crc != crc32fast::hash(bytes.as_mut()) => {
+                let message = format!("bytes {:?} of {url} differ from those that matched its hash", block.range);
+                Err(Error::new(ErrorCode::Corrupt, message, "load it again, and check any proxy on the way"))
+            }
+            _ => Ok(bytes),
+        };
+        let checked = blocking(check).await;
+        if checked.is_err() {
+            self.forget(object).await;
+        }
+        checked
     }
 
     /// Fetches the block and queues it for the disk, unless another process does or the disk cannot take it.
@@ -128,7 +166,7 @@ impl Transfer {
         let (loan, window) = Loan::new(cache.writer.buffer(block, permit)?);
         let sink = Arc::new(Sink::new(vec![Part { offset: block.range.start, window }]));
         claim.during(self.fetch_when_free(object, sink)).await?;
-        let fetched = Arc::new(loan.reclaim()?);
+        let fetched = Arc::new(self.check_block(object, block, loan.reclaim()?).await?);
         cache.writer.store(block.clone(), Arc::clone(&fetched), claim, Arc::clone(flight));
         Ok(Outcome::Fetched(fetched))
     }
@@ -172,17 +210,19 @@ impl Transfer {
             Ok::<_, Error>(())
         });
         stream::iter(fetches.collect::<Vec<_>>()).buffer_unordered(LANES).try_collect::<()>().await?;
-        match &self.cache {
-            Some(cache) => cache.writer.flush().await,
-            None => Ok(()),
-        }
+        Ok(())
+    }
+
+    /// Waits for the queued blocks to reach the disk, and then stores the proofs. Fails if any block was left out.
+    pub(crate) async fn flush(&self) -> Result<()> {
+        let Some(cache) = &self.cache else { return Ok(()) };
+        cache.writer.flush().await?;
+        cache.store_proofs().await
     }
 
     /// Gives queued blocks their time to reach the disk. Trouble with that is only a warning.
     pub(crate) async fn settle(&self) {
-        if let Some(cache) = &self.cache
-            && let Err(error) = cache.writer.flush().await
-        {
+        if let Err(error) = self.flush().await {
             let code = match error.code() {
                 ErrorCode::TooLarge => "cache_full",
                 ErrorCode::Unavailable => "cache_slow",
@@ -196,6 +236,20 @@ impl Transfer {
     pub(crate) async fn forget(&self, object: &Object) {
         if let Some((cache, shelf)) = self.shelf(object) {
             cache.forget(shelf).await;
+        }
+    }
+
+    /// Whether the cached bytes of this file have matched `sha256`, with the header that was read now. It blocks.
+    pub(crate) fn has_proof(&self, object: &Object, sha256: &str, glimpses: &Glimpses) -> bool {
+        let Some((_, shelf)) = self.shelf(object) else { return false };
+        let mut headers = glimpses.get(&object.path).into_iter().flatten();
+        shelf.proof().is_some_and(|proof| proof.sha256 == sha256 && headers.all(|seen| proof.headers.contains(seen)))
+    }
+
+    /// Notes that the bytes which were read through the cache have matched their hash.
+    pub(crate) fn add_proof(&self, object: &Object, proof: Proof) {
+        if let Some((cache, shelf)) = self.shelf(object) {
+            cache.add_proof(shelf, proof);
         }
     }
 

@@ -14,12 +14,13 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
 use crate::cache::{Block, Cache};
-use crate::memory::{Loan, Part, Sink, lock};
+use crate::memory::{Loan, Part, Sink, headroom, lock};
 use crate::options::Tuning;
 use crate::session::{Task, spawn};
 use crate::store::{Feed, Listing, Medium, Object, Store, Version};
@@ -71,6 +72,12 @@ impl Transfer {
         })
     }
 
+    /// The same requests, but given up after `timeout` at the latest, and with no cache.
+    pub(crate) fn with_timeout(&self, timeout: Duration) -> Arc<Self> {
+        let tuning = Tuning { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
+        Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
+    }
+
     /// Every page of a folder, or `None` if the store cannot list.
     pub(crate) async fn list(&self, folder: &str) -> Result<Option<Listing>> {
         let mut all = Listing::default();
@@ -105,6 +112,9 @@ impl Transfer {
 
     /// Where these bytes would come from now.
     pub(crate) async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {
+        if object.is_unversioned() {
+            return Medium::Sequential;
+        }
         if let Some((cache, shelf)) = self.shelf(object)
             && let Some(medium) =
                 cache.medium(&Block::at(&shelf, &(0..object.size), range.start.midpoint(range.end))).await
@@ -128,6 +138,9 @@ impl Transfer {
     pub(crate) async fn bytes(self: &Arc<Self>, object: &Arc<Object>, range: Range<u64>) -> Result<Vec<u8>> {
         readable(object)?;
         let len = range.end - range.start;
+        // Parsing copies the bytes once, and again for their names and texts.
+        headroom::check_each(len as usize / 1024, 3 * 1024)
+            .map_err(|error| error.map_message(|what| format!("{} {what}", self.store.url(&object.path))))?;
         let medium = match object.usual_medium() {
             Medium::Network => self.store.medium(object, range.clone()).await,
             medium => medium,

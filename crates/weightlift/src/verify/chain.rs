@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ring::digest::{Context, SHA256};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{Offer, compare};
+use super::{Offer, compare, proved};
+use crate::cache::{BLOCK, Proof};
 use crate::digest::hex;
 use crate::memory::{Arena, Loan, Part, Request};
 use crate::session::{Task, blocking, spawn};
@@ -30,12 +32,15 @@ pub(crate) struct Verifier {
     arena: Arena,
     spare: Arc<Semaphore>,
     link: u64,
+    began: SystemTime,
 }
 
 struct Hashed {
     at: u64,
     sha256: Context,
     glimpses: Vec<(Range<u64>, u32, crc32fast::Hasher)>,
+    /// The CRC-32 of each of the cache's blocks, if the file is cached.
+    blocks: Option<Vec<crc32fast::Hasher>>,
 }
 
 impl Verifier {
@@ -50,7 +55,8 @@ impl Verifier {
         let seen = seen.get(&object.path).into_iter().flatten();
         let glimpses = seen.map(|(range, crc)| (range.clone(), *crc, Default::default())).collect();
         let (first, baton) = oneshot::channel();
-        let _ = first.send(Ok(Hashed { at: 0, sha256: Context::new(&SHA256), glimpses }));
+        let blocks = transfer.caches(object).then(Vec::new);
+        let _ = first.send(Ok(Hashed { at: 0, sha256: Context::new(&SHA256), glimpses, blocks }));
         let memory = memory.clamp(1 << 20, 1 << 30);
         Self {
             transfer: Arc::clone(transfer),
@@ -61,6 +67,7 @@ impl Verifier {
             arena: Arena::new(0),
             spare: Arc::new(Semaphore::new(memory as usize)),
             link: LINK.min(memory),
+            began: SystemTime::now(),
         }
     }
 
@@ -77,13 +84,21 @@ impl Verifier {
     /// Reads the rest of the file. The last of the reads fails if the file is not what it should be.
     pub(crate) async fn finish(mut self, medium: Medium) -> Result<Reads> {
         let mut reads = self.read_up_to(self.object.size, VecDeque::new(), medium).await?;
-        let Self { transfer, object, offers, baton, .. } = self;
+        let Self { transfer, object, offers, baton, began, .. } = self;
         reads.push(spawn(async move {
-            let verdict = take(baton).await?.judge(&transfer.store.url(&object.path), &offers);
-            if verdict.is_err() {
-                transfer.forget(&object).await;
+            let proof = take(baton).await?.judge(&transfer, &object, &offers).await?;
+            match object.stamp().cloned() {
+                _ if offers.is_empty() => {}
+                Some(stamp) => {
+                    let remember = move || {
+                        proved::remember(&stamp, &proof.sha256, began);
+                        Ok(())
+                    };
+                    blocking(remember).await?;
+                }
+                None => transfer.add_proof(&object, proof),
             }
-            verdict
+            Ok(())
         }));
         Ok(reads)
     }
@@ -158,21 +173,37 @@ async fn take(baton: oneshot::Receiver<Result<Hashed>>) -> Result<Hashed> {
 }
 
 impl Hashed {
-    fn update(&mut self, bytes: &[u8]) {
-        self.sha256.update(bytes);
-        let end = self.at + bytes.len() as u64;
-        for (range, _, crc) in self.glimpses.iter_mut().filter(|(range, ..)| range.start < end && range.end > self.at) {
-            crc.update(&bytes[range.start.saturating_sub(self.at) as usize..(range.end.min(end) - self.at) as usize]);
+    fn update(&mut self, mut bytes: &[u8]) {
+        // Pieces end where blocks do, and are small enough for the CRCs to find them in the processor's cache.
+        const PIECE: u64 = BLOCK / 32;
+        while let Some(piece) = bytes.split_off(..bytes.len().min((PIECE - self.at % PIECE) as usize))
+            && !piece.is_empty()
+        {
+            self.sha256.update(piece);
+            let (start, end) = (self.at, self.at + piece.len() as u64);
+            for (range, _, crc) in self.glimpses.iter_mut().filter(|(range, ..)| range.start < end && range.end > start)
+            {
+                crc.update(&piece[range.start.saturating_sub(start) as usize..(range.end.min(end) - start) as usize]);
+            }
+            if let Some(blocks) = &mut self.blocks {
+                blocks.resize_with((start / BLOCK) as usize + 1, Default::default);
+                blocks[(start / BLOCK) as usize].update(piece);
+            }
+            self.at = end;
         }
-        self.at = end;
     }
 
-    fn judge(self, url: &str, offers: &[Offer]) -> Result<()> {
-        compare(url, &hex(self.sha256.finish()), offers)?;
-        if self.glimpses.into_iter().all(|(_, seen, now)| now.finalize() == seen) {
-            return Ok(());
+    async fn judge(self, transfer: &Transfer, object: &Object, offers: &[Offer]) -> Result<Proof> {
+        let sha256 = hex(self.sha256.finish());
+        compare(transfer, object, &sha256, offers).await?;
+        if self.glimpses.iter().any(|(_, seen, now)| now.clone().finalize() != *seen) {
+            transfer.forget(object).await;
+            let url = transfer.store.url(&object.path);
+            let message = format!("{url} matches its hash, but its header was damaged on the way when it was opened");
+            let hint = "load it again, and check any proxy between here and the source";
+            return Err(Error::new(ErrorCode::Corrupt, message, hint));
         }
-        let message = format!("{url} matches its hash, but its header was damaged on the way when it was opened");
-        Err(Error::new(ErrorCode::Corrupt, message, "load it again, and check any proxy between here and the source"))
+        let blocks = self.blocks.into_iter().flatten().map(crc32fast::Hasher::finalize).collect();
+        Ok(Proof { sha256, blocks, headers: self.glimpses.into_iter().map(|(range, crc, _)| (range, crc)).collect() })
     }
 }

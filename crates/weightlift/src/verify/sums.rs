@@ -14,13 +14,17 @@ pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>>
         Error::new(
             ErrorCode::Corrupt,
             format!("{url} {why}"),
-            format!("write it again with `sha256sum FILES > {NAME}`"),
+            format!("write it again with `sha256sum FILES > {NAME}`, or set `verify` to false"),
         )
     };
     let text = decode_text(bytes).ok_or_else(|| bad("is not text".into()))?;
     let mut sums = BTreeMap::new();
     for (index, line) in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).enumerate() {
-        if line.starts_with('#') {
+        // Publishers often sign the list in place. The signature is not checked.
+        if line == "-----BEGIN PGP SIGNATURE-----" {
+            break;
+        }
+        if ["#", "-----BEGIN PGP SIGNED MESSAGE-----", "Hash: "].iter().any(|start| line.starts_with(start)) {
             continue;
         }
         let (name, hash) = parse_line(line)
@@ -71,6 +75,9 @@ mod tests {
             format!("{hash}  a b.bin\n"),
             format!("\u{feff}# made by hand\r\n\r\n{upper} *./a b.bin  \r\n"),
             format!("{hash}\ta b.bin"),
+            format!(
+                "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{hash}  a b.bin\n-----BEGIN PGP SIGNATURE-----\n\nAA=="
+            ),
             format!("SHA256 (a b.bin) = {hash}\nSHA2-256(a b.bin)= {hash}"),
         ];
         for form in forms {

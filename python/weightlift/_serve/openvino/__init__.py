@@ -40,8 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--served-model-name", required=True)
     parser.add_argument("--loader", type=_object, required=True)
     parser.add_argument("--compiled", required=True)
-    parser.add_argument("--host", required=True)
-    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--uds", required=True)
     # docs/serve-engines.md lists these.
     parser.add_argument("--device", default="CPU")
     parser.add_argument("--plugin-config", type=_object, default={})

@@ -7,7 +7,8 @@ import json
 import select
 import traceback
 from collections.abc import Callable, Generator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
 from . import embed, generate, pipeline
@@ -15,7 +16,8 @@ from .batcher import last_line
 from .fields import Fields, Refused
 
 
-class _Server(ThreadingHTTPServer):
+class _Server(ThreadingUnixStreamServer):
+    daemon_threads = True
     request_queue_size = 1024
     routes: dict[str, Callable[..., Any]]
 
@@ -23,7 +25,6 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -111,6 +112,6 @@ def _explained() -> Generator[None, None, None]:
 def serve(args: argparse.Namespace) -> None:
     args.device = pipeline.choose_device(args.device)
     model = embed.Embedder(args) if args.embeddings else generate.Generator(args)
-    with _Server((args.host, args.port), _Handler) as server:
+    with _Server(args.uds, _Handler) as server:
         server.routes = model.routes()
         server.serve_forever()

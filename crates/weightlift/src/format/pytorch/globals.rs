@@ -1,5 +1,7 @@
 //! The names that a pickle may use. Each stands for data: none is ever imported or called.
 
+use std::fmt;
+
 use crate::format::reader::lossy;
 use crate::format::{Halt, Parsed, fail};
 use crate::{Dtype, ErrorCode};
@@ -27,12 +29,58 @@ pub(super) enum Global {
     Inert,
 }
 
-pub(super) fn find(module: &[u8], name: &[u8]) -> Parsed<Global> {
-    let known = str::from_utf8(module).ok().zip(str::from_utf8(name).ok()).and_then(|(m, n)| allowed(m, n));
-    known.ok_or_else(|| refuse(format_args!("`{}.{}`", lossy(module), lossy(name))))
+/// A name that is not among those that describe tensors. What it would make is never built.
+pub(super) struct Unknown<'a> {
+    pub(super) module: &'a [u8],
+    pub(super) name: &'a [u8],
 }
 
-pub(super) fn refuse(what: impl std::fmt::Display) -> Halt {
+impl fmt::Display for Unknown<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", lossy(self.module), lossy(self.name))
+    }
+}
+
+/// Modules that run programs or code, or reach files and networks. A trainer has no reason to save a call into one.
+const DANGEROUS_MODULES: &str = "\
+    aiohttp asyncio bdb builtin builtins cloudpickle code codeop commands compileall cProfile cPickle ctypes \
+    dill doctest ensurepip ftplib http httplib httpx imp importlib joblib marshal multiprocessing nt operator os pdb \
+    pickle pip pkgutil popen2 posix posixsubprocess profile pty pydoc requests runpy shelve shutil signal smtplib socket \
+    ssl subprocess sys telnetlib thread timeit trace urllib urllib2 urllib3 venv webbrowser zipimport";
+/// The same for parts of other modules. Each stands for every name that starts with it.
+const DANGEROUS_NAMES: &str = "\
+    _io.FileIO _io.open io.FileIO io.open numpy.f2py numpy.load numpy.testing pandas.read_pickle torch._dynamo \
+    torch._inductor torch.hub torch.jit torch.load torch.serialization.load torch.storage._load_from_bytes \
+    torch.utils.bottleneck torch.utils.collect_env types.CodeType types.FunctionType";
+
+/// `None` for a name that is unknown, and an error for one that no checkpoint has a reason to use.
+pub(super) fn find(global: &Unknown<'_>) -> Parsed<Option<Global>> {
+    let text = str::from_utf8(global.module).ok().zip(str::from_utf8(global.name).ok());
+    match text.and_then(|(module, name)| allowed(module, name)) {
+        None if is_dangerous(global) => Err(refuse_class(global)),
+        known => Ok(known),
+    }
+}
+
+fn is_dangerous(global: &Unknown<'_>) -> bool {
+    let (module, name) = (lossy(global.module), lossy(global.name));
+    // Settings name plain types, as a `defaultdict(list)` does.
+    let plain_types = "bool dict float int list long object range slice str tuple type unicode xrange";
+    if matches!(&*module, "builtins" | "__builtin__") && plain_types.split(' ').any(|plain| plain == name) {
+        return false;
+    }
+    // A dotted name reaches through a module's imports, as `argparse._os.system` does.
+    let mut modules = module.split('.').take(1).chain(name.rsplit('.').skip(1));
+    let is_listed = |part: &str| DANGEROUS_MODULES.split(' ').any(|listed| listed == part.trim_matches('_'));
+    let full = global.to_string();
+    modules.any(is_listed) || DANGEROUS_NAMES.split(' ').any(|start| full.starts_with(start))
+}
+
+pub(super) fn refuse_class(global: &Unknown<'_>) -> Halt {
+    refuse(format_args!("`{global}`"))
+}
+
+pub(super) fn refuse(what: impl fmt::Display) -> Halt {
     let hint =
         "weightlift runs no code from a file; if you trust this one, load it with torch and save only its tensors";
     fail(ErrorCode::UnsafePickle, format_args!("is a pickle that needs {what}, and so could run code"), hint)

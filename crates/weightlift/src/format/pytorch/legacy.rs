@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::pickle::{self, Item};
+use super::pickle::{self, Item, Pickle};
 use super::{Contents, Stored};
 use crate::ErrorCode;
 use crate::format::reader::Reader;
@@ -12,16 +12,16 @@ const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
     let mut reader = Reader::at_start(view, 0);
-    if !matches!(pickle::read(&mut reader)?.root, Item::Long(MAGIC)) {
+    if !matches!(plain(&mut reader)?.root, Item::Long(MAGIC)) {
         let hint = "give a file that `torch.save` wrote";
         return Err(fail(ErrorCode::NotACheckpoint, "is a pickle, but not one from torch.save", hint));
     }
-    if !matches!(pickle::read(&mut reader)?.root, Item::Int(1001)) {
+    if !matches!(plain(&mut reader)?.root, Item::Int(1001)) {
         return Err(unsupported("is in an unknown version of torch's older layout"));
     }
     // The third describes the machine, but storages are little-endian whatever it says.
-    pickle::read(&mut reader)?;
-    let (pickle, keys) = (pickle::read(&mut reader)?, pickle::read(&mut reader)?);
+    plain(&mut reader)?;
+    let (pickle, keys) = (pickle::read(&mut reader)?, plain(&mut reader)?);
     let invalid = || corrupt("its list of storages disagrees with its tensors");
     let Item::List(list) = keys.root else { return Err(invalid()) };
 
@@ -53,4 +53,10 @@ pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
         }
     }
     Ok(Contents { pickle, storages, big_endian: false })
+}
+
+/// Reads one of the pickles around the main one, which hold only plain data.
+fn plain<'a>(reader: &mut Reader<'a>) -> Parsed<Pickle<'a>> {
+    let pickle = pickle::read(reader)?;
+    pickle.refuse_unknown().map(|()| pickle)
 }

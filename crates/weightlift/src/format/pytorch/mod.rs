@@ -2,6 +2,7 @@
 //!
 //! Since torch 1.6 they are records of a zip archive. Before it, they follow a run of pickles.
 
+mod census;
 mod globals;
 mod legacy;
 mod pickle;
@@ -39,7 +40,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
     };
     let state = state::find(&contents.pickle)?;
     let entries = state.tensors.into_iter().map(|tensor| entry(tensor, &contents)).collect::<Parsed<_>>()?;
-    Ok(Table { entries, left_out: state.left_out, ..Table::default() })
+    Ok(Table { entries, left_out: state.left_out, unbuilt: state.unbuilt, ..Table::default() })
 }
 
 fn entry(tensor: state::Named<'_>, contents: &Contents<'_>) -> Parsed<Entry> {

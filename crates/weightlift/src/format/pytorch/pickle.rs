@@ -2,10 +2,11 @@
 //!
 //! Values refer to each other by position, so sharing costs no copy, and no cycle or depth can hurt.
 
-use super::globals::{self, Global};
+use super::globals::{self, Global, Unknown};
 use crate::format::reader::Reader;
 use crate::format::{Halt, Parsed, corrupt, too_large, unsupported};
-use crate::{Dtype, limits};
+use crate::memory::headroom;
+use crate::{Dtype, ErrorCode, limits};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Item<'a> {
@@ -24,8 +25,21 @@ pub(super) enum Item<'a> {
     Tensor(usize),
     /// A tensor that cannot be loaded, as these words describe it.
     Unloadable(&'static str),
+    /// An unknown class or function, or what calling it would make.
+    Unbuilt {
+        /// A position in [`Pickle::unknown`].
+        class: usize,
+        /// The container of its arguments, state and items.
+        parts: usize,
+    },
     /// A value that holds no weights.
     Other,
+}
+
+impl Item<'_> {
+    pub(super) fn is_tensor(self) -> bool {
+        matches!(self, Self::Tensor(_) | Self::Unloadable(_))
+    }
 }
 
 pub(super) struct Storage<'a> {
@@ -52,6 +66,24 @@ pub(super) struct Pickle<'a> {
     pub(super) containers: Vec<Vec<Item<'a>>>,
     pub(super) storages: Vec<Storage<'a>>,
     pub(super) tensors: Vec<Tensor<'a>>,
+    pub(super) unknown: Vec<Unknown<'a>>,
+}
+
+impl<'a> Pickle<'a> {
+    /// The keys and values of a dict, or the positions and items of a list.
+    pub(super) fn children(&self, item: Item<'a>) -> impl Iterator<Item = (Item<'a>, Item<'a>)> + use<'_, 'a> {
+        let (pairs, items): (&[_], &[_]) = match item {
+            Item::Dict(dict) => (self.containers[dict].as_chunks().0, &[]),
+            Item::List(list) => (&[], &self.containers[list]),
+            _ => (&[], &[]),
+        };
+        pairs.iter().map(|&[key, value]| (key, value)).chain((0..).map(Item::Int).zip(items.iter().copied()))
+    }
+
+    /// Fails if the pickle names any unknown class or function.
+    pub(super) fn refuse_unknown(&self) -> Parsed<()> {
+        self.unknown.first().map_or(Ok(()), |class| Err(globals::refuse_class(class)))
+    }
 }
 
 /// Counts work against the limit.
@@ -62,10 +94,10 @@ impl Steps {
     pub(super) fn take(&mut self, steps: usize) -> Parsed<()> {
         self.0 += steps;
         if self.0 > limits::PICKLE_STEPS {
-            Err(too_large("the steps in a pickle", limits::PICKLE_STEPS))
-        } else {
-            Ok(())
+            return Err(too_large("the steps in a pickle", limits::PICKLE_STEPS));
         }
+        // A step adds at most one value to the stack, the memo or a container.
+        Ok(headroom::check_growth(self.0, size_of::<Item<'_>>())?)
     }
 }
 
@@ -79,16 +111,20 @@ fn malformed(what: &str) -> Halt {
 
 /// Reads one pickle, and leaves the reader just past it.
 pub(super) fn read<'a>(reader: &mut Reader<'a>) -> Parsed<Pickle<'a>> {
-    let made = Pickle { root: Item::None, containers: Vec::new(), storages: Vec::new(), tensors: Vec::new() };
+    let made = Pickle { root: Item::None, containers: vec![], storages: vec![], tensors: vec![], unknown: vec![] };
     let mut machine = Machine { made, stack: Vec::new(), marks: Vec::new(), memo: Vec::new(), steps: Steps::default() };
     loop {
         machine.steps.take(1)?;
         match reader.u8()? {
             b'.' => return Ok(Pickle { root: machine.pop()?, ..machine.made }),
-            opcode => {
-                let item = machine.step(opcode, reader)?;
-                machine.stack.extend(item);
-            }
+            opcode => match machine.step(opcode, reader) {
+                Ok(item) => machine.stack.extend(item),
+                // What makes no sense as plain data may well make sense to the unknown code.
+                Err(Halt::Fail(error)) if matches!(error.code(), ErrorCode::Corrupt | ErrorCode::Unsupported) => {
+                    return machine.made.refuse_unknown().and(Err(Halt::Fail(error)));
+                }
+                Err(halt) => return Err(halt),
+            },
         }
     }
 }
@@ -139,17 +175,27 @@ impl<'a> Machine<'a> {
             b'h' => self.recall(reader.u8()?.into())?,
             b'j' => self.recall(reader.u32()? as usize)?,
 
-            b'c' => Item::Global(globals::find(reader.line()?, reader.line()?)?),
+            b'c' => self.global(reader.line()?, reader.line()?)?,
             0x93 => match self.pop_many(2)?[..] {
-                [Item::Text(module), Item::Text(name)] => Item::Global(globals::find(module, name)?),
+                [Item::Text(module), Item::Text(name)] => self.global(module, name)?,
                 _ => return Err(globals::refuse("a global whose name is computed")),
             },
             0x82..=0x84 => return Err(globals::refuse("a global from the extension registry")),
             b'i' => {
-                let (class, arguments) = (globals::find(reader.line()?, reader.line()?)?, self.pop_marked()?);
+                let (class, arguments) = (self.global(reader.line()?, reader.line()?)?, self.pop_marked()?);
                 let arguments = Item::List(self.container(arguments));
-                self.call(Item::Global(class), arguments)?
+                self.call(class, arguments)?
             }
+            b'o' => {
+                let mut arguments = self.pop_marked()?.into_iter();
+                let class = arguments.next().ok_or_else(|| malformed("an object with no class"))?;
+                let arguments = Item::List(self.container(arguments.collect()));
+                self.call(class, arguments)?
+            }
+            0x92 => match self.pop_many(3)?[..] {
+                [Item::Unbuilt { class, .. }, arguments, keywords] => self.unbuilt(class, vec![arguments, keywords]),
+                _ => return Err(malformed("a call with keywords")),
+            },
             b'R' | 0x81 => {
                 let (arguments, callee) = (self.pop()?, self.pop()?);
                 self.call(callee, arguments)?
@@ -187,6 +233,7 @@ impl<'a> Machine<'a> {
                 match (opcode, self.top()?) {
                     (b'a' | b'e', Item::List(list)) => self.made.containers[list].extend(items),
                     (b's' | b'u', Item::Dict(dict)) => self.made.containers[dict].extend(pairs(items)?),
+                    (_, Item::Unbuilt { parts, .. }) => self.made.containers[parts].extend(items),
                     _ => return Err(malformed("items for something that holds none")),
                 }
                 Ok(())
@@ -194,6 +241,10 @@ impl<'a> Machine<'a> {
             // A state dict has a `_metadata` attribute. A tensor's state could replace its storage.
             b'b' => match (self.pop()?, self.top()?) {
                 (_, Item::Dict(_) | Item::Other) => Ok(()),
+                (state, Item::Unbuilt { parts, .. }) => {
+                    self.made.containers[parts].push(state);
+                    Ok(())
+                }
                 _ => Err(unsupported("is a pickle that sets an object's state")),
             },
             b'F' | b'S' | b'V' | b'P' | b'g' | b'p' => Err(unsupported("is a pickle of protocol 0, which is text")),
@@ -204,6 +255,19 @@ impl<'a> Machine<'a> {
     fn container(&mut self, items: Vec<Item<'a>>) -> usize {
         self.made.containers.push(items);
         self.made.containers.len() - 1
+    }
+
+    fn global(&mut self, module: &'a [u8], name: &'a [u8]) -> Parsed<Item<'a>> {
+        let global = Unknown { module, name };
+        if let Some(known) = globals::find(&global)? {
+            return Ok(Item::Global(known));
+        }
+        self.made.unknown.push(global);
+        Ok(self.unbuilt(self.made.unknown.len() - 1, Vec::new()))
+    }
+
+    fn unbuilt(&mut self, class: usize, parts: Vec<Item<'a>>) -> Item<'a> {
+        Item::Unbuilt { class, parts: self.container(parts) }
     }
 
     /// The height of the stack without its top `count` items.
@@ -255,6 +319,21 @@ impl<'a> Machine<'a> {
     /// What the call would have returned.
     fn call(&mut self, callee: Item<'a>, arguments: Item<'a>) -> Parsed<Item<'a>> {
         use Item::{Global as Named, List, Tensor, Unloadable};
+        // A known function with an unknown argument makes something unknown too, such as a subclass of `Tensor`.
+        let class_of = |item| if let Item::Unbuilt { class, .. } = item { Some(class) } else { None };
+        let unknown =
+            class_of(callee).or_else(|| self.made.children(arguments).take(8).find_map(|(_, it)| class_of(it)));
+        if let Some(class) = unknown {
+            // A subclass wraps the call that makes its data, which counts as weights.
+            let data = match (callee, self.items(arguments)) {
+                (
+                    Named(Global::WithAttributes),
+                    Ok(&[inner @ Named(Global::Tensor | Global::TypedTensor), _, data, _]),
+                ) => self.call(inner, data)?,
+                _ => arguments,
+            };
+            return Ok(self.unbuilt(class, vec![data]));
+        }
         let Named(callee) = callee else { return Err(malformed("a call of something that is not a function")) };
         Ok(match (callee, self.items(arguments)?) {
             (Global::OrderedDict, []) => Item::Dict(self.container(Vec::new())),
@@ -312,6 +391,10 @@ impl<'a> Machine<'a> {
     fn storage(&mut self, id: Item<'a>) -> Parsed<Item<'a>> {
         use Item::{Global as Named, Int, Text};
         let invalid = || malformed("a storage that is not valid");
+        // The older layout saves the class of a module with its source.
+        if let &[Text(b"module"), class @ Item::Unbuilt { .. }, ..] = self.items(id)? {
+            return Ok(class);
+        }
         let &[
             Text(b"storage"),
             Named(Global::Storage(dtype, size)),

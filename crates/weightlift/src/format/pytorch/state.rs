@@ -1,12 +1,19 @@
 //! Finds the state dict in a pickle, and names its tensors.
 
+use super::census::{Census, census};
+use super::globals::refuse_class;
 use super::pickle::{Item, Pickle, Steps, too_deep};
 use crate::format::{Parsed, check_dimensions, corrupt, fail, header_too_large, reader, unsupported};
+use crate::memory::headroom;
 use crate::text::shown;
 use crate::{Dtype, ErrorCode, limits};
 
 /// The keys that trainers keep a model's state under, in order of preference.
 const WRAPPERS: [&[u8]; 4] = [b"state_dict", b"model", b"module", b"model_state_dict"];
+/// Parts of the keys under which trainers keep tensors that are not weights.
+const TRAINER_STATE: [&str; 4] = ["optim", "scheduler", "scaler", "rng"];
+/// A wrapper is not the model if another set has this many times its elements. A GAN's critic may have five times.
+const DWARFS: u64 = 10;
 
 pub(super) struct Named<'a> {
     pub(super) name: String,
@@ -24,6 +31,8 @@ pub(super) struct State<'a> {
     pub(super) tensors: Vec<Named<'a>>,
     /// Keys whose tensors are not loaded, and might be expected.
     pub(super) left_out: Vec<String>,
+    /// The objects of unknown classes, which are skipped.
+    pub(super) unbuilt: Vec<String>,
 }
 
 pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<State<'a>> {
@@ -31,11 +40,17 @@ pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<State<'a>> {
     match pickle.root {
         Item::Dict(dict) if pickle.containers[dict].is_empty() => {}
         root if !search.holds_tensor(root, 0)? => {
+            // The weights may be inside such an object, as those of a pickled module are.
+            pickle.refuse_unknown()?;
             let hint = "it may be a trainer's settings or state; give the model's own file";
             return Err(fail(ErrorCode::NoWeights, "holds no tensors", hint));
         }
         root @ (Item::Dict(_) | Item::List(_)) => search.unwrap(root)?,
-        tensor => search.collect(tensor, "tensor".into(), 0)?,
+        tensor => search.collect(tensor, "tensor".into(), 0, true)?,
+    }
+    if search.found.unbuilt.is_empty() {
+        // They are attributes of tensors or dicts, and have no key.
+        search.found.unbuilt = pickle.unknown.iter().take(1).map(ToString::to_string).collect();
     }
     Ok(search.found)
 }
@@ -49,44 +64,80 @@ struct Search<'p, 'a> {
     found: State<'a>,
 }
 
-fn is_tensor(item: Item<'_>) -> bool {
-    matches!(item, Item::Tensor(_) | Item::Unloadable(_))
+/// One entry of a dict that may be the state dict or its wrapper.
+struct Member<'a> {
+    key: Item<'a>,
+    value: Item<'a>,
+    census: Census,
+    is_trainer_state: bool,
 }
 
-impl<'p, 'a> Search<'p, 'a> {
-    /// The keys and values of a dict, or the positions and items of a list.
-    fn children(&self, item: Item<'a>) -> impl Iterator<Item = (Item<'a>, Item<'a>)> + use<'p, 'a> {
-        let (pairs, items): (&[_], &[_]) = match item {
-            Item::Dict(dict) => (self.pickle.containers[dict].as_chunks().0, &[]),
-            Item::List(list) => (&[], &self.pickle.containers[list]),
-            _ => (&[], &[]),
-        };
-        pairs.iter().map(|&[key, value]| (key, value)).chain((0..).map(Item::Int).zip(items.iter().copied()))
+impl Member<'_> {
+    fn has_key(&self, wanted: &[u8]) -> bool {
+        matches!(self.key, Item::Text(key) if key == wanted)
     }
 
+    /// The elements of its tensors, unless they are a trainer's.
+    fn weights(&self) -> u64 {
+        if self.is_trainer_state { 0 } else { self.census.elements }
+    }
+}
+
+/// The weights of the members that are tensors themselves, and those of the others.
+fn loose_and_nested(members: &[Member<'_>]) -> (u64, u64) {
+    let sum = |loose: bool| {
+        let members = members.iter().filter(|member| member.value.is_tensor() == loose);
+        members.map(Member::weights).fold(0, u64::saturating_add)
+    };
+    (sum(true), sum(false))
+}
+
+impl<'a> Search<'_, 'a> {
+    /// Whether a tensor can be reached without building an object.
     fn holds_tensor(&mut self, item: Item<'a>, depth: usize) -> Parsed<bool> {
         self.steps.take(1)?;
         if depth > limits::NESTING {
             return Err(too_deep());
         }
-        for (_, child) in self.children(item) {
+        for (_, child) in self.pickle.children(item) {
             if self.holds_tensor(child, depth + 1)? {
                 return Ok(true);
             }
         }
-        Ok(is_tensor(item))
+        Ok(item.is_tensor())
     }
 
-    fn wrapped(&mut self, outer: Item<'a>) -> Parsed<Option<Item<'a>>> {
+    /// The entries of `outer` that hold tensors or unknown objects.
+    fn members(&mut self, outer: Item<'a>) -> Parsed<Vec<Member<'a>>> {
+        let mut members = Vec::new();
+        for (key, value) in self.pickle.children(outer) {
+            let census = census(self.pickle, value, &mut self.steps)?;
+            if census.tensors > 0 || census.unknown.is_some() {
+                headroom::check_growth(members.len(), size_of::<Member<'_>>())?;
+                let is_trainer_state = !value.is_tensor() && (is_trainer_key(key) || census.has_optimizer);
+                members.push(Member { key, value, census, is_trainer_state });
+            } else {
+                // Plain data is held to the limit on nesting too.
+                self.holds_tensor(value, 1)?;
+            }
+        }
+        Ok(members)
+    }
+
+    /// The position of the member that holds the model, if the others are only kept beside it.
+    fn wrapper(&mut self, members: &[Member<'a>]) -> Parsed<Option<usize>> {
+        let sets = members.iter().filter(|member| !member.value.is_tensor()).map(Member::weights);
+        let largest = sets.fold(loose_and_nested(members).0, u64::max);
         for wrapper in WRAPPERS {
-            for child in self.children(outer) {
-                self.steps.take(usize::from(wrapper == WRAPPERS[0]))?;
-                if let (Item::Text(key), inner @ Item::Dict(_)) = child
-                    && key == wrapper
-                    && self.holds_tensor(inner, 0)?
-                {
-                    return Ok(Some(inner));
-                }
+            let Some(at) = members.iter().position(|member| member.has_key(wrapper)) else { continue };
+            let Member { value, census, .. } = &members[at];
+            if census.tensors == 0 || census.elements.saturating_mul(DWARFS) < largest {
+                continue;
+            }
+            match (value, self.holds_tensor(*value, 0)?, census.unknown) {
+                (Item::Dict(_), true, _) => return Ok(Some(at)),
+                (_, false, Some(class)) => return Err(refuse_class(&self.pickle.unknown[class])),
+                _ => {}
             }
         }
         Ok(None)
@@ -94,33 +145,60 @@ impl<'p, 'a> Search<'p, 'a> {
 
     fn unwrap(&mut self, mut state: Item<'a>) -> Parsed<()> {
         for _ in 0..limits::NESTING {
-            let Some(inner) = self.wrapped(state)? else { return self.take(state) };
-            for (key, _) in self.children(state).filter(|&(_, value)| is_tensor(value)) {
-                let name = self.name("", key)?;
-                self.found.left_out.push(name);
-            }
-            state = inner;
+            let mut members = self.members(state)?;
+            let Some(at) = self.wrapper(&members)? else { return self.take(&members) };
+            state = members.remove(at).value;
+            members.iter().try_for_each(|member| self.skip(member))?;
         }
         Err(too_deep())
     }
 
-    /// Takes the state's own tensors. Only if it has none are those in its dicts and lists taken.
-    fn take(&mut self, state: Item<'a>) -> Parsed<()> {
-        let flat = self.children(state).any(|(_, value)| is_tensor(value));
-        for (key, value) in self.children(state) {
-            if self.holds_tensor(value, 1)? {
-                let name = self.name("", key)?;
-                if flat && !is_tensor(value) {
-                    self.found.left_out.push(name);
-                } else {
-                    self.collect(value, name, 1)?;
+    /// Takes the state's own tensors if they are most of its weights, and otherwise every tensor, named by its path.
+    fn take(&mut self, members: &[Member<'a>]) -> Parsed<()> {
+        let (loose, nested) = loose_and_nested(members);
+        let is_flat = members.iter().any(|member| member.value.is_tensor()) && loose >= nested;
+        let most = members.iter().map(Member::weights).max().unwrap_or(0);
+        for member in members {
+            let holds_tensor = self.holds_tensor(member.value, 1)?;
+            if let (false, Some(class)) = (holds_tensor, member.census.unknown) {
+                // In a flat state dict it stands among the tensors. Elsewhere it may be the weights themselves.
+                let is_among = is_flat && matches!(member.value, Item::Unbuilt { .. });
+                let is_model = nested == 0 && WRAPPERS.iter().any(|wrapper| member.has_key(wrapper));
+                if is_among || is_model || (most > 0 && member.weights() == most) {
+                    return Err(refuse_class(&self.pickle.unknown[class]));
                 }
+            }
+            if holds_tensor && (member.value.is_tensor() || !is_flat) {
+                let name = self.name("", member.key)?;
+                self.note_unbuilt(member)?;
+                self.collect(member.value, name, 1, member.weights() == most)?;
+            } else {
+                self.skip(member)?;
             }
         }
         Ok(())
     }
 
-    fn collect(&mut self, item: Item<'a>, name: String, depth: usize) -> Parsed<()> {
+    /// Notes what is lost with a member that is not loaded.
+    fn skip(&mut self, member: &Member<'a>) -> Parsed<()> {
+        if member.value.is_tensor() || member.weights() > 0 {
+            let label = self.label(member.key)?;
+            self.found.left_out.push(label);
+        }
+        self.note_unbuilt(member)
+    }
+
+    fn note_unbuilt(&mut self, member: &Member<'a>) -> Parsed<()> {
+        if let Some(class) = member.census.unknown {
+            let label = format!("{} ({})", self.label(member.key)?, self.pickle.unknown[class]);
+            self.spend(label.len())?;
+            self.found.unbuilt.push(label);
+        }
+        Ok(())
+    }
+
+    /// With `is_model`, an unknown object among the tensors is refused, since it may be a tensor of another kind.
+    fn collect(&mut self, item: Item<'a>, name: String, depth: usize, is_model: bool) -> Parsed<()> {
         match item {
             Item::Tensor(tensor) => {
                 let tensor = &self.pickle.tensors[tensor];
@@ -137,10 +215,17 @@ impl<'p, 'a> Search<'p, 'a> {
             Item::Unloadable(how) => return Err(unsupported(format_args!("has `{}` {how}", shown(&name)))),
             _ => {
                 let prefix = name + ".";
-                for (key, value) in self.children(item) {
+                let has_own_tensors = self.pickle.children(item).any(|(_, value)| value.is_tensor());
+                for (key, value) in self.pickle.children(item) {
+                    if let Item::Unbuilt { class, .. } = value
+                        && is_model
+                        && (has_own_tensors || census(self.pickle, value, &mut self.steps)?.tensors > 0)
+                    {
+                        return Err(refuse_class(&self.pickle.unknown[class]));
+                    }
                     if self.holds_tensor(value, depth + 1)? {
                         let name = self.name(&prefix, key)?;
-                        self.collect(value, name, depth + 1)?;
+                        self.collect(value, name, depth + 1, is_model)?;
                     }
                 }
             }
@@ -158,6 +243,16 @@ impl<'p, 'a> Search<'p, 'a> {
         Ok(name)
     }
 
+    /// A key of any kind, as a warning names it.
+    fn label(&mut self, key: Item<'a>) -> Parsed<String> {
+        let label = match key {
+            Item::Text(key) => reader::lossy(key),
+            Item::Int(key) => key.to_string(),
+            _ => "an entry with no name".into(),
+        };
+        self.spend(label.len() + size_of::<String>()).map(|()| label)
+    }
+
     fn numbers(&mut self, list: usize, name: &str) -> Parsed<Vec<u64>> {
         let items = &self.pickle.containers[list];
         check_dimensions(name, items.len())?;
@@ -170,7 +265,22 @@ impl<'p, 'a> Search<'p, 'a> {
     }
 
     fn spend(&mut self, bytes: usize) -> Parsed<()> {
+        const CHECKED_AHEAD: u64 = 4 << 20;
+        let before = self.bytes;
         self.bytes += bytes as u64;
-        if self.bytes > limits::HEADER_BYTES { Err(header_too_large()) } else { Ok(()) }
+        if self.bytes > limits::HEADER_BYTES {
+            return Err(header_too_large());
+        }
+        if before / CHECKED_AHEAD < self.bytes / CHECKED_AHEAD {
+            // The table of entries is made from the findings, and is about as large.
+            headroom::check(self.bytes + CHECKED_AHEAD)?;
+        }
+        Ok(())
     }
+}
+
+fn is_trainer_key(key: Item<'_>) -> bool {
+    let Item::Text(key) = key else { return false };
+    let key = reader::lossy(key).to_ascii_lowercase();
+    key.split(['_', '-', '.', ' ']).any(|word| TRAINER_STATE.iter().any(|start| word.starts_with(start)))
 }

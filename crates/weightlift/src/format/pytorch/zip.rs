@@ -158,6 +158,7 @@ fn directory(view: &View) -> Parsed<Vec<Record>> {
         if records.len() == limits::TENSORS {
             return Err(too_large("the number of records", limits::TENSORS));
         }
+        crate::memory::headroom::check_growth(records.len(), crate::format::ENTRY_BYTES)?;
         records.push(Record {
             name: entry.file_path().as_ref().into(),
             header: entry.local_header_offset(),

@@ -71,6 +71,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
             return Err(super::header_too_large());
         }
         let range = start..start.saturating_add(len);
+        crate::memory::headroom::check_growth(entries.len(), 2 * super::ENTRY_BYTES)?;
         places.push(record..range.end);
         let seal = Some(Seal::Tensorizer(Record { range: record..start, encrypted, long_sizes }));
         let encoding = Encoding { big_endian, seal, ..Encoding::default() }.boxed();

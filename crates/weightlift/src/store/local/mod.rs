@@ -1,6 +1,7 @@
 //! Files on local disks and network mounts.
 
 mod blob;
+mod holes;
 mod read;
 mod residency;
 
@@ -17,7 +18,7 @@ use async_trait::async_trait;
 use super::{Feed, Listing, Medium, Object, Store, Version, join};
 use crate::memory::{Part, lock};
 use crate::session::blocking;
-use crate::text::shown;
+use crate::text::{Size, shown};
 use crate::{Error, ErrorCode, Result, limits};
 pub(crate) use read::{direct as read_direct, open_direct};
 pub(crate) use residency::is_cached;
@@ -162,6 +163,19 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The size, the time of the last write and the inode.
+    pub(crate) fn version(&self) -> FileVersion {
+        FileVersion { size: self.size, modified: self.modified, inode: self.inode }
+    }
+
+    pub(crate) fn describes(&self, found: &Metadata) -> bool {
+        self.version() == FileVersion::of(found)
+    }
+
     fn new(path: PathBuf, found: &Metadata) -> Self {
         Self {
             path,
@@ -171,6 +185,33 @@ impl Stamp {
             sha256: None,
         }
     }
+}
+
+/// What changes when a local file is written or replaced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct FileVersion {
+    pub(crate) size: u64,
+    /// Seconds and nanoseconds.
+    modified: (i64, i64),
+    pub(crate) inode: u64,
+}
+
+impl FileVersion {
+    pub(crate) fn of(found: &Metadata) -> Self {
+        Self { size: found.len(), modified: (found.mtime(), found.mtime_nsec()), inode: found.ino() }
+    }
+}
+
+/// The error for a local file with a large hole that runs across one of the ascending `boundaries`. It blocks.
+pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64>) -> Option<Error> {
+    let path = object.stamp()?.path();
+    let hole = holes::across(&File::open(path).ok()?, object.size, boundaries)?;
+    let (name, size) = (name_of(path), Size(hole.end - hole.start));
+    Some(Error::new(
+        ErrorCode::Truncated,
+        format!("{name} is half-downloaded: {size} from byte {} on, across tensors, were never written", hole.start),
+        "finish the download, or copy the file again; if those tensors really are zeros, set `verify` to false",
+    ))
 }
 
 #[derive(Default)]

@@ -7,6 +7,7 @@ mod ranged;
 mod redirect;
 mod status;
 mod tls;
+mod unversioned;
 #[cfg(feature = "s3")]
 pub(super) mod xml;
 

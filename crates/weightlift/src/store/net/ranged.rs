@@ -1,8 +1,8 @@
 //! Reads ranges over HTTP, and believes nothing that a reply does not show.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -10,6 +10,7 @@ use reqwest::header::{HeaderMap, IF_MATCH, RANGE};
 use reqwest::{Method, Response, StatusCode};
 
 use super::client::next_chunk;
+use super::unversioned::{Comparison, History};
 use super::{Service, header};
 use crate::error::Fault;
 use crate::memory::lock;
@@ -50,7 +51,7 @@ impl Validators {
         self.etag.as_deref().filter(|etag| !etag.starts_with("W/"))
     }
 
-    fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.etag.is_none() && self.modified.is_none()
     }
 }
@@ -61,20 +62,76 @@ struct Body {
     /// The part of the file that is still to come, starting with `unread`.
     range: Range<u64>,
     unread: Bytes,
+    /// For a file with no version.
+    comparison: Option<Comparison>,
 }
+
+/// The rest of a reply, for the same load's next read of that file to go on with.
+struct Parked {
+    load: Weak<AtomicU64>,
+    object: Arc<Object>,
+    body: Body,
+}
+
+/// A load reads its files in order, so it seldom comes back to an older reply.
+const MOST_PARKED: usize = 16;
 
 pub(crate) struct Remote<S> {
     pub(crate) service: S,
     ignores_ranges: AtomicBool,
     /// Some caching proxies honour a range only without `If-Match`. The file's tag is compared in any case.
     unconditional: AtomicBool,
-    /// From a server that ignores ranges, the rest of the file, for the next read to go on with.
-    parked: Mutex<Option<(Arc<Object>, Body)>>,
+    parked: Mutex<Vec<Parked>>,
+    history: History,
 }
 
 impl<S: Service> Remote<S> {
     pub(crate) fn new(service: S) -> Self {
-        Self { service, ignores_ranges: false.into(), unconditional: false.into(), parked: Mutex::default() }
+        let (ignores_ranges, unconditional, parked, history) = Default::default();
+        Self { service, ignores_ranges, unconditional, parked, history }
+    }
+
+    /// A reply that holds the start of the feed's range: the one that this load left off in, or a new one.
+    async fn body(&self, object: &Arc<Object>, feed: &Feed) -> Result<Body> {
+        let own = {
+            let mut parked = lock(&self.parked);
+            parked.retain(|parked| parked.load.strong_count() > 0);
+            let is_own = |parked: &Parked| parked.load.ptr_eq(&feed.load()) && Arc::ptr_eq(&parked.object, object);
+            parked.iter().position(is_own).map(|at| parked.remove(at).body)
+        };
+        if let Some(body) = own.filter(|body| body.range.contains(&feed.range.start)) {
+            return Ok(body);
+        }
+        let is_one_pass = feed.medium == Medium::Sequential && object.is_unversioned();
+        let mut body = self.request(object, &if is_one_pass { 0..object.size } else { feed.range.clone() }).await?;
+        if is_one_pass && body.range.end < object.size {
+            return Err(misbehaves(
+                &self.url(&object.path),
+                "gives no ETag or date, and will not send it in one reply",
+            ));
+        }
+        body.comparison = object.is_unversioned().then(|| self.history.compare(object, body.range.start));
+        Ok(body)
+    }
+
+    /// Feeds the reply's bytes up to `end`.
+    async fn feed_up_to(&self, end: u64, body: &mut Body, object: &Object, feed: &Feed) -> Result<()> {
+        while body.range.start < end {
+            if body.unread.is_empty() {
+                body.unread = next_chunk(&mut body.response).await?.ok_or_else(|| {
+                    Error::passing(Fault::Passing, format!("a reply for {} ended early", self.url(&object.path)))
+                })?;
+            }
+            let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
+            if body.comparison.as_mut().is_some_and(|comparison| !comparison.agrees(&bytes)) {
+                return Err(Error::changed(self.url(&object.path)));
+            }
+            if body.range.start < feed.range.end {
+                feed.write(body.range.start, &bytes);
+            }
+            body.range.start += bytes.len() as u64;
+        }
+        Ok(())
     }
 
     async fn request(&self, object: &Object, range: &Range<u64>) -> Result<Body> {
@@ -122,7 +179,7 @@ impl<S: Service> Remote<S> {
             }
             self.ignores_ranges.store(response.status() == StatusCode::OK, Ordering::Relaxed);
         }
-        Ok(Body { response, range: sent, unread: Bytes::new() })
+        Ok(Body { response, range: sent, unread: Bytes::new(), comparison: None })
     }
 
     /// What a HEAD request shows. A signed URL allows none, and then it shows nothing.
@@ -189,25 +246,15 @@ impl<S: Service> Store for Remote<S> {
     }
 
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
-        let parked = lock(&self.parked).take();
-        let mut body =
-            match parked.filter(|(of, body)| Arc::ptr_eq(of, object) && body.range.contains(&feed.range.start)) {
-                Some((_, body)) => body,
-                None => self.request(object, &feed.range).await?,
-            };
-        let end = feed.range.end.min(body.range.end);
-        while body.range.start < end {
-            if body.unread.is_empty() {
-                body.unread = next_chunk(&mut body.response).await?.ok_or_else(|| {
-                    Error::passing(Fault::Passing, format!("a reply for {} ended early", self.url(&object.path)))
-                })?;
-            }
-            let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
-            feed.write(body.range.start, &bytes);
-            body.range.start += bytes.len() as u64;
-        }
+        let mut body = self.body(object, &feed).await?;
+        self.feed_up_to(feed.range.end.min(body.range.end), &mut body, object, &feed).await?;
+        // A small tensor may lie within the bytes that the header was read from, which must be compared to their end.
+        let pending = body.comparison.as_ref().map_or(0, Comparison::pending_end);
+        self.feed_up_to(pending.min(body.range.end), &mut body, object, &feed).await?;
         if !body.range.is_empty() {
-            *lock(&self.parked) = Some((Arc::clone(object), body));
+            let mut parked = lock(&self.parked);
+            parked.insert(0, Parked { load: feed.load(), object: Arc::clone(object), body });
+            parked.truncate(MOST_PARKED);
         }
         Ok(())
     }

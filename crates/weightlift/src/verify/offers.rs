@@ -1,0 +1,98 @@
+//! The hashes that a source offers for its files.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::sums;
+use crate::store::{self, Object};
+use crate::transfer::Transfer;
+use crate::{Error, ErrorCode, Result};
+
+/// A hash that a file should have.
+#[derive(Clone)]
+pub(crate) struct Offer {
+    pub(crate) sha256: String,
+    /// Who says so.
+    pub(crate) origin: &'static str,
+    /// The `SHA256SUMS` that says so, if it is one.
+    pub(crate) list: Option<Arc<Object>>,
+}
+
+/// By path in the store. A file with no hash has no entry.
+#[derive(Default, Clone)]
+pub(crate) struct Offers(HashMap<String, Vec<Offer>>);
+
+impl Offers {
+    /// Asks the store, and any `SHA256SUMS` in `folder` or beside one of the files.
+    pub(crate) async fn gather(transfer: &Arc<Transfer>, folder: &str, objects: &[Arc<Object>]) -> Result<Self> {
+        let (mut offers, paths) = (Self::of_store(transfer, objects).await, Self::list_paths(folder, objects));
+        let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
+        offers.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect()).await?;
+        Ok(offers)
+    }
+
+    /// The hashes that the store itself vouches for.
+    pub(crate) async fn of_store(transfer: &Transfer, objects: &[Arc<Object>]) -> Self {
+        let mut offers = Self::default();
+        for object in objects {
+            if let Some(sha256) = transfer.store.sha256(object).await {
+                offers.0.insert(object.path.clone(), vec![Offer { sha256, origin: "the Hub", list: None }]);
+            }
+        }
+        offers
+    }
+
+    /// Where a `SHA256SUMS` for these files may be.
+    pub(crate) fn list_paths(folder: &str, objects: &[Arc<Object>]) -> Vec<String> {
+        let folders: BTreeSet<_> = objects.iter().map(|object| store::split(&object.path).0).chain([folder]).collect();
+        folders.into_iter().map(|folder| store::join(folder, sums::NAME)).collect()
+    }
+
+    pub(crate) async fn add_lists(&mut self, transfer: &Arc<Transfer>, lists: Vec<Arc<Object>>) -> Result<()> {
+        let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
+        for (list, text) in lists.iter().zip(texts) {
+            let sums = sums::parse(&text, &transfer.store.url(&list.path));
+            if sums.is_err() {
+                transfer.forget(list).await;
+            }
+            for (name, sha256) in sums? {
+                let offer = Offer { sha256, origin: sums::NAME, list: Some(Arc::clone(list)) };
+                self.0.entry(store::join(store::split(&list.path).0, &name)).or_default().push(offer);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn of(&self, path: &str) -> &[Offer] {
+        self.0.get(path).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn insert(&mut self, path: &str, offers: &[Offer]) {
+        self.0.insert(path.into(), offers.into());
+    }
+}
+
+/// Fails unless `found` is what every offer says. The cache then drops the file and its list, since either may be wrong.
+pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, offers: &[Offer]) -> Result<()> {
+    let Some(Offer { sha256, origin, list }) = offers.iter().find(|offer| offer.sha256 != found) else { return Ok(()) };
+    transfer.forget(object).await;
+    if let Some(list) = list {
+        transfer.forget(list).await;
+    }
+    let url = transfer.store.url(&object.path);
+    let first = if object.is_file() { "" } else { "try again, in case it was damaged on the way; otherwise " };
+    Err(Error::new(
+        ErrorCode::Corrupt,
+        format!("{url} does not match its hash\n  {origin} says {sha256}\n  its bytes give {found}"),
+        format!(
+            "{first}copy the file again from its origin, or wait for an upload to end; if it was changed on purpose, \
+             update its hash"
+        ),
+    ))
+}

@@ -1,0 +1,124 @@
+"""What `weightlift pull` may replace and remove in its folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from big import MIB, assert_equal, flip, is_data, save_big
+from support import command
+
+import weightlift
+
+FIRST, INDEX = "model-00001-of-00002.safetensors", "model.safetensors.index.json"
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out"
+
+
+def pull(source, folder, *flags):
+    return json.loads(command("pull", source, folder, "--json", *flags).stdout)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("name", [FIRST, "config.json", INDEX, "model.safetensors", "SHA256SUMS"])
+@pytest.mark.parametrize("same_size", [False, True])
+def test_a_file_that_no_pull_wrote_is_lost_only_with_overwrite(big, out, name, same_size):
+    theirs = big.folder / name
+    (out / name).write_bytes(b"m" * (theirs.stat().st_size if same_size and theirs.exists() else 7))
+    before, error = contents(out), pull(big.url, out)["error"]
+    assert name in error["message"] and "--overwrite" in error["hint"]
+    assert contents(out) == before and not any(map(is_data, big.server.log))
+    pull(big.url, out, "--overwrite")
+    assert_equal(weightlift.load(out, framework="numpy", verify=True), big.tensors)
+
+
+def test_other_files_and_identical_ones_are_no_obstacle(big, out):
+    (out / "notes.txt").write_text("mine")
+    shutil.copy(big.folder / "config.json", out)
+    assert [file["name"] for file in pull(big.url, out)["files"] if file["kept"]] == ["config.json"]
+    assert pull(big.url, out)["removed"] == [] and (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_pulled_file_that_was_edited_or_saved_over_is_the_users(big, out):
+    pull(big.url, out)
+    (out / "config.json").write_text('{"mine": 1}')
+    tuned = save_big(out.with_name("tuned"), seed=1)
+    for shard in out.with_name("tuned").glob("*.safetensors"):
+        shard.replace(out / shard.name)
+    message = pull(big.url, out)["error"]["message"]
+    assert "config.json  has been changed" in message and FIRST in message
+    assert_equal(weightlift.load(out, framework="numpy", verify=False), tuned)
+
+
+def test_a_file_that_was_changed_in_place_is_repaired_and_set_aside(big, out):
+    pull(big.url, out)
+    flip(out / FIRST, MIB)
+    changed = (out / FIRST).read_bytes()
+    assert [warning["code"] for warning in pull(big.url, out)["warnings"]] == ["set_aside"]
+    assert (out / FIRST).read_bytes() == (big.folder / FIRST).read_bytes()
+    assert [path.read_bytes() for path in out.glob(".weightlift-replaced/*")] == [changed]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_what_has_left_the_source_leaves_the_folder(big, out, moved):
+    stale = ["additional_chat_templates/tools.jinja", "chat_template.jinja"]
+    (big.folder / "additional_chat_templates").mkdir()
+    for name in [*stale, "edited.jinja"]:
+        (big.folder / name).write_text("old")
+    pull(big.url, out)
+    (out / "edited.jinja").write_text("my own")
+    shutil.rmtree(big.folder)
+    folder = big.folder.with_name("next") if moved else big.folder
+    resharded = save_big(folder, seed=1, shards=1)
+    removed = pull(f"s3://bucket/{folder.name}", out)["removed"]
+    assert removed == [*stale, FIRST, "model-00002-of-00002.safetensors"]
+    assert {path.name for path in out.glob("[!.]*")} == {*contents(folder), "SHA256SUMS", "edited.jinja"}
+    assert_equal(weightlift.load(out, framework="numpy", verify=True), resharded)
+
+
+def test_models_that_can_share_a_folder_do(disk, out):
+    ranks = [f"ranks/model-rank-{rank}-part-0.safetensors" for rank in (0, 1)]
+    disk.put(dict.fromkeys(["a/A-Q4_0.gguf", "a/A-Q8_0.gguf", "b/B-Q4_0.gguf", *ranks], "w"))
+    pulls = [
+        ("a", "--variant=Q4_0"),
+        ("a", "--variant=Q8_0"),
+        ("b",),
+        ("ranks", "--shard=0/2"),
+        ("ranks", "--shard=1/2"),
+    ]
+    assert [pull(disk.path / source, out, *flags)["removed"] for source, *flags in pulls] == [[]] * 5
+
+
+def test_an_adapter_does_not_replace_its_base(disk, big, out):
+    pull(big.url, out)
+    disk.put({"adapter_model.safetensors": "lora", "adapter_config.json": b"{}"})
+    assert f"{FIRST}  is of another model" in pull(disk.path, out)["error"]["message"]
+
+
+def test_a_record_cannot_make_it_remove_a_file_elsewhere(big, out, tmp_path):
+    pull(big.url, out)
+    record = json.loads((out / ".weightlift-pull.json").read_text())
+    shutil.copy(out / "config.json", tmp_path / "config.json")
+    (out / "up").symlink_to(tmp_path)
+    for name in ("../config.json", str(tmp_path / "config.json"), "up/config.json"):
+        record[name] = record["config.json"]
+    (out / ".weightlift-pull.json").write_text(json.dumps(record))
+    assert pull(big.url, out)["removed"] == [] and (tmp_path / "config.json").exists()
+
+
+def test_a_file_that_is_written_while_it_runs_is_not_replaced(big, out):
+    big.server.hook(lambda *_: (out / "config.json").write_text("mine") and None, when=is_data, times=1)
+    assert pull(big.url, out)["error"]["code"] == "changed" and (out / "config.json").read_text() == "mine"
+
+
+def test_a_folder_of_version_1_is_its_own(big, out):
+    shutil.copytree(Path(__file__).parent / "stored/pull-v1", out, dirs_exist_ok=True)
+    assert pull(big.url, out)["removed"] == ["model.safetensors"]
+    assert_equal(weightlift.load(out, framework="numpy", verify=True), big.tensors)
