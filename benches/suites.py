@@ -174,6 +174,20 @@ def cache(bench: Bench) -> None:
     race(f"{task.folder.name}, s3, load", entrants, bench.runs)
 
 
+def hashing(bench: Bench) -> None:
+    """Loads a pulled copy, which has a SHA256SUMS, beside the model that has none."""
+    bare = bench.model()
+    pulled = models.once(bare.with_name(f"{bare.name}-pulled"), partial(weightlift_pull, str(bare)))
+    for origin, job in (("hot", "load"), ("s3", "load"), ("s3", "stream")):
+        entrants = {
+            "no hash": entrant(loaders.weightlift, Task(bare, origin, job)),
+            "with SHA256SUMS": entrant(loaders.weightlift, Task(pulled, origin, job)),
+        }
+        if origin == "hot":
+            entrants["hashed again"] = entrant(partial(loaders.weightlift, verify=True), Task(pulled, origin, job))
+        race(f"{bare.name}, {origin}, {job}", entrants, bench.runs)
+
+
 def weightlift_pull(source: str, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "weightlift", "pull", source, folder], check=True, capture_output=True)
 
@@ -312,6 +326,6 @@ def batching(bench: Bench) -> None:
         race("eight requests of 48 tokens", entrants, bench.runs)
 
 
-_LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, pull, convert, shards, cuda)
+_LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
 SUITES = {suite.__name__: suite for suite in (*_LOADS, *_ENGINES)}

@@ -1,5 +1,7 @@
 """Writes a small starting corpus for each fuzz target, with each format's own writer."""
 
+import argparse
+import collections
 import json
 import zipfile
 from pathlib import Path
@@ -33,6 +35,8 @@ def seed_pytorch(folder):
     states = {
         "plain": plain(),
         "views": {"a": base, "b": base.T, "c": base[1:, ::2], "d": base[0].expand(5, 4), "e": packed.T},
+        "trainer": {"net": {"w": base}, "args": argparse.Namespace(lr=numpy.float32(1), w=base), "step": base[0, 0]},
+        "module": {"model": torch.nn.ReLU(), "state_dict": {"w": base}, "counts": collections.defaultdict(list, a=[1])},
         "wrapped": {"model": torch.nn.Linear(2, 2).state_dict(keep_vars=True), "others": [2**70, 1.5, b"x", {1}]},
         "nested": {"a": [marked, {1: base}], "b": (torch.Size([2]), torch.device("cpu"))},
         "unloadable": {"model": {"a": base}, "b": [base.to_sparse(), base.to("meta")]},

@@ -350,8 +350,10 @@ def test_verify_finds_a_flipped_bit(path):
     torch.save(state, path)
     flip(path, path.read_bytes().index(raw(state["b"].T).numpy().tobytes()) + 399)
     assert_same(weightlift.load(path, select="a", verify=True), {"a": state["a"]})
-    with fails("corrupt", path.name, "`b`", "CRC-32"):
-        weightlift.load(path, verify=True)
+    for options in ({"verify": True}, {}, {"dtype": "float16"}):
+        with fails("corrupt", path.name, "`b`", "CRC-32"):
+            weightlift.load(path, **options)
+    weightlift.load(path, verify=False)
 
 
 def test_a_damaged_pickle_is_found_without_verify(path):

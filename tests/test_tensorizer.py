@@ -101,7 +101,9 @@ def test_verify_finds_a_flipped_bit_however_the_file_is_read(path):
     state = {"a": noise(5), "b": noise(2_200_000, seed=1)}
     assert_same(weightlift.load(save(path, state), verify=True), state)
     flip(path, -9)
-    assert not torch.equal(raw(weightlift.load(path)["b"]), raw(state["b"]))
+    assert not torch.equal(raw(weightlift.load(path, verify=False)["b"]), raw(state["b"]))
+    with fails("corrupt", path.name, "`b`", "CRC-32"):
+        weightlift.load(path)
     stream = weightlift.stream(path, verify=True, memory_limit=1000)
     assert next(stream)[0] == "a"
     for read in (lambda: next(stream), lambda: weightlift.load_into(state, path, verify=True)):

@@ -200,7 +200,7 @@ impl LoadOptions {
     pub(crate) fn verifies(&self) -> Result<Verify> {
         Ok(match or_else(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))? {
             Some(false) => Verify::Nothing,
-            None => Verify::WholeFiles,
+            None => Verify::Whole,
             Some(true) => Verify::Everything,
         })
     }

@@ -8,6 +8,7 @@ use crate::format::Seal;
 use crate::layout::Layout;
 use crate::memory::{Part, SECTOR, Window};
 use crate::store::Object;
+use crate::verify::Checks;
 
 /// Tensors are gathered into a span until it has this many bytes.
 const SPAN: u64 = 32 << 20;
@@ -20,15 +21,6 @@ const RUN: usize = 32 << 10;
 pub(crate) struct Wanted {
     pub(crate) info: TensorInfo,
     pub(crate) destination: Option<Window>,
-}
-
-/// Which hashes the bytes of a file are compared with.
-#[derive(Clone, Copy)]
-pub(crate) struct Checks {
-    /// Those of single tensors.
-    pub(crate) tensors: bool,
-    /// That of the whole file.
-    pub(crate) file: bool,
 }
 
 /// One range of a file, which is read once, and the tensors that are made from it.
@@ -53,7 +45,8 @@ impl Extent {
             _ => None,
         };
         let (range, nbytes, whole) = (entry.range.clone(), entry.nbytes, entry.is_verbatim().then_some(0));
-        let may_skip = entry.strides().is_some() && !range.is_empty() && !checks.file && !entry.is_encrypted();
+        let is_hashed = checks.file || (checks.tensors && entry.has_hash());
+        let may_skip = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
         let runs = may_skip.then(|| Layout::of(entry, 0));
         let runs =
             runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= RUN));

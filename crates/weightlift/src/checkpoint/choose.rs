@@ -8,7 +8,6 @@ use crate::format::Axis;
 use crate::memory::headroom;
 use crate::store::Object;
 use crate::text::shown;
-use crate::verify::Verify;
 use crate::{Error, LoadOptions, Result, Shard, TensorInfo, resolve};
 
 /// About the memory that planning and tracking the read of one tensor takes.
@@ -34,7 +33,7 @@ impl Checkpoint {
                 self.split(options)?.into_iter().map(cut).collect()
             }
         };
-        cut::apply(cuts, options.verifies()? == Verify::Everything)
+        cut::apply(cuts, options.verifies()?)
     }
 
     /// The selected tensors, whole, each with the dimension along which the shard cuts it.

@@ -7,6 +7,7 @@ use crate::format::Entry;
 use crate::layout::Layout;
 use crate::memory::SECTOR;
 use crate::tensor::FileTable;
+use crate::verify::Plan;
 
 /// The least that is worth a read of its own through GPUDirect Storage.
 pub(super) const DIRECT: u64 = 1 << 20;
@@ -21,14 +22,14 @@ pub(super) struct Place {
 /// In file order. With `aligned`, the part of a large tensor that is whole sectors has chunks of its own.
 ///
 /// A tensor that must be decoded in one piece stays whole, whatever its size. An empty one is one chunk.
-pub(super) fn cut(tensors: &[TensorInfo], most: u64, aligned: bool, verify: bool) -> (Vec<TensorInfo>, Vec<Place>) {
+pub(super) fn cut(tensors: &[TensorInfo], most: u64, aligned: bool, plan: &Plan) -> (Vec<TensorInfo>, Vec<Place>) {
     let (mut chunks, mut places, mut numbers) = (Vec::new(), Vec::new(), 0..);
     for file in tensors.chunk_by(|a, b| Arc::ptr_eq(a.object(), b.object())) {
         let mut found = Vec::new();
         for (info, tensor) in file.iter().zip(&mut numbers) {
             let mut offset = 0;
             // A hash that nobody checks need not keep a tensor in one piece.
-            let whole = if verify { info.entry().clone() } else { info.entry().unsealed() };
+            let whole = if plan.checks_tensor(info) { info.entry().clone() } else { info.entry().unsealed() };
             for entry in cut_entry(&whole, most, aligned) {
                 let place = Place { tensor, offset };
                 offset += entry.nbytes;

@@ -53,8 +53,8 @@ impl Upload {
         tensors: Vec<TensorInfo>,
         keeps: bool,
     ) -> Result<Self> {
-        let (mode, verifies) = (load.settings.gds, load.settings.verify == Verify::Everything);
-        let hashes = verifies || !load.reader.plan.hashed.is_empty();
+        let (mode, checked) = (load.settings.gds, Arc::clone(&load.reader.plan));
+        let hashes = checked.verify == Verify::Everything || !checked.hashed.is_empty();
         let limit = if keeps { u64::MAX } else { load.settings.memory_limit };
         // Half is for the ring, and half for what must be decoded on its way there.
         load.settings.memory_limit = load.settings.memory_limit.div_ceil(2);
@@ -66,10 +66,10 @@ impl Upload {
         let direct = load.threads.spawn(blocking(move || Direct::new(&opened, mode, obstacle))).await??;
 
         let most = (ring.size - SECTOR) as u64;
-        let (chunks, places) = chunks::cut(&tensors, most, direct.is_some(), verifies);
+        let (chunks, places) = chunks::cut(&tensors, most, direct.is_some(), &checked);
         let sizes = Sizes { most, gathered: most, alone: if direct.is_some() { DIRECT } else { u64::MAX } };
         let wanted = chunks.into_iter().map(|info| Wanted { info, destination: None });
-        let spans = plan::spans(wanted.collect(), sizes, |object| load.checks(object));
+        let spans = plan::spans(wanted.collect(), sizes, |object| checked.checks(object));
         let needs = needs(&spans, &places, tensors.len());
 
         let uploader = Uploader::new(&gpu, ring, direct, places)?;

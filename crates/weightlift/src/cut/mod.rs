@@ -10,6 +10,7 @@ use std::sync::Arc;
 use crate::format::{Axis, Entry};
 use crate::tensor::FileTable;
 use crate::text::shown;
+use crate::verify::Verify;
 use crate::{Dtype, Error, Result, Shard, TensorInfo};
 
 /// Some of one tensor. No part of the stable interface.
@@ -54,8 +55,8 @@ pub(crate) fn along(info: &TensorInfo, dim: usize, axis: Axis) -> Vec<Axis> {
     info.shape()[..dim].iter().map(|&size| Axis::all(size)).chain([axis]).collect()
 }
 
-/// In file order. `verify` says whether the hashes of single tensors are needed.
-pub(crate) fn apply(cuts: Vec<Cut>, verify: bool) -> Result<Vec<TensorInfo>> {
+/// In file order.
+pub(crate) fn apply(cuts: Vec<Cut>, verify: Verify) -> Result<Vec<TensorInfo>> {
     let mut tables: Vec<FileTable> = Vec::new();
     let mut by_file = HashMap::new();
     for cut in cuts {
@@ -77,7 +78,7 @@ pub(crate) fn apply(cuts: Vec<Cut>, verify: bool) -> Result<Vec<TensorInfo>> {
 }
 
 impl Cut {
-    fn entry(&self, verify: bool) -> Result<Entry> {
+    fn entry(&self, verify: Verify) -> Result<Entry> {
         let Self { info, axes, dtype } = self;
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)) {
             return Err(Error::invalid(format!("cannot convert to {dtype}"), "give F32, F16 or BF16 as `dtype`"));
@@ -89,7 +90,9 @@ impl Cut {
         }
         axes.iter().enumerate().try_for_each(|(dim, &axis)| check_blocks(info, dim, axis))?;
         let dtype = dtype.filter(|_| info.dtype().converts()).unwrap_or(info.dtype());
-        Ok(info.entry().part(axes, dtype, verify))
+        let is_whole = axes.iter().zip(info.shape()).all(|(&axis, &size)| axis == Axis::all(size));
+        let keeps_hash = verify == Verify::Everything || (verify == Verify::Whole && is_whole);
+        Ok(info.entry().part(axes, dtype, keeps_hash))
     }
 }
 

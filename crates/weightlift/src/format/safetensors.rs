@@ -30,7 +30,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
             let start = &view.head()[8..];
             return Err(match serde_json::from_slice::<IgnoredAny>(start) {
                 Err(error) if !error.is_eof() => invalid(error),
-                _ if (start.len() as u64) < READ_UNSEEN => Halt::Need(vec![rest[0].start..8 + READ_UNSEEN]),
+                _ if (start.len() as u64) < READ_UNSEEN => view.longer_head(0, 8 + READ_UNSEEN),
                 _ => Halt::Need(rest),
             });
         }

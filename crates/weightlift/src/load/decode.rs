@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
+use super::Reader;
 use super::decrypt::Keyring;
 use super::recode::{Early, Recode};
 use super::span::{Fetched, Filled, Memory, Output};
@@ -14,13 +15,12 @@ use crate::layout::Layout;
 use crate::memory::Block;
 use crate::options::LoadSettings;
 use crate::transfer::Transfer;
-use crate::verify::Verify;
+use crate::verify::{Plan, Verify};
 use crate::{Error, Result, TensorInfo};
 
 pub(super) struct Decoder {
     transfer: Arc<Transfer>,
-    /// Whether the hashes of single tensors are checked.
-    verify: bool,
+    plan: Arc<Plan>,
     keyring: Keyring,
     workers: Workers,
 }
@@ -28,12 +28,12 @@ pub(super) struct Decoder {
 impl Decoder {
     /// Fails at once if one of the tensors is encrypted and there is nothing to open it with.
     pub(super) fn new<'a>(
-        transfer: Arc<Transfer>,
+        reader: &Reader,
         settings: &LoadSettings,
         mut wanted: impl Iterator<Item = &'a TensorInfo>,
     ) -> Result<Self> {
         let (keyring, workers) = (Keyring::new(settings.decryption.clone()), Workers::new(settings.tuning.cores));
-        let decoder = Self { transfer, verify: settings.verify == Verify::Everything, keyring, workers };
+        let decoder = Self { transfer: Arc::clone(&reader.transfer), plan: Arc::clone(&reader.plan), keyring, workers };
         if let Some(tensor) = wanted.find(|tensor| tensor.entry().is_encrypted()) {
             decoder.keyring.secret().map_err(|error| decoder.in_file(tensor, error))?;
         }
@@ -46,14 +46,15 @@ impl Decoder {
 
     /// What recodes a tensor as it is read, unless its stored bytes are still needed after that.
     pub(super) fn early(&self, info: &TensorInfo) -> Option<Early> {
-        Early::new(info, &self.transfer.counters).filter(|_| !self.verify && !info.entry().is_encrypted())
+        let is_hashed = || self.plan.hashes(info.object()) || self.plan.checks_tensor(info);
+        Early::new(info, &self.transfer.counters).filter(|_| !is_hashed() && !info.entry().is_encrypted())
     }
 
     /// The tensors of a span's extents, in order.
     pub(super) async fn decode(&self, extents: Vec<Fetched>) -> Result<Vec<Filled>> {
         let needs_work = |Output { info, memory }: &Output| {
             let entry = info.entry();
-            memory.is_some() || entry.needs_recoding() || entry.is_encrypted() || (self.verify && entry.has_hash())
+            memory.is_some() || entry.needs_recoding() || entry.is_encrypted() || self.plan.checks_tensor(info)
         };
         if !extents.iter().any(|extent| !extent.is_recoded && extent.outputs.iter().any(needs_work)) {
             let filled = |mut extent: Fetched| Some(extent.source.into_tensor(extent.outputs.pop()?.info));
@@ -99,8 +100,8 @@ impl Decoder {
 
     /// Decrypts and checks one tensor's bytes in `source`, which holds its file's from `start` on.
     async fn unseal(&self, mut source: Memory, start: u64, record: &[u8], info: &TensorInfo) -> Result<Memory> {
-        let entry = info.entry();
-        let Protection { hashes, cipher } = match entry.seal().filter(|_| self.verify || entry.is_encrypted()) {
+        let (entry, is_checked) = (info.entry(), self.plan.checks_tensor(info));
+        let Protection { mut hashes, cipher } = match entry.seal().filter(|_| is_checked || entry.is_encrypted()) {
             None => return Ok(source),
             Some(&Seal::Crc32(crc32)) => {
                 Protection { hashes: Hashes { crc32: Some(crc32), ..Hashes::default() }, cipher: None }
@@ -110,8 +111,12 @@ impl Decoder {
         if let Some(cipher) = cipher {
             source = self.keyring.decrypt(source, cipher, info, &self.workers).await?;
         }
-        if !self.verify {
+        if !is_checked {
             return Ok(source);
+        }
+        if self.plan.verify != Verify::Everything && hashes.crc32.is_some() {
+            // It finds accidental damage as well, in a tenth of the time.
+            hashes.sha256 = None;
         }
         let range = (entry.range.start - start) as usize..(entry.range.end - start) as usize;
         verify(source, range, hashes, info.name(), &self.workers).await

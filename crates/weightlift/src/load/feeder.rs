@@ -69,9 +69,7 @@ impl Feeder {
                 Some(uploader) => Some(uploader.stage(&mut span, medium).await?),
                 None => None,
             };
-            // A file's hash is of the bytes as they are stored.
-            let early = |info: &_| self.decoder.early(info).filter(|_| !self.reader.plan.hashes(&object));
-            let (placed, parts) = arenas.place(span, medium, spare, early)?;
+            let (placed, parts) = arenas.place(span, medium, spare, |info| self.decoder.early(info))?;
             let filling = Filling { placed, staged, decoder: Arc::clone(&self.decoder) };
             if filling.staged.as_ref().is_some_and(Staged::tries_direct) {
                 self.queue(charge, filling.directly(Arc::clone(&transfer), object, parts, medium));

@@ -14,11 +14,9 @@ use super::{Meter, Reader};
 use crate::cuda::Uploader;
 use crate::machine::FreeMemory;
 use crate::options::LoadSettings;
-use crate::plan::{self, Checks, Sizes, Span, Wanted};
+use crate::plan::{self, Sizes, Span, Wanted};
 use crate::session::{Task, Threads};
-use crate::store::Object;
 use crate::text::Size;
-use crate::verify::Verify;
 use crate::{Error, ErrorCode, Result};
 
 /// What the caller does with the tensors, which decides what counts against `memory_limit`.
@@ -75,23 +73,18 @@ impl Load {
     /// `wanted` is in file order.
     pub(super) fn start(self, wanted: Vec<Wanted>, purpose: Purpose) -> Result<Pipeline> {
         let most = if purpose == Purpose::Stream { Budget::window_of(self.settings.memory_limit) } else { u64::MAX };
-        let spans = plan::spans(wanted, Sizes::up_to(most), |object| self.checks(object));
+        let spans = plan::spans(wanted, Sizes::up_to(most), |object| self.reader.plan.checks(object));
         self.run(spans, purpose, None)
-    }
-
-    pub(crate) fn checks(&self, object: &Object) -> Checks {
-        let tensors = self.settings.verify == Verify::Everything;
-        Checks { tensors, file: tensors || self.reader.plan.hashes(object) }
     }
 
     pub(crate) fn run(self, spans: Vec<Span>, purpose: Purpose, uploader: Option<Arc<Uploader>>) -> Result<Pipeline> {
         let Self { threads, reader, settings, meter } = self;
         let tensors = || spans.iter().flat_map(Span::tensors);
-        let verifies = reader.covers(tensors(), settings.verify);
+        let verifies = reader.covers(tensors());
         let nbytes = total(&spans, |span| span.nbytes);
         let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { nbytes } else { 0 });
         let budget = Arc::new(Budget::new(settings.memory_limit, settings.tuning.cores, arenas.pool()));
-        let decoder = Arc::new(Decoder::new(Arc::clone(&reader.transfer), &settings, tensors())?);
+        let decoder = Arc::new(Decoder::new(&reader, &settings, tensors())?);
         let kept = if purpose == Purpose::Keep { nbytes } else { 0 };
         let largest = spans.iter().map(|span| purpose.charge(span)).max().unwrap_or(0);
         check_fit(kept.saturating_add(largest), settings.free_memory, purpose)?;

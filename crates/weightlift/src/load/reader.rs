@@ -26,12 +26,13 @@ impl Reader {
     }
 
     /// Whether a hash covers each of these tensors. Warns if not, where everything was to be verified.
-    pub(super) fn covers<'a>(&self, tensors: impl Iterator<Item = &'a TensorInfo>, verify: Verify) -> bool {
-        let mut bare = tensors.filter(|info| !info.entry().range.is_empty() && !self.plan.covers(info.object()));
-        if verify != Verify::Everything {
-            return verify == Verify::WholeFiles && bare.next().is_none();
+    pub(super) fn covers<'a>(&self, tensors: impl Iterator<Item = &'a TensorInfo>) -> bool {
+        let is_covered = |info: &TensorInfo| self.plan.covers(info.object()) || self.plan.checks_tensor(info);
+        let mut bare = tensors.filter(|info| !info.entry().range.is_empty() && !is_covered(info));
+        if self.plan.verify != Verify::Everything {
+            return self.plan.verify == Verify::Whole && bare.next().is_none();
         }
-        let mut files: Vec<_> = bare.filter(|info| !info.entry().has_hash()).map(TensorInfo::file).collect();
+        let mut files: Vec<_> = bare.map(TensorInfo::file).collect();
         files.dedup();
         if !files.is_empty() {
             let message = format!(

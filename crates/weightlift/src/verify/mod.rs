@@ -8,4 +8,4 @@ pub(crate) mod sums;
 
 pub(crate) use chain::Verifier;
 pub(crate) use offers::{Offer, Offers, compare};
-pub(crate) use plan::{Plan, Verify};
+pub(crate) use plan::{Checks, Plan, Verify};

@@ -4,24 +4,33 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Offers, proved};
-use crate::Result;
 use crate::open::Origin;
 use crate::session::blocking;
 use crate::store::Object;
 use crate::transfer::Transfer;
+use crate::{Result, TensorInfo};
 
 /// What the option `verify` asks for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verify {
     Nothing,
-    /// The files that are read whole, unless this version of them has matched its hash before.
-    WholeFiles,
+    /// The files and the tensors that are read whole, unless this version has matched its hash before.
+    Whole,
     /// Every file that is touched, and the hashes of single tensors too.
     Everything,
 }
 
-#[derive(Default)]
+/// Which hashes the bytes of one file are compared with.
+#[derive(Clone, Copy)]
+pub(crate) struct Checks {
+    /// Those of single tensors.
+    pub(crate) tensors: bool,
+    /// That of the whole file.
+    pub(crate) file: bool,
+}
+
 pub(crate) struct Plan {
+    pub(crate) verify: Verify,
     /// The files that are hashed as they are read.
     pub(crate) hashed: Offers,
     /// The paths of those that need not be, since they have matched before.
@@ -38,11 +47,11 @@ impl Plan {
         files: Vec<(Arc<Object>, bool)>,
         verify: Verify,
     ) -> Result<Self> {
-        let mut plan = Self::default();
+        let mut plan = Self { verify, hashed: Offers::default(), proved: HashSet::new() };
         match verify {
             Verify::Nothing => return Ok(plan),
             Verify::Everything => plan.hashed = Offers::gather(&transfer, &origin.folder, &origin.objects()).await?,
-            Verify::WholeFiles => {
+            Verify::Whole => {
                 let offers = origin.offers.as_ref().map_err(Clone::clone)?;
                 let offered = || files.iter().filter(|(object, _)| !offers.of(&object.path).is_empty());
                 // A file whose offers disagree is hashed, and fails.
@@ -70,6 +79,20 @@ impl Plan {
 
     pub(crate) fn hashes(&self, object: &Object) -> bool {
         !self.hashed.is_empty() && !self.hashed.of(&object.path).is_empty()
+    }
+
+    pub(crate) fn checks(&self, object: &Object) -> Checks {
+        let tensors = match self.verify {
+            Verify::Nothing => false,
+            Verify::Whole => !self.covers(object),
+            Verify::Everything => true,
+        };
+        Checks { tensors, file: self.hashes(object) }
+    }
+
+    /// Whether the tensor is compared with a hash of its own.
+    pub(crate) fn checks_tensor(&self, info: &TensorInfo) -> bool {
+        info.entry().has_hash() && self.checks(info.object()).tensors
     }
 
     /// Whether the file's bytes are known to be right once the load has ended.

@@ -19,9 +19,16 @@ struct Given {
     crc: Hasher,
 }
 
-/// By path, the replies for each file.
+/// The replies for one file since it was looked up.
 #[derive(Default)]
-pub(super) struct History(Mutex<HashMap<String, (Weak<Object>, Vec<Arc<Mutex<Given>>>)>>);
+struct Replies {
+    of: Weak<Object>,
+    replies: Vec<Arc<Mutex<Given>>>,
+}
+
+/// By path.
+#[derive(Default)]
+pub(super) struct History(Mutex<HashMap<String, Replies>>);
 
 /// Compares one reply with the earlier ones, and records it for the later.
 pub(super) struct Comparison {
@@ -34,7 +41,7 @@ impl History {
     /// For a reply that begins at `start`.
     pub(super) fn compare(&self, object: &Arc<Object>, start: u64) -> Comparison {
         let mut files = lock(&self.0);
-        let (of, replies) = files.entry(object.path.clone()).or_default();
+        let Replies { of, replies } = files.entry(object.path.clone()).or_default();
         if !of.ptr_eq(&Arc::downgrade(object)) {
             (*of, *replies) = (Arc::downgrade(object), Vec::new());
         }
