@@ -14,7 +14,7 @@ from . import _cuda, _frameworks, _into, _native, _options
 from ._errors import LoadWarning, invalid
 from ._options import LoadOptions, Options, ReadOptions, check_names
 from ._records import FileInfo, IncompatibleKeys, Report, TensorInfo
-from ._slices import Piece, TensorSlice
+from ._slices import Array, Piece, TensorSlice
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -70,7 +70,7 @@ class Checkpoint:
 
     def stream(self, **options: Unpack[LoadOptions]) -> Generator[tuple[str, Any], None, None]:
         """Starts reading, and yields each name and tensor in file order. Closing or dropping it stops the reads."""
-        return self._stream(None, **options)
+        return self._stream(None, None, **options)
 
     def __getitem__(self, name: str) -> TensorSlice:
         """The whole tensor of this name, unread. `checkpoint[name][:1024]` reads only those rows."""
@@ -114,8 +114,12 @@ class Checkpoint:
         warn(self._native.load_warnings())
         return tensors
 
-    def _stream(self, pieces: list[Piece] | None, /, **options: object) -> Generator[tuple[str, Any], None, None]:
+    def _stream(
+        self, pieces: list[Piece] | None, hashed: list[str] | None, /, **options: object
+    ) -> Generator[tuple[str, Any], None, None]:
+        """`hashed`, if given, names the files to compare with their hashes, however much of them is read."""
         convert, gpu, read = self._prepare(pieces, options)
+        read["whole_files"] = hashed
         if gpu is None:
             buffers = self._native.stream(read)
             return _drained(self._native, map(convert, buffers), buffers.close)
@@ -131,6 +135,15 @@ class Checkpoint:
 
     def _read_options(self, given: Mapping[str, object]) -> dict[str, Any]:
         return _options.for_read({**self._defaults, **given}, lambda: self.tensors)
+
+    def _arrays(self) -> dict[str, Array]:
+        """Every tensor, whole, in file order, with the type that it would be loaded as."""
+        read = {**self._read_options({"select": None}), "shard": (0, 1, [])}
+        found = dict(self._native.selected(read))
+        return {
+            name: Array(name, found[name][0], tuple(found[name][1]), found[name][2], info.shape)
+            for name, info in self.tensors.items()
+        }
 
     def _hashed_files(self, **options: object) -> list[str]:
         """The files that a load with these options would compare with a hash."""

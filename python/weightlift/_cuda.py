@@ -1,11 +1,14 @@
 """Loads to a GPU. torch allocates, on the caller's thread, and the native upload copies."""
 
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from . import _frameworks, _native
 from ._errors import invalid, make_error
+
+AHEAD_ON_GPU = 256 << 20
+"""The most of a GPU's memory that a stream takes beside a model. Reads run further ahead, in pinned host memory."""
 
 
 def gpu_of(options: Mapping[str, Any]) -> int | None:
@@ -38,19 +41,38 @@ def gpu_of(options: Mapping[str, Any]) -> int | None:
     return index
 
 
+def has_room_to_stream(gpu: int, largest: int, total: int) -> bool:
+    """Whether tensors of these sizes can pass through the GPU's free memory.
+
+    An engine holds one tensor while the next arrives, and may copy it.
+    """
+    free: int = _frameworks.import_torch().cuda.mem_get_info(gpu)[0]
+    return free > 2 * min(AHEAD_ON_GPU, total) + 3 * largest
+
+
+def stream_beside_a_model(checkpoint: _native.Checkpoint, gpu: int, options: Mapping[str, Any]) -> _native.Upload:
+    """An upload that takes little of the GPU's memory, and none once it has ended."""
+    # cuFile keeps its buffers on the GPU for as long as the process lives.
+    upload = checkpoint.upload(gpu, False, {**options, "gds": options["gds"] or "off"})
+    upload.limit_ahead(AHEAD_ON_GPU)
+    return upload
+
+
 def receive(
-    upload: _native.Upload, gpu: int, targets: Mapping[str, Any] | None = None
+    upload: _native.Upload, gpu: int, target_for: Callable[[str], Any] = lambda name: None
 ) -> Generator[tuple[str, Any], None, None]:
-    """Yields each tensor once it is whole. It lands in new memory, unless `targets` are given."""
+    """Yields each tensor once it is whole. `target_for` is asked in the same order, and gives None for new memory."""
     torch = _frameworks.import_torch()
     pending: deque[Any] = deque()
     try:
         while True:
             addresses = []
             for name, dtype, shape, _ in (wanted := upload.wanted()):
-                kind = _frameworks.torch_dtype(torch, dtype)
-                pending.append(targets[name] if targets else torch.empty(shape, dtype=kind, device=f"cuda:{gpu}"))
-                addresses.append(pending[-1].data_ptr())
+                if (target := target_for(name)) is None:
+                    target = torch.empty(shape, dtype=_frameworks.torch_dtype(torch, dtype), device=f"cuda:{gpu}")
+                pending.append(target)
+                addresses.append(target.data_ptr())
+                del target
             if addresses:
                 # The allocator hands out blocks that this stream's earlier work may still be using.
                 upload.give(addresses, torch.cuda.current_stream(gpu).cuda_stream)

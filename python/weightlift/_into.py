@@ -170,7 +170,7 @@ def _fill(
                 checkpoint.read_into(spans, options)
             else:
                 values = {name: targets[name].value for name, _, _ in spans}
-                deque(_cuda.receive(checkpoint.upload(gpu, True, options), gpu, values), 0)
+                deque(_cuda.receive(checkpoint.upload(gpu, True, options), gpu, values.get), 0)
     finally:
         for name, _, _ in direct:
             targets[name].mark_changed()

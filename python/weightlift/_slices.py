@@ -1,7 +1,9 @@
 """Parts of tensors: Python's indexing, and a rank's share."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ._errors import invalid
@@ -11,6 +13,46 @@ Axis = tuple[int, int, int]
 """The first index, the count and the step along one dimension."""
 Piece = tuple[str, list[Axis], str | None]
 """A tensor's name, an axis for each of its leading dimensions, and the type to convert it to."""
+
+
+Box = tuple[range, ...]
+"""A part of an array: a range of indices along each of its dimensions."""
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tensor of a checkpoint, as the array that a load hands out."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    """For a packed type, the last dimension counts bytes."""
+    nbytes: int
+    stored_shape: tuple[int, ...]
+    """As the checkpoint gives it, in values."""
+
+    @property
+    def whole(self) -> Box:
+        return tuple(map(range, self.shape))
+
+    @property
+    def item_size(self) -> int:
+        return self.nbytes and self.nbytes // math.prod(self.shape)
+
+    def nbytes_of(self, box: Box) -> int:
+        return self.item_size * math.prod(map(len, box))
+
+    def piece(self, box: Box) -> Piece:
+        """What to read for `box`, which must not part a packed type's block."""
+        if box_shape(box) == self.shape:
+            return self.name, [], None
+        sizes = zip(box, self.shape, self.stored_shape, strict=True)
+        scaled = [(indices, (stored, size) if size else (1, 1)) for indices, size, stored in sizes]
+        return self.name, [(at.start * times // per, len(at) * times // per, 1) for at, (times, per) in scaled], None
 
 
 def share(size: int, rank: int, world_size: int) -> range:

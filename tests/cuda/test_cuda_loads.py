@@ -12,6 +12,7 @@ from servers import FileServer
 from support import assert_same, command, fails
 
 import weightlift
+from weightlift import _cuda
 from weightlift._vllm import route
 from weightlift._vllm.settings import Settings
 
@@ -105,7 +106,7 @@ def test_vllm_gets_tensors_on_the_gpu_unless_it_lacks_room(gpu, tmp_path):
         assert checkpoint.report.bytes_gds == 0
         if gpu:
             assert (gpu.device_bytes, gpu.sessions) == (0, 0)
-            os.environ["STAND_IN_MEMORY"] = str(100 * MIB)
+            os.environ["STAND_IN_MEMORY"] = str(30 * MIB)
             assert_same(found := dict(route.stream(checkpoint, Settings.read({}, None), alone, 0)), expected)
             assert {tensor.device.type for tensor in found.values()} == {"cpu"}
         else:
@@ -114,7 +115,7 @@ def test_vllm_gets_tensors_on_the_gpu_unless_it_lacks_room(gpu, tmp_path):
 
 def test_a_vllm_model_that_keeps_its_tensors_gets_the_rest_on_the_host(stand_in, tmp_path):
     expected, alone = save(tmp_path, mebibytes=[2] * 20), SimpleNamespace(world_size=1)
-    os.environ["STAND_IN_MEMORY"], route._AHEAD_ON_GPU = str(30 * MIB), 4 * MIB
+    os.environ["STAND_IN_MEMORY"], _cuda.AHEAD_ON_GPU = str(30 * MIB), 4 * MIB
     with weightlift.open(tmp_path) as checkpoint:
         pairs = list(route.stream(checkpoint, Settings.read({}, None), alone, 0))
     assert len(pairs) == len(expected) and {tensor.device.type for _, tensor in pairs} == {"cuda", "cpu"}

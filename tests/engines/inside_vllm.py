@@ -9,6 +9,7 @@ import torch
 import transformers
 import vllm.v1.engine.llm_engine
 import vllm.v1.worker.cpu_worker  # noqa: F401
+from quantised import quantise
 from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -25,48 +26,17 @@ def write(folder, kind="llama", seed=0, **config):
     model.save_pretrained(folder, max_shard_size="8MB")
 
 
-def _gptq(rows, columns):
-    return {
-        "qweight": torch.randint(-(2**31), 2**31, (columns // 8, rows), dtype=torch.int32),
-        "qzeros": torch.full((columns // 128, rows // 8), 0x77777777, dtype=torch.int32),
-        "scales": (torch.rand(columns // 128, rows) / 30).bfloat16(),
-        "g_idx": torch.arange(columns, dtype=torch.int32) // 128,
-    }
-
-
-def _int8(rows, columns):
-    weight = torch.randint(-127, 128, (rows, columns), dtype=torch.int8)
-    return {"weight": weight, "weight_scale": torch.rand(rows, 1) / 500}
-
-
-_BYTES = {"num_bits": 8, "type": "int", "symmetric": True}
-_LAYERS = {
-    "targets": ["Linear"],
-    "weights": {**_BYTES, "strategy": "channel"},
-    "input_activations": {**_BYTES, "strategy": "token", "dynamic": True},
-}
-_QUANTISED = {
-    "gptq": (_gptq, {"bits": 4, "group_size": 128, "desc_act": False, "sym": True}),
-    "compressed-tensors": (
-        _int8,
-        {"format": "int-quantized", "ignore": ["lm_head"], "config_groups": {"all": _LAYERS}},
-    ),
-}
-
-
 def write_quantised(folder, method):
     """A Llama whose layers are random integers with scales."""
     write(folder)
-    tensors, (layer, settings) = {}, _QUANTISED[method]
+    tensors = {}
     for path in Path(folder).glob("model*.safetensors*"):
         tensors |= {} if path.suffix == ".json" else {name: t.clone() for name, t in load_file(path).items()}
         path.unlink()
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        parts = layer(*tensors.pop(name).shape)
-        tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+    settings = quantise(tensors, method)
     save_file(tensors, Path(folder, "model.safetensors"))
     config = json.loads(Path(folder, "config.json").read_text())
-    config["quantization_config"] = {"quant_method": method, **settings}
+    config["quantization_config"] = settings
     Path(folder, "config.json").write_text(json.dumps(config))
 
 

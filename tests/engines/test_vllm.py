@@ -151,7 +151,7 @@ def test_a_wrong_bit_is_refused_by_default(vllm, llama, bucket):
         vllm.generate("s3://bucket/model", **OURS)
 
 
-@pytest.mark.parametrize("method", ["compressed-tensors", "gptq"])
+@pytest.mark.parametrize("method", ["compressed-int8", "gptq"])
 def test_a_quantised_model_gives_the_same_tokens(vllm, bucket, method):
     if method == "gptq" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("vLLM's kernel for GPTQ on a CPU needs AVX-512")

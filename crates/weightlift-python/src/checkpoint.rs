@@ -11,6 +11,7 @@ use weightlift::Value;
 use crate::buffer::Buffer;
 use crate::error::OrRaise;
 use crate::stream::Stream;
+use crate::stream_into::StreamInto;
 use crate::upload::Upload;
 use crate::wait::wait;
 use crate::{into, options};
@@ -66,6 +67,14 @@ impl Checkpoint {
     fn split(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<(String, Option<usize>)>> {
         let tensors = self.0.split(&options.check().or_raise(py)?).or_raise(py)?;
         Ok(tensors.into_iter().map(|(info, dim)| (info.name().into(), dim)).collect())
+    }
+
+    fn piece_order(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<usize>> {
+        self.0.piece_order(&options.check().or_raise(py)?).or_raise(py)
+    }
+
+    fn is_cached(&self, py: Python<'_>, options: options::Load) -> PyResult<bool> {
+        wait(py, self.0.is_cached(&options.check().or_raise(py)?))?.or_raise(py)
     }
 
     fn hashed_files(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<String>> {
@@ -132,6 +141,16 @@ impl Checkpoint {
 
     fn stream(&self, py: Python<'_>, options: options::Load) -> PyResult<Stream> {
         wait(py, self.0.stream_async(&options.check().or_raise(py)?))?.map(Stream::new).or_raise(py)
+    }
+
+    fn stream_into(
+        &self,
+        py: Python<'_>,
+        targets: Vec<(usize, usize, usize)>,
+        options: options::Load,
+    ) -> PyResult<StreamInto> {
+        let options = options.check().or_raise(py)?;
+        wait(py, self.0.stream_into(into::buffers(targets), &options))?.map(StreamInto::new).or_raise(py)
     }
 
     fn upload(&self, py: Python<'_>, gpu: u32, keeps: bool, options: options::Load) -> PyResult<Upload> {

@@ -11,13 +11,13 @@ impl AsMut<[u8]> for Foreign {
         if self.len == 0 {
             return &mut [];
         }
-        // SAFETY: `_into.py` passes only writable, contiguous host memory that no two targets share, and holds it until
-        // the call returns, which is after the last write.
+        // SAFETY: the package passes only writable, contiguous host memory that no two targets share. It holds that
+        // until the call has returned or the stream is closed, which is after the last write.
         unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.address), self.len) }
     }
 }
 
-/// Each target is a name, an address and a length.
-pub(crate) fn buffers(targets: Vec<(String, usize, usize)>) -> Vec<(String, Foreign)> {
-    targets.into_iter().map(|(name, address, len)| (name, Foreign { address, len })).collect()
+/// Each target is a tensor's name or position, an address and a length.
+pub(crate) fn buffers<K>(targets: Vec<(K, usize, usize)>) -> Vec<(K, Foreign)> {
+    targets.into_iter().map(|(key, address, len)| (key, Foreign { address, len })).collect()
 }

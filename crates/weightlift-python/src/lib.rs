@@ -8,6 +8,7 @@ mod error;
 mod into;
 mod options;
 mod stream;
+mod stream_into;
 mod upload;
 mod wait;
 
@@ -19,7 +20,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        buffer::Buffer, checkpoint::Checkpoint, checkpoint::names, checkpoint::open, stream::Stream, upload::Upload,
+        buffer::Buffer, checkpoint::Checkpoint, checkpoint::names, checkpoint::open, stream::Stream,
+        stream_into::StreamInto, upload::Upload,
     };
 
     #[pymodule_export]

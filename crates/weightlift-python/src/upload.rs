@@ -27,6 +27,10 @@ impl Upload {
 
 #[pymethods]
 impl Upload {
+    fn limit_ahead(&mut self, bytes: u64) {
+        self.inner().iter_mut().for_each(|upload| upload.limit_ahead(bytes));
+    }
+
     fn wanted(&mut self) -> Vec<Wanted> {
         let wanted = self.inner().iter().flat_map(|upload| upload.wanted());
         wanted.map(|info| (info.name().into(), info.dtype().name(), info.array_shape(), info.nbytes())).collect()

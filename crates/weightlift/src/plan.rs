@@ -108,6 +108,12 @@ impl Span {
         self.extents.iter().flat_map(|extent| &extent.tensors).map(|tensor| &tensor.info)
     }
 
+    /// The bytes of the tensors that the caller has given a destination.
+    pub(crate) fn in_callers_memory(&self) -> u64 {
+        let tensors = self.extents.iter().flat_map(|extent| &extent.tensors);
+        tensors.filter(|tensor| tensor.destination.is_some()).map(|tensor| tensor.info.nbytes()).sum()
+    }
+
     pub(crate) fn memory(&self) -> u64 {
         self.nbytes.saturating_add(self.staging)
     }

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy
 import torch
 import torch.distributed as dist
 
@@ -25,6 +26,7 @@ class Peers:
         self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.rank < 0:
             raise invalid("this rank is not in `group`", "call it only on the group's ranks")
+        self._failure_is_known = False
         gpu = _cuda.gpu_of({"device": device})
         self.device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         if self.device.type == "cpu" and dist.get_backend(self._group) == "nccl":
@@ -35,6 +37,7 @@ class Peers:
         try:
             dist.all_to_all_single(incoming, outgoing, list(taken), list(sent), self._group)
         except RuntimeError as error:
+            self._failure_is_known = True
             self._hang_up()
             message = f"another rank died or stopped answering: {str(error).splitlines()[0]}"
             hint = "see the other ranks' logs, and make a new process group before the next load"
@@ -48,10 +51,11 @@ class Peers:
         if not any(sizes := lengths.tolist()):
             return [{}] * self.size
         texts = torch.empty(sum(sizes), dtype=torch.uint8, device=self.device)
-        mine = torch.tensor(list(text), dtype=torch.uint8, device=self.device)
+        mine = torch.from_numpy(numpy.frombuffer(text, numpy.uint8).copy()).to(self.device)
         self.swap(mine.repeat(self.size), [len(text)] * self.size, texts, sizes)
         heard = [json.loads(part.numpy().tobytes() or "{}") for part in torch.split(texts.cpu(), sizes)]
         failures = {rank: said for rank, said in enumerate(heard) if "failure" in said}
+        self._failure_is_known |= bool(failures)
         if failures and self.rank not in failures:
             first = next(iter(failures.values()))
             causes = [f"rank {rank}: {said['failure']}" for rank, said in failures.items()]
@@ -64,6 +68,8 @@ class Peers:
         try:
             yield
         except BaseException as error:
+            if self._failure_is_known:
+                raise
             if isinstance(error, Error):
                 news = {"failure": f"[{error.code}] {error.message}", "hint": error.hint, "retry": error.retryable}
             else:

@@ -1,83 +1,75 @@
 """Deals a checkpoint's bytes out among the ranks, in rounds. Every rank makes the same plan, with no I/O."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from .._slices import Piece, along, share
+from .._slices import Array, Box, Piece, box_shape
 
 _DIRECT = 1 << 20
-"""A rank reads its own rows if they have this many bytes. Smaller reads would cost more than an exchange."""
+"""A rank reads its own part if it lies in runs of this many bytes. Smaller reads would cost more than an exchange."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    array_shape: tuple[int, ...]
-    """Differs from `shape` for a packed type."""
-    nbytes: int
-    dim: int | None
-    """Along which it is cut."""
-    takers: tuple[int, ...]
-    world_size: int
-    reader: int | None
+    array: Array
+    boxes: Sequence[Sequence[Box]]
+    """The parts that each rank takes."""
+    reader: int | None = None
     """The rank that reads all of it, since that rank compares its file with a hash."""
 
     @cached_property
+    def takers(self) -> list[int]:
+        return [rank for rank, boxes in enumerate(self.boxes) if boxes]
+
+    @cached_property
     def axis(self) -> int | None:
-        """The outermost dimension with several rows, unless reading part of it would part a block."""
-        axis = next((dim for dim, size in enumerate(self.shape) if size > 1), None)
-        is_plain = axis is not None and self.array_shape[: axis + 1] == self.shape[: axis + 1]
-        return axis if is_plain and len(self.array_shape) == len(self.shape) else None
+        """The outermost dimension with several rows, unless reading part of it would part a packed type's block."""
+        shape, stored = self.array.shape, self.array.stored_shape
+        axis = next((dim for dim, size in enumerate(shape) if size > 1), None)
+        return axis if axis is not None and len(shape) == len(stored) and shape[axis] == stored[axis] else None
 
     @property
     def rows(self) -> int:
-        return 1 if self.axis is None else self.shape[self.axis]
+        return 1 if self.axis is None else self.array.shape[self.axis]
 
     @property
+    def row_bytes(self) -> int:
+        return self.array.nbytes // self.rows
+
+    @cached_property
     def is_direct(self) -> bool:
-        """Whether each taker reads its own part."""
-        if not self.nbytes or (len(self.takers) == 1 and self.reader in (None, self.takers[0])):
+        """Whether each taker reads its own parts."""
+        if not self.array.nbytes or len(self.boxes) == 1:
             return True
-        if self.dim is None:
-            return False
-        if self.axis is None or self.dim < self.axis:
-            return True
-        return self.reader is None and self.dim == self.axis and self.part_bytes(-1) >= _DIRECT
+        if self.reader is not None:
+            return self.takers == [self.reader]
+        boxes = [box for rank in self.takers for box in self.boxes[rank]]
+        overlap = sum(map(self.array.nbytes_of, boxes)) > self.array.nbytes
+        return not overlap and all(self._run_bytes(box) >= _DIRECT for box in boxes)
 
-    def part(self, rank: int) -> range:
-        """A rank's indices along `dim`."""
-        return share(self.shape[self.dim or 0], rank % self.world_size, self.world_size)
+    def bytes_taken(self, rank: int) -> int:
+        return sum(map(self.array.nbytes_of, self.boxes[rank]))
 
-    def part_bytes(self, rank: int) -> int:
-        if self.dim is None or not self.nbytes:
-            return self.nbytes
-        return self.nbytes * len(self.part(rank)) // self.shape[self.dim]
-
-    def part_shape(self, rank: int) -> list[int]:
-        shape = list(self.array_shape)
-        if self.dim is not None:
-            shape[self.dim] = shape[self.dim] * len(self.part(rank)) // self.shape[self.dim]
-        return shape
-
-    def own_piece(self, rank: int) -> Piece:
-        return self.name, [] if self.dim is None else along(self.shape, self.dim, self.part(rank)), None
+    def _run_bytes(self, box: Box) -> int:
+        """The length of the stretches of the file in which the box lies."""
+        run = self.array.item_size
+        for indices, size in zip(reversed(box), reversed(self.array.shape), strict=True):
+            run *= len(indices)
+            if len(indices) < size:
+                break
+        return run
 
 
-@dataclass(frozen=True)
-class Passage:
-    """What one rank gets of some rows: a range of bytes out of each of their `lines`, which lands at `offset`."""
+class Overlap(NamedTuple):
+    """What some rows hold of one box that a rank takes."""
 
-    lines: int
-    taken: range
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.lines * len(self.taken)
+    box: Box
+    in_rows: tuple[slice, ...]
+    in_box: tuple[slice, ...]
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -87,77 +79,107 @@ class Rows:
     tensor: Tensor
     indices: range
 
+    @cached_property
+    def box(self) -> Box:
+        whole, axis = self.tensor.array.whole, self.tensor.axis
+        return whole if axis is None else (*whole[:axis], self.indices, *whole[axis + 1 :])
+
     def piece(self) -> Piece:
-        tensor = self.tensor
-        return tensor.name, [] if tensor.axis is None else along(tensor.shape, tensor.axis, self.indices), None
+        return self.tensor.array.piece(self.box)
 
-    def passage(self, rank: int) -> Passage:
-        tensor, rows = self.tensor, self.indices
-        row = tensor.nbytes // tensor.rows
-        if rank not in tensor.takers:
-            return Passage(1, range(0), 0)
-        if tensor.dim is None or tensor.axis is None:
-            return Passage(1, range(len(rows) * row), rows.start * row)
-        part = tensor.part(rank)
-        if tensor.dim == tensor.axis:
-            start, stop = max(part.start, rows.start), min(part.stop, rows.stop)
-            return Passage(1, range((start - rows.start) * row, (stop - rows.start) * row), (start - part.start) * row)
-        lines, size = math.prod(tensor.shape[tensor.axis + 1 : tensor.dim]), tensor.shape[tensor.dim]
-        taken = range(row // lines * part.start // size, row // lines * part.stop // size)
-        return Passage(lines * len(rows), taken, rows.start * lines * len(taken))
+    def overlaps(self, rank: int) -> Iterator[Overlap]:
+        for box in self.tensor.boxes[rank]:
+            common = tuple(
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, self.box, strict=True)
+            )
+            if all(box_shape(common)):
+                yield Overlap(box, _within(common, self.box), _within(common, box), self.tensor.array.nbytes_of(common))
 
 
-@dataclass
+def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
+
+
 class Round:
-    shared: list[list[Rows]]
-    """By the rank that reads them."""
-    finished: list[Tensor] = field(default_factory=list)
-    """In file order. Those that are direct are read in this round."""
+    def __init__(self, world_size: int) -> None:
+        self.shared: list[list[Rows]] = [[] for _ in range(world_size)]
+        """By the rank that reads them."""
+        self.finished: list[list[Tensor]] = [[] for _ in range(world_size)]
+        """By the rank that takes them. It reads those that are direct in this round."""
+
+    def finish(self, tensor: Tensor) -> None:
+        for rank in tensor.takers:
+            self.finished[rank].append(tensor)
 
 
-def rounds(tensors: Sequence[Tensor], world_size: int, size: int) -> Iterator[Round]:
+def rounds_in_file_order(tensors: Sequence[Tensor], world_size: int, size: int) -> list[Round]:
     """No rank gets much more than `size` bytes in a round, or a single row or direct part if that is larger."""
-    loads = [0] * world_size
+    plan, loads, room = [Round(world_size)], [0] * world_size, size
     pending: list[Rows] = []
-    finished: list[Tensor] = []
-    room = size
     for tensor in tensors:
         start = 0
         while start < tensor.rows:
             if room <= 0:
-                yield Round(_deal(pending, loads), finished)
-                pending, finished, room = [], [], size
+                _deal(pending, loads, plan[-1])
+                plan.append(Round(world_size))
+                pending, room = [], size
             if tensor.is_direct:
                 for rank in tensor.takers:
-                    loads[rank] += tensor.part_bytes(rank)
-                room -= tensor.part_bytes(0)
+                    loads[rank] += tensor.bytes_taken(rank)
+                room -= tensor.bytes_taken(tensor.takers[0])
                 break
-            row = tensor.nbytes // tensor.rows
-            stop = min(start + -(-room // row), tensor.rows)
+            stop = min(start + -(-room // tensor.row_bytes), tensor.rows)
             pending.append(Rows(tensor, range(start, stop)))
-            start, room = stop, room - (stop - start) * row
-        finished.append(tensor)
-    yield Round(_deal(pending, loads), finished)
+            start, room = stop, room - (stop - start) * tensor.row_bytes
+        plan[-1].finish(tensor)
+    _deal(pending, loads, plan[-1])
+    return plan
 
 
-def _deal(pending: list[Rows], loads: list[int]) -> list[list[Rows]]:
+def _deal(pending: list[Rows], loads: list[int], step: Round) -> None:
     """Gives each rank one stretch of the rows, so that all will have read about as much."""
-    dealt: list[list[Rows]] = [[] for _ in loads]
     for rows in pending:
         if rows.tensor.reader is not None:
-            dealt[rows.tensor.reader].append(rows)
+            step.shared[rows.tensor.reader].append(rows)
     pending = [rows for rows in pending if rows.tensor.reader is None]
-    total = sum(len(rows.indices) * (rows.tensor.nbytes // rows.tensor.rows) for rows in pending)
-    level = (sum(loads) + total) / len(loads)
+    level = (sum(loads) + sum(len(rows.indices) * rows.tensor.row_bytes for rows in pending)) / len(loads)
     rank = 0
     for rows in pending:
-        left, row = rows.indices, rows.tensor.nbytes // rows.tensor.rows
+        left, row = rows.indices, rows.tensor.row_bytes
         while left:
             count = len(left) if rank == len(loads) - 1 else min(len(left), round((level - loads[rank]) / row))
             if count <= 0:
                 rank += 1
                 continue
-            dealt[rank].append(Rows(rows.tensor, left[:count]))
+            step.shared[rank].append(Rows(rows.tensor, left[:count]))
             loads[rank] += count * row
             left = left[count:]
-    return dealt
+
+
+def rounds_in_any_order(tensors: Sequence[Tensor], world_size: int, size: int) -> list[Round]:
+    """Each rank reads about `size` bytes in every round, wherever its share lies.
+
+    So pipeline stages, and ranks that hash different files, read at the same time.
+    """
+    plan: dict[int, Round] = defaultdict(lambda: Round(world_size), {0: Round(world_size)})
+    loads, reader, stretch = [0] * world_size, 0, size
+    for tensor in tensors:
+        if tensor.is_direct:
+            for rank in tensor.takers:
+                plan[loads[rank] // size].finished[rank].append(tensor)
+                loads[rank] += tensor.bytes_taken(rank)
+            stretch = size
+            continue
+        # A load reads through short gaps, so small neighbours have one reader, whichever ranks take them.
+        if tensor.reader is not None:
+            reader = tensor.reader
+        elif stretch >= size or (tensor.array.nbytes >= _DIRECT and reader not in tensor.takers):
+            reader, stretch = min(tensor.takers, key=loads.__getitem__), 0
+        count = max(size // tensor.row_bytes, 1)
+        for start in range(0, tensor.rows, count):
+            step, indices = plan[loads[reader] // size], range(tensor.rows)[start : start + count]
+            step.shared[reader].append(Rows(tensor, indices))
+            loads[reader] += len(indices) * tensor.row_bytes
+        step.finish(tensor)
+        stretch += tensor.array.nbytes
+    return [plan[number] for number in sorted(plan)]

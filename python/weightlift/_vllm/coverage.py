@@ -1,17 +1,21 @@
-"""Checks that a checkpoint filled every parameter, and every part of a fused one.
+"""Checks that a checkpoint filled every parameter that the model will use, and every part of a fused one.
 
 vLLM serves a model with a part missing, with no error and other text.
 """
 
+import contextlib
 import functools
 import inspect
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
 
+from .._deferred import memory
 from .._errors import listed, make_error
+from .unused import unused_parameters
 
 _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -23,13 +27,15 @@ def refuse(problems: list[str]) -> None:
 
 
 class Coverage:
-    """While it is entered, it notes which parts of the model's fused parameters are loaded."""
+    """While it is entered, it notes which parameters are written, and which parts of the fused ones."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, model_config: Any) -> None:
+        self._model, self._model_config = model, model_config
         self._parts: dict[str, set[Any]] = defaultdict(set)
         """By parameter. `None` stands for all of it."""
         self._watched: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
+        self._marked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        """For each storage that the parameters had at first, whether it took the mark that a write clears."""
 
     def __enter__(self) -> "Coverage":
         for prefix, module in self._model.named_modules():
@@ -38,11 +44,15 @@ class Coverage:
                     if loader := getattr(parameter, "weight_loader", None):
                         self._watched[name] = (module, parameter, loader)
                         parameter.weight_loader = self._noting(name, loader)
+        storages = {parameter.untyped_storage() for parameter in self._model.parameters() if not parameter.is_meta}
+        self._marked.update({storage: memory.mark(storage) for storage in storages})
         return self
 
     def __exit__(self, *_: object) -> None:
         for _module, parameter, loader in self._watched.values():
             parameter.weight_loader = loader
+        for storage in self._marked:
+            memory.unmark(storage)
 
     def _noting(self, name: str, loader: Callable[..., Any]) -> Callable[..., Any]:
         names = list(inspect.signature(loader).parameters)
@@ -53,27 +63,31 @@ class Coverage:
             part = given.get("shard_id", given.get("loaded_shard_id"))
             if "expert_id" in given:
                 parameter, weight = list(given.values())[:2]
-                self._parts[name].add(None if weight.dim() >= parameter.dim() else (given["expert_id"], part))
+                self._parts[name].add(None if weight.dim() >= parameter.dim() > 1 else (given["expert_id"], part))
             else:
                 self._parts[name].update(part if isinstance(part, tuple) else [part])
             return loader(*arguments, **options)
 
         return noting
 
-    def check(self, track: Callable[..., None], loaded: set[str] | None, local_experts: set[int] | None) -> None:
-        """`track` is vLLM's own check, which knows what a checkpoint cannot hold. The model reported `loaded`."""
-        problems = []
-        if loaded is not None:
-            # It adds its exemptions to the set. Only for a quantised model does it look inside each layer.
-            loaded = loaded | self._parts.keys()
-            try:
-                track(self._model, loaded, quantized=True)
-            except ValueError as error:
-                lacking = [name for name, _ in self._model.named_parameters() if name not in loaded]
-                problems = [f"it has nothing for {name!r}" for name in lacking] or [str(error)]
+    def check(self, track: Callable[..., None], reported: set[str] | None) -> None:
+        """`track` is vLLM's own check, which knows what a checkpoint cannot hold. Not every model reports its names."""
+        unused, parameters = unused_parameters(self._model, self._model_config), dict(self._model.named_parameters())
+        # Where writes cannot be seen and no names are reported, nothing is known to be missing.
+        unwritten = {s for s, marked in self._marked.items() if (memory.unmark(s) if marked else reported is not None)}
+        written = {
+            name for name, each in parameters.items() if not each.is_meta and each.untyped_storage() not in unwritten
+        }
+        excused = set(reported or ()) | written | self._parts.keys() | unused
+        # It adds its exemptions to the set. Only for a quantised model does it look inside each layer.
+        with contextlib.suppress(ValueError):
+            track(self._model, excused, quantized=True)
+        problems = [
+            f"it has nothing for {name!r}" for name, each in parameters.items() if each.numel() and name not in excused
+        ]
         for name, parts in self._parts.items():
-            if None not in parts:
-                lacking = list(_lacking(self._watched[name][0], name, parts, local_experts))
+            if None not in parts and name not in unused:
+                lacking = list(_lacking(self._watched[name][0], name, parts))
                 problems += [f"it lacks {', '.join(lacking[:4])} of {name!r}"] * bool(lacking)
         refuse(problems)
 
@@ -82,14 +96,17 @@ def _has_experts(module: Any) -> bool:
     return hasattr(module, "moe_config") and any(name.startswith("w13_") for name in module._parameters)
 
 
-def _lacking(module: Any, name: str, parts: set[Any], local_experts: set[int] | None) -> Iterator[str]:
+def _lacking(module: Any, name: str, parts: set[Any]) -> Iterator[str]:
     if isinstance(module, QKVParallelLinear):
         yield from (f"the {part} part" for part in "qkv" if part not in parts)
     elif isinstance(module, MergedColumnParallelLinear):
         yield from (f"part {n + 1}" for n, size in enumerate(module.output_sizes) if size and n not in parts)
     else:
-        is_gated = name.rpartition(".")[2].startswith("w13_") and module.moe_config.is_act_and_mul
+        config = module.moe_config
+        is_gated = name.rpartition(".")[2].startswith("w13_") and config.is_act_and_mul
         expected = ["w1", "w3"] if is_gated else sorted({part for _, part in parts})
-        experts = range(module.moe_config.num_experts) if local_experts is None else sorted(local_experts)
-        for expert in experts:
-            yield from (f"expert {expert}'s {_EXPERT_PARTS.get(p, p)}" for p in expected if (expert, p) not in parts)
+        # Redundant experts are copies of the first ones, and vLLM loads only one of those that a rank has.
+        slots = {n for n in range(config.num_experts) if module._map_global_expert_id_to_local_expert_id(n) != -1}
+        filled = {(slot % config.num_logical_experts, part) for slot, part in parts if slot in slots}
+        for expert in sorted({slot % config.num_logical_experts for slot in slots}):
+            yield from (f"expert {expert}'s {_EXPERT_PARTS.get(p, p)}" for p in expected if (expert, p) not in filled)

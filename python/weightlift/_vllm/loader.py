@@ -1,14 +1,16 @@
 """The model loader."""
 
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
@@ -17,6 +19,8 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_m
 
 from .. import _options
 from .._checkpoint import Checkpoint
+from .._deferred import recorder
+from .._deferred.reads import Reader
 from .._errors import make_error
 from . import coverage, lora, route, state
 from .files import Files, Location, Place, locate, open_matching, open_model
@@ -27,13 +31,33 @@ Pairs = Generator[tuple[str, torch.Tensor], None, None]
 logger = init_logger("vllm.weightlift")
 
 
+class _Part(NamedTuple):
+    """One of the checkpoints that fill a model."""
+
+    checkpoint: Checkpoint
+    prefix: str
+    is_unused: Callable[[str], bool] | None
+
+
+class _Loading:
+    """The model, as the default loader's `load_weights` is given it: `fill` takes the place of its `load_weights`."""
+
+    def __init__(self, model: Any, fill: Callable[[], Any]) -> None:
+        self._model, self._fill = model, fill
+
+    def load_weights(self, _weights: object) -> Any:
+        return self._fill()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
 class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
     """Takes the place of the default loader's reading, and keeps its choice of experts and its exemptions."""
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config={}))
         self._settings = Settings.read(load_config.model_loader_extra_config, load_config.download_dir)
-        self._opened: Files | None = None
         self._coverage: coverage.Coverage | None = None
         self.enable_weights_track = self._settings.strict
 
@@ -48,46 +72,98 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         self.counter_before_loading_weights = time.perf_counter()
-        with closing(files := self._open(model_config, model)):
+        with closing(files := self._open(model_config, model)), ExitStack() as stack:
             if files.is_state:
                 state.load(model, model_config, files.checkpoints, self._settings.strict)
                 logger.info(
                     "Loading weights took %.2f seconds", time.perf_counter() - self.counter_before_loading_weights
                 )
                 return
-            self._opened = files
-            try:
-                with coverage.Coverage(model) as self._coverage:
-                    super().load_weights(model, model_config)
-            finally:
-                self._opened = self._coverage = None
+            parts = self._parts(files, model_config, model, stack)
+            self._coverage = coverage.Coverage(model, model_config)
+            with self._coverage if self._settings.strict else nullcontext():
+                super().load_weights(_Loading(model, lambda: self._fill(model, model_config, parts)), model_config)
+            self._coverage = None
             model._weightlift_loaded = (self._locate(model_config).source, _names(files))
 
     def track_weights_loading(self, model: Any, loaded_weights: set[str] | None, **_: Any) -> None:
         if self._coverage:
-            self._coverage.check(super().track_weights_loading, loaded_weights, self.local_expert_ids)
+            self._coverage.check(super().track_weights_loading, loaded_weights)
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Pairs:
-        """A reload begins by emptying the model, so what can be refused is refused before this returns."""
-        files = self._opened or self._open(model_config, model)
-        if files.is_state:
-            message = "a checkpoint that vLLM saved for each rank cannot be reloaded in place"
-            raise make_error("unsupported", message, "reload from the model's usual checkpoint, or restart")
-        source, names = getattr(model, "_weightlift_loaded", (None, ()))
-        if self._settings.strict and source == self._locate(model_config).source:
-            coverage.refuse([f"{name!r} is no longer in it" for name in sorted(set(names) - _names(files))])
-        return self._weights(files, model_config, model)
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """For a reload. That begins by emptying the model, so what can be refused is refused before this returns."""
+        if isinstance(model, _Loading):
+            return iter(())
+        with ExitStack() as stack:
+            files = stack.enter_context(closing(self._open(model_config, model)))
+            if files.is_state:
+                message = "a checkpoint that vLLM saved for each rank cannot be reloaded in place"
+                raise make_error("unsupported", message, "reload from the model's usual checkpoint, or restart")
+            source, names = getattr(model, "_weightlift_loaded", (None, ()))
+            if self._settings.strict and source == self._locate(model_config).source:
+                coverage.refuse([f"{name!r} is no longer in it" for name in sorted(set(names) - _names(files))])
+            parts = self._parts(files, model_config, model, stack)
+            stack.pop_all()
+        # One replica of a data-parallel engine may be reloaded without the others.
+        has_replicas = get_world_group().world_size != get_tp_group().world_size * get_pp_group().world_size
+        return self._whole_tensors(parts, get_tp_group() if has_replicas else get_world_group())
 
-    def _weights(self, files: Files, model_config: Any, model: Any) -> Pairs:
-        with closing(files):
-            yield from self._stream(files.checkpoints, "", getattr(model, "is_unused_checkpoint_weight", None))
+    def _parts(self, files: Files, model_config: Any, model: Any, stack: ExitStack) -> list[_Part]:
+        """The model's own checkpoints, and then those of any other model that it is built from."""
+        is_unused = getattr(model, "is_unused_checkpoint_weight", None)
+        parts = [_Part(checkpoint, "", is_unused) for checkpoint in files.checkpoints]
         for other in getattr(model, "secondary_weights", ()):
             location = self._locate(model_config, other.model_or_path, other.revision)
             location = location.but(subfolder=other.subfolder) if other.subfolder else location
             patterns = other.allow_patterns_overrides
-            with closing(files := Files(open_matching(location, patterns) if patterns else [location.open()])):
-                _check_format(files, other.fall_back_to_pt or bool(patterns))
-                yield from self._stream(files.checkpoints, other.prefix, getattr(other, "is_unused_weight", None))
+            files = stack.enter_context(
+                closing(Files(open_matching(location, patterns) if patterns else [location.open()]))
+            )
+            _check_format(files, other.fall_back_to_pt or bool(patterns))
+            parts += [_Part(each, other.prefix, getattr(other, "is_unused_weight", None)) for each in files.checkpoints]
+        return parts
+
+    def _fill(self, model: Any, model_config: Any, parts: list[_Part]) -> Any:
+        """Calls the model's `load_weights`, and returns what that does."""
+        group = _ranks_that_load(model_config)
+        # Quantising on load makes each layer only when its tensors are there, so nothing can be put off.
+        if self._settings.whole_tensors or any(parameter.is_meta for parameter in model.parameters()):
+            return model.load_weights(self._whole_tensors(parts, group))
+        self._refuse_torchao()
+        cpu_group = group.cpu_group if group.world_size > 1 else None
+        reader = Reader([part.checkpoint for part in parts], cpu_group, self._settings.distributed, _gpu())
+        sources = (
+            (part.prefix + source.array.name, source)
+            for part in parts
+            for source in reader.sources(part.checkpoint)
+            if self._is_wanted(part, source.array.name)
+        )
+        try:
+            loaded = recorder.load(model.load_weights, sources, reader)
+        finally:
+            route.release_buffers(_gpu())
+        for part in parts:
+            _log_read(part.checkpoint, reader.bytes_taken[part.checkpoint])
+        return loaded
+
+    def _whole_tensors(self, parts: list[_Part], group: Any) -> Pairs:
+        self._refuse_torchao()
+        for part in parts:
+            part.checkpoint._defaults["select"] = functools.partial(self._is_wanted, part)
+            with part.checkpoint, closing(route.stream(part.checkpoint, self._settings, group, _gpu())) as pairs:
+                taken = 0
+                for name, tensor in pairs:
+                    taken += tensor.nbytes
+                    yield part.prefix + name, tensor
+                _log_read(part.checkpoint, taken)
+
+    def _is_wanted(self, part: _Part, name: str) -> bool:
+        return not (part.is_unused and part.is_unused(name)) and not should_skip_weight(name, self.local_expert_ids)
+
+    def _refuse_torchao(self) -> None:
+        if self.load_config.safetensors_load_strategy == "torchao":
+            message = "torchao's tensor subclasses cannot be rebuilt by weightlift"
+            raise make_error("unsupported", message, "use vLLM's default load format for this checkpoint")
 
     def _locate(self, model_config: Any, path: str | None = None, revision: str | None = None) -> Location:
         settings = self._settings
@@ -95,9 +171,11 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             path, revision = model_config.model, model_config.revision
         # The first folder is the served model's.
         is_served = path == next(iter(settings.folders), path)
-        source = settings.folders.get(path) or (is_served and settings.source) or path
+        origin = settings.folders.get(path)
+        source = origin.source if origin else (is_served and settings.source) or path
         options = settings.options if is_served else settings.for_other_sources()
-        options = {"progress": None if self.load_config.use_tqdm_on_load else False, **options}
+        if not self.load_config.use_tqdm_on_load and "WEIGHTLIFT_PROGRESS" not in os.environ:
+            options = {"progress": False, **options}
         return locate(source, options, revision, model_config.hf_token)
 
     def _open(self, model_config: Any, model: Any) -> Files:
@@ -113,26 +191,21 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         _check_format(files, getattr(model, "fall_back_to_pt_during_load", True))
         return files
 
-    def _stream(
-        self, checkpoints: list[Checkpoint], prefix: str, is_unused: Callable[[str], bool] | None
-    ) -> Iterator[Any]:
-        if self.load_config.safetensors_load_strategy == "torchao":
-            message = "torchao's tensor subclasses cannot be rebuilt by weightlift"
-            raise make_error("unsupported", message, "use vLLM's default load format for this checkpoint")
 
-        def is_wanted(name: str) -> bool:
-            return not (is_unused and is_unused(name)) and not should_skip_weight(name, self.local_expert_ids)
+def _gpu() -> int | None:
+    return torch.cuda.current_device() if current_platform.is_cuda() else None
 
-        group = get_tp_group()
-        gpu = torch.cuda.current_device() if current_platform.is_cuda() else None
-        for checkpoint in checkpoints:
-            checkpoint._defaults["select"] = is_wanted
-            with closing(route.stream(checkpoint, self._settings, group, gpu)) as pairs:
-                for name, tensor in pairs:
-                    yield prefix + name, tensor
-            report = checkpoint.report
-            figures = (report.bytes_read / 1e9, _options.shown(checkpoint._source), report.limited_by)
-            logger.info("weightlift read %.2f GB from %s; limited by: %s", *figures)
+
+def _ranks_that_load(model_config: Any) -> Any:
+    """Only the last pipeline stage has a draft, and an elastic engine's ranks do not all start together."""
+    is_elastic = get_current_vllm_config().parallel_config.enable_elastic_ep
+    return get_tp_group() if model_config.runner_type == "draft" or is_elastic else get_world_group()
+
+
+def _log_read(checkpoint: Checkpoint, taken: int) -> None:
+    total, source = sum(info.nbytes for info in checkpoint.tensors.values()), _options.shown(checkpoint._source)
+    figures = (taken / 1e9, total / 1e9, source, checkpoint.report.limited_by)
+    logger.info("weightlift loaded %.2f of %.2f GB from %s; limited by: %s", *figures)
 
 
 def _names(files: Files) -> set[str]:

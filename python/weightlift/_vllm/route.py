@@ -1,4 +1,4 @@
-"""Chooses the way by which a checkpoint's tensors reach one worker. It imports nothing from vLLM."""
+"""Hands one worker a checkpoint's tensors whole, where vLLM needs them so. It imports nothing from vLLM."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -6,55 +6,65 @@ from typing import Any
 
 import torch
 
-from .._checkpoint import Checkpoint
+from .. import _cuda
+from .._checkpoint import Checkpoint, warn
 from .._distributed.exchange import exchange
+from .._distributed.peers import Peers
 from .settings import Settings
-
-_AHEAD_ON_GPU = 256 << 20
 
 
 def stream(checkpoint: Checkpoint, settings: Settings, group: Any, gpu: int | None) -> Generator[Any, None, None]:
-    """`group` is the worker's tensor-parallel group. When this ends, it holds nothing on the GPU."""
-    # The ranks of a machine share a local file's pages, and each fetch that goes through a cache.
-    is_shared = checkpoint._native.is_local() or settings.has_cache
-    exchanges = group.world_size > 1 and (not is_shared if settings.distributed is None else settings.distributed)
+    """Every rank of `group` must call it. When it ends, it holds nothing on the GPU."""
+    exchanges = group.world_size > 1 and _exchanges(checkpoint, settings, group)
     checkpoint._defaults["_shared"] = group.world_size > 1 and not exchanges
     try:
         if exchanges:
             # An exchange among the GPUs would start a communicator, whose buffers the KV cache would then lack.
             yield from exchange(lambda *_: checkpoint, group.cpu_group, "cpu", pinned=gpu is not None)
         elif gpu is not None and _has_room(checkpoint, gpu):
-            # cuFile keeps its buffers on the GPU for as long as the process lives.
-            yield from _while_there_is_room(checkpoint, gpu, settings.options.get("gds", "off"))
+            yield from _while_there_is_room(checkpoint, gpu)
         else:
             yield from checkpoint.stream()
     finally:
-        if gpu is not None:
-            torch.cuda.empty_cache()
-        if gpu is not None and exchanges:
-            # torch keeps the pinned buffers for reuse, and only its later versions can let them go.
-            getattr(torch.accelerator, "empty_host_cache", lambda: None)()
+        release_buffers(gpu)
 
 
-def _while_there_is_room(checkpoint: Checkpoint, gpu: int, gds: Any) -> Generator[Any, None, None]:
+def release_buffers(gpu: int | None) -> None:
+    """torch keeps freed memory for reuse. Only its later versions can let pinned memory go too."""
+    if gpu is not None:
+        torch.cuda.empty_cache()
+        getattr(torch.accelerator, "empty_host_cache", lambda: None)()
+
+
+def _exchanges(checkpoint: Checkpoint, settings: Settings, group: Any) -> bool:
+    """Not if every rank finds the tensors on its own machine."""
+    if settings.distributed is not None:
+        return settings.distributed
+    peers, native = Peers(group.cpu_group, "cpu"), checkpoint._native
+    with peers.answerable():
+        is_here = native.is_local() or native.is_cached(checkpoint._read_options({}))
+    return not all(news["is_here"] for news in peers.tell({"is_here": is_here}))
+
+
+def _while_there_is_room(checkpoint: Checkpoint, gpu: int) -> Generator[Any, None, None]:
     """Some models keep every tensor until they have the last. Once those crowd the GPU, the rest stay on the host."""
     is_wanted: Any = checkpoint._defaults.get("select") or (lambda name: True)
     rest, unchecked = set(filter(is_wanted, checkpoint.tensors)), 0
     hashed = checkpoint._hashed_files()
-    with closing(checkpoint.stream(device=gpu, memory_limit=_AHEAD_ON_GPU, gds=gds)) as pairs:
+    upload = _cuda.stream_beside_a_model(checkpoint._native, gpu, checkpoint._read_options({}))
+    with closing(_cuda.receive(upload, gpu)) as pairs:
         for name, tensor in pairs:
             rest.remove(name)
             yield name, tensor
-            checks, unchecked = divmod(unchecked + tensor.nbytes, _AHEAD_ON_GPU)
+            checks, unchecked = divmod(unchecked + tensor.nbytes, _cuda.AHEAD_ON_GPU)
             if checks and not _has_room(checkpoint, gpu):
                 break
+    warn(checkpoint._native.load_warnings())
     if rest:
         # A file that the first stream left half way has not been compared with its hash.
-        checkpoint._defaults["_whole_files"] = hashed
-        yield from checkpoint.stream(select=rest.__contains__)
+        yield from checkpoint._stream(None, hashed, select=rest.__contains__)
 
 
 def _has_room(checkpoint: Checkpoint, gpu: int) -> bool:
-    """The model's parameters are there already. vLLM holds one tensor while the next arrives, and may copy it."""
-    largest = max((info.nbytes for info in checkpoint.tensors.values()), default=0)
-    return torch.cuda.mem_get_info(gpu)[0] > 2 * _AHEAD_ON_GPU + 3 * largest
+    sizes = [info.nbytes for info in checkpoint.tensors.values()]
+    return _cuda.has_room_to_stream(gpu, max(sizes, default=0), sum(sizes))

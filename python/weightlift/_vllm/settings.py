@@ -1,19 +1,29 @@
 """What `--model-loader-extra-config` may hold."""
 
 import difflib
-import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _options
 from .._errors import invalid
 
 FOLDERS = "_folders"
-"""The key under which the workers learn which source each folder of small files stands for."""
+"""The key under which the workers learn the `Origin` of each folder of small files."""
 
 _PASSED = _options.IntoOptions.__optional_keys__ - {"select", "shard", "decryption_key"}
-_OWN = {"source", "distributed", "strict", "pattern", "encryption_keyfile"}
+_OWN = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile"}
+
+
+class Origin(NamedTuple):
+    """What a folder of small files stands for."""
+
+    model: str
+    """As the user gave it: where the config and the tokenizer are."""
+    source: str
+    """Where the weights are."""
+    revision: str | None
+    pattern: str | None = None
 
 
 @dataclass(frozen=True)
@@ -21,9 +31,10 @@ class Settings:
     options: dict[str, Any]
     """For `weightlift.open`."""
     source: str | None
-    folders: dict[str, str]
+    folders: dict[str, Origin]
     distributed: bool | None
     strict: bool
+    whole_tensors: bool
     pattern: str | None
 
     @staticmethod
@@ -53,16 +64,13 @@ class Settings:
                 raise invalid(f"cannot read `encryption_keyfile`: {error}", "give a local file") from None
         source, pattern = _text(extra, "source"), _text(extra, "pattern")
         distributed, strict = _switch(extra, "distributed"), _switch(extra, "strict") is not False
-        return Settings(options, source, extra.get(FOLDERS, {}), distributed, strict, pattern)
+        folders = {folder: Origin(*origin) for folder, origin in extra.get(FOLDERS, {}).items()}
+        return Settings(options, source, folders, distributed, strict, bool(_switch(extra, "whole_tensors")), pattern)
 
     def for_other_sources(self) -> dict[str, Any]:
         """The options, less those that choose among the served model's files."""
         chosen = ("revision", "subfolder", "variant", "format", "extras")
         return {name: value for name, value in self.options.items() if name not in chosen}
-
-    @property
-    def has_cache(self) -> bool:
-        return bool(self.options.get("cache_dir", os.environ.get("WEIGHTLIFT_CACHE_DIR", "").strip()))
 
 
 def _text(extra: dict[str, Any], name: str) -> str | None:

@@ -47,6 +47,10 @@ impl Block {
         self.shelf.path.join(format!("{}-{}.{SUFFIX}", self.range.start, self.range.end))
     }
 
+    pub(crate) fn is_stored(&self) -> bool {
+        self.path().exists()
+    }
+
     pub(super) fn medium(&self) -> Option<Medium> {
         let file = File::open(self.path()).ok()?;
         Some(match local::is_cached(&file, self.stored_len(), 0..self.len()) {

@@ -44,7 +44,7 @@ impl Block {
                 Ok(file) => Claim(Some((Arc::new(file), path))),
                 Err(_) => Claim::default(),
             };
-            Ok(if block.path().exists() { Standing::Stored } else { Standing::Mine(claim) })
+            Ok(if block.is_stored() { Standing::Stored } else { Standing::Mine(claim) })
         })
         .await
     }

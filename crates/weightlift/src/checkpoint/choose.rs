@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Checkpoint;
+use super::{Caching, Checkpoint, Session};
 use crate::cut::{self, Cut, Piece};
 use crate::format::Axis;
 use crate::memory::headroom;
+use crate::session::blocking;
 use crate::store::Object;
 use crate::text::shown;
 use crate::{Error, LoadOptions, Result, Shard, TensorInfo, resolve};
@@ -30,10 +31,24 @@ impl Checkpoint {
                         |(shard, dim): (&Shard, _)| cut::along(&info, dim, shard.part(shard.rank(), info.shape()[dim]));
                     Cut { axes: shard.zip(dim).map(part).unwrap_or_default(), info, dtype: options.dtype }
                 };
-                self.split(options)?.into_iter().map(cut).collect()
+                self.split(options)?.into_iter().map(cut).enumerate().collect()
             }
         };
-        cut::apply(cuts, options.verifies()?)
+        Ok(cut::apply(cuts, options.verifies()?)?.into_iter().map(|(_, info)| info).collect())
+    }
+
+    /// The indices of `options.pieces`, in the order in which a load hands those pieces out.
+    pub fn piece_order(&self, options: &LoadOptions) -> Result<Vec<usize>> {
+        let cuts = self.pieces(options.pieces.as_deref().unwrap_or_default(), options)?;
+        Ok(cut::apply(cuts, options.verifies()?)?.into_iter().map(|(index, _)| index).collect())
+    }
+
+    /// Whether the node cache holds all that a load with these options would read.
+    pub async fn is_cached(&self, options: &LoadOptions) -> Result<bool> {
+        let tensors = self.selected(options)?;
+        let ranges = tensors.iter().map(|info| (Arc::clone(info.object()), info.entry().range.clone())).collect();
+        let Session { threads, transfer, .. } = self.session(options, Caching::Eager).await?;
+        threads.spawn(blocking(move || Ok(transfer.has_cached(ranges)))).await?
     }
 
     /// The selected tensors, whole, each with the dimension along which the shard cuts it.
@@ -83,13 +98,14 @@ impl Checkpoint {
         options.select.as_ref().map_or_else(|| Ok(self.tensors().to_vec()), |select| select.apply(self.tensors()))
     }
 
-    fn pieces(&self, pieces: &[Piece], options: &LoadOptions) -> Result<Vec<Cut>> {
+    fn pieces(&self, pieces: &[Piece], options: &LoadOptions) -> Result<Vec<(usize, Cut)>> {
         let mut cuts = Vec::new();
-        for Piece { name, axes, dtype } in pieces {
+        for (index, Piece { name, axes, dtype }) in pieces.iter().enumerate() {
             let absent = || Error::invalid(format!("no tensor is named `{}`", shown(name)), "see `weightlift inspect`");
             let position = self.position(name).ok_or_else(absent)?;
             let axes = axes.iter().map(|&(start, count, step)| Axis { start, count, step }).collect();
-            cuts.push((position, Cut { info: self.tensors()[position].clone(), axes, dtype: dtype.or(options.dtype) }));
+            let cut = Cut { info: self.tensors()[position].clone(), axes, dtype: dtype.or(options.dtype) };
+            cuts.push((position, (index, cut)));
         }
         cuts.sort_by_key(|(position, _)| *position);
         Ok(cuts.into_iter().map(|(_, cut)| cut).collect())

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::cache::Terms;
 use crate::cuda::Node;
-use crate::load::{self, Load, Meter, Purpose, Reader};
+use crate::load::{self, Load, Meter, Purpose, Reader, StreamInto};
 use crate::memory::{Borrowed, lock};
 use crate::open::{self, Opened, Origin};
 use crate::options::{CacheSettings, LoadSettings, Tuning};
@@ -161,6 +161,16 @@ impl Checkpoint {
     /// [`Checkpoint::stream`] for async code.
     pub async fn stream_async(&self, options: &LoadOptions) -> Result<Stream> {
         self.start(options, Purpose::Stream, Caching::Eager).await
+    }
+
+    /// A stream in which the tensor at each of these positions lands in the buffer that comes with it.
+    #[doc(hidden)]
+    pub async fn stream_into<B>(&self, buffers: Vec<(usize, B)>, options: &LoadOptions) -> Result<StreamInto>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        let tensors = self.selected(options)?;
+        StreamInto::start(self.prepare(&tensors, options, Caching::Eager).await?, tensors, buffers)
     }
 
     /// Fills each buffer with the tensor of its name. The names take the place of `select`.

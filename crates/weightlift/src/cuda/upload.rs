@@ -78,6 +78,11 @@ impl Upload {
         Ok(Self { tensors, needs, limit, ahead: 0, given: 0, arrived: 0, done: 0, running })
     }
 
+    /// Asks for at most this much of the GPU's memory ahead. Reads still run as far ahead as the pinned buffers allow.
+    pub fn limit_ahead(&mut self, bytes: u64) {
+        self.limit = self.limit.min(bytes);
+    }
+
     /// The next tensors that should be given memory now.
     pub fn wanted(&self) -> &[TensorInfo] {
         let (needed, mut ahead) = (self.needs.get(self.done).map_or(0, |(tensors, _)| *tensors), self.ahead);

@@ -55,24 +55,25 @@ pub(crate) fn along(info: &TensorInfo, dim: usize, axis: Axis) -> Vec<Axis> {
     info.shape()[..dim].iter().map(|&size| Axis::all(size)).chain([axis]).collect()
 }
 
-/// In file order.
-pub(crate) fn apply(cuts: Vec<Cut>, verify: Verify) -> Result<Vec<TensorInfo>> {
-    let mut tables: Vec<FileTable> = Vec::new();
-    let mut by_file = HashMap::new();
-    for cut in cuts {
+/// The parts in file order, each with the index that its cut came with.
+pub(crate) fn apply(cuts: Vec<(usize, Cut)>, verify: Verify) -> Result<Vec<(usize, TensorInfo)>> {
+    let mut files: Vec<(TensorInfo, Vec<(usize, Entry)>)> = Vec::new();
+    let mut by_object = HashMap::new();
+    for (index, cut) in cuts {
         let entry = cut.entry(verify)?;
-        let table = *by_file.entry(Arc::as_ptr(cut.info.object())).or_insert_with(|| {
-            let (name, object) = (cut.info.file().into(), Arc::clone(cut.info.object()));
-            tables.push(FileTable { name, object, entries: Vec::new() });
-            tables.len() - 1
+        let file = *by_object.entry(Arc::as_ptr(cut.info.object())).or_insert_with(|| {
+            files.push((cut.info, Vec::new()));
+            files.len() - 1
         });
-        tables[table].entries.push(entry);
+        files[file].1.push((index, entry));
     }
     let mut tensors = Vec::new();
-    for mut table in tables {
+    for (first, mut entries) in files {
         // Parts of views that overlap may come in another order than the views.
-        table.entries.sort_by_key(|entry| entry.range.start);
-        tensors.extend(TensorInfo::all_in(&Arc::new(table)));
+        entries.sort_by_key(|(_, entry)| entry.range.start);
+        let (indices, entries): (Vec<_>, _) = entries.into_iter().unzip();
+        let table = FileTable { name: first.file().into(), object: Arc::clone(first.object()), entries };
+        tensors.extend(indices.into_iter().zip(TensorInfo::all_in(&Arc::new(table))));
     }
     Ok(tensors)
 }

@@ -12,6 +12,7 @@ mod reader;
 mod recode;
 mod span;
 mod stream;
+mod stream_into;
 mod verify;
 mod workers;
 
@@ -21,3 +22,4 @@ pub(crate) use pipeline::{Load, Pipeline, Purpose};
 pub(crate) use progress::Progress;
 pub(crate) use reader::Reader;
 pub use stream::Stream;
+pub use stream_into::StreamInto;

@@ -37,7 +37,7 @@ impl Purpose {
     /// What a span takes from the budget.
     pub(super) fn charge(self, span: &Span) -> u64 {
         match self {
-            Self::Stream => span.memory(),
+            Self::Stream => span.memory() - span.in_callers_memory(),
             Self::Upload { buffer } if span.nbytes > buffer => span.memory(),
             _ => span.staging,
         }
@@ -82,7 +82,8 @@ impl Load {
         let tensors = || spans.iter().flat_map(Span::tensors);
         let verifies = reader.covers(tensors());
         let nbytes = total(&spans, |span| span.nbytes);
-        let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { nbytes } else { 0 });
+        let own = nbytes - total(&spans, Span::in_callers_memory);
+        let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { own } else { 0 });
         let budget = Arc::new(Budget::new(settings.memory_limit, settings.tuning.cores, arenas.pool()));
         let decoder = Arc::new(Decoder::new(&reader, &settings, tensors())?);
         let kept = if purpose == Purpose::Keep { nbytes } else { 0 };

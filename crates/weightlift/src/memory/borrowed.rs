@@ -20,9 +20,9 @@ impl<B: AsMut<[u8]>> AsMut<[u8]> for Tracked<B> {
 pub(crate) struct Barrier(mpsc::Receiver<Infallible>);
 
 impl Barrier {
-    pub(crate) fn track<B>(buffers: impl IntoIterator<Item = (String, B)>) -> (Self, Vec<(String, Tracked<B>)>) {
+    pub(crate) fn track<K, B>(buffers: impl IntoIterator<Item = (K, B)>) -> (Self, Vec<(K, Tracked<B>)>) {
         let (alive, released) = mpsc::channel();
-        let tracked = buffers.into_iter().map(|(name, buffer)| (name, Tracked { buffer, _alive: alive.clone() }));
+        let tracked = buffers.into_iter().map(|(key, buffer)| (key, Tracked { buffer, _alive: alive.clone() }));
         (Self(released), tracked.collect())
     }
 }

@@ -3,6 +3,7 @@
 //! A read holds a slot only while it moves bytes. Holding one while it waited for a buffer or for another process could
 //! starve the very fetch that it waits for.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -251,6 +252,17 @@ impl Transfer {
         if let Some((cache, shelf)) = self.shelf(object) {
             cache.add_proof(shelf, proof);
         }
+    }
+
+    /// Whether the cache holds every block of these ranges. It blocks.
+    pub(crate) fn has_cached(&self, ranges: Vec<(Arc<Object>, Range<u64>)>) -> bool {
+        ranges.chunk_by(|(a, _), (b, _)| Arc::ptr_eq(a, b)).all(|file| {
+            let object = &file[0].0;
+            let Some((_, shelf)) = self.shelf(object) else { return false };
+            let ranges = file.iter().map(|(_, range)| range).filter(|range| !range.is_empty());
+            let blocks: BTreeSet<_> = ranges.flat_map(|range| range.start / BLOCK..range.end.div_ceil(BLOCK)).collect();
+            blocks.into_iter().all(|index| Block::at(&shelf, &(0..object.size), index * BLOCK).is_stored())
+        })
     }
 
     /// Whether the cache can keep this file.

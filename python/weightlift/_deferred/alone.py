@@ -1,0 +1,61 @@
+"""Reads one rank's boxes with no exchange, straight into their parameters where they fit."""
+
+from contextlib import closing
+from typing import Any
+
+from .. import _cuda, _frameworks
+from .._checkpoint import Checkpoint, warn
+from .replay import Read
+
+
+def _options(checkpoint: Checkpoint, reads: list[Read], **given: Any) -> dict[str, Any]:
+    return {**checkpoint._read_options(given), "pieces": [read.source.array.piece(read.box) for read in reads]}
+
+
+def is_on_this_machine(checkpoint: Checkpoint, reads: list[Read]) -> bool:
+    return checkpoint._native.is_local() or checkpoint._native.is_cached(_options(checkpoint, reads))
+
+
+def read(checkpoint: Checkpoint, reads: list[Read], gpu: int | None, **given: Any) -> None:
+    """Delivers the reads in file order. `gpu` is the one that holds the model."""
+    options = _options(checkpoint, reads, **given)
+    reads = [reads[index] for index in checkpoint._native.piece_order(options)]
+    if gpu is not None and _suits_an_upload(reads, gpu):
+        _to_gpu(checkpoint, reads, options, gpu)
+    else:
+        _to_host(checkpoint, reads, options)
+    warn(checkpoint._native.load_warnings())
+
+
+def _to_host(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any]) -> None:
+    targets = [
+        (position, read.target.data_ptr(), read.nbytes)
+        for position, read in enumerate(reads)
+        if read.target is not None and read.target.is_cpu
+    ]
+    convert = _frameworks.converter({})
+    with closing(checkpoint._native.stream_into(targets, options)) as buffers:
+        for read, buffer in zip(reads, buffers, strict=True):
+            read.deliver(None if buffer is None else convert(buffer)[1])
+
+
+def _is_for(read: Read, gpu: int) -> bool:
+    """Whether all that happens to it is a copy to that GPU."""
+    devices = (each.device for each in read.slices)
+    return all(device is not None and device.type == "cuda" and device.index in (gpu, None) for device in devices)
+
+
+def _suits_an_upload(reads: list[Read], gpu: int) -> bool:
+    """The reads share one pass through the files, so it goes where most of their bytes are needed."""
+    bound = [read for read in reads if _is_for(read, gpu)]
+    staged = [read.nbytes for read in reads if read.target is None or not _is_for(read, gpu)]
+    is_most = 2 * sum(read.nbytes for read in bound) >= sum(read.nbytes for read in reads)
+    return is_most and (not staged or _cuda.has_room_to_stream(gpu, max(staged), sum(staged)))
+
+
+def _to_gpu(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any], gpu: int) -> None:
+    targets = [read.target if _is_for(read, gpu) else None for read in reads]
+    upload, unasked = _cuda.stream_beside_a_model(checkpoint._native, gpu, options), iter(targets)
+    with closing(_cuda.receive(upload, gpu, lambda _: next(unasked))) as arrivals:
+        for read, target, (_, tensor) in zip(reads, targets, arrivals, strict=True):
+            read.deliver(None if target is not None else tensor if _is_for(read, gpu) else tensor.cpu())

@@ -1,0 +1,101 @@
+"""Sorts torch's operations by what they do with a tensor's data, and predicts their outputs without it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from .views import View
+
+_aten, _Tensor = torch.ops.aten, torch.Tensor
+
+OVERWRITES = {_aten.copy_.default, _aten.fill_.Scalar, _aten.fill_.Tensor, _aten.zero_.default}
+
+VIEW_METHODS = {
+    *(getattr(_Tensor, name) for name in ("narrow", "view", "t", "transpose", "unsqueeze", "unbind", "chunk")),
+    _Tensor.data.__get__,  # type: ignore[attr-defined]
+}
+
+MEMORY_METHODS = {
+    *(getattr(_Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "apply_")),
+    *(getattr(_Tensor, f"__{name}__") for name in ("array", "dlpack", "repr", "format", "deepcopy", "reduce_ex")),
+    _Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    _Tensor.share_memory_,
+}
+
+_TAKE_ONLY_THE_SHAPE = {
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.is_same_size),
+    *(_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full),
+}
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether it only calls other operators. Those, such as `reshape`, that may give a view or a copy all do."""
+    return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+@functools.cache
+def reads_no_data(operator: Any) -> bool:
+    changes_view = torch.Tag.inplace_view in operator.tags and "resize" not in operator.name()
+    return bool(operator.is_view or changes_view or operator.overloadpacket in _TAKE_ONLY_THE_SHAPE)
+
+
+def is_plain_write(target: torch.Tensor, value: Any) -> bool:
+    """Whether it is sure to succeed later. A write that would fail must do so where the engine made it."""
+    if target.layout != torch.strided or target.is_conj() or target.is_neg():
+        return False
+    if not isinstance(value, torch.Tensor) or value.shape == target.shape:
+        return True
+    sizes = zip(reversed(value.shape), reversed(target.shape), strict=False)
+    return value.dim() <= target.dim() and all(given in (1, needed) for given, needed in sizes)
+
+
+class Prediction(NamedTuple):
+    layouts: list[View]
+    structure: TreeSpec
+    device: torch.device
+
+
+class Predictor:
+    """Runs operators on the meta device. That is slow, and every expert asks the same, so it keeps the answers."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Prediction | None] = {}
+
+    def predict(self, operator: Any, leaves: list[Any], structure: TreeSpec) -> Prediction | None:
+        """None unless the operator just computes new tensors, whose shapes do not depend on any values."""
+        is_pure = not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags
+        if operator.namespace != "aten" or not is_pure:
+            return None
+        key = (operator, structure, *map(_signature, leaves))
+        if key not in self._known:
+            self._known[key] = _run_on_meta(operator, leaves, structure)
+        return self._known[key]
+
+
+def _signature(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.shape, leaf.layout == torch.strided and leaf.stride(), leaf.device
+    return type(leaf), leaf
+
+
+def _run_on_meta(operator: Any, leaves: list[Any], structure: TreeSpec) -> Prediction | None:
+    def on_meta(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+    try:
+        arguments, options = tree_unflatten(map(on_meta, leaves), structure)
+        outputs, returned = tree_flatten(operator(*arguments, **options))
+    except Exception:
+        # It needs the values. If the arguments are wrong, the real call says so.
+        return None
+    if not outputs or not all(isinstance(each, torch.Tensor) and not each.storage_offset() for each in outputs):
+        return None
+    # A device that is named comes first, and a scalar on the CPU may join tensors on a GPU.
+    devices = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
+    devices += sorted((leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)), key=lambda d: d.type == "cpu")
+    return None if devices[0].type == "meta" else Prediction([View.of(each) for each in outputs], returned, devices[0])

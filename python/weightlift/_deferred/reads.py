@@ -1,0 +1,193 @@
+"""Fetches the boxes that this rank needs, so that the ranks together draw each byte from the store once."""
+
+import re
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from .._checkpoint import Checkpoint
+from .._distributed import agreement
+from .._distributed.mover import Mover
+from .._distributed.peers import Peers
+from .._distributed.plan import Tensor, rounds_in_any_order
+from .._slices import Box
+from . import alone
+from .program import Source
+from .replay import Read
+
+SMALL = 256 << 10
+"""A tensor of at most this many bytes is read whole, by this rank alone, if the engine looks at its values."""
+_SMALL_AT_ONCE = 64 << 20
+_ROUND = 32 << 20
+
+_proved: set[tuple[str, str, str]] = set()
+"""The source, versions and name of each remote file that has matched its hash. A draft often reads some again."""
+
+
+class Reader:
+    """Every rank of `group` must enter it, with the same checkpoints. Each may call `read` as often as it needs.
+
+    `exchange` says whether ranks send each other what they read. The default is to do so unless each of them finds
+    its boxes on its own machine.
+    """
+
+    def __init__(self, checkpoints: list[Checkpoint], group: Any, exchange: bool | None, gpu: int | None) -> None:
+        self._checkpoints, self._exchange, self._gpu = checkpoints, exchange, gpu
+        self._peers = Peers(group, "cpu") if group is not None else None
+        self._arrays = {checkpoint: checkpoint._arrays() for checkpoint in checkpoints}
+        self._unhashed: dict[Checkpoint, list[set[str]]] = {}
+        """For each rank, the files that it would compare with a hash, and that no rank has yet."""
+        self._hosts: list[str] = []
+        self._small: dict[Source, torch.Tensor] = {}
+        self._stack = ExitStack()
+        self.bytes_taken = Counter[Checkpoint]()
+
+    def sources(self, checkpoint: Checkpoint) -> Iterator[Source]:
+        return (Source(checkpoint, array) for array in self._arrays[checkpoint].values())
+
+    def __enter__(self) -> "Reader":
+        with ExitStack() as stack:
+            if self._peers:
+                stack.enter_context(self._peers.answerable())
+            described = [agreement.describe(each, list(self._arrays[each].values())) for each in self._checkpoints]
+            for checkpoint, news in zip(self._checkpoints, described, strict=True):
+                news["hashed"] = [file for file in news["hashed"] if _version(checkpoint, file) not in _proved]
+            heard = self._tell({"host": socket.gethostname(), "checkpoints": described})
+            self._hosts = [news["host"] for news in heard]
+            for checkpoint, *by_rank in zip(self._checkpoints, *(news["checkpoints"] for news in heard), strict=True):
+                agreement.check(by_rank)
+                self._unhashed[checkpoint] = [set(news["hashed"]) for news in by_rank]
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if error:
+            self._stack.__exit__(kind, error, traceback)
+            return
+        with self._stack:
+            while self._join([], is_done=True):
+                pass
+
+    def read(self, reads: list[Read]) -> None:
+        """Delivers the reads. It waits until every other rank has reads too, or is done."""
+        for read in reads:
+            if read.source in self._small:
+                self._deliver_small(read)
+        self._join([read for read in reads if read.source not in self._small], is_done=False)
+
+    def read_small(self, reads: list[Read]) -> None:
+        """Delivers the reads without the other ranks. It also reads their like in the other layers and experts."""
+        missing = {read.source for read in reads} - self._small.keys()
+        for checkpoint in {source.checkpoint for source in missing}:
+            names = {source.array.name for source in missing if source.checkpoint is checkpoint}
+            kinds, room = set(map(_kind, names)), _SMALL_AT_ONCE
+            for source in self.sources(checkpoint):
+                array = source.array
+                if array.nbytes <= min(SMALL, room) and source not in self._small and _kind(array.name) in kinds:
+                    names.add(array.name)
+                    room -= array.nbytes
+            for name, tensor in checkpoint.load(select=names.__contains__, progress=False).items():
+                self._small[Source(checkpoint, self._arrays[checkpoint][name])] = tensor
+        for read in reads:
+            self._deliver_small(read)
+
+    def _deliver_small(self, read: Read) -> None:
+        self.bytes_taken[read.source.checkpoint] += read.nbytes
+        read.box = read.source.array.whole
+        read.deliver(self._small[read.source])
+
+    def _tell(self, news: dict[str, Any]) -> list[dict[str, Any]]:
+        return self._peers.tell(news) if self._peers else [news]
+
+    def _join(self, reads: list[Read], is_done: bool) -> bool:
+        """Takes part in one planned read of all the ranks. Returns false once all of them are done."""
+        if all(news["done"] for news in self._tell({"done": is_done})):
+            return False
+        for checkpoint in self._checkpoints:
+            self._read_from(checkpoint, [read for read in reads if read.source.checkpoint is checkpoint])
+        return True
+
+    def _read_from(self, checkpoint: Checkpoint, reads: list[Read]) -> None:
+        by_file = Counter[str]()
+        for read in reads:
+            by_file[checkpoint.tensors[read.source.array.name].file] += read.nbytes
+        self.bytes_taken[checkpoint] += by_file.total()
+        exchange = self._exchange
+        if exchange is None and self._peers:
+            exchange = not alone.is_on_this_machine(checkpoint, reads)
+        heard = self._tell({"files": by_file, "exchange": exchange})
+        peers = self._peers if any(news["exchange"] for news in heard) else None
+
+        # Without an exchange, each machine reads a copy of its own, and so must check that copy.
+        me, hosts = self._peers.rank if self._peers else 0, self._hosts
+        ranks = [rank for rank in range(len(heard)) if peers or hosts[rank] == hosts[me]]
+        unhashed = self._unhashed[checkpoint]
+        files = set().union(*(unhashed[rank] for rank in ranks))
+        hashers = _hashers(files, {rank: heard[rank]["files"] for rank in ranks})
+        mine = [file for file, rank in hashers.items() if rank == me]
+        if peers:
+            self._read_together(checkpoint, reads, peers, hashers, mine)
+        elif reads:
+            alone.read(checkpoint, reads, self._gpu, _whole_files=mine, _shared=len(ranks) > 1)
+        for rank in ranks:
+            unhashed[rank] -= hashers.keys()
+        # This waits for the ranks that hash, and raises if one of them failed.
+        self._tell({})
+        if checkpoint._native.versions():
+            _proved.update(_version(checkpoint, file) for file in hashers)
+
+    def _read_together(
+        self, checkpoint: Checkpoint, reads: list[Read], peers: Peers, hashers: dict[str, int], mine: list[str]
+    ) -> None:
+        by_box = {(read.source.array.name, read.box): read for read in reads}
+        taken = [_decode(news) for news in peers.tell(_encode(by_box))]
+        tensors = [
+            Tensor(array, [boxes.get(name, ()) for boxes in taken], hashers.get(checkpoint.tensors[name].file))
+            for name, array in self._arrays[checkpoint].items()
+            if any(name in boxes for boxes in taken)
+        ]
+        plan = rounds_in_any_order(tensors, peers.size, _ROUND)
+        mover = Mover(checkpoint, plan, peers, self._gpu is not None, mine)
+        with closing(mover), closing(mover.run()) as arrivals:
+            for name, box, tensor in arrivals:
+                by_box.pop((name, box)).deliver(tensor)
+
+
+def _version(checkpoint: Checkpoint, file: str) -> tuple[str, str, str]:
+    return checkpoint._source, checkpoint._native.versions() or "", file
+
+
+def _kind(name: str) -> str:
+    """The name without the numbers of its layer and expert."""
+    return re.sub(r"\.\d+\.", ".", name)
+
+
+def _hashers(files: set[str], bytes_taken: dict[int, dict[str, int]]) -> dict[str, int]:
+    """For each of the files that any rank takes from, the rank that reads all of it and compares it with its hash."""
+    hashers, counts = {}, Counter[int]()
+    for file in sorted(files):
+        if most := max(by_file.get(file, 0) for by_file in bytes_taken.values()):
+            main_takers = (rank for rank, by_file in bytes_taken.items() if 2 * by_file.get(file, 0) >= most)
+            hashers[file] = min(main_takers, key=counts.__getitem__)
+            counts[hashers[file]] += 1
+    return hashers
+
+
+def _encode(boxes: Iterable[tuple[str, Box]]) -> dict[str, Any]:
+    """Most tensors are cut as many others are, so each way of cutting is listed once, with its tensors' names."""
+    by_name: dict[str, list[Box]] = defaultdict(list)
+    for name, box in boxes:
+        by_name[name].append(box)
+    by_cut: dict[tuple[Box, ...], list[str]] = defaultdict(list)
+    for name, cut in by_name.items():
+        by_cut[tuple(cut)].append(name)
+    return {"cuts": [([[(r.start, r.stop) for r in box] for box in cut], names) for cut, names in by_cut.items()]}
+
+
+def _decode(news: dict[str, Any]) -> dict[str, list[Box]]:
+    cuts = (([tuple(range(*ends) for ends in box) for box in cut], names) for cut, names in news["cuts"])
+    return {name: boxes for boxes, names in cuts for name in names}

@@ -1,0 +1,126 @@
+"""Runs a plan: in each round, every rank reads its rows, and sends the others what they need of them."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+
+import torch
+
+from .. import _frameworks, _options
+from .._checkpoint import Checkpoint
+from .._slices import Array, Box, box_shape
+from .peers import Peers
+from .plan import Round
+
+_READ_AHEAD = 256 << 20
+
+
+class _Reader:
+    """This rank's pieces of all the rounds, read ahead as one stream."""
+
+    def __init__(self, checkpoint: Checkpoint, plan: list[Round], rank: int, hashed: list[str]) -> None:
+        pieces = []
+        for step in plan:
+            pieces += [rows.piece() for rows in step.shared[rank]]
+            pieces += [t.array.piece(box) for t in step.finished[rank] if t.is_direct for box in t.boxes[rank]]
+        self._order = iter(checkpoint._native.piece_order({**checkpoint._read_options({}), "pieces": pieces}))
+        limit = _options.memory_limit(checkpoint._defaults, _READ_AHEAD)
+        self.stream = checkpoint._stream(pieces, hashed, memory_limit=limit)
+        self._early: dict[int, torch.Tensor] = {}
+        self._taken = 0
+
+    def take(self) -> torch.Tensor:
+        """The next piece in the plan's order."""
+        while self._taken not in self._early:
+            self._early[next(self._order)] = next(self.stream)[1]
+        self._taken += 1
+        return self._early.pop(self._taken - 1)
+
+
+def _as_bytes(tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    """The same shape, with one more dimension for the bytes of each element."""
+    return tensor.view(-1).view(torch.uint8).view(*tensor.shape, array.item_size)
+
+
+class Mover:
+    """Starts this rank's reads, and holds the tensors under way and the buffers through which their rows travel.
+
+    With `pinned`, the tensors that are exchanged arrive in pinned host memory. `hashed` names the files that this rank
+    compares with their hashes.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, plan: list[Round], peers: Peers, pinned: bool, hashed: list[str]
+    ) -> None:
+        self._plan, self._peers, self._pinned = plan, peers, pinned
+        self._reader = _Reader(checkpoint, plan, peers.rank, hashed)
+        self._parts: dict[tuple[str, Box], torch.Tensor] = {}
+        self._outgoing = self._incoming = torch.empty(0, dtype=torch.uint8, device=peers.device)
+
+    def close(self) -> None:
+        self._reader.stream.close()
+
+    def run(self) -> Generator[tuple[str, Box, torch.Tensor], None, None]:
+        """Yields each box that this rank takes, with its tensor's name. Every rank must call it."""
+        peers = self._peers
+        for step in self._plan:
+            is_last = step is self._plan[-1]
+            with peers.answerable():
+                sent, taken = self._pack(step)
+                if is_last:
+                    # The end of a stream can still fail, as when a hash does not match.
+                    deque(self._reader.stream, 0)
+            peers.tell()
+            peers.swap(self._outgoing[: sum(sent)], sent, self._incoming[: sum(taken)], taken)
+            with nullcontext() if is_last else peers.answerable():
+                yield from self._unpack(step)
+
+    def _pack(self, step: Round) -> tuple[list[int], list[int]]:
+        """Does all that can fail before the exchange. Returns the bytes to send to each rank, and to take from each."""
+        me, ranks = self._peers.rank, range(self._peers.size)
+        for tensor in (rows.tensor for dealt in step.shared for rows in dealt):
+            for box in tensor.boxes[me]:
+                if (tensor.array.name, box) not in self._parts:
+                    dtype = _frameworks.torch_dtype(torch, tensor.array.dtype)
+                    part = torch.empty(box_shape(box), dtype=dtype, device=self._peers.device, pin_memory=self._pinned)
+                    self._parts[tensor.array.name, box] = part
+
+        def volume(reader: int, taker: int) -> int:
+            overlaps = (overlap for rows in step.shared[reader] for overlap in rows.overlaps(taker))
+            return 0 if reader == taker else sum(overlap.nbytes for overlap in overlaps)
+
+        sent, taken = [volume(me, rank) for rank in ranks], [volume(rank, me) for rank in ranks]
+        self._outgoing, self._incoming = _at_least(self._outgoing, sum(sent)), _at_least(self._incoming, sum(taken))
+        offsets = [sum(sent[:rank]) for rank in ranks]
+        for rows in step.shared[me]:
+            array = rows.tensor.array
+            read = _as_bytes(self._reader.take(), array)
+            for rank in rows.tensor.takers:
+                for overlap in rows.overlaps(rank):
+                    source = read[overlap.in_rows]
+                    if rank == me:
+                        _as_bytes(self._parts[array.name, overlap.box], array)[overlap.in_box].copy_(source)
+                    else:
+                        self._outgoing.narrow(0, offsets[rank], overlap.nbytes).view(source.shape).copy_(source)
+                        offsets[rank] += overlap.nbytes
+        for tensor in step.finished[me]:
+            if tensor.is_direct:
+                self._parts |= {(tensor.array.name, box): self._reader.take() for box in tensor.boxes[me]}
+        return sent, taken
+
+    def _unpack(self, step: Round) -> Iterator[tuple[str, Box, torch.Tensor]]:
+        me, offset = self._peers.rank, 0
+        for rows in (rows for rank, dealt in enumerate(step.shared) if rank != me for rows in dealt):
+            array = rows.tensor.array
+            for overlap in rows.overlaps(me):
+                place = _as_bytes(self._parts[array.name, overlap.box], array)[overlap.in_box]
+                place.copy_(self._incoming.narrow(0, offset, overlap.nbytes).view(place.shape))
+                offset += overlap.nbytes
+        for tensor in step.finished[me]:
+            for box in tensor.boxes[me]:
+                yield tensor.array.name, box, self._parts.pop((tensor.array.name, box))
+
+
+def _at_least(buffer: torch.Tensor, size: int) -> torch.Tensor:
+    # Rounds differ a little in size, and should not each ask for a new buffer.
+    return buffer if buffer.numel() >= size else buffer.new_empty(size + size // 8)

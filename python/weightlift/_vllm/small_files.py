@@ -1,0 +1,76 @@
+"""Makes the local folder that vLLM is given in place of a source.
+
+The folder has the small files, and a safetensors header with no data after it. vLLM reads that to learn whether the
+head is tied and which layers are quantised, and anything that took it for the weights would fail.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .. import _options
+from .._checkpoint import Checkpoint
+from .._errors import make_error
+from .._folder import PrivateFolder
+from .files import Files, Place, locate, open_model
+from .settings import Origin, Settings
+
+_held: list[PrivateFolder] = []
+"""Kept until the process ends, since vLLM reads the files again at any time."""
+
+
+def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any) -> str:
+    """`arguments` are vLLM's, or its model config. Opening the source finds most faults before an engine starts."""
+    model, source, revision, pattern = origin
+    location = locate(source, settings.options, revision, arguments.hf_token)
+    files = open_model(location, place, pattern)
+    try:
+        if model == source and os.path.isdir(model) and not files.is_state and "subfolder" not in settings.options:
+            return model
+        if model != source and not os.path.isdir(model) and "://" not in model:
+            return model
+        first = files.checkpoints[0]
+        folder = PrivateFolder(repr((model, source, revision, first._chosen(), first._native.versions())))
+        _held.append(folder)
+        if model == source:
+            first._pull_small_files(folder.path)
+        elif os.path.isdir(model):
+            _link_small_files(Path(model), folder.path)
+        else:
+            with locate(model, settings.options, revision, arguments.hf_token).open() as other:
+                other._pull_small_files(folder.path)
+        if not any((folder.path / name).exists() for name in ("config.json", "params.json")):
+            if not arguments.hf_config_path:
+                hint = 'put it beside the weights, or serve a folder that has it, with {"source": ...} as extra config'
+                raise make_error("not_found", f"{_options.shown(model)} has no config.json", hint)
+        elif _is_mistral(files, folder.path, arguments.config_format):
+            with location.but(format="mistral").open() as consolidated:
+                _write_header(consolidated, folder.path / "consolidated.safetensors")
+        elif not files.is_state:
+            _write_header(first, folder.path / "model.safetensors")
+        return str(folder.path)
+    finally:
+        files.close()
+
+
+def _link_small_files(origin: Path, folder: Path) -> None:
+    for path in origin.iterdir():
+        if path.suffix != ".safetensors" and ".index." not in path.name and not (folder / path.name).is_symlink():
+            (folder / path.name).symlink_to(path.absolute())
+
+
+def _is_mistral(files: Files, folder: Path, config_format: str) -> bool:
+    names = (file.name for file in files.checkpoints[0].files)
+    has_weights = any(name.startswith("consolidated") and name.endswith(".safetensors") for name in names)
+    return has_weights and config_format in ("auto", "mistral") and (folder / "params.json").exists()
+
+
+def _write_header(checkpoint: Checkpoint, path: Path) -> None:
+    header, end = {}, 0
+    for name, info in checkpoint.tensors.items():
+        header[name] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": [end, end := end + info.nbytes]}
+    text = json.dumps(header).encode()
+    # Another process may be reading it.
+    (unfinished := path.with_name(f".{os.getpid()}")).write_bytes(len(text).to_bytes(8, "little") + text)
+    unfinished.replace(path)

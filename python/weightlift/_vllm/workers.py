@@ -1,0 +1,49 @@
+"""Gives a worker on another node its own folders of small files.
+
+Ray sends its workers the head's config, which names folders that only the head has.
+"""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from . import FORMAT
+from .files import Place
+from .settings import FOLDERS, Settings
+from .small_files import folder_for
+
+_PATHS = ("model", "tokenizer", "model_weights", "_name_or_path")
+
+
+def install() -> None:
+    """vLLM loads its plugins in a worker's process just before it makes the worker, and perhaps earlier too."""
+    module = sys.modules.get("vllm.v1.worker.worker_base")
+    if not module or getattr(original := module.WorkerBase.__init__, "localises", False):
+        return
+
+    @functools.wraps(original)
+    def localising(worker: Any, vllm_config: Any, *arguments: Any, **options: Any) -> None:
+        if str(vllm_config.load_config.load_format).lower() == FORMAT:
+            _localise(vllm_config)
+        original(worker, vllm_config, *arguments, **options)
+
+    localising.localises = True  # type: ignore[attr-defined]
+    module.WorkerBase.__init__ = localising
+
+
+def _localise(config: Any) -> None:
+    load, parallel, draft = config.load_config, config.parallel_config, config.speculative_config
+    settings = Settings.read(load.model_loader_extra_config, load.download_dir)
+    place = Place(0, parallel.tensor_parallel_size, 0, parallel.pipeline_parallel_size)
+    local = {
+        folder: folder if os.path.isdir(folder) else folder_for(origin, place, settings, config.model_config)
+        for folder, origin in settings.folders.items()
+    }
+    models = [config.model_config, *(getattr(draft, f"{role}_model_config", None) for role in ("draft", "target"))]
+    for holder in filter(None, [draft, *models, *(getattr(model, "hf_config", None) for model in models)]):
+        for name in _PATHS:
+            if isinstance(path := getattr(holder, name, None), str) and local.get(path, path) != path:
+                setattr(holder, name, local[path])
+    folders = {local[folder]: list(origin) for folder, origin in settings.folders.items()}
+    load.model_loader_extra_config = {**(load.model_loader_extra_config or {}), FOLDERS: folders}

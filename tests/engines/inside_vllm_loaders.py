@@ -1,0 +1,148 @@
+"""Builds vLLM's models without an engine, and fills them by its loader and by ours. It runs in vLLM's environment."""
+
+import hashlib
+import importlib
+import json
+import os
+import pkgutil
+import re
+import tempfile
+import traceback
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+import transformers
+from quantised import quantise
+from safetensors.torch import load_file, save_file
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import quantization
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.models import registry
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from weightlift._vllm import loader as our_loader
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+# vLLM inspects each architecture in a new interpreter, which would take most of the time.
+registry._run_in_subprocess = lambda inspect: inspect()
+load_general_plugins()
+
+
+def _skip_the_choice_of_kernels():
+    """Only that needs a GPU. Parameters are made and loaded as they would be there."""
+    for found in pkgutil.walk_packages(quantization.__path__, f"{quantization.__name__}."):
+        if ".utils." in found.name:
+            continue
+        try:
+            module = importlib.import_module(found.name)
+        except ImportError:
+            continue
+        for name in list(vars(module)):
+            if re.fullmatch(r"select_\w+_backend", name):
+                setattr(module, name, lambda *_, **__: (MagicMock(), MagicMock()))
+            elif re.fullmatch(r"(select|choose|init)_\w*kernel", name):
+                setattr(module, name, lambda *_, **__: MagicMock(__name__="kernel"))
+        for config in [each for each in vars(module).values() if hasattr(each, "_check_scheme_supported")]:
+            config._check_scheme_supported = staticmethod(lambda *_, **__: True)
+
+
+_skip_the_choice_of_kernels()
+
+
+def write(folder, kind, quantisation=None, **config):
+    """A tiny model in which every value is random, as transformers saves it. Returns its tensors' names."""
+    torch.manual_seed(0)
+    settings = {name: value for name, value in (SIZES | config).items() if value is not None}
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    auto = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    if quantisation:
+        tensors = _read(folder)
+        _rewrite(folder, tensors, quantization_config=quantise(tensors, quantisation))
+    return list(_read(folder))
+
+
+def _read(folder):
+    return {name: tensor.clone() for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
+
+
+def _rewrite(folder, tensors, **config):
+    save_file(tensors, Path(folder, "model.safetensors"))
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+
+
+def edit(folder, without=(), added=None, strip="", **config):
+    """`added` maps names to shapes, and `strip` is a prefix to take off the names."""
+    tensors = {name.removeprefix(strip): tensor for name, tensor in _read(folder).items() if name not in without}
+    _rewrite(folder, tensors | {name: torch.randn(shape).bfloat16() for name, shape in (added or {}).items()}, **config)
+
+
+def _load(model, load_format, place, draft, arguments):
+    """The digest of each of this rank's tensors, and the bytes that weightlift handed it."""
+    options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 128, **arguments}
+    if load_format != "weightlift":
+        options.pop("model_loader_extra_config", None)
+    config = EngineArgs(model=model, load_format=load_format, **options).create_engine_config()
+    parallel, taken = config.parallel_config, []
+    our_loader._log_read = lambda _, nbytes: taken.append(nbytes)
+    with set_current_vllm_config(config):
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(parallel.world_size, place[0], f"file://{place[1]}/ranks", place[0], "gloo")
+            ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        model_config = config.speculative_config.draft_model_config if draft else config.model_config
+        loader = get_model_loader(config.load_config)
+        with set_default_torch_dtype(model_config.dtype):
+            # What nothing fills is then the same for both loaders.
+            torch.manual_seed(0)
+            torch.use_deterministic_algorithms(True)
+            built = loader.create_model(config, model_config)
+            torch.use_deterministic_algorithms(False)
+            loader.load_weights(built, model_config)
+    tensors = [*built.named_parameters(), *built.named_buffers()]
+    as_bytes = ((name, each.detach().contiguous().view(-1).view(torch.uint8).numpy()) for name, each in tensors)
+    return {name: hashlib.sha256(data).hexdigest() for name, data in as_bytes}, sum(taken)
+
+
+def _compare(folder, source, broken, place, draft, arguments):
+    expected, _ = _load(folder, "auto", place, draft, arguments)
+    found, taken = _load(source or folder, "weightlift", place, draft, arguments)
+    assert found.keys() == expected.keys() and len(set(expected.values())) > 3
+    outcome = {"differing": [name for name in expected if found[name] != expected[name]], "taken": taken}
+    if broken:
+        try:
+            _load(broken, "weightlift", place, draft, arguments)
+        except Exception as error:
+            outcome["refusal"] = f"{getattr(error, 'code', type(error).__name__)}: {error}"
+    return outcome
+
+
+def compare(folder, source=None, broken=None, draft=False, **arguments):
+    """For each rank: the tensors on which the loaders differ, the bytes taken from `source`, and why `broken` fails."""
+    ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        children = []
+        for rank in range(ranks):
+            if not (child := os.fork()):
+                try:
+                    outcome = _compare(folder, source, broken, (rank, scratch), draft, arguments)
+                except BaseException:
+                    outcome = traceback.format_exc()
+                Path(scratch, str(rank)).write_text(json.dumps(outcome))
+                os._exit(0)
+            children.append(child)
+        for child in children:
+            os.waitpid(child, 0)
+        outcomes = [json.loads(Path(scratch, str(rank)).read_text()) for rank in range(ranks)]
+    assert not (failures := [each for each in outcomes if isinstance(each, str)]), "\n".join(failures)
+    return outcomes

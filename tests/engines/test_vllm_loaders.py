@@ -1,0 +1,205 @@
+"""Many architectures, quantisations and layouts of ranks: our loader leaves each model as vLLM's own does."""
+
+import random
+import re
+import shutil
+
+import pytest
+from big import flip, write_sums
+from forks import VLLM, Failed, Forks, program
+from quantised import FORMATS
+from servers import point_aws_at
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+LATENT = {**ROUTED, "first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 64}
+LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MHA = {"num_key_value_heads": None}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_n_groups": 2}
+ARCHITECTURES = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {},
+    "mixtral": LOCAL,
+    "qwen2": {},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 256},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "qwen3_next": {**EXPERTS, "layer_types": ["full_attention", "linear_attention"]},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": {**LATENT, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4": {},
+    "glm4_moe": {**ROUTED, "first_k_dense_replace": 1},
+    "gpt_oss": LOCAL,
+    "llama4_text": {**LOCAL, "num_experts_per_tok": 1, "intermediate_size_mlp": 512},
+    "gemma": {},
+    "gemma2": {},
+    "gemma3_text": {},
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 512},
+    "phi": {},
+    "phi3": {},
+    "phimoe": LOCAL,
+    "granite": {},
+    "granitemoe": LOCAL,
+    "granitemoehybrid": {**LOCAL, **MAMBA, "layer_types": ["attention", "mamba"]},
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 0},
+    "mamba2": {"num_heads": 8, "head_dim": 64, "n_groups": 2, "state_size": 16},
+    "olmo2": {},
+    "olmoe": EXPERTS,
+    "cohere": {},
+    "starcoder2": {},
+    "stablelm": {},
+    "falcon": {**MHA, "new_decoder_architecture": True, "num_kv_heads": 2},
+    "gpt2": MHA,
+    "gpt_neox": MHA,
+    "gptj": {**MHA, "rotary_dim": 32},
+    "bloom": MHA,
+    "opt": {**MHA, "ffn_dim": 512},
+    "bert": MHA,
+    "modernbert": {**MHA, "cls_token_id": 1, "sep_token_id": 2},
+}
+AT_TWO_RANKS = ["llama", "mixtral", "qwen3_next", "deepseek_v3", "gpt_oss", "llama4_text", "phi3", "mamba2", "gpt2"]
+TWO = {"tensor_parallel_size": 2}
+LARGER = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 8}
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    forks = Forks(program("vllm"), "engines/inside_vllm_loaders.py", home, HF_HUB_OFFLINE="1", **VLLM)
+    yield forks
+    forks.close()
+
+
+@pytest.fixture
+def folder(files, tmp_path, monkeypatch):
+    """It is at s3://bucket/model."""
+    point_aws_at(monkeypatch, files.url)
+    return tmp_path / "bucket/model"
+
+
+def without(vllm, folder, *names):
+    vllm.edit(broken := shutil.copytree(folder, folder.with_name("broken"), dirs_exist_ok=True), without=names)
+    return broken
+
+
+def assert_same_and_refused(outcomes):
+    assert [outcome["differing"] for outcome in outcomes] == [[]] * len(outcomes)
+    assert any(outcome.get("refusal", "").startswith("mismatch") for outcome in outcomes), outcomes
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def one_of(names, pattern, seed):
+    return random.Random(seed).choice([name for name in names if re.search(pattern, name)])
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [*((k, 1) for k in ARCHITECTURES), *((k, 2) for k in AT_TWO_RANKS)])
+def test_each_architecture_loads_the_same_and_is_refused_without_a_weight(vllm, folder, kind, ranks):
+    names = vllm.write(folder, kind, **ARCHITECTURES[kind])
+    broken = without(vllm, folder, one_of(names, r"(layers?|h)\.1\.", f"{kind}{ranks}"))
+    source = "s3://bucket/model" if ranks > 1 else None
+    assert_same_and_refused(vllm.compare(folder, source, broken, tensor_parallel_size=ranks))
+
+
+@pytest.mark.parametrize("quantisation", FORMATS)
+@pytest.mark.parametrize(("kind", "ranks"), [("llama", 1), ("qwen3_moe", 2)])
+def test_each_quantisation_loads_the_same_and_is_refused_without_a_tensor(vllm, folder, kind, ranks, quantisation):
+    names = vllm.write(folder, kind, quantisation, **ARCHITECTURES[kind])
+    broken = without(vllm, folder, one_of(names, r"layers\.1\.mlp.*_proj\.(?!g_idx|qzeros|weight_shape)", quantisation))
+    assert_same_and_refused(vllm.compare(folder, None, broken, tensor_parallel_size=ranks))
+
+
+def test_static_scales_that_every_layer_lacks_are_missed(vllm, folder):
+    names = vllm.write(folder, "llama", "fp8")
+    broken = without(vllm, folder, *(name for name in names if name.endswith("input_scale")))
+    assert_same_and_refused(vllm.compare(folder, None, broken))
+
+
+def write_with_mtp_layer(vllm, folder, layers=2, **sizes):
+    vllm.write(folder, "deepseek_v3", **ARCHITECTURES["deepseek_v3"] | sizes, num_hidden_layers=layers + 1)
+    hidden = sizes.get("hidden_size", 256)
+    added = {f"model.layers.{layers}.{name}.weight": [hidden] for name in ("enorm", "hnorm", "shared_head.norm")}
+    added[f"model.layers.{layers}.eh_proj.weight"] = [hidden, 2 * hidden]
+    vllm.edit(folder, added=added, num_hidden_layers=layers, num_nextn_predict_layers=1)
+    return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_an_mtp_draft_reads_its_own_layer_and_needs_no_head(vllm, folder, files, hashed):
+    options = write_with_mtp_layer(vllm, folder, layers=5)
+    broken = without(vllm, folder, "model.layers.5.eh_proj.weight")
+    if hashed:
+        write_sums(folder)
+    [outcome] = vllm.compare(folder, "s3://bucket/model", broken, draft=True, **options)
+    assert_same_and_refused([outcome])
+    assert outcome["taken"] < 0.3 * size(folder) and (hashed or files.bytes_sent < 0.35 * size(folder))
+
+
+def test_an_eagle_draft_needs_its_layer_but_no_embeddings(vllm, folder):
+    vllm.write(folder, "llama")
+    vllm.write(draft := folder.with_name("draft"), "llama", num_hidden_layers=1)
+    shared = [
+        "lm_head.weight",
+        "model.embed_tokens.weight",
+        "model.norm.weight",
+        "model.layers.0.input_layernorm.weight",
+    ]
+    vllm.edit(draft, without=shared, added={"fc.weight": [256, 512]}, strip="model.")
+    options = {"speculative_config": {"method": "eagle", "model": str(draft), "num_speculative_tokens": 1}}
+    assert vllm.compare(folder, draft=True, **options)[0]["differing"] == []
+    vllm.edit(draft, without=["fc.weight"])
+    with pytest.raises(Failed, match="nothing for 'model.fc.weight'"):
+        vllm.compare(folder, draft=True, **options)
+
+
+@pytest.mark.parametrize("redundant", [0, 2, 6])
+def test_expert_ranks_take_only_their_experts_and_may_have_redundant_ones(vllm, folder, files, redundant):
+    vllm.write(folder, "deepseek_v3", **ARCHITECTURES["deepseek_v3"] | {"moe_intermediate_size": 1024})
+    broken = without(vllm, folder, "model.layers.1.mlp.experts.3.up_proj.weight")
+    balancing = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": redundant}} if redundant else {}
+    outcomes = vllm.compare(folder, "s3://bucket/model", broken, enable_expert_parallel=True, **balancing, **TWO)
+    assert_same_and_refused(outcomes)
+    assert files.bytes_sent <= 1.1 * size(folder)
+    assert redundant or all(outcome["taken"] <= 0.6 * size(folder) for outcome in outcomes)
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+@pytest.mark.parametrize("layout", [TWO, {"pipeline_parallel_size": 2}, {**TWO, "pipeline_parallel_size": 2}], ids=str)
+def test_the_store_sends_the_model_once_however_ranks_divide_it(vllm, folder, files, layout, hashed):
+    vllm.write(folder, "llama", **LARGER)
+    if hashed:
+        write_sums(folder)
+    outcomes = vllm.compare(folder, "s3://bucket/model", **layout)
+    assert all(not each["differing"] and each["taken"] <= 1.1 * size(folder) / len(outcomes) for each in outcomes)
+    assert 1 <= files.bytes_sent / size(folder) <= 1.1
+
+
+@pytest.mark.parametrize(("limit", "second_time"), [("6MB", 1.1), ("24MB", 1.1), ("1GB", 0.05)])
+def test_the_store_sends_the_model_once_with_a_cache_of_any_size(vllm, folder, files, tmp_path, limit, second_time):
+    vllm.write(folder, "llama", **LARGER)
+    extra = {"model_loader_extra_config": {"cache_dir": str(tmp_path / "cache"), "cache_limit": limit}}
+    for most in (1.1, second_time):
+        files.reset()
+        assert not any(each["differing"] for each in vllm.compare(folder, "s3://bucket/model", **extra, **TWO))
+        assert files.bytes_sent <= most * size(folder)
+
+
+@pytest.mark.parametrize("source", [None, "s3://bucket/model"])
+def test_ranks_that_each_read_a_slice_still_check_the_hash(vllm, folder, source):
+    vllm.write(folder, "llama")
+    write_sums(folder)
+    flip(path := folder / "model.safetensors", path.stat().st_size // 2)
+    with pytest.raises(Failed, match="does not match its hash"):
+        vllm.compare(folder, source, **TWO)
+
+
+@pytest.mark.parametrize("source", [None, "s3://bucket/model"])
+def test_whole_tensors_are_handed_over_when_asked(vllm, folder, files, source):
+    vllm.write(folder, "llama", **LARGER)
+    outcomes = vllm.compare(folder, source, model_loader_extra_config={"whole_tensors": True}, **TWO)
+    assert all(not each["differing"] and each["taken"] > 0.99 * size(folder) for each in outcomes)
+    assert files.bytes_sent <= 1.1 * size(folder)
