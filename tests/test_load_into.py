@@ -144,6 +144,46 @@ def test_rotary_frequencies_that_were_never_computed_are_refused(saved, garbage)
         weightlift.load_into(model, path)
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_on_the_meta_device_is_filled(saved, layer):
+    trained, model = layer(4, 3, 2), layer(4, 3, 2, device="meta")
+    weightlift.load_into(model, saved(**trained.state_dict()))
+    assert torch.equal(model(W)[0], trained(W)[0])
+
+
+class Configured(nn.Module):
+    """Is built as a transformers model is."""
+
+    _from_config, dtype = None, torch.float32
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.layers = config, tied()
+        self.register_buffer("positions", torch.arange(config), persistent=False)
+        self.register_buffer("table", torch.arange(config).sin(), persistent=False)
+        self.register_buffer("random", torch.rand(config), persistent=False)
+
+
+@pytest.mark.parametrize("name", ["positions", "table"])
+def test_a_buffer_that_is_not_what_the_config_gives_is_refused(saved, name):
+    model, path = nn.Sequential(Configured(5)).bfloat16().float(), saved(**{"0.layers.head.weight": W})
+    before = torch.get_rng_state()
+    weightlift.load_into(model, path)
+    assert torch.equal(torch.get_rng_state(), before)
+    getattr(model[0], name).zero_()
+    with fails("invalid_argument", f"'0.{name}' differs", "init_empty_weights", "state_dict()"):
+        weightlift.load_into(model, path)
+    weightlift.load_into(model.state_dict(), path)
+
+
+def test_a_broken_tie_is_refused_unless_the_checkpoint_has_both_names(saved):
+    model = Configured(5)
+    model.layers.head.weight = nn.Parameter(torch.zeros(3, 4))
+    with fails("invalid_argument", "'layers.head.weight' is not tied", "tie_weights"):
+        weightlift.load_into(model, saved(**{"layers.z_embed.weight": W}), strict=False)
+    weightlift.load_into(model, saved(**{"layers.z_embed.weight": W, "layers.head.weight": W + 1}), strict=False)
+
+
 def test_a_selection_fills_only_its_tensors(saved):
     target = {"a": torch.zeros(3, 4), "b": torch.zeros(3, 4)}
     weightlift.load_into(target, saved(a=W, b=W + 1, spare=W + 2), select="a")

@@ -104,7 +104,7 @@ def fill(
     selected = dict(checkpoint.split(read))
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.nn.Module):
-        state = _modules.state(torch, target)
+        state = _modules.state(torch, target, None if strict else stored)
         _refuse_copies(target, state, selected)
         memory = _modules.Materialised(torch, target, state, selected)
         keys = _fill(checkpoint, stored, memory.state, selected, strict, read)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from . import _rebuilt
 from ._errors import invalid, listed
 
 _BUILD_AGAIN = (
@@ -11,8 +12,11 @@ _BUILD_AGAIN = (
 )
 
 
-def state(torch: Any, module: Any) -> dict[str, Any]:
-    """The tensors that a checkpoint can fill. Raises if the module would be broken even with all of them filled."""
+def state(torch: Any, module: Any, stored: Collection[str] | None) -> dict[str, Any]:
+    """The tensors that a checkpoint can fill. Raises if the module would be broken even with all of them filled.
+
+    `stored` has the checkpoint's names, if the load goes on without those that it lacks.
+    """
     # A module's extra state need not be a tensor.
     saved = {name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
     saved_ids = {id(tensor) for tensor in saved.values()}
@@ -29,6 +33,11 @@ def state(torch: Any, module: Any) -> dict[str, Any]:
     is_offloaded = any(hasattr(part, "_hf_hook") for part in module.modules())
     if is_offloaded and any(tensor.is_meta for tensor in saved.values()):
         raise invalid("the module's weights have been offloaded", "load before the model is sharded or offloaded")
+    if problems := list(_rebuilt.differences(torch, module, stored)):
+        raise invalid(
+            listed("the module is not as its constructor makes it, and no load would mend that", problems),
+            f"{_BUILD_AGAIN}; if you changed it on purpose, give its `state_dict()` as the target",
+        )
     return saved
 
 
@@ -51,7 +60,7 @@ class Materialised:
     """Memory on the CPU for a module's tensors on the meta device. The module gets it only once it has been filled."""
 
     def __init__(self, torch: Any, module: Any, saved: dict[str, Any], selected: Collection[str]) -> None:
-        self._torch = torch
+        self._torch, self._module = torch, module
         own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
         is_plain = (torch.Tensor, torch.nn.Parameter)
         empty = {id(t): t for t in saved.values() if t.is_meta and id(t) in own and type(t) in is_plain}
@@ -61,9 +70,18 @@ class Materialised:
         self.state = {name: self._pairs[id(t)][1] if id(t) in self._pairs else t for name, t in saved.items()}
 
     def commit(self) -> None:
+        replaced = {}
         for key, (meta, real) in self._pairs.items():
             if key in self._filled:
                 if isinstance(meta, self._torch.nn.Parameter):
                     real = self._torch.nn.Parameter(real, meta.requires_grad)
                 vars(real).update(vars(meta))
-                self._torch.utils.swap_tensors(meta, real)
+                try:
+                    self._torch.utils.swap_tensors(meta, real)
+                except RuntimeError:
+                    # Something else refers to it, as a recurrent layer does to its weights.
+                    replaced[key] = real
+        for part in self._module.modules() if replaced else ():
+            for name, value in (*part._parameters.items(), *part._buffers.items(), *vars(part).items()):
+                if id(value) in replaced:
+                    setattr(part, name, replaced[id(value)])

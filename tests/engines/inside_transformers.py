@@ -71,3 +71,20 @@ def fill_an_empty_model(folder):
     assert weightlift.load_into(model, folder) == ([], [])
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert torch.equal(model(TOKENS).logits, AutoModelForCausalLM.from_pretrained(folder)(TOKENS).logits)
+
+
+def fill_after_to_empty(folder, auto="AutoModelForCausalLM"):
+    """The error for a model that `to_empty` gave memory. One that was built as usual must load."""
+    model_class, config = getattr(transformers, auto), transformers.AutoConfig.from_pretrained(folder)
+    for dtype in (torch.bfloat16, torch.float32):
+        weightlift.load_into(model := model_class.from_config(config, dtype=dtype).eval(), folder, strict=False)
+    assert torch.equal(model(TOKENS)[0], model_class.from_pretrained(folder)(TOKENS)[0])
+    with torch.device("meta"):
+        model = model_class.from_config(config)
+    # Freed memory may hold the right values by chance.
+    for buffer in model.to_empty(device="cpu").buffers():
+        buffer.fill_(1)
+    try:
+        weightlift.load_into(model, folder, strict=False)
+    except weightlift.Error as error:
+        return str(error)

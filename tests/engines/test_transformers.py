@@ -122,3 +122,18 @@ def test_a_wrong_bit_is_refused_by_default(transformers, folder):
 def test_the_hint_for_a_model_on_the_meta_device_leads_to_the_right_logits(transformers, folder):
     transformers.write(folder, "llama", **SMALL, tie_word_embeddings=True, dtype="float32")
     transformers.fill_an_empty_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto", "more", "named"),
+    [
+        ("gptj", "AutoModelForCausalLM", {"rotary_dim": 8}, "embed_positions"),
+        ("bert", "AutoModel", {}, "position_ids"),
+        ("gpt2", "AutoModelForCausalLM", {}, "lm_head.weight"),
+        ("llama", "AutoModelForCausalLM", {"intermediate_size": 32}, "inv_freq"),
+    ],
+)
+def test_a_model_that_to_empty_has_broken_is_refused(transformers, folder, kind, auto, more, named):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
+    transformers.write(folder, kind, auto, dtype="float32", **sizes, **more)
+    assert named in transformers.fill_after_to_empty(folder, auto)
