@@ -145,7 +145,7 @@ def test_a_wrapper_is_looked_inside(save, keys):
 
 
 def test_tensors_outside_the_state_dict_are_named_in_a_warning(save):
-    state = {"w": own(2)}
+    state = {"w": own(20)}
     path = save({"model": state | {"extra": {"scale": own(1)}}, "rng": own(3)})
     with pytest.warns(weightlift.LoadWarning, match="rng, extra") as caught:
         assert_same(weightlift.load(path), state)
@@ -181,6 +181,43 @@ def test_every_other_set_of_weights_is_named_and_an_optimizer_is_not(save):
 @pytest.mark.parametrize("small", [{"step": torch.tensor(3)}, {"mean": torch.ones(3)}, {"model": {"w": torch.ones(3)}}])
 def test_the_main_weights_are_not_lost_to_a_small_tensor(save, small):
     assert torch.equal(weightlift.load(save({"net": {"w": own(100)}, **small}))["net.w"], own(100))
+
+
+@pytest.mark.parametrize("key", ["optimized_model", "optimal", "scaler", "model_no_optim", "optimizer"])
+def test_weights_are_not_lost_for_the_words_in_their_key(save, key):
+    assert set(weightlift.load(save({key: {"w": own(100)}, "loss": torch.tensor(0.5)}))) == {f"{key}.w", "loss"}
+    if key != "optimizer":
+        assert warnings_of(save({"model": {"w": own(9)}, key: {"w": own(9)}}))[1] == {"skipped_tensors": key}
+
+
+@pytest.mark.parametrize("size", [101, 5000])
+def test_the_main_weights_are_not_lost_to_a_larger_tensor(save, size):
+    saved = {"net": {"w": own(90), "b": own(10)}, "queue": own(size)}
+    assert set(weightlift.load(save(saved))) == {"net.w", "net.b", "queue"}
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_weights_that_are_numpy_arrays_are_not_lost_to_small_tensors(save, protocol):
+    arrays, tiny = {"w": numpy.ones((10, 10), "f4")}, {"w": own(2)}
+    for value in [
+        {"weights": arrays, "step": torch.tensor(5)},
+        {"model": arrays, "head": tiny},
+        {"weights": arrays, "model": tiny},
+        {"ckpt": {"weights": arrays, "head": tiny}},
+    ]:
+        with fails("unsafe_pickle", "numpy"):
+            weightlift.open(save(value, pickle_protocol=protocol))
+    for value, named in [({"model": {"w": own(200)}}, "ema"), ({"net": {"w": own(200)}}, "ckpt.ema")]:
+        value |= {"ema": arrays}
+        said = warnings_of(save(value if named == "ema" else {"ckpt": value}, pickle_protocol=protocol))[1]
+        assert said["skipped_tensors"] == named
+
+
+def test_an_object_beside_the_weights_is_skipped_at_any_depth(save):
+    args, step = argparse.Namespace(), torch.ones(1)
+    tensors, said = warnings_of(save({"ckpt": {"net": {"w": own(99)}, "step": step, "args": args}}))
+    assert (set(tensors), said) == ({"ckpt.net.w", "ckpt.step"}, {"skipped_objects": "ckpt (argparse.Namespace)"})
+    assert "ckpt.net.w" in warnings_of(save({"ckpt": {"net": {"w": own(99)}, "run": {"step": step, "args": args}}}))[0]
 
 
 def test_loose_weights_are_not_lost_to_a_small_wrapper(save):

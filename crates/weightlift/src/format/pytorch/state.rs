@@ -10,9 +10,9 @@ use crate::{Dtype, ErrorCode, limits};
 
 /// The keys that trainers keep a model's state under, in order of preference.
 const WRAPPERS: [&[u8]; 4] = [b"state_dict", b"model", b"module", b"model_state_dict"];
-/// Parts of the keys under which trainers keep tensors that are not weights.
-const TRAINER_STATE: [&str; 4] = ["optim", "scheduler", "scaler", "rng"];
-/// A wrapper is not the model if another set has this many times its elements. A GAN's critic may have five times.
+/// Words in the keys under which trainers keep tensors that are not weights.
+const TRAINER_STATE: [&str; 6] = ["optim", "optimizer", "optimizers", "optimiser", "optimisers", "rng"];
+/// A set is not the model if another has this many times its elements. A GAN's critic may have five times.
 const DWARFS: u64 = 10;
 
 pub(super) struct Named<'a> {
@@ -69,6 +69,8 @@ struct Member<'a> {
     key: Item<'a>,
     value: Item<'a>,
     census: Census,
+    /// Whether a tensor can be reached in it without building an object.
+    is_loadable: bool,
     is_trainer_state: bool,
 }
 
@@ -92,6 +94,21 @@ fn loose_and_nested(members: &[Member<'_>]) -> (u64, u64) {
     (sum(true), sum(false))
 }
 
+fn most_weights(members: &[Member<'_>]) -> u64 {
+    members.iter().map(Member::weights).max().unwrap_or(0)
+}
+
+/// Whether the members that are tensors themselves are the state dict, so that no set beside them could be the model.
+fn is_flat(members: &[Member<'_>]) -> bool {
+    let (loose, nested) = loose_and_nested(members);
+    let count = members.iter().filter(|member| member.value.is_tensor()).count() as u64;
+    let mut sets = members.iter().filter(|member| member.is_loadable && !member.value.is_tensor());
+    let is_minor = |set: &Member<'_>| {
+        set.weights() == 0 || (set.weights().saturating_mul(DWARFS) <= loose && set.census.tensors <= count)
+    };
+    loose >= nested.max(1) && sets.all(is_minor)
+}
+
 impl<'a> Search<'_, 'a> {
     /// Whether a tensor can be reached without building an object.
     fn holds_tensor(&mut self, item: Item<'a>, depth: usize) -> Parsed<bool> {
@@ -112,29 +129,28 @@ impl<'a> Search<'_, 'a> {
         let mut members = Vec::new();
         for (key, value) in self.pickle.children(outer) {
             let census = census(self.pickle, value, &mut self.steps)?;
+            // This holds plain data to the limit on nesting too.
+            let is_loadable = self.holds_tensor(value, 1)?;
             if census.tensors > 0 || census.unknown.is_some() {
                 headroom::check_growth(members.len(), size_of::<Member<'_>>())?;
                 let is_trainer_state = !value.is_tensor() && (is_trainer_key(key) || census.has_optimizer);
-                members.push(Member { key, value, census, is_trainer_state });
-            } else {
-                // Plain data is held to the limit on nesting too.
-                self.holds_tensor(value, 1)?;
+                members.push(Member { key, value, census, is_loadable, is_trainer_state });
             }
         }
         Ok(members)
     }
 
     /// The position of the member that holds the model, if the others are only kept beside it.
-    fn wrapper(&mut self, members: &[Member<'a>]) -> Parsed<Option<usize>> {
+    fn wrapper(&self, members: &[Member<'a>]) -> Parsed<Option<usize>> {
         let sets = members.iter().filter(|member| !member.value.is_tensor()).map(Member::weights);
         let largest = sets.fold(loose_and_nested(members).0, u64::max);
         for wrapper in WRAPPERS {
             let Some(at) = members.iter().position(|member| member.has_key(wrapper)) else { continue };
-            let Member { value, census, .. } = &members[at];
+            let Member { value, census, is_loadable, .. } = &members[at];
             if census.tensors == 0 || census.elements.saturating_mul(DWARFS) < largest {
                 continue;
             }
-            match (value, self.holds_tensor(*value, 0)?, census.unknown) {
+            match (value, is_loadable, census.unknown) {
                 (Item::Dict(_), true, _) => return Ok(Some(at)),
                 (_, false, Some(class)) => return Err(refuse_class(&self.pickle.unknown[class])),
                 _ => {}
@@ -153,22 +169,25 @@ impl<'a> Search<'_, 'a> {
         Err(too_deep())
     }
 
-    /// Takes the state's own tensors if they are most of its weights, and otherwise every tensor, named by its path.
-    fn take(&mut self, members: &[Member<'a>]) -> Parsed<()> {
-        let (loose, nested) = loose_and_nested(members);
-        let is_flat = members.iter().any(|member| member.value.is_tensor()) && loose >= nested;
-        let most = members.iter().map(Member::weights).max().unwrap_or(0);
-        for member in members {
-            let holds_tensor = self.holds_tensor(member.value, 1)?;
-            if let (false, Some(class)) = (holds_tensor, member.census.unknown) {
-                // In a flat state dict it stands among the tensors. Elsewhere it may be the weights themselves.
-                let is_among = is_flat && matches!(member.value, Item::Unbuilt { .. });
-                let is_model = nested == 0 && WRAPPERS.iter().any(|wrapper| member.has_key(wrapper));
-                if is_among || is_model || (most > 0 && member.weights() == most) {
-                    return Err(refuse_class(&self.pickle.unknown[class]));
-                }
+    /// Fails if a member that cannot be loaded may be the model, or a tensor of it.
+    fn refuse_unbuilt_weights(&self, members: &[Member<'a>]) -> Parsed<()> {
+        let (is_flat, most, nested) = (is_flat(members), most_weights(members), loose_and_nested(members).1);
+        for member in members.iter().filter(|member| !member.is_loadable) {
+            let is_among = is_flat && matches!(member.value, Item::Unbuilt { .. });
+            let is_wrapper = nested == 0 && WRAPPERS.iter().any(|wrapper| member.has_key(wrapper));
+            if let Some(class) = member.census.unknown.filter(|_| is_among || is_wrapper || member.weights() == most) {
+                return Err(refuse_class(&self.pickle.unknown[class]));
             }
-            if holds_tensor && (member.value.is_tensor() || !is_flat) {
+        }
+        Ok(())
+    }
+
+    /// Takes the state's own tensors if it is flat, and otherwise every tensor, named by its path.
+    fn take(&mut self, members: &[Member<'a>]) -> Parsed<()> {
+        self.refuse_unbuilt_weights(members)?;
+        let (is_flat, most) = (is_flat(members), most_weights(members));
+        for member in members {
+            if member.is_loadable && (member.value.is_tensor() || !is_flat) {
                 let name = self.name("", member.key)?;
                 self.note_unbuilt(member)?;
                 self.collect(member.value, name, 1, member.weights() == most)?;
@@ -213,16 +232,28 @@ impl<'a> Search<'_, 'a> {
                 self.found.tensors.push(Named { name, dtype, storage, offset, sizes, strides });
             }
             Item::Unloadable(how) => return Err(unsupported(format_args!("has `{}` {how}", shown(&name)))),
+            _ if depth > limits::NESTING => return Err(too_deep()),
+            _ if !self.pickle.unknown.is_empty() => {
+                let (prefix, members) = (name + ".", self.members(item)?);
+                if is_model {
+                    self.refuse_unbuilt_weights(&members)?;
+                }
+                let most = most_weights(&members);
+                for member in &members {
+                    if member.is_loadable {
+                        let name = self.name(&prefix, member.key)?;
+                        let is_model = is_model && member.weights().saturating_mul(DWARFS) >= most;
+                        self.collect(member.value, name, depth + 1, is_model)?;
+                    } else if member.weights() > 0 {
+                        self.spend(prefix.len())?;
+                        let label = self.label(member.key)?;
+                        self.found.left_out.push(format!("{prefix}{label}"));
+                    }
+                }
+            }
             _ => {
                 let prefix = name + ".";
-                let has_own_tensors = self.pickle.children(item).any(|(_, value)| value.is_tensor());
                 for (key, value) in self.pickle.children(item) {
-                    if let Item::Unbuilt { class, .. } = value
-                        && is_model
-                        && (has_own_tensors || census(self.pickle, value, &mut self.steps)?.tensors > 0)
-                    {
-                        return Err(refuse_class(&self.pickle.unknown[class]));
-                    }
                     if self.holds_tensor(value, depth + 1)? {
                         let name = self.name(&prefix, key)?;
                         self.collect(value, name, depth + 1, is_model)?;
@@ -282,5 +313,7 @@ impl<'a> Search<'_, 'a> {
 fn is_trainer_key(key: Item<'_>) -> bool {
     let Item::Text(key) = key else { return false };
     let key = reader::lossy(key).to_ascii_lowercase();
-    key.split(['_', '-', '.', ' ']).any(|word| TRAINER_STATE.iter().any(|start| word.starts_with(start)))
+    let mut words = key.split(|c: char| !c.is_ascii_alphabetic());
+    // An optimizer under a key such as `model_optimizer` is known by its contents.
+    !key.contains("model") && words.any(|word| TRAINER_STATE.contains(&word))
 }
