@@ -36,6 +36,9 @@ class TestTrainersParts:
             ({"consolidated.01.pth": "a"}, "convert_llama"),
             ({"consolidated.00.pth": "a", "checklist.chk": b"1  consolidated.00.pth\n2  consolidated.01.pth"}, "Meta"),
             ({"model_world_size_4_rank_0.pt": "a"}, "FSDP"),
+            ({f"layer_0_expert_{n}_mp_rank_00_model_states.pt": "a" for n in (0, 1)}, "DeepSpeed MoE"),
+            ({"layer_0_expert_0_mp_rank_00_model_states.pt": "a"}, "DeepSpeed MoE"),
+            ({f"weights_tp_rank_0{n}.pt": "a" for n in (0, 1)}, "for each rank"),
         ],
     )
     def test_the_layout_is_named_with_its_converter_and_no_way_to_load_a_part(self, folder, saved, tool):
@@ -43,12 +46,28 @@ class TestTrainersParts:
             weightlift.open(folder.put(saved).source)
         assert caught.value.hint.startswith("convert it with")
 
+    @pytest.mark.parametrize(
+        ("saved", "layout"),
+        [
+            ({"model0-mp8.safetensors": "a", "model1-mp8.safetensors": "a"}, "DeepSeek"),
+            ({"model0-mp8.safetensors": "a"}, "DeepSeek"),
+            ({"rank0.safetensors": "a", "rank1.safetensors": "a"}, "TensorRT-LLM"),
+            ({"rank0.safetensors": "a", "config.json": b'{"mapping": {"world_size": 2}}'}, "TensorRT-LLM"),
+        ],
+    )
+    def test_parts_that_were_cut_for_an_engine_lead_back_to_their_model(self, folder, saved, layout):
+        with pytest.raises(weightlift.Error, match=layout) as caught:
+            weightlift.open(folder.put(saved).source)
+        assert caught.value.hint.startswith("load the model that it was converted from")
+
     @pytest.mark.parametrize("rank", ["mp_rank_00", "mp_rank_01"])
     def test_one_ranks_folder_is_not_the_model(self, folder, rank):
         folder.put(MEGATRON).fails("no_weights", "Megatron", subfolder=rank)
         folder.at(f"/{rank}").fails("no_weights", "Megatron")
 
-    @pytest.mark.parametrize("name", ["consolidated.00.pth", "mp_rank_00_model_states.pt"])
+    @pytest.mark.parametrize(
+        "name", ["consolidated.00.pth", "mp_rank_00_model_states.pt", "model0-mp1.safetensors", "rank0.safetensors"]
+    )
     def test_a_save_in_one_part_loads(self, folder, name):
         folder.put({name: "a"}).gives({"a": name})
 
@@ -80,6 +99,22 @@ class TestDrafts:
         folder.put({"Chat-Q8_0.gguf": "a", f"{draft}.gguf": "draft"}).gives({"a": "Chat-Q8_0.gguf"})
         assert folder.fails("no_weights", variant="Q4_0").hint == "set `variant` to Q8_0"
         folder.at(f"/{draft}.gguf").gives({"draft": f"{draft}.gguf"})
+
+    @pytest.mark.parametrize("place", ["", "Q4_0/"])
+    @pytest.mark.parametrize(("end", "hint"), [(".part1of2", "join"), (".incomplete", "has not finished")])
+    def test_a_draft_does_not_stand_in_for_a_model_that_is_not_whole(self, folder, place, end, hint):
+        folder.put({"eagle-Chat-Q8_0.gguf": "draft", f"{place}Chat-Q4_0.gguf{end}": b"x"}).fails("no_weights", hint)
+
+    @pytest.mark.parametrize(
+        ("model", "draft"), [("Chat-MTP", "eagle-Chat"), ("Eagle2-9B", "Eagle2-9B-MTP"), ("Chat", "draft")]
+    )
+    def test_a_draft_is_told_from_a_model_with_any_name(self, folder, model, draft):
+        folder.put({f"{model}-Q4_0.gguf": "a", f"{draft}-Q8_0.gguf": "draft"}).gives({"a": f"{model}-Q4_0.gguf"})
+        folder.fails("no_weights", variant="Q8_0")
+
+    @pytest.mark.parametrize("model", ["Eagle2-9B", "Eagle", "Chat-MTP"])
+    def test_another_model_with_such_a_word_is_no_draft(self, folder, model):
+        folder.put({f"{model}-Q4_0.gguf": "a", "llama-9B-Q4_0.gguf": "a"}).fails("ambiguous")
 
     @pytest.mark.parametrize("model", ["Eagle2-9B", "Chat-MTP"])
     def test_a_model_may_have_such_a_word_in_its_own_name(self, folder, model):

@@ -51,11 +51,8 @@ fn leaders<'s>(survey: &'s Survey<'_>, choice: &Choice) -> Vec<&'s Family> {
         has_model
             || (safetensors != *adapter && survey.families.contains_key(&safetensors) && choice.allows(&safetensors))
     };
-    let ggufs = survey.families.keys().filter(|family| family.format == Format::Gguf);
-    let models_marks = ggufs.map(Family::draft_marks).min().unwrap_or(0);
     let competes = |family: &&Family| {
-        let is_draft = family.draft_marks() > models_marks;
-        choice.allows(family) && !is_draft && !(family.tier() == Tier::Adapter && is_outdone(family))
+        choice.allows(family) && !survey.is_draft(family) && !(family.tier() == Tier::Adapter && is_outdone(family))
     };
     let allowed = || survey.families.keys().filter(competes);
     let precedence = |family: &Family| family.precedence(survey.file("adapter_config.json").is_some());
@@ -139,6 +136,9 @@ fn search_subfolders(survey: &mut Survey<'_>) -> Resolved<Subfolders> {
                     best = Some(alone.family.tier().min(best.unwrap_or(Tier::Other)));
                 }
                 Kind::Cut if !off_limits => survey.add(Arc::clone(file)),
+                Kind::Partial if !off_limits && names::gguf_family(survey.name_of(&file.path)).is_some() => {
+                    survey.add(Arc::clone(file))
+                }
                 _ => {}
             }
         }
@@ -197,8 +197,7 @@ fn no_weights(survey: &Survey<'_>, choice: &Choice, inner: &[String]) -> Error {
     let in_format: Vec<_> = survey.families.keys().filter(|family| choice.allows_format(family)).collect();
     let (what, hint) = match (&choice.variant, choice.format) {
         (Some(variant), _) if !in_format.is_empty() => {
-            let marks = in_format.iter().map(|family| family.draft_marks()).min();
-            let models = in_format.iter().filter(|family| Some(family.draft_marks()) == marks);
+            let models = in_format.iter().filter(|family| !survey.is_draft(family));
             let present: BTreeSet<_> = models.filter_map(|family| family.variant_name()).collect();
             let hint = if present.is_empty() {
                 "leave `variant` out".into()

@@ -11,6 +11,10 @@ const PARTIAL: [&str; 7] = [".incomplete", ".part", ".partial", ".tmp", ".aria2"
 pub(crate) const CONTROL_SUFFIXES: [&str; 3] = [".aria2", ".st", ".lftp-pget-status"];
 /// After any other stem, a dot is more likely part of a version number.
 const USUAL_VARIANTS: [&str; 7] = ["fp8", "fp16", "bf16", "fp32", "int8", "ema", "non_ema"];
+/// What stands before the bits in a GGUF quant's name.
+const QUANTS: [&str; 8] = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"];
+/// Words that mark a draft for speculative decoding, the surest first. No model has the first two in its name.
+const DRAFT_MARKS: [&str; 4] = ["draft", "dflash", "eagle", "mtp"];
 
 pub(super) enum Kind {
     Weights(Name),
@@ -71,11 +75,33 @@ impl Family {
         (tier.max(Tier::StandardPytorch), self.variant.is_some(), tier)
     }
 
-    /// The words in a GGUF's name that mark a draft for speculative decoding, unless the model itself has that name.
-    pub(super) fn draft_marks(&self) -> usize {
-        let stem = if self.format == Format::Gguf { self.stem.to_ascii_lowercase() } else { String::new() };
-        let words = stem.split(SEPARATORS).map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()));
-        words.filter(|word| matches!(*word, "mtp" | "dflash" | "eagle" | "draft")).count()
+    /// The words of a GGUF's name in lower case, without the versions that end them.
+    fn words(&self) -> Vec<String> {
+        let words = self.stem.split(SEPARATORS).filter(|_| self.format == Format::Gguf);
+        words.map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()).to_ascii_lowercase()).collect()
+    }
+
+    pub(super) fn has_draft_mark(&self) -> bool {
+        self.words().iter().any(|word| DRAFT_MARKS.contains(&word.as_str()))
+    }
+
+    /// Whether its name marks it as a draft for speculative decoding with `model`.
+    ///
+    /// Models are called Eagle or MTP too, so those words count only in a name that is made from the model's.
+    pub(super) fn is_draft_of(&self, model: &Self) -> bool {
+        let (own, theirs) = (self.words(), model.words());
+        let marks = |words: &[String]| DRAFT_MARKS.map(|mark| words.iter().filter(|word| *word == mark).count());
+        if model.format != Format::Gguf || marks(&own) <= marks(&theirs) {
+            return false;
+        }
+        let folders = self.stem.rfind('/').map_or(0, |end| self.stem[..end].split(SEPARATORS).count());
+        // What follows a leading mark is the model's name, unless it is a size or a quant.
+        let is_name = |word: &str| word.starts_with(char::is_alphabetic) && !QUANTS.contains(&word);
+        let name = match &own[folders..] {
+            [mark, name, ..] if DRAFT_MARKS.contains(&mark.as_str()) && is_name(name) => Some(name),
+            words => words.first(),
+        };
+        marks(&own)[..2] > marks(&theirs)[..2] || name.is_some_and(|name| theirs.contains(name))
     }
 
     /// The family under which the same library saves the same tensors as PyTorch files.
@@ -103,7 +129,7 @@ impl Family {
     pub(super) fn variant_name(&self) -> Option<&str> {
         let is_quant = |token: &&str| {
             let lower = token.to_ascii_lowercase();
-            let after = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"].map(|prefix| lower.strip_prefix(prefix));
+            let after = QUANTS.map(|prefix| lower.strip_prefix(prefix));
             after.into_iter().flatten().any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
         match self.format {
@@ -111,6 +137,17 @@ impl Family {
             _ => self.variant.as_deref(),
         }
     }
+}
+
+/// The GGUF that a file is, or will be once it has been joined or downloaded.
+pub(super) fn gguf_family(path: &str) -> Option<Family> {
+    let whole = match classify(path) {
+        Kind::Weights(_) => path,
+        Kind::Cut | Kind::Partial => &path[..path.to_ascii_lowercase().rfind(".gguf")? + ".gguf".len()],
+        _ => return None,
+    };
+    let Kind::Weights(Name { family, .. }) = classify(whole) else { return None };
+    Some(family).filter(|family| family.format == Format::Gguf)
 }
 
 /// Classifies a file in a folder, where some names are never the model whatever their extension.

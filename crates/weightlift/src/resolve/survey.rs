@@ -17,6 +17,8 @@ pub(super) struct Survey<'a> {
     files: BTreeMap<String, Arc<Object>>,
     pub(super) subfolders: Vec<String>,
     pub(super) families: BTreeMap<Family, Members>,
+    /// With those that are still in pieces or being downloaded.
+    ggufs: BTreeSet<Family>,
 }
 
 /// The names of a family's files.
@@ -39,7 +41,8 @@ pub(super) struct Set {
 
 impl<'a> Survey<'a> {
     pub(super) fn bare(known: &'a Known, folder: &str) -> Self {
-        Self { known, folder: folder.into(), files: BTreeMap::new(), subfolders: Vec::new(), families: BTreeMap::new() }
+        let (files, subfolders, families, ggufs) = Default::default();
+        Self { known, folder: folder.into(), files, subfolders, families, ggufs }
     }
 
     /// Lists the folder or, if that cannot be done, tries the usual names. `None` if there is no sign of it.
@@ -91,7 +94,12 @@ impl<'a> Survey<'a> {
             Kind::Index(family) => self.families.entry(family).or_default().index = Some(name.clone()),
             Kind::Partial | Kind::Cut | Kind::Other(_) => {}
         }
+        self.ggufs.extend(names::gguf_family(&name));
         self.files.insert(name, file);
+    }
+
+    pub(super) fn is_draft(&self, family: &Family) -> bool {
+        family.has_draft_mark() && self.ggufs.iter().any(|model| family.is_draft_of(model))
     }
 
     pub(super) fn name_of<'p>(&self, path: &'p str) -> &'p str {
@@ -192,7 +200,7 @@ fn reason(kind: &Kind, chosen: Option<&Family>) -> &'static str {
         (Kind::Other(reason), _) => reason,
         (Kind::Partial, _) => "a partial download",
         (Kind::Cut, _) => "a part of a file that was cut in pieces",
-        (Kind::Weights(weights), Some(chosen)) if weights.family.draft_marks() > chosen.draft_marks() => names::DRAFT,
+        (Kind::Weights(weights), Some(chosen)) if weights.family.is_draft_of(chosen) => names::DRAFT,
         (Kind::Index(_), None) => "an index",
         (Kind::Index(_), Some(_)) => "an index of other files",
         (Kind::Weights(weights), _) if weights.family.tier() == Tier::Adapter => "an adapter",

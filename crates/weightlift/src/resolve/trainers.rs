@@ -1,5 +1,6 @@
-//! Recognises the checkpoints that trainers save in parts, one for each rank. No single file of one is the model.
+//! Recognises the checkpoints that are saved in parts, one for each rank. No single file of one is the model.
 
+use super::names::{self, Kind, Name, Piece};
 use super::survey::Survey;
 use super::{Folder, Resolved};
 use crate::store;
@@ -13,6 +14,11 @@ pub(super) enum Layout {
     Megatron,
     Meta,
     Fsdp,
+    DeepSpeedMoe,
+    DeepSeek,
+    TensorRtLlm,
+    /// By some other program.
+    Ranks,
 }
 
 impl Layout {
@@ -24,16 +30,25 @@ impl Layout {
             Self::Megatron => "a Megatron checkpoint, saved in parts for each model-parallel rank",
             Self::Meta => "a checkpoint in Meta's layout, saved in parts for each model-parallel rank",
             Self::Fsdp => "an FSDP checkpoint, saved in parts for each rank",
+            Self::DeepSpeedMoe => "a DeepSpeed MoE checkpoint, saved in parts for each expert",
+            Self::DeepSeek => "a checkpoint in DeepSeek's layout, saved in parts for each model-parallel rank",
+            Self::TensorRtLlm => "a TensorRT-LLM checkpoint, saved in parts for each rank",
+            Self::Ranks => "a checkpoint that was saved in parts for each rank",
         }
     }
 
     pub(super) fn hint(self) -> String {
+        let again = |tool| format!("load the model that it was converted from, or convert that again with {tool}");
         let tool = match self {
             Self::Dcp => "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`",
             Self::DeepSpeed => "DeepSpeed's zero_to_fp32.py, which it saves beside the checkpoint",
             Self::Megatron => "Megatron-LM's tools/checkpoint/convert.py, or Megatron Bridge",
             Self::Meta => "transformers' convert_llama_weights_to_hf.py",
             Self::Fsdp => "the trainer's own tool, such as `python -m verl.model_merger merge`",
+            Self::DeepSpeedMoe => "the training code, by `load_checkpoint` with `ep_size=1` and then `torch.save`",
+            Self::DeepSeek => return again("DeepSeek's `inference/convert.py --model-parallel 1`"),
+            Self::TensorRtLlm => return again("TensorRT-LLM's `convert_checkpoint.py --tp_size 1 --pp_size 1`"),
+            Self::Ranks => "the program that saved it",
         };
         format!("convert it with {tool}, and load what that writes")
     }
@@ -50,6 +65,15 @@ pub(super) fn layout_of(name: &str) -> Option<Layout> {
     let is_later = |prefix| number_after(name, prefix).is_some_and(|rank| rank > 0);
     if name.ends_with(".distcp") {
         Some(Layout::Dcp)
+    } else if name.ends_with("_model_states.pt") && number_after(name, "expert_").is_some() {
+        Some(Layout::DeepSpeedMoe)
+    } else if name.ends_with(".safetensors")
+        && number_after(name, "model").is_some()
+        && number_after(name, "-mp").is_some_and(|ranks| ranks > 1)
+    {
+        Some(Layout::DeepSeek)
+    } else if number_after(name, "rank").is_some_and(|n| n > 0 && name == format!("rank{n}.safetensors")) {
+        Some(Layout::TensorRtLlm)
     } else if name.ends_with("_states.pt") && (name.contains("zero_pp_rank_") || is_later("mp_rank_"))
         || name.starts_with("layer_") && name.ends_with("-model_states.pt")
     {
@@ -69,7 +93,15 @@ pub(super) fn layout_of(name: &str) -> Option<Layout> {
 pub(super) fn layout_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Option<Layout> {
     let has = |end: &str| names.clone().any(|name| name.ends_with(end));
     let is_zero = has("_optim_states.pt") && has("_model_states.pt");
-    names.clone().find_map(layout_of).or(is_zero.then_some(Layout::DeepSpeed))
+    // A LoRA has a rank too, but never 0.
+    let is_ranked = [0, 1].iter().all(|&rank| names.clone().any(|name| rank_of(name) == Some(rank)));
+    names.clone().find_map(layout_of).or(is_zero.then_some(Layout::DeepSpeed)).or(is_ranked.then_some(Layout::Ranks))
+}
+
+/// The rank that a weight file's name gives, unless it is one that `shard` loads.
+fn rank_of(name: &str) -> Option<u32> {
+    let rank = ["rank", "rank_", "rank-"].iter().find_map(|prefix| number_after(name, prefix))?;
+    matches!(names::classify(name), Kind::Weights(Name { piece: Piece::Whole, .. })).then_some(rank)
 }
 
 pub(super) fn layout_in(folder: &Folder) -> Option<Layout> {
@@ -87,6 +119,10 @@ pub(super) fn layout_around(survey: &Survey<'_>) -> Resolved<Option<Layout>> {
     if own_name == "mp_rank_00" {
         let parent = if path.is_empty() && survey.known.is_local() { ".." } else { store::split(&path).0 };
         return Ok(layout_in(survey.known.folder(parent)?));
+    }
+    if let (Some(_), Some(config)) = (survey.file("rank0.safetensors"), survey.file("config.json")) {
+        let config: serde_json::Value = serde_json::from_slice(survey.known.text(config)?).unwrap_or_default();
+        return Ok((config["mapping"]["world_size"].as_u64() > Some(1)).then_some(Layout::TensorRtLlm));
     }
     // Meta's list of checksums still names the parts that were not copied.
     let Some(checklist) = survey.file("checklist.chk") else { return Ok(None) };
