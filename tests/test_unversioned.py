@@ -1,6 +1,7 @@
 """A web server that gives neither an ETag nor a date."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -73,8 +74,40 @@ def test_the_header_must_be_the_one_that_was_opened(server):
                 read()
 
 
-def test_two_streams_of_one_checkpoint_each_keep_their_reply(server):
+def test_two_streams_of_one_checkpoint_each_read_the_file_once(server):
     with weightlift.open(server.source, framework="numpy", memory_limit=MIB) as checkpoint:
         in_turn = itertools.chain.from_iterable(zip(checkpoint.stream(), checkpoint.stream(), strict=True))
         assert values(in_turn) == {1}
-    assert sum(map(is_long, server.log)) == 2
+    assert server.bytes_sent < 2.1 * len(version(1))
+
+
+@pytest.mark.parametrize("order", [range(40), range(39, -1, -1), [7 * n % 40 for n in range(40)]])
+def test_tensors_that_are_read_one_by_one_do_not_each_cost_the_file(server, order):
+    server.versions[0] = save({f"{n:02}": np.full(MIB // 4, n, np.uint8) for n in range(40)})
+    with weightlift.open(server.source, framework="numpy") as checkpoint:
+        for n in order:
+            assert values([(n, checkpoint[f"{n:02}"][...])]) == {n}
+    assert server.bytes_sent < 2.5 * len(server.versions[0])
+
+
+def test_bytes_that_are_read_again_must_be_the_same(server):
+    server.versions[1] = version(1)[: 2 * MIB] + version(2)[2 * MIB :]
+    with weightlift.open(server.source, framework="numpy") as checkpoint:
+        assert checkpoint["b"][:1].tolist() == [1]
+        server.versions.pop(0)
+        assert checkpoint["c"][-1:].tolist() == [1]
+        with fails("changed"):
+            checkpoint["a"][3 * MIB : 3 * MIB + 4]
+
+
+def test_a_server_that_sends_one_reply_at_a_time_is_not_kept_waiting(server):
+    handler, turn = server._listener.RequestHandlerClass, threading.Lock()
+
+    class InTurn(handler):
+        def do_GET(self):
+            with turn:
+                super().do_GET()
+
+    server._listener.RequestHandlerClass = InTurn
+    with weightlift.open(server.source, framework="numpy") as checkpoint:
+        assert checkpoint["a"][2 * MIB] == checkpoint["a"][0] == checkpoint["c"][0] == 1

@@ -1,16 +1,18 @@
 //! Reads ranges over HTTP, and believes nothing that a reply does not show.
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use reqwest::header::{HeaderMap, IF_MATCH, RANGE};
 use reqwest::{Method, Response, StatusCode};
 
 use super::client::next_chunk;
-use super::unversioned::{Comparison, History};
+use super::unversioned::{Comparison, History, PIECE};
 use super::{Service, header};
 use crate::error::Fault;
 use crate::memory::lock;
@@ -62,12 +64,20 @@ struct Body {
     /// The part of the file that is still to come, starting with `unread`.
     range: Range<u64>,
     unread: Bytes,
+    /// Whether it began as the whole file.
+    is_whole: bool,
     /// For a file with no version.
     comparison: Option<Comparison>,
+    /// What follows `unread`, and has not been compared yet.
+    uncompared: BytesMut,
 }
 
 /// The rest of a reply, for the same load's next read of that file to go on with.
+///
+/// Any load may go on with that of a file with no version, which could otherwise only be read anew from its start.
 struct Parked {
+    /// A forked child cannot use its parent's connection.
+    process: u32,
     load: Weak<AtomicU64>,
     object: Arc<Object>,
     body: Body,
@@ -75,6 +85,8 @@ struct Parked {
 
 /// A load reads its files in order, so it seldom comes back to an older reply.
 const MOST_PARKED: usize = 16;
+/// A server that takes longer to answer may serve one reply at a time, and be waiting for a parked one to be read.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Remote<S> {
     pub(crate) service: S,
@@ -91,47 +103,63 @@ impl<S: Service> Remote<S> {
         Self { service, ignores_ranges, unconditional, parked, history }
     }
 
-    /// A reply that holds the start of the feed's range: the one that this load left off in, or a new one.
+    /// A reply that holds the start of the feed's range: one that was left off in, or a new one.
     async fn body(&self, object: &Arc<Object>, feed: &Feed) -> Result<Body> {
-        let own = {
-            let mut parked = lock(&self.parked);
-            parked.retain(|parked| parked.load.strong_count() > 0);
-            let is_own = |parked: &Parked| parked.load.ptr_eq(&feed.load()) && Arc::ptr_eq(&parked.object, object);
-            parked.iter().position(is_own).map(|at| parked.remove(at).body)
-        };
-        if let Some(body) = own.filter(|body| body.range.contains(&feed.range.start)) {
+        if let Some(body) = self.unpark(object, feed) {
             return Ok(body);
         }
-        let is_one_pass = feed.medium == Medium::Sequential && object.is_unversioned();
-        let mut body = self.request(object, &if is_one_pass { 0..object.size } else { feed.range.clone() }).await?;
-        if is_one_pass && body.range.end < object.size {
+        let by_blocks = feed.medium == Medium::Sequential && object.is_unversioned();
+        let range = if by_blocks { self.history.provable(object, &feed.range) } else { feed.range.clone() };
+        let mut request = pin!(self.request(object, &range));
+        let mut body = match tokio::time::timeout(PATIENCE, &mut request).await {
+            Ok(body) => body,
+            Err(_) => {
+                lock(&self.parked).retain(|parked| parked.load.strong_count() > 0);
+                request.await
+            }
+        }?;
+        if by_blocks && !body.is_whole && body.range != range {
             return Err(misbehaves(
                 &self.url(&object.path),
                 "gives no ETag or date, and will not send it in one reply",
             ));
         }
-        body.comparison = object.is_unversioned().then(|| self.history.compare(object, body.range.start));
+        let compare = || self.history.compare(object, body.range.start, by_blocks || body.is_whole);
+        body.comparison = object.is_unversioned().then(compare);
         Ok(body)
     }
 
-    /// Feeds the reply's bytes up to `end`.
-    async fn feed_up_to(&self, end: u64, body: &mut Body, object: &Object, feed: &Feed) -> Result<()> {
-        while body.range.start < end {
-            if body.unread.is_empty() {
-                body.unread = next_chunk(&mut body.response).await?.ok_or_else(|| {
-                    Error::passing(Fault::Passing, format!("a reply for {} ended early", self.url(&object.path)))
-                })?;
-            }
-            let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
-            if body.comparison.as_mut().is_some_and(|comparison| !comparison.agrees(&bytes)) {
-                return Err(Error::changed(self.url(&object.path)));
-            }
-            if body.range.start < feed.range.end {
-                feed.write(body.range.start, &bytes);
-            }
-            body.range.start += bytes.len() as u64;
+    fn unpark(&self, object: &Arc<Object>, feed: &Feed) -> Option<Body> {
+        let mut parked = lock(&self.parked);
+        parked.retain(|it| {
+            it.process == std::process::id() && (it.load.strong_count() > 0 || it.body.comparison.is_some())
+        });
+        let holds_start = |body: &Body| body.range.contains(&feed.range.start);
+        let at = parked.iter().position(|it| {
+            Arc::ptr_eq(&it.object, object)
+                && if it.body.comparison.is_some() { holds_start(&it.body) } else { it.load.ptr_eq(&feed.load()) }
+        })?;
+        Some(parked.remove(at).body).filter(holds_start)
+    }
+
+    /// The reply's next bytes. Those of a file with no version have been compared, and counted as they came.
+    async fn next_bytes(&self, body: &mut Body, object: &Object, feed: &Feed) -> Result<Bytes> {
+        let ended = || Error::passing(Fault::Passing, format!("a reply for {} ended early", self.url(&object.path)));
+        let Some(comparison) = &mut body.comparison else {
+            return next_chunk(&mut body.response).await?.ok_or_else(ended);
+        };
+        let len = PIECE.min(body.range.end - body.range.start) as usize;
+        while body.uncompared.len() < len {
+            let chunk = next_chunk(&mut body.response).await?.ok_or_else(ended)?;
+            feed.count(chunk.len() as u64);
+            body.uncompared.extend_from_slice(&chunk);
         }
-        Ok(())
+        let piece = body.uncompared.split_to(len).freeze();
+        if comparison.agrees(body.range.start, &piece) {
+            Ok(piece)
+        } else {
+            Err(Error::changed(self.url(&object.path)))
+        }
     }
 
     async fn request(&self, object: &Object, range: &Range<u64>) -> Result<Body> {
@@ -179,7 +207,15 @@ impl<S: Service> Remote<S> {
             }
             self.ignores_ranges.store(response.status() == StatusCode::OK, Ordering::Relaxed);
         }
-        Ok(Body { response, range: sent, unread: Bytes::new(), comparison: None })
+        let is_whole = sent == (0..object.size);
+        Ok(Body {
+            response,
+            range: sent,
+            unread: Bytes::new(),
+            is_whole,
+            comparison: None,
+            uncompared: BytesMut::new(),
+        })
     }
 
     /// What a HEAD request shows. A signed URL allows none, and then it shows nothing.
@@ -247,13 +283,23 @@ impl<S: Service> Store for Remote<S> {
 
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
         let mut body = self.body(object, &feed).await?;
-        self.feed_up_to(feed.range.end.min(body.range.end), &mut body, object, &feed).await?;
-        // A small tensor may lie within the bytes that the header was read from, which must be compared to their end.
-        let pending = body.comparison.as_ref().map_or(0, Comparison::pending_end);
-        self.feed_up_to(pending.min(body.range.end), &mut body, object, &feed).await?;
-        if !body.range.is_empty() {
+        let end = feed.range.end.min(body.range.end);
+        while body.range.start < end {
+            if body.unread.is_empty() {
+                body.unread = self.next_bytes(&mut body, object, &feed).await?;
+            }
+            let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
+            match body.comparison {
+                Some(_) => feed.sink.write(body.range.start, &bytes),
+                None => feed.write(body.range.start, &bytes),
+            }
+            body.range.start += bytes.len() as u64;
+        }
+        // The rest of a block is not worth the place of a reply that can go on.
+        if !body.range.is_empty() && (body.comparison.is_none() || body.is_whole) {
             let mut parked = lock(&self.parked);
-            parked.insert(0, Parked { load: feed.load(), object: Arc::clone(object), body });
+            let (process, object) = (std::process::id(), Arc::clone(object));
+            parked.insert(0, Parked { process, load: feed.load(), object, body });
             parked.truncate(MOST_PARKED);
         }
         Ok(())

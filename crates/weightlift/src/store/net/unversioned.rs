@@ -1,7 +1,7 @@
 //! Tells the versions of a file apart by its bytes, for a server that gives neither an ETag nor a date.
 //!
-//! One reply holds one version. So a load reads such a file in one reply from its start, and whatever earlier replies
-//! gave, as the header or before a connection broke, must come again unchanged.
+//! One reply holds one version. So tensors are first read in one reply from the file's start, which leaves a CRC for each
+//! block. Those blocks may then be read again by range. Whatever an earlier reply gave must come again unchanged.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -12,53 +12,64 @@ use crc32fast::Hasher;
 use crate::memory::lock;
 use crate::store::Object;
 
-/// What one reply has given so far.
-#[derive(Clone)]
-struct Given {
-    range: Range<u64>,
-    crc: Hasher,
-}
+const BLOCK: u64 = 64 << 10;
+/// The bytes that are compared before any of them is used: whole blocks, and enough for what opening a file reads first.
+pub(super) const PIECE: u64 = 16 * BLOCK;
 
-/// The replies for one file since it was looked up.
+/// What the replies for one file have given since it was looked up.
 #[derive(Default)]
-struct Replies {
+struct Given {
     of: Weak<Object>,
-    replies: Vec<Arc<Mutex<Given>>>,
+    /// The CRC of each block from the start. Only a reply that agreed with all of them adds one, so they are of one version.
+    blocks: Vec<u32>,
+    /// The CRC of each range that was read on its own, as headers are.
+    ranges: Vec<(Range<u64>, u32)>,
 }
 
 /// By path.
 #[derive(Default)]
-pub(super) struct History(Mutex<HashMap<String, Replies>>);
+pub(super) struct History(Mutex<HashMap<String, Arc<Mutex<Given>>>>);
 
 /// Compares one reply with the earlier ones, and records it for the later.
 pub(super) struct Comparison {
-    own: Arc<Mutex<Given>>,
+    given: Arc<Mutex<Given>>,
+    by_blocks: bool,
     /// The ranges that this reply has not passed yet, each with its CRC then, and its CRC so far now.
     earlier: Vec<(Range<u64>, u32, Hasher)>,
 }
 
 impl History {
-    /// For a reply that begins at `start`.
-    pub(super) fn compare(&self, object: &Arc<Object>, start: u64) -> Comparison {
+    fn given(&self, object: &Arc<Object>) -> Arc<Mutex<Given>> {
         let mut files = lock(&self.0);
-        let Replies { of, replies } = files.entry(object.path.clone()).or_default();
-        if !of.ptr_eq(&Arc::downgrade(object)) {
-            (*of, *replies) = (Arc::downgrade(object), Vec::new());
+        let given = files.entry(object.path.clone()).or_default();
+        if !lock(given).of.ptr_eq(&Arc::downgrade(object)) {
+            *given = Arc::new(Mutex::new(Given { of: Arc::downgrade(object), ..Given::default() }));
         }
-        let earlier = replies.iter().map(|given| lock(given).clone());
-        let earlier = earlier.filter(|given| given.range.start >= start && !given.range.is_empty());
-        let earlier = earlier.map(|Given { range, crc }| (range, crc.finalize(), Hasher::new())).collect();
-        let own = Arc::new(Mutex::new(Given { range: start..start, crc: Hasher::new() }));
-        replies.push(Arc::clone(&own));
-        Comparison { own, earlier }
+        Arc::clone(given)
+    }
+
+    /// What to ask for to get the start of `range`: its blocks as far as they have a CRC, or else the whole file.
+    pub(super) fn provable(&self, object: &Arc<Object>, range: &Range<u64>) -> Range<u64> {
+        let known = lock(&self.given(object)).blocks.len() as u64 * BLOCK;
+        if range.start >= known {
+            return 0..object.size;
+        }
+        range.start / BLOCK * BLOCK..range.end.min(known).next_multiple_of(BLOCK).min(object.size)
+    }
+
+    /// For a reply that begins at `start`. With `by_blocks`, it holds a range that `provable` gave.
+    pub(super) fn compare(&self, object: &Arc<Object>, start: u64, by_blocks: bool) -> Comparison {
+        let given = self.given(object);
+        let ranges = lock(&given).ranges.clone();
+        let earlier = ranges.into_iter().filter(|(range, _)| range.start >= start);
+        Comparison { given, by_blocks, earlier: earlier.map(|(range, crc)| (range, crc, Hasher::new())).collect() }
     }
 }
 
 impl Comparison {
-    /// Takes the reply's next bytes. Returns false if they show that the file has changed.
-    pub(super) fn agrees(&mut self, bytes: &[u8]) -> bool {
-        let mut own = lock(&self.own);
-        let (start, end) = (own.range.end, own.range.end + bytes.len() as u64);
+    /// Takes the reply's next [`PIECE`], or its last bytes. Returns false if they show that the file has changed.
+    pub(super) fn agrees(&mut self, start: u64, bytes: &[u8]) -> bool {
+        let end = start + bytes.len() as u64;
         let mut agrees = true;
         self.earlier.retain_mut(|(range, then, now)| {
             if range.start < end {
@@ -67,18 +78,18 @@ impl Comparison {
             agrees &= range.end > end || now.clone().finalize() == *then;
             range.end > end
         });
-        if agrees {
-            own.crc.update(bytes);
-            own.range.end = end;
+        let mut given = lock(&self.given);
+        if !self.by_blocks {
+            given.ranges.extend(agrees.then(|| (start..end, crc32fast::hash(bytes))));
+            return agrees;
         }
+        let crcs = bytes.chunks(BLOCK as usize).map(crc32fast::hash);
         agrees
-    }
-
-    /// Where the last short range ends that the reply has begun to compare, such as the header's.
-    pub(super) fn pending_end(&self) -> u64 {
-        let at = lock(&self.own).range.end;
-        let begun =
-            self.earlier.iter().map(|(range, ..)| range).filter(|range| range.start < at && range.end <= 1 << 20);
-        begun.map(|range| range.end).fold(at, u64::max)
+            && crcs.zip((start / BLOCK) as usize..).all(|(crc, at)| {
+                if at == given.blocks.len() {
+                    given.blocks.push(crc);
+                }
+                given.blocks.get(at) == Some(&crc)
+            })
     }
 }
