@@ -1,7 +1,7 @@
 //! Tells the versions of a file apart by its bytes, for a server that gives neither an ETag nor a date.
 //!
-//! One reply holds one version. So tensors are first read in one reply from the file's start, which leaves a CRC for each
-//! block. Those blocks may then be read again by range. Whatever an earlier reply gave must come again unchanged.
+//! One reply holds one version. So tensors are first read in one reply from the file's start, which leaves a CRC for
+//! each block. Those blocks may then be read again by range. Whatever an earlier reply gave must come again unchanged.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -13,14 +13,14 @@ use crate::memory::lock;
 use crate::store::Object;
 
 const BLOCK: u64 = 64 << 10;
-/// The bytes that are compared before any of them is used: whole blocks, and enough for what opening a file reads first.
+/// The bytes that are compared before any of them is used: whole blocks, and enough for a header's first read.
 pub(super) const PIECE: u64 = 16 * BLOCK;
 
 /// What the replies for one file have given since it was looked up.
 #[derive(Default)]
 struct Given {
     of: Weak<Object>,
-    /// The CRC of each block from the start. Only a reply that agreed with all of them adds one, so they are of one version.
+    /// The CRC of each block from the start, all of one version: only a reply that agreed with the others adds one.
     blocks: Vec<u32>,
     /// The CRC of each range that was read on its own, as headers are.
     ranges: Vec<(Range<u64>, u32)>,
