@@ -75,7 +75,7 @@ def python(code, *args, **options):
 def hollow(path, sizes):
     """Writes a safetensors file of zero bytes, by name and count, that takes little room on disk.
 
-    Each tensor's first byte is really written, or the file would look half-downloaded.
+    Each tensor's first byte and the file's last are really written, or the file would look half-downloaded.
     """
     header, end = {}, 0
     for name, size in sizes.items():
@@ -86,5 +86,8 @@ def hollow(path, sizes):
         file.truncate(start + end)
         for entry in (entry for entry in header.values() if entry["shape"] != [0]):
             file.seek(start + entry["data_offsets"][0])
+            file.write(b"\0")
+        if end:
+            file.seek(start + end - 1)
             file.write(b"\0")
     return path

@@ -11,7 +11,7 @@ use rustix::fs::{SeekFrom, seek};
 const LEAST: u64 = 2 << 20;
 const STEP: u64 = 4096;
 
-/// The first hole of [`LEAST`] bytes or more that has one of the ascending `boundaries` inside it.
+/// The first hole of [`LEAST`] bytes or more that has one of the ascending `boundaries` inside it, or ends the file.
 pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u64>) -> Option<Range<u64>> {
     if size < LEAST {
         return None;
@@ -34,6 +34,10 @@ pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u6
                 }
                 seen_to = zeros.end;
             }
+        }
+        let tail = size - LEAST..size;
+        if range.start <= tail.start && range.end == size && zeros_around(file, tail.start, &tail) == tail {
+            return Some(range);
         }
     }
     None

@@ -202,14 +202,14 @@ impl FileVersion {
     }
 }
 
-/// The error for a local file with a large hole that runs across one of the ascending `boundaries`. It blocks.
+/// The error for a local file with a large hole at its end, or across one of the ascending `boundaries`. It blocks.
 pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64>) -> Option<Error> {
     let path = object.stamp()?.path();
     let hole = holes::across(&File::open(path).ok()?, object.size, boundaries)?;
     let (name, size) = (name_of(path), Size(hole.end - hole.start));
     Some(Error::new(
         ErrorCode::Truncated,
-        format!("{name} is half-downloaded: {size} from byte {} on, across tensors, were never written", hole.start),
+        format!("{name} is half-downloaded: {size} from byte {} on were never written", hole.start),
         "finish the download, or copy the file again; if those tensors really are zeros, set `verify` to false",
     ))
 }
