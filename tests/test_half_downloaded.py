@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from big import MIB, write_sums
 from layouts import FROM_SHARDS, SHARDED, TWO
+from servers import json_reply
 from support import assert_same, command, fails, noise
 
 import weightlift
@@ -37,8 +38,12 @@ def test_a_control_file_is_an_error_by_folder_and_by_path(folder, suffix):
 
 
 @pytest.mark.parametrize("preallocate", [False, True])
-@pytest.mark.parametrize("missing", [range(3 * MIB, 6 * MIB), range(5 * MIB + 17, 13 * MIB)], ids=["middle", "end"])
-def test_a_hole_across_tensors_is_an_error(tmp_path, preallocate, missing):
+@pytest.mark.parametrize(
+    "missing",
+    [range(3 * MIB, 6 * MIB), range(5 * MIB + 17, 13 * MIB), range(9 * MIB + 17, 13 * MIB)],
+    ids=["middle", "end", "last tensor"],
+)
+def test_a_hole_across_tensors_or_at_the_end_is_an_error(tmp_path, preallocate, missing):
     path = download(tmp_path, missing=missing, preallocate=preallocate)
     # Once they have been read, preallocated bytes look like data to `lseek`.
     path.read_bytes()
@@ -69,3 +74,26 @@ def test_pull_never_writes_a_hash_for_a_file_with_a_hole(tmp_path):
     assert "error[truncated]" in command("pull", source, tmp_path / "out").stderr
     command("pull", source, tmp_path / "out", "--no-verify", check=True)
     assert [line.split()[1] for line in (tmp_path / "out/SHA256SUMS").read_text().splitlines()] == ["config.json"]
+
+
+@pytest.mark.parametrize("sign", ["control file", "hole"])
+@pytest.mark.parametrize(
+    ("model", "beside"), [("See-Q8_0.gguf", "mmproj-F16.gguf"), ("model.safetensors", "2_Dense/model.safetensors")]
+)
+def test_a_half_downloaded_file_beside_the_weights_is_not_pulled(disk, tmp_path, model, beside, sign):
+    disk.put({model: "a", beside: "b"})
+    if sign == "hole":
+        download(tmp_path).replace(disk.path / beside)
+    else:
+        disk.put({f"{beside}.aria2": b"x"})
+    for words in (["pull", disk.path, tmp_path / "out"], ["check", disk.path]):
+        error = json.loads(command(*words, "--json").stdout)["error"]
+        assert error["code"] == "truncated" and os.path.basename(beside) in error["message"]
+    assert not (tmp_path / "out/SHA256SUMS").exists()
+
+
+def test_a_web_servers_answer_for_unknown_paths_is_no_control_file(web, files):
+    model = web.put({"model.safetensors": "a"}).at("/model.safetensors")
+    files.hook(lambda _, reply: json_reply({"error": "no such file"}) if reply.status == 404 else None)
+    model.gives({"a": "model.safetensors"})
+    model.put({"model.safetensors.aria2": b"\0\1\0\0\0\0"}).fails("truncated", ".aria2")

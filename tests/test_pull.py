@@ -259,3 +259,10 @@ def test_a_url_is_never_a_folders_name(big, tmp_path, url):
         done = command(*words, cwd=here)
         assert done.returncode == 2 and "is a URL" in done.stderr
     assert not any(here.iterdir())
+
+
+@pytest.mark.parametrize(("subfolder", "copied"), [("Q8_0", True), ("Other", False)])
+def test_a_projector_above_the_subfolder_is_copied_or_listed(folder, out, subfolder, copied):
+    folder.put({f"{subfolder}/See-Q8_0.gguf": "a", "mmproj-F16.gguf": "b"})
+    left_out = pull(folder.source, out, "--subfolder", subfolder)["left_out"]
+    assert (out / "mmproj-F16.gguf").exists() == copied and left_out == ([] if copied else ["../mmproj-F16.gguf"])

@@ -106,8 +106,58 @@ def test_a_server_that_fails_or_echoes_on_unknown_paths_still_loads(big):
     big.server.hook(lambda *_: Reply(206, b"x", {"Content-Range": f"bytes 0-0/{size}", "ETag": '"1"'}), when=is_unknown)
     load(url)
     big.server.fail(500, when=is_unknown)
+    assert load(url)[1].retries == 0
+
+
+def test_a_list_that_its_server_fails_to_send_is_not_passed_over_in_silence(big):
+    url, is_list = f"{big.server.url}/bucket/model/{FIRST}", lambda request: request.path.endswith("SHA256SUMS")
+    write_sums(big.folder)
+    big.server.fail(500, when=is_list, times=3)
+    assert load(url)[1].verified
+    big.server.fail(500, when=is_list)
     with pytest.warns(weightlift.LoadWarning, match="not compared"):
         load(url)
+
+
+@pytest.mark.parametrize("place", ["above", "inside"])
+def test_a_list_that_names_files_with_their_folder_counts(big, tmp_path, place):
+    write_sums(big.folder)
+    text = (big.folder / "SHA256SUMS").read_text().replace("  ", "  model/")
+    (big.folder / "SHA256SUMS").unlink()
+    ((big.folder if place == "inside" else big.folder.parent) / "SHA256SUMS").write_text(text)
+    assert load("s3://bucket", subfolder="model")[1].verified
+    flip(big.folder / SECOND, 9 * MIB)
+    for source, verify in ((big.folder.parent, None), ("s3://bucket", True)):
+        with fails("corrupt", SECOND):
+            load(source, subfolder="model", verify=verify)
+    assert "error[corrupt]" in command("pull", big.folder.parent, tmp_path / "out", "--subfolder=model").stderr
+
+
+def test_an_entry_for_a_subfolder_of_the_same_name_is_not_the_folders_own(disk):
+    disk.put({"model.safetensors": "a", "m/model.safetensors": "b"})
+    disk.put({"SHA256SUMS": b"0" * 64 + b"  m/model.safetensors"}).gives({"a": "model.safetensors"})
+
+
+def test_a_title_in_a_list_is_skipped_and_a_damaged_entry_is_not(big):
+    write_sums(big.folder)
+    text = "SHA256 checksums (release 1.0)\n=====\n" + (big.folder / "SHA256SUMS").read_text()
+    (big.folder / "SHA256SUMS").write_text(text)
+    assert load(big.folder)[1].verified
+    sha256 = next(line[:64] for line in text.splitlines() if line.endswith(FIRST))
+    for damaged in (sha256[:-1], f"{sha256[:30]}x{sha256[31:]}", "", "unknown"):
+        (big.folder / "SHA256SUMS").write_text(text.replace(sha256, damaged))
+        with fails("corrupt", "no hash and name"):
+            load(big.folder)
+
+
+def test_an_index_is_compared_with_its_hash(big):
+    write_sums(big.folder)
+    index = big.folder / "model.safetensors.index.json"
+    index.write_text(index.read_text() + " ")
+    for verify in (None, True):
+        with fails("corrupt", index.name):
+            load(big.url, verify=verify)
+    assert_equal(load(big.url, verify=False)[0], big.tensors)
 
 
 def test_a_pulled_file_is_hashed_again_only_once_it_has_changed(big, tmp_path):

@@ -93,3 +93,11 @@ def test_llama_cpp_gets_the_models_projector(manager, files, remote):
     sees, blind = (manager.wait_event("start", name)["args"] for name in ("sees", "blind"))
     projector = Path(sees[sees.index("--mmproj") + 1])
     assert projector.name == "mmproj-F16.gguf" and projector.is_file() and "--mmproj" not in blind
+
+
+def test_a_projector_that_fails_its_hash_never_reaches_an_engine(manager):
+    _, projector = (manager.write_gguf(manager.folder / "m" / name, 4096) for name in ("See.gguf", "mmproj-F16.gguf"))
+    write_sums(projector.parent)
+    flip(projector, 4000)
+    manager.serve({"m": {"source": projector.parent}})
+    assert manager.chat("m").json["error"]["code"] == "corrupt" and not manager.events("start")

@@ -32,7 +32,7 @@ pub(crate) async fn files(transfer: &Arc<Transfer>, origin: &Origin) -> Result<(
     let beside = companions::find(transfer, origin).await?;
     let files: Vec<_> = weights.chain(beside.projector).chain(beside.needed).collect();
     let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
-    Ok((files, Offers::gather(transfer, &origin.folder, &objects).await?))
+    Ok((files, Offers::gather(transfer, &origin.root, &objects).await?))
 }
 
 /// How many files to read at once, and in how much memory.

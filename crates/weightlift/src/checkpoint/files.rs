@@ -10,11 +10,13 @@ use crate::check::{self, Checked};
 use crate::digest::short_digest;
 use crate::format::Format;
 use crate::load::{Progress, Purpose};
+use crate::open::Origin;
 use crate::pull::{Pull, PullOptions, PullOutcome, companions};
+use crate::resolve::WeightFile;
 use crate::source::Source;
-use crate::store::{Object, Version};
+use crate::store::{self, Object, Version};
 use crate::text::some_of;
-use crate::verify::{Offers, Verify};
+use crate::verify::{Offers, Plan, Verify};
 use crate::{Error, ErrorCode, LoadOptions, OpenOptions, Result, Select, cache, open};
 
 #[doc(hidden)]
@@ -41,11 +43,34 @@ impl Checkpoint {
         Some(short_digest(&versions.collect::<Option<String>>()?))
     }
 
-    /// The name and size of the `mmproj` file that lies beside a GGUF model, if there is one.
+    /// The size of a GGUF model's `mmproj`, and its path from the model's folder, or for a remote model from its copy.
+    ///
+    /// A local one gets the checks of a whole load, since nothing else reads it before the engine does.
     pub async fn projector(&self, options: &LoadOptions) -> Result<Option<(String, u64)>> {
         let (session, origin) = (self.session(options, Caching::Off).await?, Arc::clone(&self.origin));
-        let beside = session.threads.spawn(async move { companions::find(&session.transfer, &origin).await }).await??;
-        Ok(beside.projector.map(|(name, file)| (name, file.size)))
+        let Session { threads, transfer, settings, .. } = session;
+        let work = async move {
+            let Some((name, object)) = companions::find(&transfer, &origin).await?.projector else { return Ok(None) };
+            let (size, folder) = (object.size, store::split(&object.path).0.to_owned());
+            if transfer.store.local_path(&folder).is_none() {
+                return Ok(Some((name, size)));
+            }
+            let path = if folder == origin.folder { name.clone() } else { format!("../{name}") };
+            let objects = [Arc::clone(&object)];
+            let mut own = Origin::clone(&origin);
+            own.holes = companions::holes(&origin, &objects).await?;
+            own.offers = Offers::gather(&transfer, &origin.root, &objects).await;
+            own.folder = folder;
+            own.files =
+                vec![WeightFile { name, object: Arc::clone(&object), format: Some(Format::Gguf), extra: false }];
+            let own = Arc::new(own);
+            let plan =
+                Plan::new(Arc::clone(&transfer), Arc::clone(&own), vec![(object, true)], settings.verify).await?;
+            let hashed = if plan.hashes(&objects[0]) { &objects[..] } else { &[] };
+            let mut errors = check::read(&transfer, &own, (hashed, &plan.hashed), check::room(&settings)).await;
+            errors.pop().map_or(Ok(Some((path, size))), Err)
+        };
+        threads.spawn(work).await?
     }
 
     /// Copies the model into `folder`.
@@ -151,8 +176,9 @@ impl Checkpoint {
             let total = whole.iter().map(|object| object.size).sum();
             let _progress = settings.progress.then(|| Progress::show(&threads, Arc::clone(&transfer.counters), total));
             let mut errors = check::read(&transfer, &origin, (&whole, &offers), check::room(&settings)).await;
+            let holes = companions::holes(&origin, &whole).await?;
             let unhashed = whole.iter().filter(|object| offers.of(&object.path).is_empty());
-            errors.extend(unhashed.filter_map(|object| origin.holes.get(&object.path)).cloned());
+            errors.extend(unhashed.filter_map(|object| holes.get(&object.path)).cloned());
             let checked = files.into_iter().enumerate().map(|(position, (name, object))| {
                 let hashes = offers.of(&object.path).iter().map(|offer| offer.origin).collect();
                 Checked { name, size: object.size, weights: position < origin.files.len(), hashes }

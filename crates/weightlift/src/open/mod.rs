@@ -2,15 +2,18 @@
 
 mod headers;
 mod hub;
-mod sidecars;
+pub(crate) mod sidecars;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::future::try_join_all;
+use ring::digest::{SHA256, digest};
 
 use crate::cache::Terms;
+use crate::digest::hex;
+use crate::memory::lock;
 use crate::options::Tuning;
 use crate::resolve::{self, Catalog, Choice, Fact, Folder, Index, Known, Need, Resolution, Step, WeightFile};
 use crate::session::blocking;
@@ -31,7 +34,10 @@ pub(crate) struct Opened {
 }
 
 /// The chosen files, as their store knows them.
+#[derive(Clone)]
 pub(crate) struct Origin {
+    /// The folder that the source names. With `subfolder` or `file`, it lies above `folder`.
+    pub(crate) root: String,
     /// The path that their names start from.
     pub(crate) folder: String,
     pub(crate) files: Vec<WeightFile>,
@@ -42,7 +48,9 @@ pub(crate) struct Origin {
     /// Whether the source named a commit, whose bytes never change.
     pinned: bool,
     pub(crate) glimpses: Arc<Glimpses>,
-    /// The hashes that lay beside the files when they were opened. An error matters only to a load that needs them.
+    /// The hashes that lay beside the files when they were opened.
+    ///
+    /// The error, for a list that cannot be read or an index that does not match, matters only to a load that verifies.
     pub(crate) offers: Result<Offers>,
     /// By path, the error for each local file that looks half-downloaded.
     pub(crate) holes: HashMap<String, Error>,
@@ -51,6 +59,11 @@ pub(crate) struct Origin {
 impl Origin {
     pub(crate) fn objects(&self) -> Vec<Arc<Object>> {
         self.files.iter().map(|file| Arc::clone(&file.object)).collect()
+    }
+
+    /// Fails if the files were chosen by an index that does not match its hash, or their list of hashes is damaged.
+    pub(crate) fn check_offers(&self) -> Result<()> {
+        self.offers.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
     }
 
     /// Those of the files whose cached blocks must be revalidated.
@@ -76,7 +89,7 @@ pub(crate) async fn names(
         Source::Hub(source) => hub::place(source, &mut options).await?,
         source => source,
     };
-    let (store, path, _) = connect(&source, &options).await?;
+    let (store, _, path, _) = connect(&source, &options).await?;
     let Some(listing) = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false).list(&path).await?
     else {
         let message =
@@ -87,21 +100,21 @@ pub(crate) async fn names(
     Ok((listing.files.iter().map(|file| name(&file.path)).collect(), listing.folders.iter().map(name).collect()))
 }
 
-/// The store, the path in it, and the subfolder that is still to be looked for there.
-async fn connect(source: &Source, options: &OpenOptions) -> Result<(Arc<dyn Store>, String, String)> {
+/// The store, the source's path in it, the path to open, and the subfolder that is still to be looked for there.
+async fn connect(source: &Source, options: &OpenOptions) -> Result<(Arc<dyn Store>, String, String, String)> {
     let (store, path) = store::connect(source, &options.storage_options).await?;
     let clean = |text: &str| clean_path(text.trim_start_matches("./").trim_matches('/'));
     let subfolder = clean(options.subfolder.as_deref().unwrap_or(""))?;
     Ok(match &options.file {
-        Some(file) => (store, store::join(&store::join(&path, &subfolder), &clean(file)?), String::new()),
-        None => (store, path, subfolder),
+        Some(file) => (store, path.clone(), store::join(&store::join(&path, &subfolder), &clean(file)?), String::new()),
+        None => (store, path.clone(), path, subfolder),
     })
 }
 
 async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
-    let (store, path, subfolder) = connect(&source, options).await?;
+    let (store, given, path, subfolder) = connect(&source, options).await?;
     // Headers are far smaller than blocks, so all of them may wait for the disk at once.
     let terms = Terms { source: String::new(), memory: u64::MAX, timeout: tuning.timeout, patient: false };
     let cache = (options.cache()?, terms);
@@ -109,6 +122,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     let mut headers = Headers::new(&transfer);
 
     let mut known = Known::new(Arc::clone(&store));
+    let indexes = Mutex::default();
     let resolution: Resolution = loop {
         if options.weightless {
             break Resolution::default();
@@ -121,7 +135,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
                 for need in needs {
                     match need {
                         Need::Header(file) => headers.start(&file),
-                        need => lookups.push(learn(&transfer, need)),
+                        need => lookups.push(learn(&transfer, need, &indexes)),
                     }
                 }
                 try_join_all(lookups).await?.into_iter().flatten().for_each(|fact| known.add(fact));
@@ -133,8 +147,10 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     let first = resolution.chosen.first().and_then(|file| file.object.path.strip_suffix(&file.name));
     let folder = first.unwrap_or(&path).trim_end_matches('/').to_owned();
     let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
+    let root = if given.len() < folder.len() { given } else { folder.clone() };
+    let indexes = std::mem::take(&mut *lock(&indexes));
     let (offers, tables) =
-        tokio::join!(sidecars::read(&transfer, &known, &folder, &objects), headers.finish(&resolution));
+        tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
     // An unfinished download explains a bad header.
     let (offers, tables) = (offers?, tables?);
     let (tables, holes) = blocking(move || {
@@ -146,6 +162,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     })
     .await?;
     let origin = Origin {
+        root,
         offers,
         holes,
         alone: path.len() > folder.len(),
@@ -162,7 +179,12 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     Ok(Opened { source, store, catalog, origin, report })
 }
 
-async fn learn(transfer: &Arc<Transfer>, need: Need) -> Result<Option<Fact>> {
+/// An index that it reads is added to `indexes`, with its SHA-256.
+async fn learn(
+    transfer: &Arc<Transfer>,
+    need: Need,
+    indexes: &Mutex<Vec<(Arc<Object>, String)>>,
+) -> Result<Option<Fact>> {
     Ok(Some(match need {
         Need::Listing(folder) => {
             let found = match transfer.list(&folder).await {
@@ -181,7 +203,10 @@ async fn learn(transfer: &Arc<Transfer>, need: Need) -> Result<Option<Fact>> {
         Need::Text(object) => Fact::Text(object.path.clone(), transfer.whole(&object).await?),
         Need::Index(object) => {
             let (bytes, url) = (transfer.whole(&object).await?, transfer.store.url(&object.path));
-            Fact::Index(object.path.clone(), blocking(move || Ok(Index::parse(&bytes, &url).map(Arc::new))).await?)
+            let (index, sha256) =
+                blocking(move || Ok((Index::parse(&bytes, &url), hex(digest(&SHA256, &bytes))))).await?;
+            lock(indexes).push((Arc::clone(&object), sha256));
+            Fact::Index(object.path.clone(), index.map(Arc::new))
         }
         Need::Header(_) => return Ok(None),
     }))

@@ -5,28 +5,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::time::timeout;
 
+use crate::error::Fault;
 use crate::resolve::{CONTROL_SUFFIXES, Known};
 use crate::store::{self, Object};
 use crate::text::some_of;
 use crate::transfer::Transfer;
-use crate::verify::{Offers, sums};
+use crate::verify::{self, Offers, sums};
 use crate::{Error, ErrorCode, Result, Warning};
 
 /// Some web servers answer every unknown path with an error that is retried, and must not hold up a load for long.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Fails if a download of one of the files has not finished. Otherwise gives their hashes, or why those cannot be read.
+/// Each of the `indexes` comes with the hash of what was read of it, and must match too.
 ///
 /// Where the folder was listed, it makes no request but to read a list of hashes that is there.
 pub(super) async fn read(
     transfer: &Arc<Transfer>,
     known: &Known,
-    folder: &str,
+    root: &str,
     objects: &[Arc<Object>],
+    indexes: &[(Arc<Object>, String)],
 ) -> Result<Result<Offers>> {
-    let mut offers = Offers::of_store(transfer, objects).await;
-    let lists = Offers::list_paths(folder, objects);
+    let all: Vec<_> = objects.iter().chain(indexes.iter().map(|(index, _)| index)).cloned().collect();
+    let mut offers = Offers::of_store(transfer, &all).await;
+    let lists = Offers::list_paths(root, objects);
     let mut controls = Vec::new();
     for object in objects {
         // Each look-up at a server is a request, and only aria2 is common enough for that.
@@ -42,7 +47,7 @@ pub(super) async fn read(
             let found = match known.peek(&path) {
                 Some(found) => Ok(found),
                 None if is_vouched_for => Ok(None),
-                None => hasty.probe(&path).await.map(|found| found.map(Arc::new)),
+                None => look_up(hasty, &path, objects.first()).await.map(|found| found.map(Arc::new)),
             };
             (path, found)
         }
@@ -62,15 +67,59 @@ pub(super) async fn read(
         }
     }
 
-    let unfinished: Vec<_> = controls.iter().filter(|path| present.contains_key(*path)).collect();
-    if !unfinished.is_empty() {
-        let names = some_of(unfinished.iter().map(|path| store::split(path).1));
-        let message = format!("a download into {} has not finished, as {names} shows", transfer.store.url(folder));
-        let hint = "wait for it, or run it again; if you know that it has finished, remove that control file";
-        return Err(Error::new(ErrorCode::Truncated, message, hint));
-    }
+    check_finished(transfer, controls.iter().filter_map(|path| present.remove(path)).collect()).await?;
     let lists = lists.iter().filter_map(|path| present.remove(path)).collect();
-    Ok(offers.add_lists(transfer, lists).await.map(|()| offers))
+    let checked = async {
+        offers.add_lists(transfer, lists, &all).await?;
+        for (index, sha256) in indexes {
+            verify::compare(transfer, index, sha256, offers.of(&index.path)).await?;
+        }
+        Ok(offers)
+    };
+    Ok(checked.await)
+}
+
+/// Fails if any of these is a downloader's control file.
+pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<Object>>) -> Result<()> {
+    let mut unfinished = Vec::new();
+    for control in &controls {
+        // A web server is asked only for aria2's, which starts with its version.
+        if !transfer.store.is_web_server()
+            || (control.size >= 2 && matches!(transfer.bytes(control, 0..2).await?[..], [0, 0 | 1]))
+        {
+            unfinished.push(store::split(&control.path));
+        }
+    }
+    let Some((folder, _)) = unfinished.first() else { return Ok(()) };
+    let names = some_of(unfinished.iter().map(|(_, name)| *name));
+    let message = format!("a download into {} has not finished, as {names} shows", transfer.store.url(folder));
+    let hint = "wait for it, or run it again; if you know that it has finished, remove that control file";
+    Err(Error::new(ErrorCode::Truncated, message, hint))
+}
+
+/// As [`Transfer::probe`], but quick with a web server that fails for every path that it does not have.
+///
+/// A passing fault must not hide a list of hashes. So a failure means "absent" only if it repeats, and comes for a
+/// made-up name too, while the server still answers for `weights`.
+async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>) -> Result<Option<Object>> {
+    let Some(weights) = weights.filter(|_| transfer.store.is_web_server()) else { return transfer.probe(path).await };
+    let once = |path| timeout(PATIENCE / 2, transfer.stat_once(path));
+    let is_fault = |error: &Error| matches!(error.fault(), Some(Fault::Passing));
+    let made_up = format!("{path}.absent");
+    match once(path).await {
+        Ok(Err(error)) if is_fault(&error) => {
+            let answers = join_all([&weights.path, path, &made_up, path, &made_up].map(once)).await;
+            if let [Ok(Ok(Some(_))), rest @ ..] = &answers[..]
+                && rest.iter().all(|answer| matches!(answer, Ok(Err(error)) if is_fault(error)))
+            {
+                return Ok(None);
+            }
+        }
+        Ok(Err(error)) if error.retryable() => {}
+        Ok(outcome) => return outcome,
+        Err(_) => {}
+    }
+    transfer.probe(path).await
 }
 
 fn is_echo(file: &Object, objects: &[Arc<Object>]) -> bool {

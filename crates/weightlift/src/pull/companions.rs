@@ -1,18 +1,20 @@
 //! The files that an engine needs beside the weights: config, tokenizer, chat template and the model's own code.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::projector;
 use super::references::{self, References};
+use super::{has_weights_suffix, projector};
 use crate::format::{Format, openvino};
-use crate::open::Origin;
+use crate::open::{Origin, sidecars};
+use crate::resolve::CONTROL_SUFFIXES;
+use crate::session::blocking;
 use crate::store::{self, Listing, Object};
 use crate::transfer::Transfer;
 use crate::verify::sums;
-use crate::{ErrorCode, Result};
+use crate::{Error, ErrorCode, Result};
 
 /// Tried where a folder cannot be listed, and all that is taken from beside a file that was given alone.
 const USUAL: [&str; 24] = [
@@ -41,7 +43,7 @@ const USUAL: [&str; 24] = [
     "vocab.json",
     "vocab.txt",
 ];
-const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
+pub(super) const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
 const TRAINING: [&str; 6] = ["trainer_", "train_", "training_", "eval_", "all_results", "requirements"];
 /// Several times the largest tokenizer. A larger file with such a suffix is data.
 const LARGEST: u64 = 256 << 20;
@@ -120,6 +122,11 @@ impl Tree<'_> {
         path[self.root.len()..].trim_start_matches('/').to_owned()
     }
 
+    fn projector(&self, model: &str) -> Option<(String, Arc<Object>)> {
+        let name = projector::choose(model, self.files.keys().map(String::as_str))?;
+        Some((name.to_owned(), Arc::clone(&self.files[name])))
+    }
+
     /// What the configs that have been seen refer to.
     async fn references(&self) -> Result<References> {
         let configs = self.files.iter().filter(|(name, file)| references::is_config(name) && file.size <= 1 << 20);
@@ -130,6 +137,7 @@ impl Tree<'_> {
     }
 }
 
+/// It fails if a download of one of them has not finished.
 pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
     let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
     let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
@@ -140,8 +148,22 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     if !is_listed {
         tree.probe(usual.iter().chain(gguf.iter().flat_map(|_| &USUAL_PROJECTORS))).await?;
     }
-    let projector = gguf.and_then(|model| projector::choose(&model.name, tree.files.keys().map(String::as_str)));
-    let projector = projector.map(|name| (name.to_owned(), Arc::clone(&tree.files[name])));
+    let mut projector = gguf.and_then(|model| tree.projector(&model.name));
+    let mut seen: Vec<_> = tree.files.values().cloned().collect();
+    let mut left_out = Vec::new();
+    if let Some(model) = gguf.filter(|_| projector.is_none() && origin.root != origin.folder) {
+        let (root, own) = store::split(&origin.folder);
+        let mut above = Tree { transfer, root, files: BTreeMap::new(), folders: BTreeMap::new() };
+        if !above.enter(vec![String::new()]).await? {
+            above.probe(USUAL_PROJECTORS).await?;
+        }
+        // Quants that each have a folder share the projector above them. Any other folder may hold another model.
+        projector = above.projector(&model.name).filter(|_| projector::names_no_model(own));
+        let is_left =
+            |name: &&String| projector::is_projector(name) && projector.as_ref().is_none_or(|(own, _)| own != *name);
+        left_out.extend(above.files.keys().filter(is_left).map(|name| format!("../{name}")));
+        seen.extend(above.files.into_values());
+    }
     if origin.alone {
         tree.files.retain(|name, _| usual.contains(name.as_str()));
     }
@@ -179,7 +201,7 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
         }
         (folder, _) => is_code(folder) && is_companion(file) && has_code(folder),
     };
-    let mut found = Companions { projector, ..Companions::default() };
+    let mut found = Companions { projector, left_out, ..Companions::default() };
     for (name, file) in &tree.files {
         let is_taken = origin.files.iter().any(|weights| weights.object.path == file.path)
             || found.projector.as_ref().is_some_and(|(projector, _)| projector == name);
@@ -194,7 +216,36 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     found
         .left_out
         .extend(unseen.filter(|(name, _)| !origin.alone && !holds_weights(name)).map(|(name, _)| format!("{name}/")));
+
+    let taken = || found.needed.values().chain(found.projector.iter().map(|(_, file)| file));
+    if !is_listed {
+        let weights = taken().filter(|file| has_weights_suffix(&file.path));
+        let paths: Vec<_> = weights.map(|file| format!("{}.aria2", file.path)).collect();
+        let controls = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
+        seen.extend(controls.into_iter().flatten().map(Arc::new));
+    }
+    let paths: BTreeSet<_> =
+        taken().flat_map(|file| CONTROL_SUFFIXES.map(|suffix| format!("{}{suffix}", file.path))).collect();
+    let seen: BTreeMap<_, _> = seen.iter().chain(tree.files.values()).map(|file| (&file.path, file)).collect();
+    let controls = paths.iter().filter_map(|path| seen.get(path).copied().cloned()).collect();
+    sidecars::check_finished(transfer, controls).await?;
     Ok(found)
+}
+
+/// By path, the error for each of the model's files that looks half-downloaded.
+///
+/// Only the chosen weights' headers are read, so in the other `objects` any large hole counts.
+pub(crate) async fn holes(origin: &Origin, objects: &[Arc<Object>]) -> Result<HashMap<String, Error>> {
+    let is_beside = |object: &&Arc<Object>| origin.files.iter().all(|file| file.object.path != object.path);
+    let (beside, mut holes): (Vec<_>, _) = (objects.iter().filter(is_beside).cloned().collect(), origin.holes.clone());
+    blocking(move || {
+        for object in beside {
+            let hole = store::local::find_hole(&object, (0..object.size).step_by(1 << 20));
+            holes.extend(hole.map(|error| (object.path.clone(), error)));
+        }
+        Ok(holes)
+    })
+    .await
 }
 
 async fn list(transfer: &Transfer, folder: &str) -> Result<Option<Listing>> {

@@ -112,6 +112,13 @@ struct Contents {
     left_out: Vec<String>,
 }
 
+pub(crate) fn has_weights_suffix(name: &str) -> bool {
+    const SUFFIXES: [&str; 9] =
+        [".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".tensors", ".gguf"];
+    let name = name.to_ascii_lowercase();
+    SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
+}
+
 impl Pull {
     pub(crate) async fn run(self) -> Result<PullOutcome> {
         let Contents { wanted, index, left_out } = self.choose().await?;
@@ -165,11 +172,15 @@ impl Pull {
         let files: Vec<_> = weights.filter(|_| self.options.weights).chain(beside).collect();
         let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
         let verifies = self.settings.verify != Verify::Nothing;
-        let offers = match Offers::gather(transfer, &origin.folder, &objects).await {
+        if verifies {
+            origin.check_offers()?;
+        }
+        let offers = match Offers::gather(transfer, &origin.root, &objects).await {
             Err(error) if !verifies && error.code() == ErrorCode::Corrupt => Offers::default(),
             offers => offers?,
         };
-        let hole = |object: &Object| origin.holes.get(&object.path).filter(|_| offers.of(&object.path).is_empty());
+        let holes = companions::holes(origin, &objects).await?;
+        let hole = |object: &Object| holes.get(&object.path).filter(|_| offers.of(&object.path).is_empty());
         if let Some(error) = objects.iter().filter(|_| verifies).find_map(|object| hole(object)) {
             return Err(error.clone());
         }

@@ -14,12 +14,22 @@ fn model_words(name: &str) -> Vec<String> {
     name.split(['-', '.']).filter(|word| !is_noise(word)).map(String::from).collect()
 }
 
+/// Whether a name says only such things as a quant.
+pub(super) fn names_no_model(name: &str) -> bool {
+    model_words(name).is_empty()
+}
+
+pub(super) fn is_projector(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    name.ends_with(".gguf") && name.contains("mmproj")
+}
+
 /// The projector for `model` among the files of its folder. Of several precisions, it takes the usual F16.
 ///
 /// A folder may hold unrelated models, so a projector with no model in its name counts only if there is one model.
 pub(super) fn choose<'a>(model: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let ggufs = names.filter(|name| name.to_ascii_lowercase().ends_with(".gguf") && !name.starts_with('.'));
-    let (projectors, models): (Vec<_>, Vec<_>) = ggufs.partition(|name| name.to_ascii_lowercase().contains("mmproj"));
+    let (projectors, models): (Vec<_>, Vec<_>) = ggufs.partition(|name| is_projector(name));
     let own = model_words(model);
     let has_all = |whole: &[String], part: &[String]| part.iter().all(|word| whole.contains(word));
     let is_kin = |other: &&str| {

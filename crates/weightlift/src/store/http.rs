@@ -56,6 +56,10 @@ impl Store for Site {
         self.0.url(path)
     }
 
+    fn is_web_server(&self) -> bool {
+        true
+    }
+
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
         self.0.list(folder, page).await
     }

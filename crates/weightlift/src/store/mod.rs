@@ -39,6 +39,11 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
+    /// Whether it is a plain web server, which may give any answer at all for a file that it does not have.
+    fn is_web_server(&self) -> bool {
+        false
+    }
+
     /// What serves listings and lookups.
     fn usual_medium(&self) -> Medium {
         Medium::Network

@@ -12,7 +12,7 @@ mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -100,6 +100,12 @@ impl Transfer {
 
     pub(crate) async fn stat(&self, path: &str) -> Result<Option<Object>> {
         self.persist(Job::lookup(self, path).await, |_| self.store.stat(path)).await
+    }
+
+    /// As `stat`, with one attempt and no time limit.
+    pub(crate) async fn stat_once(&self, path: &str) -> Result<Option<Object>> {
+        self.counters.requests.fetch_add(1, Ordering::Relaxed);
+        self.store.stat(path).await
     }
 
     /// As `stat`, for a file that need not exist. A store that hides its listing denies what is absent.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 
 use super::sums;
+use crate::resolve::inside_folder;
 use crate::store::{self, Object};
 use crate::transfer::Transfer;
 use crate::{Error, ErrorCode, Result};
@@ -25,11 +26,11 @@ pub(crate) struct Offer {
 pub(crate) struct Offers(HashMap<String, Vec<Offer>>);
 
 impl Offers {
-    /// Asks the store, and any `SHA256SUMS` in `folder` or beside one of the files.
-    pub(crate) async fn gather(transfer: &Arc<Transfer>, folder: &str, objects: &[Arc<Object>]) -> Result<Self> {
-        let (mut offers, paths) = (Self::of_store(transfer, objects).await, Self::list_paths(folder, objects));
+    /// Asks the store, and any `SHA256SUMS` on the way from the folder `root` to one of the files.
+    pub(crate) async fn gather(transfer: &Arc<Transfer>, root: &str, objects: &[Arc<Object>]) -> Result<Self> {
+        let (mut offers, paths) = (Self::of_store(transfer, objects).await, Self::list_paths(root, objects));
         let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
-        offers.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect()).await?;
+        offers.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect(), objects).await?;
         Ok(offers)
     }
 
@@ -45,21 +46,43 @@ impl Offers {
     }
 
     /// Where a `SHA256SUMS` for these files may be.
-    pub(crate) fn list_paths(folder: &str, objects: &[Arc<Object>]) -> Vec<String> {
-        let folders: BTreeSet<_> = objects.iter().map(|object| store::split(&object.path).0).chain([folder]).collect();
+    pub(crate) fn list_paths(root: &str, objects: &[Arc<Object>]) -> Vec<String> {
+        let above =
+            objects.iter().flat_map(|object| object.path.match_indices('/').map(|(end, _)| &object.path[..end]));
+        let folders: BTreeSet<_> = above.filter(|folder| folder.len() > root.len()).chain([root]).collect();
         folders.into_iter().map(|folder| store::join(folder, sums::NAME)).collect()
     }
 
-    pub(crate) async fn add_lists(&mut self, transfer: &Arc<Transfer>, lists: Vec<Arc<Object>>) -> Result<()> {
+    pub(crate) async fn add_lists(
+        &mut self,
+        transfer: &Arc<Transfer>,
+        lists: Vec<Arc<Object>>,
+        objects: &[Arc<Object>],
+    ) -> Result<()> {
         let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
         for (list, text) in lists.iter().zip(texts) {
-            let sums = sums::parse(&text, &transfer.store.url(&list.path));
+            if transfer.store.is_web_server() && !sums::has_entries(&text) {
+                continue;
+            }
+            let url = transfer.store.url(&list.path);
+            let sums = sums::parse(&text, &url);
             if sums.is_err() {
                 transfer.forget(list).await;
             }
-            for (name, sha256) in sums? {
-                let offer = Offer { sha256, origin: sums::NAME, list: Some(Arc::clone(list)) };
-                self.0.entry(store::join(store::split(&list.path).0, &name)).or_default().push(offer);
+            let (sums, folder) = (sums?, store::split(&list.path).0);
+            let own_name = format!("/{}/", store::split(store::split(&url).0).1);
+            for (name, sha256) in &sums {
+                let mut path = store::join(folder, name);
+                // `sha256sum model/* > model/SHA256SUMS` puts the folder's own name before each file's.
+                if let Some((_, inner)) = format!("/{name}").rsplit_once(&own_name)
+                    && !sums.contains_key(inner)
+                    && let Some(meant) = objects.iter().find(|object| object.path == store::join(folder, inner))
+                    && (inside_folder(name).is_none() || transfer.probe(&path).await?.is_none())
+                {
+                    path.clone_from(&meant.path);
+                }
+                let offer = Offer { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)) };
+                self.0.entry(path).or_default().push(offer);
             }
         }
         Ok(())

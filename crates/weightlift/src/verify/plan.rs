@@ -50,7 +50,10 @@ impl Plan {
         let mut plan = Self { verify, hashed: Offers::default(), proved: HashSet::new() };
         match verify {
             Verify::Nothing => return Ok(plan),
-            Verify::Everything => plan.hashed = Offers::gather(&transfer, &origin.folder, &origin.objects()).await?,
+            Verify::Everything => {
+                origin.check_offers()?;
+                plan.hashed = Offers::gather(&transfer, &origin.root, &origin.objects()).await?;
+            }
             Verify::Whole => {
                 let offers = origin.offers.as_ref().map_err(Clone::clone)?;
                 let offered = || files.iter().filter(|(object, _)| !offers.of(&object.path).is_empty());

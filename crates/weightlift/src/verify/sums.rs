@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::digest::is_sha256;
+use crate::pull::has_weights_suffix;
 use crate::text::{decode_text, shown};
 use crate::{Error, ErrorCode, Result};
 
 pub(crate) const NAME: &str = "SHA256SUMS";
+const SIGNATURE: &str = "-----BEGIN PGP SIGNATURE-----";
 
 /// Each file's hash in lower-case hex, by its name. It takes the GNU and BSD forms.
 pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>> {
@@ -18,13 +20,17 @@ pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>>
         )
     };
     let text = decode_text(bytes).ok_or_else(|| bad("is not text".into()))?;
-    let mut sums = BTreeMap::new();
+    let (mut sums, has_entries) = (BTreeMap::new(), has_entries(bytes));
     for (index, line) in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).enumerate() {
         // Publishers often sign the list in place. The signature is not checked.
-        if line == "-----BEGIN PGP SIGNATURE-----" {
+        if line == SIGNATURE {
             break;
         }
         if ["#", "-----BEGIN PGP SIGNED MESSAGE-----", "Hash: "].iter().any(|start| line.starts_with(start)) {
+            continue;
+        }
+        // A title is skipped, as `sha256sum` skips it. Text with no entry at all is not a list.
+        if has_entries && !is_meant_as_entry(line) {
             continue;
         }
         let (name, hash) = parse_line(line)
@@ -34,6 +40,32 @@ pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>>
         }
     }
     Ok(sums)
+}
+
+/// Whether any line is an entry, sound or damaged.
+pub(super) fn has_entries(bytes: &[u8]) -> bool {
+    decode_text(bytes).is_some_and(|text| text.split(['\n', '\r']).map(str::trim).any(is_meant_as_entry))
+}
+
+fn is_meant_as_entry(line: &str) -> bool {
+    let has_digits = |text: &str, least| text.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= least);
+    let (first, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
+    let is_gnu = has_digits(first, 16) || (has_digits(first, first.len().max(1)) && rest.starts_with([' ', '*']));
+    let is_bsd = line.starts_with("SHA") && line.contains('(') && line.contains('=');
+    let lacks_hash = line.split_whitespace().count() <= 2 && has_weights_suffix(line);
+    !line.starts_with(['{', '<']) && (is_gnu || is_bsd || lacks_hash || has_digits(line, 64))
+}
+
+pub(crate) fn is_signed(bytes: &[u8]) -> bool {
+    decode_text(bytes).is_some_and(|text| text.contains(SIGNATURE))
+}
+
+/// The lines of a list, but for the entries whose names are `dropped`. Of a signed one, only entries are left.
+pub(crate) fn without(bytes: &[u8], dropped: impl Fn(&str) -> bool) -> String {
+    let (text, is_signed) = (parse(bytes, "").ok().and_then(|_| decode_text(bytes)), is_signed(bytes));
+    let stays = |line: &&str| parse_line(line.trim()).map_or(!is_signed, |(name, _)| !dropped(&name));
+    let lines = text.iter().flat_map(|text| text.lines()).flat_map(|line| line.split('\r'));
+    lines.filter(stays).flat_map(|line| [line, "\n"]).collect()
 }
 
 fn parse_line(line: &str) -> Option<(String, String)> {
