@@ -122,3 +122,70 @@ def test_a_folder_of_version_1_is_its_own(big, out):
     shutil.copytree(Path(__file__).parent / "stored/pull-v1", out, dirs_exist_ok=True)
     assert pull(big.url, out)["removed"] == ["model.safetensors"]
     assert_equal(weightlift.load(out, framework="numpy", verify=True), big.tensors)
+
+
+@pytest.mark.parametrize("second", ["a/styleB.safetensors", "b/styleB.safetensors", "b/model.safetensors"])
+def test_a_named_file_is_not_replaced_by_another(disk, out, second):
+    disk.put({"a/styleA.safetensors": "a", second: "b"})
+    pull(disk.path / "a/styleA.safetensors", out)
+    assert "styleA.safetensors  is of another model" in pull(disk.path / second, out)["error"]["message"]
+    assert (out / "styleA.safetensors").exists()
+
+
+def test_a_named_file_does_not_replace_a_model(disk, out):
+    disk.put({"a/model.safetensors": "a", "b/style.safetensors": "b"})
+    pull(disk.path / "a", out)
+    assert "model.safetensors  is of another model" in pull(disk.path / "b", out)["error"]["message"]
+
+
+def test_a_named_file_goes_once_it_has_left_its_source(disk, out):
+    pull(disk.put({"styleA.safetensors": "a"}).path, out)
+    (disk.path / "styleA.safetensors").rename(disk.path / "styleB.safetensors")
+    assert pull(disk.path, out)["removed"] == ["styleA.safetensors"]
+
+
+@pytest.mark.parametrize("successor", ["model.safetensors", "other.safetensors"])
+def test_a_file_that_was_there_already_stays_the_users(disk, out, successor):
+    shutil.copy(disk.put({"model.safetensors": "a"}).path / "model.safetensors", out)
+    assert all(pull(disk.path, out)["files"][0]["kept"] for _ in range(2))
+    (disk.path / "model.safetensors").unlink()
+    before = contents(out)
+    assert "model.safetensors" in pull(disk.put({successor: "b"}).path, out)["error"]["message"]
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (["model.safetensors", "config.json"], ["B.gguf", "config.json"]),
+        (["model.safetensors", "config.json"], ["B.gguf", "chat_template.jinja"]),
+        (["A.gguf", "chat_template.jinja"], ["model.safetensors", "config.json"]),
+        (["A.gguf", "mmproj-F16.gguf"], ["B.gguf", "mmproj-F16.gguf"]),
+    ],
+)
+def test_two_models_are_never_mixed(disk, out, first, second):
+    for source, (weights, beside) in {"a": first, "b": second}.items():
+        disk.put({f"{source}/{weights}": "w", f"{source}/{beside}": json.dumps({source: 1}).encode()})
+    pull(disk.path / "a", out)
+    before = contents(out)
+    assert f"{first[0]}  is of another model" in pull(disk.path / "b", out)["error"]["message"]
+    assert contents(out) == before
+    pull(disk.path / "b", out, "--overwrite")
+    assert {path.name for path in out.glob("[!.]*")} == {*second, "SHA256SUMS"}
+
+
+def test_a_projector_goes_with_the_weights_that_it_came_with(disk, out):
+    disk.put({"a/model.gguf": "a", "a/mmproj-F16.gguf": "p", "b/model.gguf": "b"})
+    assert [pull(disk.path / source, out)["removed"] for source in "ab"] == [[], ["mmproj-F16.gguf"]]
+
+
+def test_the_users_own_list_of_hashes_loses_nothing(disk, out):
+    disk.put({"model.safetensors": "a"})
+    mine, sums = f"My files\n# kept elsewhere\n{'1' * 64} *absent.bin\n", out / "SHA256SUMS"
+    signed = f"-----BEGIN PGP SIGNED MESSAGE-----\n\n{mine}-----BEGIN PGP SIGNATURE-----\n\nAA==\n"
+    for text in (signed, mine.replace("absent.bin", "model.safetensors")):
+        sums.write_text(text)
+        assert "SHA256SUMS" in pull(disk.path, out)["error"]["message"] and sums.read_text() == text
+    sums.write_text(mine)
+    first, _ = (pull(disk.path, out)["files"][0] for _ in range(2))
+    assert sums.read_text() == f"{mine}{first['sha256']}  model.safetensors\n"

@@ -1,6 +1,7 @@
 //! Decides what a pull may do with the files that are in its folder already.
 //!
-//! It may replace and remove only files that an earlier pull wrote and that nobody has edited since.
+//! It may replace and remove only files that an earlier pull wrote and that nobody has edited since. It never
+//! leaves one model's weights with another's config or projector.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -10,9 +11,10 @@ use std::path::Path;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{Context, SHA256, digest};
 
+use super::projector::is_projector;
 use super::record::{Entry, Record};
 use super::target::is_plain_name;
-use super::{Pull, Wanted};
+use super::{Pull, Wanted, companions, has_weights_suffix};
 use crate::digest::hex;
 use crate::resolve::is_for_one_rank;
 use crate::session::blocking;
@@ -52,6 +54,10 @@ pub(super) struct Changes {
     pub(super) existing: BTreeMap<String, Existing>,
     /// The wanted files that are there already.
     pub(super) kept: BTreeSet<String>,
+    /// The wanted files that are there with the right bytes, though no pull wrote those.
+    pub(super) adopted: BTreeSet<String>,
+    /// The user's own entries in `SHA256SUMS`, which the pull must not contradict.
+    pub(super) listed: BTreeMap<String, String>,
     /// Files that are no longer part of the model.
     pub(super) removed: Vec<String>,
     /// Damaged files. They are moved out of the way, in case the change was meant.
@@ -70,6 +76,23 @@ fn stands_alone(name: &str) -> bool {
     [".gguf", ".tensors"].iter().any(|suffix| name.ends_with(suffix))
 }
 
+/// Whether it is a model's own weights or their index, and not a file that serves those.
+fn is_weights(name: &str) -> bool {
+    let is_at_top = has_weights_suffix(name) && !name.contains('/');
+    (is_at_top || is_loaded_unasked(name) || stands_alone(name)) && !is_projector(name)
+}
+
+/// Whether its name says only that it is the folder's model, or a shard or the index of that.
+fn is_anonymous(name: &str) -> bool {
+    const STEMS: [&str; 5] = ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
+    let is_shard = name.contains("-of-") || is_for_one_rank(name);
+    let is_plain = |word: &str| match word {
+        "safetensors" | "bin" | "index" | "json" | "of" | "rank" | "part" => true,
+        _ => STEMS.contains(&word) || (is_shard && word.parse::<u32>().is_ok()),
+    };
+    name.split(['-', '.']).all(is_plain)
+}
+
 fn is_adapter(name: &str) -> bool {
     name.starts_with("adapter")
 }
@@ -80,50 +103,86 @@ impl Pull {
         let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size));
         let sizes: BTreeMap<_, _> = sizes.chain(index.map(|(name, text)| (name.clone(), text.len() as u64))).collect();
         let is_model = sizes.keys().any(|name| is_loaded_unasked(name));
-        let mut changes = self.look(&sizes, is_model).await?;
-        let Changes { record, existing, kept, removed, set_aside } = &mut changes;
+        let mut changes = self.look(&sizes).await?;
+        let Changes { record, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
+        let is_rival = |name: &str| is_model && is_loaded_unasked(name) && !self.is_another_ranks(name);
+
+        // Of the files that this pull does not bring, those that are no part of its source.
+        let mut strangers = BTreeSet::new();
+        for (name, found) in existing.iter() {
+            let entry = record.0.get(name);
+            match wanted.iter().find(|file| file.name == *name) {
+                Some(file) if self.is_copy(file, found, entry).await? => drop(kept.insert(name.clone())),
+                None if !sizes.contains_key(name) && !self.is_of_source(name, found, entry).await? => {
+                    strangers.insert(name.as_str());
+                }
+                _ => {}
+            }
+        }
+        let is_neighbour = |name: &str| self.options.weights && is_weights(name) && !is_rival(name);
+        let neighbours: Vec<_> = strangers.iter().copied().filter(|name| is_neighbour(name)).collect();
+        // An engine would take another model's template or config for this one's.
+        let is_obeyed = |name: &&str| is_model && !is_weights(name) && !is_projector(name);
+        let is_mixed = !neighbours.is_empty()
+            && (strangers.iter().any(is_obeyed) || self.disturbs(&neighbours, wanted, existing, kept).await?);
 
         let mut in_the_way = Vec::new();
         for (name, found) in existing.iter() {
-            let entry = record.0.get(name);
-            let is_replaced = match wanted.iter().find(|file| file.name == *name) {
-                Some(file) if self.is_copy(file, found, entry).await? => {
-                    kept.insert(name.clone());
-                    continue;
-                }
-                Some(_) => true,
-                None => sizes.contains_key(name),
-            };
-            let is_rival = !is_replaced && is_model && is_loaded_unasked(name) && !self.is_another_ranks(name);
-            let is_stale = match entry.filter(|_| !is_replaced && !is_rival && found.standing == Standing::Pulled) {
-                Some(entry) => self.is_stale(name, entry, is_model).await?,
-                None => false,
-            };
             let is_same_index = index.is_some_and(|(index, text)| {
                 index == name && found.sha256 == Some(hex(digest(&SHA256, text.as_bytes())))
             });
+            if kept.contains(name) || is_same_index {
+                adopted.extend((found.standing != Standing::Pulled && !self.options.overwrite).then(|| name.clone()));
+                continue;
+            }
+            let (is_replaced, is_stranger) = (sizes.contains_key(name), strangers.contains(name.as_str()));
+            let is_rival = !is_replaced && is_rival(name);
+            let is_evicted = is_mixed && neighbours.contains(&name.as_str());
+            let source = |name: &str| record.0.get(name).map(|entry| &entry.source);
+            // Whether it has no place in the folder any more.
+            let is_stale = match found.standing {
+                _ if is_replaced => false,
+                Standing::Edited | Standing::Foreign => false,
+                Standing::Damaged if !is_rival => false,
+                _ if !self.options.weights => {
+                    !is_loaded_unasked(name) && !stands_alone(name) && (is_stranger || self.has_left(name).await?)
+                }
+                _ if is_rival && is_anonymous(name) && self.brings_the_folders_model() => true,
+                _ if !is_stranger => self.has_left(name).await?,
+                _ if is_weights(name) || !(neighbours.is_empty() || is_mixed) => false,
+                _ if is_model && companions::SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) => true,
+                // It goes with the weights that it came with.
+                _ => existing.keys().any(|other| is_weights(other) && source(other) == source(name)),
+            };
             // An adapter and its base are two models, and neither is a new version of the other.
             let is_other_kind = is_rival && is_adapter(name) != sizes.keys().any(|name| is_adapter(name));
             match found.standing {
-                _ if !(is_replaced || is_rival || is_stale) || is_same_index => continue,
+                _ if !(is_replaced || is_rival || is_stale || is_evicted) => continue,
                 _ if self.options.overwrite => {}
-                _ if is_other_kind => in_the_way.push((name, "is of another model, and could be loaded by mistake")),
-                Standing::Pulled => {}
-                Standing::Damaged => set_aside.push(name.clone()),
+                _ if is_evicted => {
+                    in_the_way.push((name, "is of another model, whose other files would mix with this one's"))
+                }
                 Standing::Edited => in_the_way.push((name, "has been changed since it was pulled")),
-                Standing::Foreign if is_rival => {
+                Standing::Foreign if is_rival && !is_other_kind => {
                     in_the_way.push((name, "could be loaded in place of the pulled weights"))
                 }
+                _ if is_other_kind || (is_rival && !is_stale) => {
+                    in_the_way.push((name, "is of another model, and could be loaded by mistake"))
+                }
+                Standing::Pulled => {}
+                Standing::Damaged => set_aside.push(name.clone()),
                 Standing::Foreign => in_the_way.push((name, "was not written by a pull")),
             }
             removed.extend((!is_replaced).then(|| name.clone()));
         }
         let list = sums::NAME.to_owned();
         let path = self.folder.join(&list);
-        if !self.options.overwrite
-            && blocking(move || Ok(fs::read(path).is_ok_and(|text| sums::parse(&text, "").is_err()))).await?
-        {
-            in_the_way.push((&list, "is not a list of hashes that can be added to"));
+        let text = blocking(move || Ok(fs::read(path).unwrap_or_default())).await?;
+        match sums::parse(&text, "") {
+            _ if self.options.overwrite => {}
+            Ok(_) if sums::is_signed(&text) => in_the_way.push((&list, "is signed, and cannot be added to")),
+            Ok(hashes) => listed.extend(hashes.into_iter().filter(|(name, _)| !record.0.contains_key(name))),
+            Err(_) => in_the_way.push((&list, "is not a list of hashes that can be added to")),
         }
         if in_the_way.is_empty() {
             return Ok(changes);
@@ -134,8 +193,8 @@ impl Pull {
         Err(Error::invalid(message, "pull into an empty folder, move them away, or give --overwrite to lose them"))
     }
 
-    /// Looks at every file that is wanted or recorded and, for a model that engines find unasked, at its rivals.
-    async fn look(&self, sizes: &BTreeMap<String, u64>, is_model: bool) -> Result<Changes> {
+    /// Looks at every file that is wanted or recorded, or that an engine would load unasked.
+    async fn look(&self, sizes: &BTreeMap<String, u64>) -> Result<Changes> {
         let (folder, wanted) = (self.folder.clone(), sizes.clone());
         let (record, names) = blocking(move || {
             let mut record = Record::read_and_upgrade(&folder, |name| wanted.contains_key(name));
@@ -147,7 +206,7 @@ impl Pull {
             record.0.retain(|name, _| is_inside(name));
             let there = fs::read_dir(&folder).into_iter().flatten().flatten();
             let there = there.map(|entry| entry.file_name().to_string_lossy().into_owned());
-            let rivals = there.filter(|name| is_model && is_loaded_unasked(name));
+            let rivals = there.filter(|name| is_loaded_unasked(name));
             let names: BTreeSet<_> = rivals.chain(wanted.into_keys()).chain(record.0.keys().cloned()).collect();
             Ok((record, names))
         })
@@ -183,16 +242,44 @@ impl Pull {
         is_for_one_rank(name) && self.catalog.files.iter().any(|file| file.name == name)
     }
 
-    /// Whether a pulled file that this pull does not bring has no place in the folder any more.
-    async fn is_stale(&self, name: &str, entry: &Entry, is_model: bool) -> Result<bool> {
-        if !self.options.weights && (is_loaded_unasked(name) || stands_alone(name)) {
-            return Ok(false);
+    /// Whether this pull is of a whole model whose files have no name of their own, of which a folder holds one.
+    fn brings_the_folders_model(&self) -> bool {
+        let is_one_shard = |name: &str| self.origin.alone && self.origin.index.is_none() && name.contains("-of-");
+        self.origin.files.first().is_some_and(|file| is_anonymous(&file.name) && !is_one_shard(&file.name))
+    }
+
+    /// Whether a file came from this pull's source. Where the record does not say, its name and size do.
+    async fn is_of_source(&self, name: &str, found: &Existing, entry: Option<&Entry>) -> Result<bool> {
+        if let Some(source) = entry.and_then(|entry| entry.source.as_ref()) {
+            return Ok(*source == self.source_key());
         }
-        if entry.source.as_ref() != Some(&self.source_key()) {
-            // A template or a config of the model that is being replaced would still be obeyed.
-            return Ok((is_model || !self.options.weights) && !stands_alone(name));
-        }
+        let theirs = self.transfer.probe(&store::join(&self.origin.folder, name)).await?;
+        Ok(theirs.is_some_and(|file| file.size == found.version.size))
+    }
+
+    async fn has_left(&self, name: &str) -> Result<bool> {
         Ok(self.transfer.probe(&store::join(&self.origin.folder, name)).await?.is_none())
+    }
+
+    /// Whether the pull would give the `neighbours`, weights of other models, a config or the like that is not theirs.
+    async fn disturbs(
+        &self,
+        neighbours: &[&str],
+        wanted: &[Wanted],
+        existing: &BTreeMap<String, Existing>,
+        kept: &BTreeSet<String>,
+    ) -> Result<bool> {
+        let need_a_config = neighbours.iter().any(|name| !name.ends_with(".gguf"));
+        for file in wanted.iter().filter(|file| !is_weights(&file.name) && !kept.contains(&file.name)) {
+            let is_new = match existing.get(&file.name) {
+                Some(found) => !self.is_copy(file, found, None).await?,
+                None => need_a_config && !is_projector(&file.name),
+            };
+            if is_new {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
@@ -209,7 +296,7 @@ fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>, trusts: bool) 
     };
     let is_small = version.size <= COMPARED;
     let standing = match (entry, written) {
-        (None, _) => Standing::Foreign,
+        (None | Some(Entry { adopted: true, .. }), _) => Standing::Foreign,
         (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Standing::Pulled,
         (_, Some(written)) if written.inode != version.inode || written.size < version.size => Standing::Edited,
         // Weights are cut short by accident, and a config on purpose.

@@ -24,6 +24,9 @@ pub(super) struct Entry {
     pub(super) source: Option<String>,
     /// The file as it was when it had that hash.
     pub(super) written: Option<FileVersion>,
+    /// Whether it was there already with the right bytes, and so is still the user's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) adopted: bool,
 }
 
 impl Record {
@@ -45,7 +48,13 @@ impl Record {
             let listed = fs::read(folder.join(sums::NAME)).ok().and_then(|text| sums::parse(&text, "").ok());
             for (name, sha256) in listed.into_iter().flatten() {
                 if wanted(&name) || name.ends_with(".index.json") {
-                    record.0.entry(name).or_insert(Entry { version: None, sha256, source: None, written: None });
+                    record.0.entry(name).or_insert(Entry {
+                        version: None,
+                        sha256,
+                        source: None,
+                        written: None,
+                        adopted: false,
+                    });
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The folder that a pull fills. Nothing is written outside it, whatever the names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
@@ -173,6 +173,20 @@ impl Target {
                 return Err(Error::new(ErrorCode::Changed, message, "pull again; what was fetched is kept for that"));
             }
         }
+        let is_listed_otherwise =
+            |file: &&Pulled| changes.listed.get(&file.name).is_some_and(|hash| *hash != file.sha256);
+        if let Some(file) = placed.iter().map(|placed| &placed.file).find(is_listed_otherwise) {
+            let message = format!(
+                "{} in {} has another hash for {}, which no pull wrote",
+                sums::NAME,
+                self.name(),
+                shown(&file.name)
+            );
+            return Err(Error::invalid(
+                message,
+                "check the source; then remove that line, or give --overwrite to lose it",
+            ));
+        }
         for (_, name) in &moves {
             self.make_folder(Path::new(name).parent().unwrap_or(Path::new("")))?;
         }
@@ -210,9 +224,7 @@ impl Target {
     /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
     fn stage_lists(&self, placed: &[Placed], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
         let stays = |name: &String| !changes.removed.contains(name) && self.folder.join(name).exists();
-        let earlier = fs::read(self.folder.join(sums::NAME)).ok().and_then(|text| sums::parse(&text, "").ok());
-        let (mut hashes, mut record) = (earlier.unwrap_or_default(), changes.record.0.clone());
-        hashes.retain(|name, _| stays(name));
+        let (mut hashes, mut record) = (BTreeMap::new(), changes.record.0.clone());
         record.retain(|name, _| stays(name));
         for Placed { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
             let written = match staged {
@@ -223,13 +235,18 @@ impl Target {
                 }
                 None => changes.existing.get(name).map(|found| found.version),
             };
-            let entry =
-                Entry { version: version.clone(), sha256: sha256.clone(), source: Some(source.into()), written };
+            let (source, adopted) = (Some(source.into()), changes.adopted.contains(name));
+            let entry = Entry { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
             record.insert(name.clone(), entry);
-            hashes.remove(name);
             hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));
         }
-        let list = self.write_staged(sums::NAME, sums::write(&hashes).as_bytes())?;
+        let is_outdated = |name: &str| {
+            let is_gone = changes.record.0.contains_key(name) && !record.contains_key(name);
+            is_gone
+                || changes.removed.iter().chain(placed.iter().map(|placed| &placed.file.name)).any(|own| own == name)
+        };
+        let earlier = sums::without(&fs::read(self.folder.join(sums::NAME)).unwrap_or_default(), is_outdated);
+        let list = self.write_staged(sums::NAME, (earlier + &sums::write(&hashes)).as_bytes())?;
         Ok((list, self.write_staged(record::NAME, &serde_json::to_vec(&record)?)?))
     }
 }
