@@ -1,6 +1,7 @@
 """The bytes that reach a GPU. Each test runs on the stand-in, and on a real GPU where there is one."""
 
 import os
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,15 @@ import torch.distributed as dist
 from formats import flip, tied_model
 from on_gpu import MIB, assert_arrives, save
 from servers import FileServer
-from support import assert_same, command, fails
+from support import assert_same, command, eventually, fails
 
 import weightlift
 from weightlift import _cuda
+from weightlift._deferred import alone, recorder
+from weightlift._deferred.program import Slice, Source, Write
+from weightlift._deferred.reads import Reader
+from weightlift._deferred.replay import Read
+from weightlift._deferred.views import View, enclosing_box
 from weightlift._vllm import route
 from weightlift._vllm.settings import Settings
 
@@ -100,26 +106,76 @@ def test_distributed_loads_to_the_callers_device(gpu, tmp_path):
 
 
 def test_vllm_gets_tensors_on_the_gpu_unless_it_lacks_room(gpu, tmp_path):
-    expected, alone = save(tmp_path, cached=False), SimpleNamespace(world_size=1)
+    expected, one_rank = save(tmp_path, cached=False), SimpleNamespace(world_size=1)
     with weightlift.open(tmp_path) as checkpoint:
-        assert_arrives(route.stream(checkpoint, Settings.read({}, None), alone, 0), expected)
+        assert_arrives(route.stream(checkpoint, Settings.read({}, None), one_rank, 0), expected)
         assert checkpoint.report.bytes_gds == 0
         if gpu:
             assert (gpu.device_bytes, gpu.sessions) == (0, 0)
             os.environ["STAND_IN_MEMORY"] = str(30 * MIB)
-            assert_same(found := dict(route.stream(checkpoint, Settings.read({}, None), alone, 0)), expected)
+            assert_same(found := dict(route.stream(checkpoint, Settings.read({}, None), one_rank, 0)), expected)
             assert {tensor.device.type for tensor in found.values()} == {"cpu"}
         else:
             assert torch.cuda.memory_allocated() == 0
 
 
 def test_a_vllm_model_that_keeps_its_tensors_gets_the_rest_on_the_host(stand_in, tmp_path):
-    expected, alone = save(tmp_path, mebibytes=[2] * 20), SimpleNamespace(world_size=1)
+    expected, one_rank = save(tmp_path, mebibytes=[2] * 20), SimpleNamespace(world_size=1)
     os.environ["STAND_IN_MEMORY"], _cuda.AHEAD_ON_GPU = str(30 * MIB), 4 * MIB
     with weightlift.open(tmp_path) as checkpoint:
-        pairs = list(route.stream(checkpoint, Settings.read({}, None), alone, 0))
+        pairs = list(route.stream(checkpoint, Settings.read({}, None), one_rank, 0))
     assert len(pairs) == len(expected) and {tensor.device.type for _, tensor in pairs} == {"cuda", "cpu"}
     assert_same({name: tensor.cpu() for name, tensor in pairs}, expected)
+
+
+def test_a_ranks_slices_land_in_its_parameters_with_few_bytes_of_the_gpus_memory(gpu, tmp_path):
+    expected, device = save(tmp_path), torch.device("cuda:0")
+    with weightlift.open(tmp_path) as checkpoint:
+        sources = {name: Source(checkpoint, array) for name, array in checkpoint._arrays().items()}
+        parts = {
+            "large.0": expected["large.0"][100:],
+            "large.1": expected["large.1"][:, 500:],
+            "bytes": expected["bytes"],
+        }
+        slices = {name: Slice(sources[name], View.of(part), device) for name, part in parts.items()}
+        slices["bytes"].device = None
+        reads = [
+            Read(each.source, enclosing_box(each.view, each.source.array.shape), [each]) for each in slices.values()
+        ]
+        parameter = torch.empty(parts["large.0"].shape, device=device)
+        reads[0].target, reads[0].write = parameter, Write(View.of(parameter), slices["large.0"])
+        alone.read(checkpoint, reads, 0)
+    found = {"large.0": parameter, "large.1": slices["large.1"].value, "bytes": slices["bytes"].value}
+    assert [each.device.type for each in found.values()] == ["cuda", "cuda", "cpu"]
+    assert_same({name: each.cpu() for name, each in found.items()}, parts)
+
+
+def test_an_engines_own_loading_code_fills_parameters_on_the_gpu(real, tmp_path):
+    def load_weights(weights):
+        state = {}
+        for index, (name, tensor) in enumerate(weights):
+            part = tensor.chunk(2, index % tensor.dim())[0] if tensor.dim() else tensor
+            part = part.to("cuda:0").clone() if index % 5 == 0 else part
+            state[name] = torch.empty(part.shape, dtype=part.dtype, device="cuda:0").copy_(part)
+        return state
+
+    expected = save(tmp_path)
+    with weightlift.open(tmp_path) as checkpoint:
+        reader = Reader([checkpoint], None, None, 0)
+        found = recorder.load(load_weights, ((each.array.name, each) for each in reader.sources(checkpoint)), reader)
+        eager = load_weights((name, expected[name]) for name in checkpoint)
+    assert_arrives(found, {name: each.cpu() for name, each in eager.items()})
+
+
+def test_reads_run_further_ahead_than_a_stream_beside_a_model_takes_of_the_gpu(stand_in, tmp_path):
+    size = sum(each.nbytes for each in save(tmp_path, mebibytes=[2] * 20).values())
+    _cuda.AHEAD_ON_GPU, server = 4 * MIB, FileServer(tmp_path)
+    with weightlift.open(f"{server.url}/model.safetensors") as checkpoint:
+        upload = _cuda.stream_beside_a_model(checkpoint._native, 0, checkpoint._read_options({}))
+        with closing(_cuda.receive(upload, 0)) as pairs:
+            next(pairs)
+            eventually(lambda: server.bytes_sent >= size, 10)
+            assert stand_in.device_bytes < size / 3
 
 
 def test_gpudirect_storage_on_real_hardware(real, tmp_path):

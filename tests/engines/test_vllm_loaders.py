@@ -152,7 +152,7 @@ def test_an_eagle_draft_needs_its_layer_but_no_embeddings(vllm, folder):
     options = {"speculative_config": {"method": "eagle", "model": str(draft), "num_speculative_tokens": 1}}
     assert vllm.compare(folder, draft=True, **options)[0]["differing"] == []
     vllm.edit(draft, without=["fc.weight"])
-    with pytest.raises(Failed, match="nothing for 'model.fc.weight'"):
+    with pytest.raises(Failed, match=r"nothing for 'model\.fc\.weight'"):
         vllm.compare(folder, draft=True, **options)
 
 

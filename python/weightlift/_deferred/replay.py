@@ -3,13 +3,12 @@
 import bisect
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from .._slices import Array, Box, box_shape
+from .._slices import Box, box_shape
 from . import memory
 from .program import Slice, Source, Write
 from .views import View, bounding_box, enclosing_box, within
@@ -47,8 +46,9 @@ class Read:
     slices: list[Slice]
     target: torch.Tensor | None = None
     """The memory of a parameter that holds just these bytes, so that they can be read straight into it."""
-    _write: Write | None = None
-    _waiting: set[Writes] = field(default_factory=set)
+    write: Write | None = None
+    """The write that has been made once they are there."""
+    waiting: set[Writes] = field(default_factory=set)
 
     @property
     def nbytes(self) -> int:
@@ -57,13 +57,13 @@ class Read:
     def deliver(self, tensor: torch.Tensor | None) -> None:
         """Takes the box as a contiguous tensor, or None once it is in `target`, and makes the writes that waited."""
         if tensor is None:
-            assert self._write, "only a read with a target can land in it"
-            self._write.is_done = True
+            assert self.write, "only a read with a target can land in it"
+            self.write.is_done = True
         else:
             for each in self.slices:
                 each.value = _view_in(each, self.box).on(tensor.untyped_storage())
-        self.slices, self._write = [], None
-        for writes in self._waiting:
+        self.slices, self.write = [], None
+        for writes in self.waiting:
             writes.run_ready()
 
 
@@ -88,13 +88,13 @@ def _plan(pending: list[Writes]) -> list[Read]:
         by_source[each.source].append(each)
     reads = [read for source, slices in by_source.items() for read in _reads_of(source, slices)]
     for read in reads:
-        read._waiting = set().union(*(waiting[each] for each in read.slices))
+        read.waiting = set().union(*(waiting[each] for each in read.slices))
 
     used_once = {read.slices[0]: read for read in reads if len(read.slices) == 1}
     for writes in pending:
         for write in writes.unordered() if writes.is_marked else ():
             if isinstance(write.value, Slice) and (read := used_once.get(write.value)) and _fits(read, write.target):
-                read.target, read._write = write.target.on(writes.storage), write
+                read.target, read.write = write.target.on(writes.storage), write
     return reads
 
 

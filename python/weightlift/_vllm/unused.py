@@ -37,7 +37,7 @@ def _replaced_in_a_draft(model: Any) -> Iterator[str]:
 
 
 def _is_a_placeholder(module: Any, role: str) -> bool:
-    """Quantisation methods register every parameter that their format can have, and drop those of features that are off."""
+    """A quantisation method registers all that its format can have, and later drops what a model has turned off."""
     method = getattr(module, "quant_method", None)
     if method is None:
         return False
