@@ -77,12 +77,15 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     def stream(self, words):
+        """A word is a token, a dict is an event, and a list has the text of one chunk."""
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         for word in (*words, None):
             data = json.dumps({"choices": [{"index": 0, "delta": {"content": word}}]}) if word else "[DONE]"
             if isinstance(word, dict):
                 data = os.path.expandvars(json.dumps(word))
             event = f"data: {data}\n\n".encode()
+            if isinstance(word, list):
+                event = os.path.expandvars("".join(word)).encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
             self.wait("stream")
         self.wfile.write(b"0\r\n\r\n")
@@ -96,7 +99,11 @@ def main():
     ballast = b"x" * (int(value("--ballast") or 0) << 20)
     if text := value("--say"):
         print(os.path.expandvars(text), file=sys.stderr, flush=True)
+    if source := value("--load"):
+        __import__("weightlift").load(source, concurrency=1)
     while is_held("start"):
+        if "--dots" in sys.argv:
+            print(".", end="", flush=True)
         if "--chatter" in sys.argv:
             print("still loading", flush=True)
             note("chatter")

@@ -74,6 +74,18 @@ def test_no_text_of_an_engine_carries_a_secret_out(manager, monkeypatch):
         assert "***" in text and SECRET[:6] not in text and "also-secret" not in text
 
 
+def test_a_streams_errors_are_filtered_event_by_event_and_its_tokens_are_untouched(manager, monkeypatch):
+    monkeypatch.setenv("API_KEYS", f"another-key,{SECRET}")
+    token = 'data: {"text":  "my password: swordfish"}\n\n'
+    chunks = [
+        f'{token}data: {{"error":"{SECRET}"}}\n\n{token}data: {{"message":"{SECRET[:4]}',
+        f'{SECRET[4:]}","object":"error"}}\n',
+        f'\nevent: response.failed\ndata: {{"message":"{SECRET}"}}\n\n',
+    ]
+    reply = manager.serve({"m": {}}).chat("m", stream=True, words=[[chunk] for chunk in chunks])
+    assert reply.text == "".join(chunks).replace(SECRET, "***") + "data: [DONE]\n\n"
+
+
 @pytest.mark.parametrize("remote", [False, True])
 def test_weights_that_fail_their_hash_never_reach_an_engine(manager, files, remote):
     model = manager.write_gguf(manager.folder / "m/model.gguf", 4096)

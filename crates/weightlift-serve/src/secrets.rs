@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use regex_lite::{Captures, Regex};
+use regex_lite::Regex;
 use serde_json::Value;
 
 const HIDDEN: &str = "***";
@@ -12,14 +12,15 @@ const SHORTEST: usize = 6;
 
 /// A word of a name that ends in one of these, as in `APIKEY`, or is one of those.
 static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    let ends =
-        "KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|CONNECTION_?STRING|AUTHORIZATION|SIGNATURE";
+    let ends = "KEYS?|TOKEN|TOKENS$|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASES?|CREDENTIALS?|\
+                CONNECTION_?STRING|AUTHORIZATION|SIGNATURE";
     crate::regex(&format!(r"({ends}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
 });
 /// Names of paths, numbers and a tokenizer's special tokens, which a diagnosis may need.
 static OTHER_NAME: LazyLock<Regex> = LazyLock::new(|| {
     crate::regex(
-        "(_FILE|_PATH|_DIR|_SOCK|_THRESHOLD|_IDS|(MISSING|UNEXPECTED)_KEYS|APPLICATION_CREDENTIALS|(BOS|EOS|PAD|UNK)_TOKEN)$",
+        "(_FILE|_PATH|_DIR|_SOCK|_THRESHOLD|_IDS|(MISSING|UNEXPECTED|UNKNOWN)_KEYS?|APPLICATION_CREDENTIALS|\
+         (BOS|EOS|PAD|UNK)_TOKEN|(MAX|MIN|NUM|SPECIAL|ADDED|STOP)_([A-Z_]+_)?TOKENS)$",
     )
 });
 static USER: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"(?i)(https?://)[^/\s]*@"));
@@ -29,16 +30,41 @@ static PASSWORD: LazyLock<Regex> =
 static QUERY: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
 static AUTHORIZATION: LazyLock<Regex> =
     LazyLock::new(|| crate::regex(r#"(?i)(authorization["']?[:=]\s*["']?\w+ |\bbearer )[\w.~+/=-]{8,}"#));
-/// A text field of a JSON object or of a Python dict.
-static FIELD: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r#"(["']([\w-]+)["']:\s*)(?:"(?:[^"\\]|\\.)*"|'[^']*')"#));
-/// A variable, a flag or a keyword argument with its value.
-static ASSIGNMENT: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r#"([A-Za-z][\w-]*)=("[^"=]{6,}=*"|'[^'=]{6,}=*'|[^\s,;&'"()=]{6,}=*)"#));
+/// The name of a variable, a flag, a keyword argument, a header or a field, up to its value.
+static NAME: LazyLock<Regex> = LazyLock::new(|| {
+    crate::regex(r#"\b((?i:(?:missing|unexpected|unknown) )?[A-Za-z][\w-]*)(\\?["']:\s*|:\s*|=| = )"#)
+});
+/// Text in quotes, or a list of such texts, which may go on past the line.
+static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
+    let text = r#"(?:"(?:[^"\\]|\\.)*"|'[^']*'|\\".*?\\")"#;
+    crate::regex(&format!(r"^(?:{text}|[\[(]\s*(?:{text}[,\s]*)+[\])]?)"))
+});
+static AFTER_COLON: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s'"]{5,}[^\s,'"]"#));
+static AFTER_EQUALS: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s;&'"()=][^\s;&'"()]{4,}[^\s,;&'"()]"#));
 
-fn is_secret(name: &str) -> bool {
-    let name = name.to_ascii_uppercase().replace(['-', '.'], "_");
-    SECRET_NAME.is_match(&name) && !OTHER_NAME.is_match(&name)
+fn is_secret(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_uppercase().replace(['-', '.', ' '], "_");
+    let is_count = name.ends_with("TOKENS") && !value.contains(char::is_alphabetic);
+    SECRET_NAME.is_match(&name) && !OTHER_NAME.is_match(&name) && !is_count
+}
+
+/// Hides each value that follows the name of a secret.
+fn hide_after_names(line: &str) -> String {
+    let (mut hidden, mut done) = (String::new(), 0);
+    for found in NAME.captures_iter(line) {
+        let start = found.get(0).map_or(0, |whole| whole.end());
+        if start <= done || !is_secret(&found[1], &line[start..]) {
+            continue;
+        }
+        let bare = if found[2].contains(':') { &AFTER_COLON } else { &AFTER_EQUALS };
+        let value = QUOTED.find(&line[start..]).or_else(|| bare.find(&line[start..]));
+        if let Some(value) = value.filter(|value| is_secret(&found[1], value.as_str())) {
+            let quote = if found[2].contains(['"', '\'']) { "\"" } else { "" };
+            hidden.extend([&line[done..start], quote, HIDDEN, quote]);
+            done = start + value.end();
+        }
+    }
+    hidden + &line[done..]
 }
 
 /// The one filter that all of an engine's text passes, apart from its answers.
@@ -52,8 +78,11 @@ impl Secrets {
         for (name, value) in own.chain(env.clone()) {
             values.extend(PASSWORD.captures_iter(&value).map(|found| found[2].to_owned()));
             // Output is filtered line by line, and may quote a value with escapes.
-            for line in value.lines().map(str::trim).filter(|_| is_secret(&name)) {
-                values.extend([line.into(), line.escape_default().collect()]);
+            for line in value.lines().map(str::trim).filter(|_| is_secret(&name, &value)) {
+                // It may list several keys, of which an engine names one.
+                for part in line.split([',', ';', ' ', '\t', '[', ']', '"', '\'']).chain([line]) {
+                    values.extend([part.into(), part.escape_default().collect()]);
+                }
             }
         }
         values.retain(|value| value.len() >= SHORTEST);
@@ -64,14 +93,7 @@ impl Secrets {
 
     pub(crate) fn hide(&self, line: &str) -> String {
         let hidden = hide_in_urls(&self.0.iter().fold(line.to_owned(), |line, secret| line.replace(secret, HIDDEN)));
-        let hidden = AUTHORIZATION.replace_all(&hidden, format!("${{1}}{HIDDEN}"));
-        let field = |found: &Captures<'_>| {
-            if is_secret(&found[2]) { format!("{}\"{HIDDEN}\"", &found[1]) } else { found[0].to_owned() }
-        };
-        let assignment = |found: &Captures<'_>| {
-            if is_secret(&found[1]) { format!("{}={HIDDEN}", &found[1]) } else { found[0].to_owned() }
-        };
-        ASSIGNMENT.replace_all(&FIELD.replace_all(&hidden, field), assignment).into_owned()
+        hide_after_names(&AUTHORIZATION.replace_all(&hidden, format!("${{1}}{HIDDEN}")))
     }
 
     /// As `hide`, for a body that must stay JSON if it is that. One with no secret is left exactly as it is.
@@ -84,7 +106,7 @@ impl Secrets {
     fn hide_in_value(&self, name: &str, value: &mut Value) -> bool {
         let changed = match value {
             Value::String(text) => {
-                let hidden = if is_secret(name) { HIDDEN.into() } else { self.hide(text) };
+                let hidden = if is_secret(name, text) { HIDDEN.into() } else { self.hide(text) };
                 return std::mem::replace(text, hidden) != *text;
             }
             Value::Array(items) => items.iter_mut().map(|item| self.hide_in_value(name, item)).filter(|&it| it).count(),
@@ -101,7 +123,11 @@ impl Secrets {
         if let Some((flag, value)) = value.split_once('=').filter(|_| value.starts_with("--")) {
             return format!("{flag}={}", self.hide_named(flag, value));
         }
-        if is_secret(name) && !value.starts_with("--") && !value.is_empty() { HIDDEN.into() } else { self.hide(value) }
+        if is_secret(name, value) && !value.starts_with("--") && !value.is_empty() {
+            HIDDEN.into()
+        } else {
+            self.hide(value)
+        }
     }
 }
 
@@ -121,11 +147,22 @@ mod tests {
 
     #[test]
     fn secrets_are_hidden_however_they_are_written() {
-        let variables =
-            [("APIKEY", "first-value"), ("PGPASSWORD", "second\"value"), ("CACHE", "redis://u:third-value@h")];
+        let variables = [
+            ("API_KEYS", "one-of-two,two-of-two"),
+            ("HF_TOKENS", "hf_listed"),
+            ("SPEC_TOKENS", "131072"),
+            ("APIKEY", "first-value"),
+            ("PGPASSWORD", "second\"value"),
+            ("CACHE", "redis://u:third-value@h"),
+        ];
         let secrets = Secrets::of(&variables.map(|(name, value)| (name.into(), value.into())).into());
         for (line, expected) in [
             (r#"first-value, second\"value or third-value"#, "***, *** or ***"),
+            ("two-of-two or hf_listed, at 131072", "*** or ***, at 131072"),
+            ("{'api_key': ['abcdefgh', 'ijklmnop'], 'n': 1}", "{'api_key': \"***\", 'n': 1}"),
+            ("Args(api_key=['abcdefgh'], n=1) KEYS=abcdefgh,ijklmnop n=1", "Args(api_key=***, n=1) KEYS=*** n=1"),
+            ("error: password: p@ss(word), x-api-key: abcdefgh", "error: password: ***, x-api-key: ***"),
+            (r#"body "{\"token\": \"abcdefgh\"}", secret = 'a b'"#, r#"body "{\"token\": "***"}", secret = ***"#),
             ("postgres://me:p/w@db:5432/x amqp://:pw@mq", "postgres://***@db:5432/x amqp://***@mq"),
             (
                 "Config(hf_token='abcdefgh', seed=12345678) X_AUTH=abcdefgh",
@@ -135,9 +172,11 @@ mod tests {
         ] {
             assert_eq!(secrets.hide(line), expected);
         }
-        for plain in
-            ["hf://org/name@main abfss://box@account/m tcp://host:29500/a@b", "max_tokens=1000000 eos_token='<|end|>'"]
-        {
+        for plain in [
+            "hf://org/name@main abfss://box@account/m tcp://host:29500/a@b",
+            "max_tokens=1000000 eos_token='<|end|>'",
+            "prompt_tokens: 1000000 and Missing keys: ['lm_head.weight'] KeyError: 'lm_head'",
+        ] {
             assert_eq!(secrets.hide(plain), plain);
         }
     }

@@ -3,6 +3,7 @@
 pub(crate) mod access;
 mod admin;
 pub(crate) mod body;
+mod events;
 pub(crate) mod metrics;
 pub(crate) mod proxy;
 

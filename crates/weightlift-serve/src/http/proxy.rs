@@ -11,6 +11,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use weightlift::ErrorCode;
 
+use super::events::EventFilter;
 use super::{App, body, error_body, refuse};
 use crate::process::Endpoint;
 use crate::scheduler::{Refusal, Ticket};
@@ -30,9 +31,7 @@ const NOT_FOR_ENGINES: [&str; 9] = [
     "x-api-key",
 ];
 
-/// How the engines begin an error in the middle of a stream.
-const ERROR_EVENTS: [&str; 3] = ["data: {\"error\"", "error: ", "event: error"];
-/// An error's body is held whole, to take secrets out of it.
+/// An error's body is held whole, to take secrets out of it, and so is each event of a stream.
 const LONGEST_ERROR: usize = 256 << 20;
 
 pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<Response, Refusal> {
@@ -67,6 +66,7 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     let is_stream = is_event_stream(&head.headers);
     if is_stream {
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+        head.headers.remove(header::CONTENT_LENGTH);
     }
     ticket.status = Some(head.status.as_u16());
     if head.status.is_client_error() || head.status.is_server_error() {
@@ -80,7 +80,7 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
         let hide = move || secrets.hide_in_reply(&String::from_utf8_lossy(&reply.to_bytes()));
         return Ok(Response::from_parts(head, tokio::task::spawn_blocking(hide).await.unwrap_or_default().into()));
     }
-    let relay = Relay { upstream, endpoint, ticket, is_stream, is_between_events: true };
+    let relay = Relay { upstream, endpoint, ticket, events: is_stream.then(EventFilter::default) };
     let chunks = futures_util::stream::unfold(Some(relay), async |relay| relay?.next().await);
     Ok(Response::from_parts(head, Body::from_stream(chunks)))
 }
@@ -94,37 +94,31 @@ struct Relay {
     upstream: Incoming,
     endpoint: Arc<Endpoint>,
     ticket: Ticket,
-    is_stream: bool,
-    is_between_events: bool,
+    /// For a reply that is a stream.
+    events: Option<EventFilter>,
 }
 
 impl Relay {
-    fn hide_secrets(&self, events: &str) -> String {
-        let hide = |line: &str| match line.split_once(": ") {
-            Some((field, value)) => format!("{field}: {}", self.endpoint.secrets.hide_in_reply(value)),
-            None => line.into(),
-        };
-        events.split('\n').map(hide).collect::<Vec<_>>().join("\n")
-    }
-
     /// The next chunk, and itself unless that is the last.
     async fn next(mut self) -> Option<(std::io::Result<Bytes>, Option<Self>)> {
-        if let Ok(frame) = self.upstream.frame().await? {
-            let mut chunk = frame.into_data().unwrap_or_default();
-            if self.is_stream && ERROR_EVENTS.iter().any(|start| chunk.starts_with(start.as_bytes())) {
-                chunk = self.hide_secrets(&String::from_utf8_lossy(&chunk)).into();
+        if let Ok(frame) = self.upstream.frame().await.transpose() {
+            let is_last = frame.is_none() || self.upstream.is_end_stream();
+            let mut chunk = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+            if let Some(events) = &mut self.events {
+                let mut passed = events.pass(&chunk, &self.endpoint.secrets);
+                if is_last || events.held() > LONGEST_ERROR {
+                    passed.extend(events.flush(&self.endpoint.secrets));
+                }
+                chunk = passed.into();
             }
-            if !chunk.is_empty() {
-                self.is_between_events = chunk.ends_with(b"\n\n");
-            }
-            return Some((Ok(chunk), Some(self).filter(|relay| !relay.upstream.is_end_stream())));
+            return Some((Ok(chunk), (!is_last).then_some(self)));
         }
         self.ticket.status = Some(StatusCode::BAD_GATEWAY.as_u16());
-        if !self.is_stream {
+        if self.events.is_none() {
             return Some((Err(std::io::ErrorKind::UnexpectedEof.into()), None));
         }
         // The status has been sent, so the error goes as an event, for which OpenAI's clients raise.
         let error = error_body(StatusCode::BAD_GATEWAY, &self.endpoint.why_broken().await);
-        Some((Ok(format!("{}data: {error}\n\n", if self.is_between_events { "" } else { "\n\n" }).into()), None))
+        Some((Ok(format!("data: {error}\n\n").into()), None))
     }
 }
