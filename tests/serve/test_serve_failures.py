@@ -4,11 +4,12 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import openai
 import pytest
 from serve.managed import finish
-from servers import point_aws_at
+from servers import point_aws_at, save_model
 from support import command, eventually, hollow
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 1000\n"
@@ -151,12 +152,34 @@ def test_an_engine_killed_mid_stream_or_mid_request(manager):
 
 
 def test_a_start_times_out_on_silence_and_not_on_its_length(manager):
-    manager.serve({"slow": {"args": ["--chatter"]}, "stuck": {}}, stall_timeout="2s")
+    manager.serve({"slow": {"args": ["--chatter"]}, "dots": {"args": ["--dots"]}, "stuck": {}}, stall_timeout="2s")
     with manager.holding("start"):
-        slow = manager.begin_chat("slow")
+        slow, dots = manager.begin_chat("slow"), manager.begin_chat("dots")
         manager.wait_event("chatter", count=10)
         manager.chat("stuck").error(503, "engine_failed", "stalled", "stall_timeout")
-    assert finish(slow).status == 200
+    assert finish(slow).status == finish(dots).status == 200
+
+
+def test_a_silent_engine_lives_while_its_loader_moves_bytes_and_no_longer(manager, files, monkeypatch):
+    monkeypatch.setenv("WEIGHTLIFT_PROGRESS", "0")
+    monkeypatch.setenv("WEIGHTLIFT_TIMEOUT", "60")
+    manager.install("transformers")
+    models = {}
+    for name in ("slow", "stuck"):
+        save_model(manager.folder / name, shards=8)
+        args = ["--load", f"{files.url}/{name}/model.safetensors.index.json"]
+        models[name] = {"source": manager.safetensors(), "args": args}
+
+    def is_data(request, name):
+        return request.path.startswith(f"/{name}/") and request.range and request.range.stop > 300_000
+
+    files.hook(lambda request, reply: time.sleep(2), when=lambda request: is_data(request, "slow"))
+    files.hook(lambda request, reply: setattr(reply, "stall_at", 0), when=lambda request: is_data(request, "stuck"))
+    manager.serve(models, {"transformers": {"path": manager.python, "standby": False}}, stall_timeout="8s")
+    slow = manager.begin_chat("slow")
+    error = manager.chat("stuck").error(503, "engine_failed", "stalled")
+    assert len(error["evidence"]) == 1 and error["evidence"][0].startswith("weightlift: read ")
+    assert finish(slow).status == 200 and manager.models()["slow"]["starts"][0]["seconds"] > 12
 
 
 def test_a_full_disk(manager, files, monkeypatch):

@@ -27,7 +27,7 @@ pub(crate) fn environment(install: &Install, launch: &Launch, cache: &Path, gpus
     let kept = |name: &str| cache.join("serve/compiled").join(name).to_string_lossy().into_owned();
     let mut defaults = Vec::new();
     if install.engine.is_python() {
-        defaults.extend([("PYTHONUNBUFFERED", "1".into()), ("WEIGHTLIFT_PROGRESS", "0".into())]);
+        defaults.push(("PYTHONUNBUFFERED", "1".into()));
         defaults.extend([("TORCHINDUCTOR_CACHE_DIR", kept("inductor")), ("TRITON_CACHE_DIR", kept("triton"))]);
         defaults.extend(install.lacks_bytecode.then(|| ("PYTHONPYCACHEPREFIX", kept("bytecode"))));
     }
@@ -44,12 +44,14 @@ pub(crate) fn environment(install: &Install, launch: &Launch, cache: &Path, gpus
             defaults.extend(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo".into())));
         }
     }
-    // CUDA's own order is not that of nvidia-smi.
+    // CUDA's own order is not that of NVML.
     defaults.extend(gpus.as_ref().map(|_| ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into())));
     let unset = defaults.into_iter().filter(|(name, _)| launch.variable(name).is_none());
     let mut variables = launch.env.clone();
     variables.extend(unset.map(|(name, value)| (name.into(), value)));
     variables.extend(gpus.map(|gpus| (env::VISIBLE_GPUS.into(), gpus)));
+    // A load to a GPU shows in nothing else that the stall watch sees.
+    variables.extend(install.engine.is_python().then(|| ("WEIGHTLIFT_PROGRESS".into(), "1".into())));
     // Compilers such as ninja are installed beside the interpreter.
     if let Some(folder) = install.program.parent().filter(|_| install.engine.is_python()) {
         let rest = launch.variable("PATH").map(|path| format!(":{path}")).unwrap_or_default();

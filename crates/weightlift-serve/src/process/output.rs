@@ -25,28 +25,30 @@ type Lines = Mutex<VecDeque<(Instant, String)>>;
 
 pub(crate) struct Output {
     lines: Arc<Lines>,
+    pulse: Pulse,
     reader: Option<AbortOnDropHandle<()>>,
 }
 
-/// Tells when the process last printed anything.
-#[derive(Clone)]
-pub(crate) struct Pulse(Arc<Lines>);
+/// Tells when the process last printed anything. llama.cpp prints its progress as dots on one line.
+#[derive(Clone, Default)]
+pub(crate) struct Pulse(Arc<Mutex<Option<Instant>>>);
 
 impl Pulse {
     pub(crate) fn last(&self) -> Option<Instant> {
-        lock(&self.0).back().map(|(at, _)| *at)
+        *lock(&self.0)
     }
 }
 
 impl Output {
     pub(super) fn new(name: &str, secrets: Arc<Secrets>) -> io::Result<(Self, io::PipeWriter)> {
-        let ((reader, writer), lines) = (io::pipe()?, Arc::default());
-        let reading = read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines));
-        Ok((Self { lines, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
+        let ((reader, writer), lines, pulse) = (io::pipe()?, Arc::default(), Pulse::default());
+        let reading =
+            read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines), pulse.clone());
+        Ok((Self { lines, pulse, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
     }
 
     pub(crate) fn pulse(&self) -> Pulse {
-        Pulse(Arc::clone(&self.lines))
+        self.pulse.clone()
     }
 
     /// The lines from `from` on, free of secrets and control codes.
@@ -62,7 +64,7 @@ impl Output {
     }
 }
 
-async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<Lines>) {
+async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<Lines>, pulse: Pulse) {
     let keep = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);
         let line = if line.contains('\x1b') { COLOUR.replace_all(&line, "") } else { line.as_ref().into() };
@@ -79,6 +81,7 @@ async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Ar
     };
     let (mut line, mut piece) = (Vec::new(), vec![0; 16 << 10]);
     while let Ok(read @ 1..) = pipe.read(&mut piece).await {
+        *lock(&pulse.0) = Some(Instant::now());
         for &byte in &piece[..read] {
             if byte == b'\n' || byte == b'\r' {
                 keep(&line);

@@ -12,7 +12,8 @@ use crate::transfer::Counters;
 
 const TEMPLATE: &str = "loading {wide_bar} {binary_bytes} of {binary_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
 
-/// A bar on a terminal, which is cleared when this is dropped. In a log, a line every few seconds.
+/// A bar on a terminal, which is cleared when this is dropped. In a log, a line every few seconds while bytes
+/// arrive: `serve` takes a line as a sign that the load is alive.
 pub(crate) struct Progress {
     bar: ProgressBar,
     _ticker: Task<()>,
@@ -25,11 +26,15 @@ impl Progress {
         bar.tick();
         let shown = bar.clone();
         let ticker = threads.spawn(async move {
+            let mut last = None;
             loop {
-                let done = counters.arrived().min(total);
+                let arrived = counters.arrived();
+                let done = arrived.min(total);
                 shown.set_position(done);
-                if shown.is_hidden() {
-                    let _ = writeln!(std::io::stderr(), "weightlift: read {} of {}", Size(done), Size(total));
+                if shown.is_hidden() && last.replace(arrived) != Some(arrived) {
+                    // One write, since several ranks may share the log.
+                    let line = format!("weightlift: read {} of {}\n", Size(done), Size(total));
+                    let _ = std::io::stderr().write_all(line.as_bytes());
                 }
                 tokio::time::sleep(Duration::from_millis(if shown.is_hidden() { 5000 } else { 100 })).await;
             }
