@@ -25,6 +25,13 @@ while scripted.is_held("import"):
     time.sleep(0.01)
 if os.environ.get("START_A_THREAD"):
     threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+if os.environ.get("OPEN_A_DEVICE"):
+    DEVICE = open("/dev/zero")
+    sys.modules["weightlift._serve.standby"]._DEVICES += (DEVICE.name,)
+if driver := os.environ.get("DRIVER"):
+    driver = __import__("ctypes").CDLL(driver)
+    if os.environ.get("START_THE_DRIVER"):
+        driver.cuInit(0)
 
 def main():
     if os.environ.get("CRASH_IF_FORKED") and os.getpid() != IMPORTER:
@@ -35,6 +42,13 @@ def main():
 
 app = main
 """
+
+# What vLLM's standby changes or asks.
+_VLLM_MODULES = {
+    "vllm/platforms.py": "class current_platform:\n    is_cpu = bool\n",
+    "vllm/utils/system_utils.py": "_maybe_force_spawn = None\n",
+    "vllm/model_executor/models/registry.py": "_run_in_subprocess = None\n",
+}
 
 # Takes the place of the worker once that has checked its arguments.
 _OPENVINO = """
@@ -84,7 +98,8 @@ class Scripted(Manager):
         )
         self.site = folder / "site"
         self.python = write_program(
-            folder / "env/bin/python", f'PYTHONPATH={shlex.quote(str(self.site))} exec {python} "$@"'
+            folder / "env/bin/python",
+            f'PYTHONPATH={shlex.quote(str(self.site))}${{PYTHONPATH:+:$PYTHONPATH}} exec {python} "$@"',
         )
 
     def install(self, engine, version="1.0"):
@@ -94,6 +109,9 @@ class Scripted(Manager):
             (self.site / name).parent.mkdir(parents=True, exist_ok=True)
             (self.site / name).write_text(_PYTHON_ENGINE.format(here=str(HERE)) if name.endswith(command) else "")
         (self.site / "uvicorn/__init__.py").write_text("class Config:\n    def __init__(self, uds): self.uds = uds\n")
+        for name, text in _VLLM_MODULES.items() if engine == "vllm" else ():
+            (self.site / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.site / name).write_text(text)
         (self.site / f"{engine}-{version}.dist-info").mkdir()
 
     def install_openvino(self):

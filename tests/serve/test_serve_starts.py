@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -65,7 +66,7 @@ def test_a_request_waits_for_a_standby_that_is_still_importing(manager, python):
     assert len(manager.events("import")) == 1 and [event["model"] for event in manager.events("start")] == ["a"]
 
 
-@pytest.mark.parametrize("fault", ["CRASH_IF_FORKED", "START_A_THREAD"])
+@pytest.mark.parametrize("fault", ["CRASH_IF_FORKED", "START_A_THREAD", "OPEN_A_DEVICE"])
 def test_a_plain_start_is_the_fallback(manager, python, fault):
     manager.serve({"a": {**python, "env": {fault: "1"}}})
     for _ in range(2):
@@ -73,6 +74,18 @@ def test_a_plain_start_is_the_fallback(manager, python, fault):
         manager.act("a", "unload")
     assert [event["parent"] for event in manager.events("start")] == [manager.process.pid] * 2
     assert len(manager.events("import")) == 3 and manager.log.count("from a standby") <= 1
+
+
+def test_a_standby_may_load_cudas_driver_but_not_start_it(manager, python):
+    driver = manager.folder / "libcuda.so.1"
+    source = "int status = 3; int cuInit() { return status = 0; } int cuDeviceGetCount() { return status; }"
+    words = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver, "-xc", "-"]
+    subprocess.run(words, input=source, text=True, check=True)
+    variables = {"loaded": {"DRIVER": driver}, "started": {"DRIVER": driver, "START_THE_DRIVER": 1}}
+    manager.serve({name: {**python, "env": env} for name, env in variables.items()})
+    assert manager.chat("loaded").status == manager.chat("started").status == 200
+    assert [event["parent"] == manager.process.pid for event in manager.events("start")] == [False, True]
+    assert "the imports have opened a GPU" in manager.log
 
 
 def test_an_engine_outlives_its_standby_which_is_then_replaced(manager, python):

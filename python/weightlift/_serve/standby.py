@@ -1,6 +1,7 @@
 """A process that has done an engine's imports, and forks a child for each start. It holds no model and no device."""
 
 import contextlib
+import ctypes
 import gc
 import json
 import os
@@ -9,13 +10,34 @@ import signal
 import socket
 import sys
 import threading
+from pathlib import Path
+
+# Those of AMD, Intel, Google, AWS and Huawei. NVIDIA's files say nothing: NVML opens them too, and survives a fork.
+_DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio/", "/dev/neuron", "/dev/davinci")
+_CUDA_NOT_INITIALIZED = 3
+
+
+def open_device() -> str | None:
+    """Names an accelerator that this process has opened, and that a child of it therefore could not use."""
+    torch = sys.modules.get("torch")
+    if torch and any(hasattr(torch, kind) and getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu")):
+        return "a GPU"
+    # Any library may have started the driver without torch knowing, even by counting the GPUs.
+    with contextlib.suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
+            return "a GPU"
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if (path := os.readlink(descriptor)).startswith(_DEVICES):
+                return path
+    return None
 
 
 def prepare() -> None:
     """Exits if a fork would not be safe, which makes the manager start engines plainly."""
-    torch = sys.modules.get("torch")
-    if torch and any(hasattr(torch, kind) and getattr(torch, kind).is_initialized() for kind in ("cuda", "xpu")):
-        sys.exit("the imports have opened a GPU, which a forked process could not use")
+    if device := open_device():
+        sys.exit(f"the imports have opened {device}, which a forked process could not use")
     if others := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
         sys.exit(f"the imports have started threads, which a fork would lose: {', '.join(others)}")
     # A collection writes to every object that it visits, which would copy the shared pages into each child.

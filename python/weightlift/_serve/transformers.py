@@ -3,10 +3,12 @@
 import functools
 import importlib
 import multiprocessing
+import os
 import sys
 from typing import Any
 
 from .launcher import import_any
+from .standby import open_device
 
 _COMMAND = "transformers.cli.transformers"
 _LATER = (
@@ -26,6 +28,8 @@ _LATER = (
 
 
 def load() -> None:
+    # Otherwise asking torch whether there is a GPU starts the driver, after which no fork can use one.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     importlib.import_module(_COMMAND)
     import_any(["transformers.cli.serving.model_manager"])
 
@@ -43,8 +47,7 @@ class _Forking:
         return getattr(multiprocessing, name)
 
     def get_context(self, method: str | None = None) -> Any:
-        is_safe = not sys.modules["torch"].cuda.is_initialized()
-        return multiprocessing.get_context("fork" if is_safe else method)
+        return multiprocessing.get_context(method if open_device() else "fork")
 
 
 def _listen_on(path: str) -> None:

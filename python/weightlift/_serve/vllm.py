@@ -3,12 +3,14 @@
 import importlib
 import multiprocessing
 import os
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from .launcher import import_any
+from .standby import open_device
 
 _METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _COMMAND = "vllm.entrypoints.cli.main"
@@ -21,6 +23,12 @@ _LATER = (
     # This imports what nearly every architecture shares.
     "vllm.model_executor.models.llama",
 )
+# How vLLM lists a rank's cores, for each library of OpenMP.
+_CORES = {
+    "GOMP_CPU_AFFINITY": r"(\d[\d ]*)",
+    "KMP_AFFINITY": r".*proclist=\[(\d[\d,]*)\]",
+    "OMP_PLACES": r"\{(\d[\d,]*)\}",
+}
 
 _inspect: Callable[[], Any] = lambda: None  # noqa: E731
 
@@ -46,8 +54,8 @@ def _fork_children() -> None:
     check = utils["_maybe_force_spawn"]
 
     def fork_unless_unsafe() -> None:
-        os.environ[_METHOD] = "fork"
-        check()  # It goes back to `spawn` if a GPU has been opened.
+        os.environ[_METHOD] = "spawn" if open_device() else "fork"
+        check()  # It has more reasons to go back to `spawn`, such as Ray and NUMA binding.
 
     utils["_maybe_force_spawn"] = fork_unless_unsafe
 
@@ -58,22 +66,27 @@ def _call_inspect() -> Any:
 
 def _fork_to_inspect() -> None:
     """vLLM imports a model's class in a new interpreter the first time, to keep its own process clean."""
+    registry = vars(importlib.import_module("vllm.model_executor.models.registry"))
+    in_new_interpreter = registry["_run_in_subprocess"]
 
     def in_child(inspect: Callable[[], Any]) -> Any:
         global _inspect
+        if open_device():
+            return in_new_interpreter(inspect)
         _inspect = inspect
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             return pool.submit(_call_inspect).result()
 
-    vars(importlib.import_module("vllm.model_executor.models.registry"))["_run_in_subprocess"] = in_child
+    registry["_run_in_subprocess"] = in_child
 
 
 def _follow_thread_settings() -> None:
     """vLLM gives a CPU worker its cores in variables, which OpenMP has already read in a forked one."""
-    cores = os.environ.get("GOMP_CPU_AFFINITY", "").split()
-    if cores and all(core.isdigit() for core in cores):
-        os.sched_setaffinity(0, map(int, cores))
-        sys.modules["torch"].set_num_threads(len(cores))
+    for name, form in _CORES.items():
+        if found := re.fullmatch(form, os.environ.get(name, "")):
+            cores = [int(core) for core in re.findall(r"\d+", found[1])]
+            os.sched_setaffinity(0, cores)
+            sys.modules["torch"].set_num_threads(len(cores))
 
 
 def run(args: list[str]) -> None:
