@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 
 import numpy as np
 import openai
@@ -70,13 +71,30 @@ def test_the_text_is_that_of_the_engine_alone_and_no_process_outlives_the_manage
     eventually(lambda: not any(map(is_alive, processes)))
 
 
-@pytest.mark.parametrize("engine", ["vllm"])
-def test_two_ranks_listen_only_on_loopback(manager, model, monkeypatch):
+def test_two_ranks_fork_from_the_standby_and_listen_only_on_loopback(manager, real_model, tmp_path, monkeypatch):
+    # SmolLM2's nine heads cannot be halved, so only its tokenizer is used.
+    folder = shutil.copytree(real_model("chat"), tmp_path / "llama", ignore=shutil.ignore_patterns("model.*"))
+    config = json.loads((folder / "config.json").read_text())
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(json.dumps(config | sizes))
+    write = """
+import sys, transformers as t
+t.set_seed(0)
+t.AutoModelForCausalLM.from_config(t.AutoConfig.from_pretrained(sys.argv[1])).save_pretrained(sys.argv[1])
+"""
+    subprocess.run([ENGINES / "vllm/bin/python", "-c", write, folder], check=True)
     for name in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    client = manager.serve({"chat": {**model, "args": [*model["args"], "--pipeline-parallel-size", "2"]}}).client()
-    assert "sea" in greedy(client, "chat")
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "|".join(map(str, cores)))
+    client = manager.serve({"chat": {"source": folder, "engine": "vllm", "args": [*ARGS["vllm"], "-tp", "2"]}}).client()
+    reply = client.completions.create(model="chat", prompt="Hi", max_tokens=TOKENS, extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == TOKENS
+    (start,) = manager.models()["chat"]["starts"]
+    assert start["standby"] and "without the standby" not in manager.log and "weightlift: read" in manager.log
+    bound = [os.sched_getaffinity(pid) for pid in descendants(manager.process.pid)]
+    assert all({core} in bound for core in cores)
     listeners = tcp_listeners(descendants(manager.process.pid))
     assert listeners and all(address.is_loopback for address, _ in listeners)
 

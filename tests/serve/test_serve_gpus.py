@@ -1,24 +1,39 @@
-"""The ledger of GPUs, with a script in place of nvidia-smi."""
+"""The ledger of GPUs, with a stand-in for NVML."""
 
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
 from support import hollow
 
 GIB = 1 << 30
+NOT_SUPPORTED, NO_PERMISSION, LOST = 3, 4, 15
+
+
+@pytest.fixture(scope="module")
+def nvml(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
 
 
 @pytest.fixture
-def gpus(manager, monkeypatch):
-    """Three GPUs of 20 GiB, of which the last two are visible. `gpus(free)` sets how many MiB of each are free."""
-    rows = manager.folder / "gpus"
-    manager.write_program(manager.folder / "smi/nvidia-smi", f'case "$1" in --query-gpu=*) cat "{rows}";; esac')
-    monkeypatch.setenv("PATH", f"{manager.folder / 'smi'}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-bb")
+def machine(manager, nvml, monkeypatch):
+    """`machine(rows)` sets the devices, as nvml.c reads them."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(nvml), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     manager.install("vllm")
+    return lambda *rows: (manager.folder / "gpus").write_text("\n".join(rows))
+
+
+@pytest.fixture
+def gpus(machine, monkeypatch):
+    """Three GPUs of 20 GiB, of which the last two are visible. `gpus(free)` sets how many MiB of each are free."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-bb")
 
     def set_free(free):
-        rows.write_text("".join(f"GPU-{letter * 8}, 20480, {free}\n" for letter in "abc"))
+        machine(*(f"GPU-{letter * 8} 0 20480 {free}" for letter in "abc"))
 
     set_free(20480)
     return set_free
@@ -28,9 +43,9 @@ def placed(manager, name):
     assert (reply := manager.chat(name)).status == 200, reply.text
     start = manager.events("start", name)[-1]
     flags = dict(zip(start["args"], start["args"][1:], strict=False))
-    assert not manager.models()[name]["starts"][-1]["standby"]
+    assert manager.models()[name]["starts"][-1]["standby"] == ("--uds" in flags)
     return (
-        start["env"]["CUDA_VISIBLE_DEVICES"],
+        start["env"].get("CUDA_VISIBLE_DEVICES"),
         flags.get("--gpu-memory-utilization"),
         flags.get("--tensor-parallel-size"),
     )
@@ -60,7 +75,8 @@ def test_a_model_evicts_only_on_its_own_gpu(manager, gpus):
 
 def test_the_only_model_takes_what_vllm_would(manager, gpus):
     manager.serve({"a": {"source": manager.safetensors()}})
-    assert placed(manager, "a")[1] == "0.920"
+    standby = manager.wait_event("import")["pid"]
+    assert placed(manager, "a")[1] == "0.920" and manager.wait_event("start")["parent"] == standby
 
 
 def test_a_share_leaves_room_for_the_context_and_holds_the_graphs(manager, gpus):
@@ -82,3 +98,47 @@ def test_what_cannot_fit_on_a_gpu_says_who_has_the_memory(manager, gpus):
     )
     assert not manager.chat("b").error(503, "out_of_memory", "21.0 GiB", "GPU 0 has 20.0 GiB", "`devices`")["retryable"]
     assert manager.chat("a").error(503, "out_of_memory", "other programs leave 1.0 GiB of 20.0 GiB")["retryable"]
+
+
+def test_prefill_context_ranks_take_gpus_and_nccl_gets_room(manager, gpus):
+    gpus(10240)
+    manager.serve({"a": {"source": manager.safetensors(), "args": ["-pcp", "2"]}})
+    # 10 GiB, less 0.75 for the context and 1 for NCCL, of 20.
+    assert placed(manager, "a") == ("2,1", "0.412", None)
+
+
+def test_a_gpu_that_cannot_be_read_hides_no_other(manager, machine):
+    machine(f"GPU-a {LOST} 0 0", f"GPU-b {NOT_SUPPORTED} 0 0", "GPU-c 0 20480 20480")
+    model = {"source": manager.safetensors(), "memory": "5GiB"}
+    manager.serve({"chosen": model, "named": {**model, "devices": [2]}})
+    assert placed(manager, "chosen") == placed(manager, "named") == ("2", "0.250", None)
+
+
+@pytest.mark.parametrize(
+    ("visible", "instances", "expected"),
+    [
+        (None, 2, ("MIG-large", "0.250")),
+        ("MIG-small", 2, ("MIG-small", "0.500")),
+        ("0", 2, ("MIG-small", "0.500")),
+        (None, 1, ("0", "0.500")),
+    ],
+)
+def test_a_mig_instance_is_a_gpu_of_its_own_size(manager, machine, monkeypatch, visible, instances, expected):
+    machine(f"GPU-a {NO_PERMISSION} 0 0", *["MIG-small 0 10240 10240", "MIG-large 0 20480 20480"][:instances])
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    manager.serve({"a": {"source": manager.safetensors(), "memory": "5GiB"}})
+    assert placed(manager, "a")[:2] == expected
+
+
+def test_with_unified_memory_the_hosts_limit_bounds_the_gpu(manager, machine):
+    machine(f"GPU-a {NOT_SUPPORTED} 0 0")
+    model = {"source": manager.safetensors(), "memory": "1GiB"}
+    manager.serve({"a": model, "b": {**model, "devices": [0]}, "large": {**model, "memory": "2GiB"}}, memory="1500MiB")
+    share = GIB / (os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for name, visible in (("a", None), ("b", "0")):
+        found = placed(manager, name)
+        assert (found[0], float(found[1])) == (visible, pytest.approx(share, abs=0.001))
+        assert "--kv-cache-memory-bytes" in manager.wait_event("start", name)["args"]
+    assert manager.states()["a"] == "stopped"
+    manager.chat("large").error(503, "out_of_memory", "the host")

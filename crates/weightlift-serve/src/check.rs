@@ -7,7 +7,7 @@ use serde::Serialize;
 use weightlift::internal::{Size, printable};
 
 use crate::failure::{Failure, Phase, Result};
-use crate::memory::{self, Claim, Pool, Room, Rooms, Survey, Verdict, host_room};
+use crate::memory::{self, Claim, Gpu, GpuMemory, Pool, Room, Rooms, Survey, Verdict, host_room};
 use crate::model::Opened;
 use crate::spec::{Engine, ModelSpec, Setup};
 
@@ -39,8 +39,8 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
     let survey = Survey::of(Vec::new()).await;
     // The server may be running, so what is free now says nothing.
     let whole = |total| Room { total, usable: total };
-    let gpus =
-        survey.gpus.iter().flatten().enumerate().map(|(number, gpu)| (Pool::Gpu(number as u32), whole(gpu.total)));
+    let size = |gpu: &Gpu| if let GpuMemory::Own { total, .. } = gpu.memory { total } else { 0 };
+    let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), whole(size(gpu))));
     let rooms = gpus.chain([(Pool::Host, whole(host_room(survey.host, 0, setup.server.memory).total))]).collect();
     let find = async |spec: &ModelSpec| {
         let mut finding = Finding { name: spec.name.clone(), ..Finding::default() };

@@ -32,6 +32,8 @@ pub(crate) struct Context<'a> {
     pub(crate) socket: &'a Path,
     /// The share of each of its GPUs that the ledger gave it.
     pub(crate) gpu_share: Option<f64>,
+    /// Whether all its memory was counted on the host, as it is on a CPU and with unified memory.
+    pub(crate) is_on_host: bool,
     /// The bytes that its KV cache was counted at.
     pub(crate) kv_cache: u64,
 }

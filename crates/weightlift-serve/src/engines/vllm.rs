@@ -9,8 +9,12 @@ use crate::spec::Launch;
 
 const LOAD_FORMAT: &str = "--load-format";
 const EXTRA: &str = "--model-loader-extra-config";
-const SIZES: [[&str; 2]; 3] =
-    [["--tensor-parallel-size", "-tp"], ["--pipeline-parallel-size", "-pp"], ["--data-parallel-size", "-dp"]];
+const SIZES: [[&str; 2]; 4] = [
+    ["--tensor-parallel-size", "-tp"],
+    ["--pipeline-parallel-size", "-pp"],
+    ["--data-parallel-size", "-dp"],
+    ["--prefill-context-parallel-size", "-pcp"],
+];
 const LORA_RANKS: [u64; 8] = [8, 16, 32, 64, 128, 256, 320, 512];
 
 /// The number of devices that it takes.
@@ -84,18 +88,19 @@ pub(crate) fn command(
     Ok(job.args)
 }
 
-pub(super) fn job(Context { name, launch, model, cache, gpu_share, kv_cache, .. }: &Context<'_>) -> Result<Job> {
+pub(super) fn job(
+    Context { name, launch, model, cache, gpu_share, is_on_host, kv_cache, .. }: &Context<'_>,
+) -> Result<Job> {
     let (args, loader) = (Args(&launch.args), model.source.loader_options(cache));
     let adapters = model.adapters.iter().map(|it| (it.name.clone(), it.folder.to_string_lossy().into())).collect();
     let mut job = Job { args: command(name, launch, &model.folder.to_string_lossy(), loader, adapters)?, folder: None };
     // Left alone, vLLM takes most of a device, or of the host.
     let sets_memory = args.has(&["--gpu-memory-utilization", "--kv-cache-memory-bytes"]);
-    match gpu_share {
-        Some(share) if !args.has(&["--gpu-memory-utilization"]) => {
-            job.add("--gpu-memory-utilization", format!("{:.3}", (share * 1000.0 + 1e-6).floor() / 1000.0))
-        }
-        None if !model.install.uses_gpus() && !sets_memory => job.add("--kv-cache-memory-bytes", kv_cache),
-        _ => {}
+    if let Some(share) = gpu_share.filter(|_| !args.has(&["--gpu-memory-utilization"])) {
+        job.add("--gpu-memory-utilization", format!("{:.3}", (share * 1000.0 + 1e-6).floor().max(1.0) / 1000.0));
+    }
+    if !sets_memory && (!model.install.uses_gpus() || *is_on_host && gpu_share.is_some()) {
+        job.add("--kv-cache-memory-bytes", kv_cache);
     }
     let rank = model.adapters.iter().filter_map(|adapter| adapter.rank).max();
     let rank = rank.and_then(|rank| LORA_RANKS.into_iter().find(|allowed| *allowed >= rank));

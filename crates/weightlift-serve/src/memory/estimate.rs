@@ -3,14 +3,14 @@
 use weightlift::ErrorCode;
 use weightlift::internal::{Size, count};
 
-use super::{Amount, Claim, Need, Pool, Rooms};
+use super::{Amount, Claim, Need, Pool, Rooms, gpus_with_room};
 use crate::engines::{Args, Install, Model, ranks};
 use crate::failure::{Failure, Result};
 use crate::spec::{Engine, Launch};
 
 const GIB: u64 = 1 << 30;
 /// What vLLM takes of a GPU when it is left to itself.
-const USUAL_SHARE: f64 = 0.92;
+pub(crate) const USUAL_SHARE: f64 = 0.92;
 
 pub(crate) struct Estimate {
     pub(crate) need: Need,
@@ -28,23 +28,25 @@ fn overhead(engine: Engine) -> u64 {
     }
 }
 
+/// What vLLM needs of each GPU beside its share, which it compares with what is free once it has made its CUDA
+/// context and NCCL has its buffers.
+pub(crate) fn outside_share(launch: &Launch) -> u64 {
+    const CONTEXT: u64 = 768 << 20;
+    const NCCL: u64 = GIB;
+    if ranks(launch) > 1 { CONTEXT + NCCL } else { CONTEXT }
+}
+
 /// The GPUs that it may be given, with their sizes.
 fn candidates(install: &Install, launch: &Launch, rooms: &Rooms) -> Result<Vec<(u32, u64)>> {
-    let all =
-        rooms.iter().filter_map(|(pool, room)| if let Pool::Gpu(n) = pool { Some((*n, room.total)) } else { None });
-    let all: Vec<_> = all.collect();
+    let all = gpus_with_room(rooms);
     let Some(devices) = &launch.devices else { return Ok(if install.uses_gpus() { all } else { Vec::new() }) };
-    let find = |device: &u32| {
-        all.iter().copied().find(|(number, _)| number == device).ok_or_else(|| {
-            let message = format!("`devices` names GPU {device}, and nvidia-smi shows {}", count(all.len(), "GPU"));
-            Failure::new(
-                ErrorCode::BadConfig,
-                message,
-                "number them from 0 among the visible ones, or remove `devices`",
-            )
-        })
-    };
-    devices.iter().map(find).collect()
+    if let Some(device) = devices.iter().find(|device| !rooms.contains_key(&Pool::Gpu(**device))) {
+        let message =
+            format!("`devices` names GPU {device}, and NVIDIA's driver shows {}", count(rooms.len() - 1, "GPU"));
+        let hint = "number them from 0 among the visible ones, or remove `devices`";
+        return Err(Failure::new(ErrorCode::BadConfig, message, hint));
+    }
+    Ok(all.into_iter().filter(|(number, _)| devices.contains(number)).collect())
 }
 
 fn too_large(what: &str, bytes: u64, place: &str, total: u64) -> Failure {

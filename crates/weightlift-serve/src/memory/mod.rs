@@ -2,14 +2,16 @@
 
 mod estimate;
 mod ledger;
+mod nvml;
 mod survey;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-pub(crate) use estimate::{check_weights, estimate};
+pub(crate) use estimate::{USUAL_SHARE, check_weights, estimate, outside_share};
 pub(crate) use ledger::{Standing, Tenant, Verdict, place};
-pub(crate) use survey::{Gpu, Survey, gpus};
+pub(crate) use nvml::{Gpu, GpuMemory, gpus};
+pub(crate) use survey::Survey;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pool {
@@ -44,7 +46,15 @@ pub(crate) struct Room {
     pub(crate) usable: u64,
 }
 
+/// A GPU whose memory is the host's, or cannot be read, has an empty room. What runs there is counted on the host.
 pub(crate) type Rooms = BTreeMap<Pool, Room>;
+
+/// Their numbers and sizes.
+pub(crate) fn gpus_with_room(rooms: &Rooms) -> Vec<(u32, u64)> {
+    let gpu =
+        |(pool, room): (&Pool, &Room)| if let Pool::Gpu(number) = pool { Some((*number, room.total)) } else { None };
+    rooms.iter().filter_map(gpu).filter(|(_, total)| *total > 0).collect()
+}
 
 /// `held` is what the engines hold now, and `limit` the most that the config lets them.
 pub(crate) fn host_room(free_and_total: Option<(u64, u64)>, held: u64, limit: Option<u64>) -> Room {

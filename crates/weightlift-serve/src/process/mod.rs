@@ -30,7 +30,7 @@ use leftovers::Leftovers;
 pub(crate) use output::{Output, Pulse};
 use socket::SocketFolder;
 pub(crate) use standby::{Standby, Standbys, State as StandbyState};
-pub(crate) use table::{GroupId, members, oom_kills};
+pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 
 /// The current folder is dropped from the path, or a folder there named `vllm` would be imported.
 const BOOT: &str =

@@ -46,6 +46,11 @@ fn field(path: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
+/// The machine's memory, whatever its containers are limited to.
+pub(crate) fn physical_memory() -> Option<u64> {
+    field("/proc/meminfo", "MemTotal:").map(|kib| kib << 10)
+}
+
 /// How many processes the kernel has killed for lack of memory: in this container, or else on the machine.
 pub(crate) fn oom_kills() -> u64 {
     let files = ["/sys/fs/cgroup/memory.events", "/proc/vmstat"];

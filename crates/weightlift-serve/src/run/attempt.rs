@@ -24,6 +24,7 @@ pub(super) struct Attempt<'a> {
     pub(super) model: &'a Model,
     pub(super) environment: Environment,
     pub(super) gpu_share: Option<f64>,
+    pub(super) is_on_host: bool,
     pub(super) kv_cache: u64,
     /// Set when the fetch has ended.
     pub(super) fetched: &'a CancellationToken,
@@ -117,6 +118,7 @@ impl Attempt<'_> {
             cache,
             socket: &endpoint.socket,
             gpu_share: *gpu_share,
+            is_on_host: self.is_on_host,
             kv_cache: *kv_cache,
         };
         let job = install.engine.job(&context).map_err(Stop::Refused)?;

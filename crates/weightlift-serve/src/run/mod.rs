@@ -13,9 +13,9 @@ use tokio_util::sync::CancellationToken;
 use crate::engines::environment;
 use crate::failure::{Phase, Result};
 use crate::log;
-use crate::memory::{self, Claim, Pool};
+use crate::memory::{self, Claim, Gpu, GpuMemory, Pool};
 use crate::model::Opened;
-use crate::process::Process;
+use crate::process::{Process, physical_memory};
 use crate::scheduler::{Handle, Runner};
 use attempt::{Attempt, Running};
 use standby::{stand_by, wants_standby};
@@ -55,7 +55,8 @@ async fn free_on(gpus: &Claim) -> Option<u64> {
         return None;
     }
     let all = memory::gpus().await?;
-    Some(memory::gpus_in(gpus).filter_map(|number| all.get(number as usize)).map(|gpu| gpu.free).sum())
+    let free = |gpu: &Gpu| if let GpuMemory::Own { free, .. } = gpu.memory { free } else { 0 };
+    Some(memory::gpus_in(gpus).filter_map(|number| all.get(number as usize)).map(free).sum())
 }
 
 /// A driver frees a GPU's memory some time after its process has gone. This waits until no more comes back.
@@ -102,12 +103,13 @@ async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
             handle,
             model: &model,
             environment: environment(&model.install, launch, cache, gpus),
-            gpu_share: gpu_share(handle, &claim),
+            gpu_share: gpu_share(handle, &claim).filter(|_| model.install.uses_gpus()),
+            is_on_host: memory::gpus_in(&claim).next().is_none(),
             kv_cache,
             fetched: &fetched,
             waits_for_fetch: opened.is_awaited(),
         };
-        let wanted = wants_standby(&model.install, launch, memory::gpus_in(&claim).next().is_some());
+        let wanted = wants_standby(&model.install, launch);
         let standby = wanted.then(|| handle.standby(&model.install, &attempt.environment)).flatten();
         let Some(standby) = standby.filter(|standby| standby.is_alive()) else {
             return attempt.make(None, slot).await.map_err(|diagnosis| diagnosis.failure);
@@ -133,10 +135,13 @@ async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
 
 fn gpu_share(handle: &Handle, claim: &Claim) -> Option<f64> {
     let rooms = handle.scheduler.rooms();
-    // vLLM compares its share with what is free after it has made its CUDA context.
-    const CONTEXT: u64 = 768 << 20;
     let share = |pool: Pool| {
-        rooms.get(&pool).map(|room| claim[&pool].min(room.usable.saturating_sub(CONTEXT)) as f64 / room.total as f64)
+        let lacking = memory::outside_share(&handle.spec.launch).saturating_sub(handle.scheduler.unclaimed(pool));
+        rooms.get(&pool).map(|room| claim[&pool].saturating_sub(lacking) as f64 / room.total as f64)
     };
-    memory::gpus_in(claim).filter_map(|number| share(Pool::Gpu(number))).reduce(f64::min)
+    memory::gpus_in(claim).filter_map(|number| share(Pool::Gpu(number))).reduce(f64::min).or_else(|| {
+        // Such a GPU's size is that of the machine, whatever limits the engines.
+        let size = physical_memory().filter(|_| handle.scheduler.has_unified_gpu())?;
+        Some((*claim.get(&Pool::Host)? as f64 / size as f64).min(memory::USUAL_SHARE))
+    })
 }

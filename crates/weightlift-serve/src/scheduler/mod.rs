@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, broadcast};
 
 use crate::failure::Failure;
-use crate::memory::{Gpu, Rooms};
+use crate::memory::{Gpu, GpuMemory, Pool, Rooms};
 use crate::process::{Standby, Standbys};
 use crate::spec::{Engine, Launch, ModelSpec, Server, Setup};
 use crate::{lock, log};
@@ -143,15 +143,26 @@ impl Scheduler {
         lock(&self.state).config_error.is_some()
     }
 
-    pub(crate) fn gpu_count(&self) -> u32 {
-        lock(&self.state).gpus.len() as u32
+    pub(crate) fn has_unified_gpu(&self) -> bool {
+        lock(&self.state).gpus.iter().any(|gpu| gpu.memory == GpuMemory::Unified)
+    }
+
+    /// What neither a model nor another program has of a pool.
+    pub(crate) fn unclaimed(&self, pool: Pool) -> u64 {
+        let state = lock(&self.state);
+        let claimed = state.models.values().filter_map(|entry| entry.run.as_ref()?.claim.get(&pool)).sum();
+        state.rooms.get(&pool).map_or(0, |room| room.usable.saturating_sub(claimed))
     }
 
     /// The value of `CUDA_VISIBLE_DEVICES` for a model on these GPUs, or `None` to leave it as it is.
     pub(crate) fn visible_gpus(&self, launch: &Launch, numbers: &[u32]) -> Option<String> {
         let (state, order) = (lock(&self.state), launch.devices.as_deref().unwrap_or(numbers));
-        let names = order.iter().filter(|n| numbers.contains(n)).filter_map(|&n| state.gpus.get(n as usize));
-        let names: Vec<_> = names.map(|gpu| gpu.index.to_string()).collect();
+        let has_no_room = |n: u32| state.rooms.get(&Pool::Gpu(n)).is_some_and(|room| room.total == 0);
+        let names = order
+            .iter()
+            .filter(|n| numbers.contains(n) || has_no_room(**n))
+            .filter_map(|&n| state.gpus.get(n as usize));
+        let names: Vec<_> = names.map(|gpu| gpu.name.as_str()).collect();
         (!names.is_empty() || launch.devices.is_some()).then(|| names.join(","))
     }
 

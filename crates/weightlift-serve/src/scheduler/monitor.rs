@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::entry::{Entry, Stage};
 use super::{Scheduler, State};
 use crate::lock;
-use crate::memory::{Pool, Room, Survey, host_room};
+use crate::memory::{GpuMemory, Pool, Room, Survey, host_room};
 
 /// A change smaller than this is not worth an event.
 const NOTICEABLE: u64 = 8 << 20;
@@ -43,17 +43,21 @@ impl State {
         for entry in self.models.values_mut() {
             entry.record(&survey);
         }
-        let runs = || self.models.values().filter_map(|entry| entry.run.as_ref());
-        let on_host = runs().filter_map(|run| run.used.get(&Pool::Host)).sum();
-        let mut rooms = vec![(Pool::Host, host_room(survey.host, on_host, self.server.memory))];
-        for (number, gpu) in survey.gpus.iter().flatten().enumerate() {
-            let pool = Pool::Gpu(number as u32);
-            // An engine that cannot be seen on the GPU is taken to hold what it was given.
-            let held: u64 = runs().filter_map(|run| run.used.get(&pool).or(run.claim.get(&pool))).sum();
-            rooms.push((pool, Room { total: gpu.total, usable: (gpu.free + held).min(gpu.total) }));
-        }
-        self.rooms.extend(rooms);
+        let is_fresh = survey.gpus.is_some();
         self.gpus = survey.gpus.unwrap_or(std::mem::take(&mut self.gpus));
+        let is_unified = self.gpus.iter().any(|gpu| gpu.memory == GpuMemory::Unified);
+        let runs = || self.models.values().filter_map(|entry| entry.run.as_ref());
+        // An engine that cannot be seen on a GPU is taken to hold what it was given.
+        let on_host =
+            runs().filter_map(|run| run.used.get(&Pool::Host).max(run.claim.get(&Pool::Host).filter(|_| is_unified)));
+        self.rooms.insert(Pool::Host, host_room(survey.host, on_host.sum(), self.server.memory));
+        for (pool, gpu) in (0..).map(Pool::Gpu).zip(&self.gpus).filter(|_| is_fresh) {
+            let room = self.rooms.entry(pool).or_default();
+            if let GpuMemory::Own { free, total } = gpu.memory {
+                let held: u64 = runs().filter_map(|run| run.used.get(&pool).or(run.claim.get(&pool))).sum();
+                *room = Room { total, usable: (free + held).min(total) };
+            }
+        }
     }
 }
 
