@@ -1,12 +1,14 @@
 # transformers and OpenVINO GenAI with weightlift, for machines with no GPU. From the repository's root:
 #   docker build -f deploy/cpu.Dockerfile -t weightlift:cpu .
 
-# An older C library than the final image's, so that the wheel runs there.
-FROM rust:1-bullseye AS wheel
-RUN apt-get update && apt-get install -y --no-install-recommends python3-pip && pip3 install --no-cache-dir maturin
+# As in scripts/package, Zig links against an old C library, so that the wheel runs in any final image.
+FROM rust:1.95-trixie AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv \
+    && python3 -m venv /tools && /tools/bin/pip install --no-cache-dir maturin ziglang
+ENV PATH=/tools/bin:$PATH
 WORKDIR /source
 COPY . .
-RUN maturin build --release --locked --out /wheels
+RUN maturin build --locked --release --zig --compatibility manylinux2014 --out /wheels
 
 FROM python:3.12-slim
 RUN --mount=from=wheel,source=/wheels,target=/wheels \

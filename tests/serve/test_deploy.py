@@ -1,7 +1,9 @@
-"""The Helm chart, against Kubernetes' own schemas and the real command."""
+"""The Helm chart, against Kubernetes' own schemas and the real command, and the images' recipes."""
 
 import json
 import os
+import re
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
@@ -71,3 +73,11 @@ def test_the_rendered_command_and_config_serve_pass_their_probes_and_drain(manag
         eventually(lambda: manager.get(ready).status == 503)
     assert finish(connection).status == 200 and manager.process.wait(30) == 0
     assert all("level" in json.loads(line) for line in manager.log.splitlines())
+
+
+@pytest.mark.parametrize("image", ["cpu", "vllm"])
+def test_an_image_builds_the_wheel_as_a_release_does(image):
+    root = Path(__file__).parents[2]
+    recipe = (root / f"deploy/{image}.Dockerfile").read_text()
+    assert re.search(r"^maturin build .* --out ", (root / "scripts/package").read_text(), re.M)[0] in recipe
+    assert re.search(r'rust-version = "(.*)"', (root / "Cargo.toml").read_text()).expand(r"FROM rust:\1-") in recipe
