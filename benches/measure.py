@@ -34,6 +34,7 @@ COLUMNS = {
     "cpu": ("CPU seconds", 1, ".2f"),
     "peak": ("peak, GB", 1e9, ".2f"),
     "spread": ("highest peak ÷ lowest", 1, ".2f"),
+    "handed": ("a rank's bytes ÷ model", 1, ".3f"),
     "sent": ("bytes sent ÷ model", 1, ".3f"),
 }
 

@@ -60,6 +60,17 @@ QWEN_MOE = {
     "num_attention_heads": 8,
     "num_experts": 128,
 }
+GLM_MOE = {
+    **QWEN_MOE,
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    "tie_word_embeddings": False,
+    "n_routed_experts": 128,
+    "n_shared_experts": 0,
+    "first_k_dense_replace": 0,
+    "head_dim": 128,
+    "use_qk_norm": True,
+}
 
 
 def nbytes(layout: Layout) -> int:
@@ -124,6 +135,19 @@ def model(bucket: Path, shape: str, gib: float) -> Path:
     config = {**(LLAMA if shape == "dense" else QWEN_MOE), "num_hidden_layers": layers}
     parts = list(shards(sorted(layout), 0.6 * GIB))
     return once(bucket / f"{shape}-{gib:g}", lambda path: write(path, parts, config))
+
+
+def with_mtp_layer(bucket: Path, gib: float) -> Path:
+    """Like GLM-4.5: a mixture of experts whose last layer is a draft model's."""
+    layout: Layout = [(f"{name}.weight", (32000, 1024)) for name in ("model.embed_tokens", "lm_head")]
+    layers = max(2, math.ceil((gib * GIB - nbytes(layout)) / nbytes(moe_layer(""))))
+    for prefix in (f"model.layers.{number}" for number in range(layers)):
+        layout += [*moe_layer(prefix), (f"{prefix}.mlp.gate.e_score_correction_bias", (128,))]
+    norms = ("model.norm", *(f"{prefix}.{name}" for name in ("enorm", "hnorm", "shared_head.norm")))
+    layout += [*((f"{name}.weight", (1024,)) for name in norms), (f"{prefix}.eh_proj.weight", (1024, 2048))]
+    config = {**GLM_MOE, "num_hidden_layers": layers - 1, "num_nextn_predict_layers": 1}
+    parts = list(shards(sorted(layout), 0.6 * GIB))
+    return once(bucket / f"mtp-{gib:g}", lambda path: write(path, parts, config))
 
 
 def many_tensors(bucket: Path, tensors: int) -> Path:

@@ -1,12 +1,14 @@
 """The races. Each function is a suite that `scripts/bench` can run by name."""
 
 import dataclasses
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu_races, loaders, measure, models, ranks, serving, store
+from . import engines, gpu_races, loaders, measure, models, ranks, serving, store, vllm_ranks
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -247,6 +249,38 @@ def vllm(bench: Bench) -> None:
     race(f"{task.folder.name}, s3, vLLM", entrants, bench.runs)
 
 
+def vllm_hot(bench: Bench) -> None:
+    """The weights phase from the page cache, against vLLM's own loader, at one rank and at two."""
+    with closing(vllm_ranks.Ranks()) as job:
+
+        def load(folder: Path, loader: str, size: int, _seed: int) -> Outcome:
+            return job.run(folder, str(folder), loader, {"tensor_parallel_size": size})
+
+        for folder, size in itertools.product(map(bench.model, bench.shapes), (1, 2)):
+            entrants = {name: partial(load, folder, name, size) for name in ("weightlift", "auto")}
+            race(f"{folder.name}, hot, vLLM, -tp {size}", entrants, bench.runs)
+
+
+def vllm_shared(bench: Bench) -> None:
+    """What the simulated store sends when several of vLLM's ranks, or a model and its draft, load one checkpoint."""
+    dense, two = bench.model(), {"tensor_parallel_size": 2}
+    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    with closing(vllm_ranks.Ranks()) as job:
+
+        def load(folder: Path, arguments: dict[str, Any], has_cache: bool, seed: int) -> Outcome:
+            cache = {"cache_dir": str(bench.scratch()), "cache_limit": measure.size_of(folder) // 10}
+            run = partial(job.run, folder, f"s3://models/{folder.name}", "weightlift", arguments)
+            return served(Task(folder, "s3"), seed, partial(run, **cache) if has_cache else run)
+
+        entrants = {
+            "-tp 2": partial(load, dense, two, False),
+            "-pp 2": partial(load, dense, {"pipeline_parallel_size": 2}, False),
+            "-tp 2, a cache of a tenth": partial(load, dense, two, True),
+            "an MTP draft": partial(load, models.with_mtp_layer(bench.root / "models", bench.gib), draft, False),
+        }
+        race("s3, vLLM with weightlift", entrants, bench.runs)
+
+
 def transformers(bench: Bench) -> None:
     """From the page cache to the first logits in transformers."""
     for shape in bench.shapes:
@@ -327,5 +361,5 @@ def batching(bench: Bench) -> None:
 
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
-_ENGINES = (vllm, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
+_ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
 SUITES = {suite.__name__: suite for suite in (*_LOADS, *_ENGINES)}

@@ -2,7 +2,7 @@
 
 import ctypes
 import random
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ranks
@@ -197,25 +197,15 @@ def test_a_copy_of_the_wrong_shape_fails_where_the_loader_makes_it(tmp_path):
 
 def unseen(work):
     """Runs it where no mode of torch's sees it, as an extension's code runs."""
-    thread = threading.Thread(target=lambda: outcome.append(pytest.raises(RuntimeError, work).value), daemon=True)
-    outcome = []
-    thread.start()
-    thread.join()
-    return outcome
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(work).result()
 
 
 def test_memory_that_is_used_unseen_before_it_is_filled_is_an_error(tmp_path):
-    def reads_a_placeholder(weights):
-        return unseen(next(weights)[1].sum)
-
-    def reads_a_parameter(weights):
-        parameter = torch.zeros(512, 256).copy_(next(weights)[1])
-        (thread := threading.Thread(target=parameter.data_ptr)).start()
-        thread.join()
-
-    assert "whole_tensors" in str(deferred(save(tmp_path), reads_a_placeholder)[0])
+    with pytest.raises(RuntimeError, match="whole_tensors"):
+        deferred(save(tmp_path), lambda weights: unseen(next(weights)[1].sum))
     with fails("unsupported", "used a tensor's memory directly"):
-        deferred(save(tmp_path), reads_a_parameter)
+        deferred(save(tmp_path), lambda weights: unseen(torch.zeros(512, 256).copy_(next(weights)[1]).data_ptr))
 
 
 def loads_at_random(rank, paths, url):

@@ -33,6 +33,7 @@ class Checkpoint:
             self._defaults["select"] = list(select)
         self._source = _options.source_text(source)
         self._opened: _native.Checkpoint | None = _native.open(self._source, _options.for_open(options, _file))
+        self._has_cache = _options.has_cache(options)
         self._last_report: Report | None = None
         warn(self._opened.warnings())
 

@@ -109,6 +109,11 @@ def memory_limit(options: Mapping[str, object], default: int) -> object:
     return default
 
 
+def has_cache(options: Mapping[str, object]) -> bool:
+    given = options.get("cache_dir")
+    return bool(os.environ.get("WEIGHTLIFT_CACHE_DIR", "").strip() if given is None else given)
+
+
 def dtype_name(dtype: object) -> str | None:
     """Takes a type of torch or numpy, or a name."""
     if dtype is None:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -11,8 +13,11 @@ import vllm.v1.engine.llm_engine
 import vllm.v1.worker.cpu_worker  # noqa: F401
 from quantised import quantise
 from safetensors.torch import load_file, save_file
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+from weightlift._vllm import small_files
 
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 2048}
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 256, "initializer_range": 0.1}
@@ -92,9 +97,23 @@ def save(model, folder, **options):
     return _greedy(llm)
 
 
+def on_another_node(model, temporary, **options):
+    """Starts a worker as Ray does on another node: from the head's config, where none of the head's folders exist."""
+    arguments = EngineArgs(model, enforce_eager=True, max_model_len=128, **options)
+    sent = pickle.dumps(arguments.create_engine_config())
+    while small_files._held:
+        small_files._held.pop().release()
+    os.environ["TMPDIR"], tempfile.tempdir = temporary, None
+    config = pickle.loads(sent)
+    assert not os.path.exists(config.model_config.model)
+    worker = UniProcExecutor(config).driver_worker.worker
+    tokenizer = transformers.AutoTokenizer.from_pretrained(worker.model_config.tokenizer)
+    return worker.model_config.model, tokenizer.vocab_size, float(worker.get_model().model.norm.weight.float().sum())
+
+
 def with_default_format(model):
     """What the plugin did to a start that did not ask for it."""
     llm = _start(model)
     config = llm.llm_engine.vllm_config
-    assert "weightlift._vllm" in sys.modules
+    assert "weightlift._vllm.loader" in sys.modules
     return [config.model_config.model, config.model_config.model_weights, config.load_config.model_loader_extra_config]

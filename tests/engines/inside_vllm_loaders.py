@@ -1,5 +1,6 @@
 """Builds vLLM's models without an engine, and fills them by its loader and by ours. It runs in vLLM's environment."""
 
+import atexit
 import hashlib
 import importlib
 import json
@@ -33,6 +34,8 @@ SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # vLLM inspects each architecture in a new interpreter, which would take most of the time.
 registry._run_in_subprocess = lambda inspect: inspect()
 load_general_plugins()
+# So would taking vLLM's modules apart at the end of each call.
+atexit.register(os._exit, 0)
 
 
 def _skip_the_choice_of_kernels():
@@ -93,8 +96,12 @@ def _load(model, load_format, place, draft, arguments):
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 128, **arguments}
     if load_format != "weightlift":
         options.pop("model_loader_extra_config", None)
+    redundant_experts = options.pop("redundant_experts", 0)
     config = EngineArgs(model=model, load_format=load_format, **options).create_engine_config()
     parallel, taken = config.parallel_config, []
+    if redundant_experts:
+        # vLLM refuses these arguments on a CPU, but builds and loads the model all the same.
+        parallel.enable_eplb, parallel.eplb_config.num_redundant_experts = True, redundant_experts
     our_loader._log_read = lambda _, nbytes: taken.append(nbytes)
     with set_current_vllm_config(config):
         if not torch.distributed.is_initialized():
@@ -134,6 +141,8 @@ def compare(folder, source=None, broken=None, draft=False, **arguments):
         children = []
         for rank in range(ranks):
             if not (child := os.fork()):
+                # Ranks that differ in this do not set up shared memory.
+                os.environ["VLLM_DIST_IDENT"] = str(rank)
                 try:
                     outcome = _compare(folder, source, broken, (rank, scratch), draft, arguments)
                 except BaseException:

@@ -91,16 +91,17 @@ _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 _NVFP4 = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "tensor_group", "group_size": 16}
 _MXFP4 = {**_NVFP4, "strategy": "group", "group_size": 32, "scale_dtype": "uint8"}
+_FP8 = {"quant_method": "fp8", "ignored_layers": [f"model.layers.{n}.mlp.gate" for n in range(2)]}
 _GPTQ = {"bits": 4, "group_size": 128, "sym": True}
 
 FORMATS = {
     "gptq": (_gptq, {"quant_method": "gptq", "desc_act": False, **_GPTQ}),
     "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}),
     "auto-round": (_gptq, {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", **_GPTQ}),
-    "fp8": (_fp8_static, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "fp8": (_fp8_static, {**_FP8, "activation_scheme": "static"}),
     "fp8-blocks": (
         _fp8_blocks,
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        {**_FP8, "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     ),
     "compressed-int8": (
         _by_channel(torch.int8),

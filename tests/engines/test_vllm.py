@@ -74,20 +74,30 @@ def write_adapter(folder, hidden):
     return folder
 
 
+def post(url, route, **body):
+    request = urllib.request.Request(url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    return urllib.request.urlopen(request, timeout=300).read()
+
+
+def wait_for_models(url, *servers):
+    while True:
+        assert all(server.poll() is None for server in servers)
+        try:
+            return json.load(urllib.request.urlopen(url + "/v1/models"))["data"]
+        except OSError:
+            time.sleep(0.5)
+
+
 @pytest.mark.smoke
 def test_vllm_serve_takes_a_bucket_and_an_adapter_reloads_and_leaves_nothing(smol, minio, tmp_path):
     source, url = minio.upload(smol, "vllm", "smol"), f"http://127.0.0.1:{(port := free_port())}"
     adapter = minio.upload(write_adapter(tmp_path / "adapter", 576), "vllm", "adapter")
     (temporary := tmp_path / "tmp").mkdir()
 
-    def post(route, **body):
-        request = urllib.request.Request(url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        return urllib.request.urlopen(request, timeout=300).read()
-
     def answer(model):
         question = [{"role": "user", "content": "What is the capital of France?"}]
-        reply = json.loads(post("/v1/chat/completions", model=model, messages=question, temperature=0, max_tokens=12))
-        return reply["choices"][0]["message"]["content"]
+        reply = post(url, "/v1/chat/completions", model=model, messages=question, temperature=0, max_tokens=12)
+        return json.loads(reply)["choices"][0]["message"]["content"]
 
     flags = f"--load-format weightlift --host 127.0.0.1 --port {port} --max-model-len 256 --enforce-eager --enable-lora"
     extra = json.dumps({"concurrency": 16, "memory_limit": -1, "distributed": True})
@@ -95,16 +105,9 @@ def test_vllm_serve_takes_a_bucket_and_an_adapter_reloads_and_leaves_nothing(smo
     environment = {**os.environ, **VLLM, "VLLM_SERVER_DEV_MODE": "1", "TMPDIR": str(temporary)}
     server = subprocess.Popen([program("vllm", "vllm"), "serve", *arguments], env=environment, start_new_session=True)
     try:
-        while True:
-            assert server.poll() is None
-            try:
-                models = json.load(urllib.request.urlopen(url + "/v1/models"))["data"]
-                break
-            except OSError:
-                time.sleep(0.5)
-        assert [model["id"] for model in models] == [source, "odd"]
+        assert [model["id"] for model in wait_for_models(url, server)] == [source, "odd"]
         assert "Paris" in (first := answer(source)) != answer("odd")
-        post("/collective_rpc", method="reload_weights")
+        post(url, "/collective_rpc", method="reload_weights")
         assert answer(source) == first
         sizes = {path.name: path.stat().st_size for path in temporary.glob("weightlift-*/*/*")}
         assert "tokenizer.json" in sizes and sum(sizes.values()) < 10 << 20
@@ -142,6 +145,37 @@ def test_two_ranks_fetch_each_byte_once(vllm, bucket, files, config):
         write_sums(folder)
     assert vllm.generate("s3://bucket/model", ranks=2, **OURS) == vllm.generate(folder, ranks=2)
     assert 1 <= files.bytes_sent / sum(path.stat().st_size for path in folder.iterdir()) <= 1.1
+
+
+def test_two_nodes_need_no_shared_folder(vllm, bucket, files, tmp_path):
+    vllm.write(folder := bucket / "model", vocab_size=16384)
+    expected, port, nodes = [token for token, _ in vllm.generate(folder, ranks=2)], free_port(), []
+    flags = "s3://bucket/model --load-format weightlift --skip-tokenizer-init --enforce-eager --max-model-len 128"
+    flags += f" -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    body = {"prompt": [5, 900, 33, 1200, 7], "temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    try:
+        for rank, role in enumerate([f"--host 127.0.0.1 --port {port}", "--headless"]):
+            (temporary := tmp_path / str(rank)).mkdir()
+            environment = {**os.environ, **VLLM, "TMPDIR": str(temporary), "VLLM_RPC_BASE_PATH": "/tmp"}
+            arguments = [program("vllm", "vllm"), "serve", *f"{flags} --node-rank {rank} {role}".split()]
+            nodes.append(subprocess.Popen(arguments, env=environment, start_new_session=True))
+        wait_for_models(url := f"http://127.0.0.1:{port}", *nodes)
+        reply = json.loads(post(url, "/v1/completions", **body, return_token_ids=True))
+        assert reply["choices"][0]["token_ids"] == expected
+        assert [len(list(tmp_path.glob(f"{rank}/weightlift-*/*/config.json"))) for rank in range(2)] == [1, 1]
+        assert files.bytes_sent <= 1.1 * sum(path.stat().st_size for path in folder.iterdir())
+    finally:
+        for node in nodes:
+            os.killpg(node.pid, signal.SIGKILL)
+            node.wait()
+
+
+def test_a_worker_that_gets_another_nodes_config_makes_its_own_folder(vllm, smol, bucket, tmp_path):
+    shutil.copytree(smol, bucket / "model")
+    (temporary := tmp_path / "other node").mkdir()
+    folder, vocabulary, total = vllm.on_another_node("s3://bucket/model", temporary, **OURS)
+    assert folder.startswith(str(temporary)) and vocabulary == 49152
+    assert total == float(load_file(bucket / "model/model.safetensors")["model.norm.weight"].float().sum())
 
 
 def test_a_wrong_bit_is_refused_by_default(vllm, llama, bucket):

@@ -16,6 +16,8 @@ const SPAN: u64 = 32 << 20;
 const GAP: u64 = 256 << 10;
 /// A slice with runs this long is read run by run. Shorter ones are gathered from a read of all that they span.
 const RUN: usize = 32 << 10;
+/// The same for a local file, whose runs can be copied out of the page cache one by one.
+const LOCAL_RUN: usize = 1 << 10;
 
 /// A tensor to read, and the caller's memory for it if there is any.
 pub(crate) struct Wanted {
@@ -48,8 +50,9 @@ impl Extent {
         let is_hashed = checks.file || (checks.tensors && entry.has_hash());
         let may_skip = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
         let runs = may_skip.then(|| Layout::of(entry, 0));
+        let least = if tensor.info.object().stamp().is_some() { LOCAL_RUN } else { RUN };
         let runs =
-            runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= RUN));
+            runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= least));
         Self { range, record, tensors: vec![tensor], nbytes, whole: whole.or(runs.as_ref().map(|_| 0)), runs }
     }
 

@@ -119,7 +119,7 @@ class Reader:
         exchange = self._exchange
         if exchange is None and self._peers:
             exchange = not alone.is_on_this_machine(checkpoint, reads)
-        heard = self._tell({"files": by_file, "exchange": exchange})
+        heard = self._tell({"files": by_file, "exchange": exchange, "has_cache": checkpoint._has_cache})
         peers = self._peers if any(news["exchange"] for news in heard) else None
 
         # Without an exchange, each machine reads a copy of its own, and so must check that copy.
@@ -127,10 +127,13 @@ class Reader:
         ranks = [rank for rank in range(len(heard)) if peers or hosts[rank] == hosts[me]]
         unhashed = self._unhashed[checkpoint]
         files = set().union(*(unhashed[rank] for rank in ranks))
-        hashers = _hashers(files, {rank: heard[rank]["files"] for rank in ranks})
+        readers = _readers({rank: heard[rank]["files"] for rank in ranks})
+        hashers = {file: rank for file, rank in readers.items() if file in files}
         mine = [file for file, rank in hashers.items() if rank == me]
         if peers:
-            self._read_together(checkpoint, reads, peers, hashers, mine)
+            # A cache fetches whole blocks. Ranks that shared a block would each fetch it once the cache is full.
+            has_cache = any(news["has_cache"] for news in heard)
+            self._read_together(checkpoint, reads, peers, readers if has_cache else hashers, mine)
         elif reads:
             alone.read(checkpoint, reads, self._gpu, _whole_files=mine, _shared=len(ranks) > 1)
         for rank in ranks:
@@ -141,17 +144,18 @@ class Reader:
             _proved.update(_version(checkpoint, file) for file in hashers)
 
     def _read_together(
-        self, checkpoint: Checkpoint, reads: list[Read], peers: Peers, hashers: dict[str, int], mine: list[str]
+        self, checkpoint: Checkpoint, reads: list[Read], peers: Peers, readers: dict[str, int], hashed: list[str]
     ) -> None:
+        """`readers` has the files that one rank reads for all, and `hashed` those that this rank hashes."""
         by_box = {(read.source.array.name, read.box): read for read in reads}
         taken = [_decode(news) for news in peers.tell(_encode(by_box))]
         tensors = [
-            Tensor(array, [boxes.get(name, ()) for boxes in taken], hashers.get(checkpoint.tensors[name].file))
+            Tensor(array, [boxes.get(name, ()) for boxes in taken], readers.get(checkpoint.tensors[name].file))
             for name, array in self._arrays[checkpoint].items()
             if any(name in boxes for boxes in taken)
         ]
         plan = rounds_in_any_order(tensors, peers.size, _ROUND)
-        mover = Mover(checkpoint, plan, peers, self._gpu is not None, mine)
+        mover = Mover(checkpoint, plan, peers, self._gpu is not None, hashed)
         with closing(mover), closing(mover.run()) as arrivals:
             for name, box, tensor in arrivals:
                 by_box.pop((name, box)).deliver(tensor)
@@ -166,15 +170,15 @@ def _kind(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)
 
 
-def _hashers(files: set[str], bytes_taken: dict[int, dict[str, int]]) -> dict[str, int]:
-    """For each of the files that any rank takes from, the rank that reads all of it and compares it with its hash."""
-    hashers, counts = {}, Counter[int]()
-    for file in sorted(files):
-        if most := max(by_file.get(file, 0) for by_file in bytes_taken.values()):
-            main_takers = (rank for rank, by_file in bytes_taken.items() if 2 * by_file.get(file, 0) >= most)
-            hashers[file] = min(main_takers, key=counts.__getitem__)
-            counts[hashers[file]] += 1
-    return hashers
+def _readers(bytes_taken: dict[int, dict[str, int]]) -> dict[str, int]:
+    """For each file that any rank takes from, the rank to read it if only one is to: one that takes much of it."""
+    readers, counts = {}, Counter[int]()
+    for file in sorted(set().union(*bytes_taken.values())):
+        most = max(by_file.get(file, 0) for by_file in bytes_taken.values())
+        main_takers = (rank for rank, by_file in bytes_taken.items() if 2 * by_file.get(file, -1) >= most)
+        readers[file] = min(main_takers, key=counts.__getitem__)
+        counts[readers[file]] += 1
+    return readers
 
 
 def _encode(boxes: Iterable[tuple[str, Box]]) -> dict[str, Any]:

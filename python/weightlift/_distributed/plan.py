@@ -18,7 +18,7 @@ class Tensor:
     boxes: Sequence[Sequence[Box]]
     """The parts that each rank takes."""
     reader: int | None = None
-    """The rank that reads all of it, since that rank compares its file with a hash."""
+    """The rank that reads all of it, if its file has a single reader, as one that is hashed must."""
 
     @cached_property
     def takers(self) -> list[int]:

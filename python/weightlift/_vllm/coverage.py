@@ -60,7 +60,8 @@ class Coverage:
         @functools.wraps(loader)
         def noting(*arguments: Any, **options: Any) -> Any:
             given = dict(zip(names, arguments, strict=False)) | options
-            part = given.get("shard_id", given.get("loaded_shard_id"))
+            # A quantisation may wrap a linear layer's loader in one that does not name its third argument.
+            part = given.get("shard_id", given.get("loaded_shard_id", arguments[2] if arguments[2:] else None))
             if "expert_id" in given:
                 parameter, weight = list(given.values())[:2]
                 self._parts[name].add(None if weight.dim() >= parameter.dim() > 1 else (given["expert_id"], part))

@@ -300,7 +300,11 @@ impl OpenFile {
                 Err(_) => self.refuses_direct.store(true, Ordering::Relaxed),
             }
         }
-        read::buffered(&self.buffered, parts)
+        if medium == Medium::PageCache {
+            read::cached(&self.buffered, parts)
+        } else {
+            read::buffered(&self.buffered, parts)
+        }
     }
 }
 

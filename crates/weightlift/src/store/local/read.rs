@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::memory::{Part, SECTOR, Scratch, forks};
 
 const BLOCK: u64 = SECTOR as u64;
+const SKIPPED_GAP: u64 = 2 << 10;
 
 thread_local! {
     /// Holds the bytes that cannot go straight to their place. It is freed when its idle thread ends.
@@ -23,6 +25,14 @@ pub(crate) fn open_direct(path: &Path) -> Option<File> {
 
 pub(super) fn buffered(file: &File, parts: &mut [Part]) -> io::Result<()> {
     scatter(file, parts, 1)
+}
+
+/// As [`buffered`], for bytes that are in the page cache. There, one more call costs less than copying a long gap.
+pub(super) fn cached(file: &File, parts: &mut [Part]) -> io::Result<()> {
+    parts.chunk_by_mut(|a, b| b.offset - a.end() < SKIPPED_GAP).try_for_each(|near| match near {
+        [part] => file.read_exact_at(part.window.as_mut(), part.offset),
+        _ => buffered(file, near),
+    })
 }
 
 pub(crate) fn direct(file: &File, parts: &mut [Part]) -> io::Result<()> {
@@ -117,8 +127,9 @@ mod tests {
                 parts.push(Part { offset: offset as u64, window });
                 offset += len + random.choice([0, 0, 5, 9000]).unwrap();
             }
-            match round % 2 {
+            match round % 3 {
                 0 => scatter(direct.as_ref().unwrap_or(file.as_file()), &mut parts, BLOCK).unwrap(),
+                1 => cached(file.as_file(), &mut parts).unwrap(),
                 _ => buffered(file.as_file(), &mut parts).unwrap(),
             }
             drop(parts);
