@@ -163,7 +163,7 @@ def repacks_through_a_pointer_at_the_end(weights):
         (copying(lambda tensor: tensor.narrow(1, 128, 128).t()), 1 / 2),
         (copying(lambda tensor: tensor.view(4, 128, 256)[1, :, :64].bfloat16()), 1 / 16),
         (copying(lambda tensor: tensor.t().contiguous()[:128]), 1),
-        (copying(lambda tensor: tensor[:256] * tensor[0, 0].item()), 1 / 2),
+        (copying(lambda tensor: tensor[:256] * tensor[0, 0].item()), 1),
         (copying(lambda tensor: tensor.mul_(2)[:256]), 1),
         (copying(lambda tensor: torch.from_numpy(tensor.numpy()[:256] + 1)), 1),
         (copying(lambda tensor: torch.tensor(tensor[3].tolist())), 1),

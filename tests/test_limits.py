@@ -113,7 +113,7 @@ def test_dimensions_load_up_to_the_limit_and_no_further(write, archive, kind):
         entry = struct.pack(f"<H1sBB3sB{count}IQQQ", 1, b"w", 2, 3, b"<f4", count, *[1] * count, 600, 1000, 4)
         return write("m.tensors", b"|TZR|\x01" + bytes(51) + struct.pack("<QQ", 1, 500) + entry, 1004)
 
-    assert weightlift.load(save(DIMENSIONS))["w"].shape == (1,) * DIMENSIONS
+    assert weightlift.load(save(DIMENSIONS), verify=False)["w"].shape == (1,) * DIMENSIONS
     with fails("too_large", "dimensions of `w`"):
         weightlift.open(save(DIMENSIONS + 1))
 

@@ -1,9 +1,10 @@
 """Parts of tensors: Python's indexing, and a rank's share."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._errors import invalid
@@ -23,7 +24,7 @@ def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Array:
     """A tensor of a checkpoint, as the array that a load hands out."""
 
@@ -34,25 +35,29 @@ class Array:
     nbytes: int
     stored_shape: tuple[int, ...]
     """As the checkpoint gives it, in values."""
+    item_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.item_size = self.nbytes and self.nbytes // math.prod(self.shape)
 
     @property
     def whole(self) -> Box:
         return tuple(map(range, self.shape))
-
-    @property
-    def item_size(self) -> int:
-        return self.nbytes and self.nbytes // math.prod(self.shape)
 
     def nbytes_of(self, box: Box) -> int:
         return self.item_size * math.prod(map(len, box))
 
     def piece(self, box: Box) -> Piece:
         """What to read for `box`, which must not part a packed type's block."""
-        if box_shape(box) == self.shape:
-            return self.name, [], None
-        sizes = zip(box, self.shape, self.stored_shape, strict=True)
-        scaled = [(indices, (stored, size) if size else (1, 1)) for indices, size, stored in sizes]
-        return self.name, [(at.start * times // per, len(at) * times // per, 1) for at, (times, per) in scaled], None
+        return self.name, _axes(box, self.shape, self.stored_shape), None
+
+
+@functools.lru_cache(4096)
+def _axes(box: Box, shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> list[Axis]:
+    if box_shape(box) == shape:
+        return []
+    scales = [(stored, size) if size else (1, 1) for size, stored in zip(shape, stored_shape, strict=True)]
+    return [(at.start * times // per, len(at) * times // per, 1) for at, (times, per) in zip(box, scales, strict=True)]
 
 
 def share(size: int, rank: int, world_size: int) -> range:

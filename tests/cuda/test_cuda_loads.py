@@ -17,7 +17,7 @@ from weightlift import _cuda
 from weightlift._deferred import alone, recorder
 from weightlift._deferred.program import Slice, Source, Write
 from weightlift._deferred.reads import Reader
-from weightlift._deferred.replay import Read
+from weightlift._deferred.replay import Read, Target
 from weightlift._deferred.views import View, enclosing_box
 from weightlift._vllm import route
 from weightlift._vllm.settings import Settings
@@ -128,7 +128,7 @@ def test_a_vllm_model_that_keeps_its_tensors_gets_the_rest_on_the_host(stand_in,
     assert_same({name: tensor.cpu() for name, tensor in pairs}, expected)
 
 
-def test_a_ranks_slices_land_in_its_parameters_with_few_bytes_of_the_gpus_memory(gpu, tmp_path):
+def test_a_ranks_slices_land_in_its_parameters_or_where_they_are_needed(gpu, tmp_path):
     expected, device = save(tmp_path), torch.device("cuda:0")
     with weightlift.open(tmp_path) as checkpoint:
         sources = {name: Source(checkpoint, array) for name, array in checkpoint._arrays().items()}
@@ -140,13 +140,15 @@ def test_a_ranks_slices_land_in_its_parameters_with_few_bytes_of_the_gpus_memory
         slices = {name: Slice(sources[name], View.of(part), device) for name, part in parts.items()}
         slices["bytes"].device = None
         reads = [
-            Read(each.source, enclosing_box(each.view, each.source.array.shape), [each]) for each in slices.values()
+            Read(each.source, enclosing_box(each.view, each.source.array.shape), [each], set())
+            for each in slices.values()
         ]
         parameter = torch.empty(parts["large.0"].shape, device=device)
-        reads[0].target, reads[0].write = parameter, Write(View.of(parameter), slices["large.0"])
+        reads[0].target = Target(parameter.untyped_storage(), Write(View.of(parameter), slices["large.0"]))
         alone.read(checkpoint, reads, 0)
     found = {"large.0": parameter, "large.1": slices["large.1"].value, "bytes": slices["bytes"].value}
-    assert [each.device.type for each in found.values()] == ["cuda", "cuda", "cpu"]
+    assert slices["large.0"].value is None and found["large.1"].device == device
+    assert gpu or found["bytes"].is_cpu
     assert_same({name: each.cpu() for name, each in found.items()}, parts)
 
 

@@ -61,17 +61,22 @@ impl Extent {
         let entry = tensor.info.entry();
         let range = self.range.start..self.range.end.max(entry.range.end);
         let is_whole = entry.is_verbatim() && entry.range == range;
-        let whole = self.whole.filter(|_| range == self.range).or(is_whole.then_some(self.tensors.len()));
+        // Short runs are read together with the gaps between them, so tensors that interleave should share that read.
+        let has_long_runs = self.runs.as_ref().and_then(Layout::ascending_run).is_some_and(|run| run >= RUN);
+        let whole = self
+            .whole
+            .filter(|_| range == self.range && self.runs.is_none())
+            .or(is_whole.then_some(self.tensors.len()));
         let nbytes = self.nbytes.saturating_add(entry.nbytes);
         let overlaps =
             Arc::ptr_eq(self.tensors[0].info.object(), tensor.info.object()) && self.range.contains(&entry.range.start);
         if !overlaps
-            || self.runs.is_some()
+            || has_long_runs
             || nbytes.saturating_add(if whole.is_some() { 0 } else { range.end - range.start }) > most
         {
             return Some(tensor);
         }
-        (self.range, self.whole, self.nbytes) = (range, whole, nbytes);
+        (self.range, self.whole, self.nbytes, self.runs) = (range, whole, nbytes, None);
         self.tensors.push(tensor);
         None
     }

@@ -29,9 +29,9 @@ def read(checkpoint: Checkpoint, reads: list[Read], gpu: int | None, **given: An
 
 def _to_host(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any]) -> None:
     targets = [
-        (position, read.target.data_ptr(), read.nbytes)
+        (position, read.target.address, read.nbytes)
         for position, read in enumerate(reads)
-        if read.target is not None and read.target.is_cpu
+        if read.target and read.target.storage.device.type == "cpu"
     ]
     convert = _frameworks.converter({})
     with closing(checkpoint._native.stream_into(targets, options)) as buffers:
@@ -54,7 +54,8 @@ def _suits_an_upload(reads: list[Read], gpu: int) -> bool:
 
 
 def _to_gpu(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any], gpu: int) -> None:
-    targets = [read.target if _is_for(read, gpu) else None for read in reads]
+    places = (read.target if _is_for(read, gpu) else None for read in reads)
+    targets = [place and place.write.target.on(place.storage) for place in places]
     upload, unasked = _cuda.stream_beside_a_model(checkpoint._native, gpu, options), iter(targets)
     with closing(_cuda.receive(upload, gpu, lambda _: next(unasked))) as arrivals:
         for read, target, (_, tensor) in zip(reads, targets, arrivals, strict=True):

@@ -41,7 +41,7 @@ def mark(storage: torch.UntypedStorage) -> bool:
 
 def unmark(storage: torch.UntypedStorage) -> bool:
     """Returns whether the mark was still there."""
-    was_marked: bool = torch._C._is_cow_tensor(_NOTHING.on(storage))  # type: ignore[attr-defined]
+    was_marked: bool = torch._C._is_cow_tensor(_NOTHING.on(storage))
     storage.data_ptr()
     return was_marked
 

@@ -20,7 +20,7 @@ VIEW_METHODS = {
 MEMORY_METHODS = {
     *(getattr(_Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "apply_")),
     *(getattr(_Tensor, f"__{name}__") for name in ("array", "dlpack", "repr", "format", "deepcopy", "reduce_ex")),
-    _Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+    _Tensor.__cuda_array_interface__.__get__,
     _Tensor.share_memory_,
 }
 

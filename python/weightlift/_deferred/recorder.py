@@ -23,18 +23,31 @@ Weights = Generator[tuple[str, torch.Tensor], None, None]
 
 _CPU = torch.device("cpu")
 _aten = torch.ops.aten
+_INTERCEPTED = {*operations.VIEW_METHODS, *operations.MEMORY_METHODS, torch.Tensor.__getitem__, torch.Tensor.copy_}
 
 
 def load(load_weights: Callable[[Weights], T], sources: Iterable[tuple[str, Source]], reader: Reader) -> T:
     """Calls `load_weights` once with each name and a placeholder, and leaves the model as the real tensors would."""
     recorder = _Recorder(reader)
-    with reader:
+    with _without_collection(), reader:
         with _FunctionMode(recorder), _DispatchMode(recorder):
             result = load_weights(weights := recorder.weights(sources))
         weights.close()
         with _unwatched():
             recorder.finish()
     return result
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The notes are many small objects, which would set off collections of an engine's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -189,6 +202,8 @@ class _FunctionMode(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _INTERCEPTED:
+            return func(*args, **kwargs) if kwargs else func(*args)
         recorder, kwargs = self._recorder, kwargs or {}
         if func in operations.VIEW_METHODS or (func is torch.Tensor.__getitem__ and type(args[1]) in (int, slice)):
             with torch._C._DisableTorchDispatch():

@@ -3,12 +3,13 @@
 import bisect
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from .._slices import Box, box_shape
+from .._slices import Array, Box, box_shape
 from . import memory
 from .program import Slice, Source, Write
 from .views import View, bounding_box, enclosing_box, within
@@ -37,6 +38,17 @@ class Writes:
             edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
 
 
+class Target(NamedTuple):
+    """A write that only copies the bytes of a box, as they are, to one stretch of a storage."""
+
+    storage: torch.UntypedStorage
+    write: Write
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr() + self.write.target.offset * self.write.target.dtype.itemsize
+
+
 @dataclass(eq=False, slots=True)
 class Read:
     """One box of a source."""
@@ -44,25 +56,23 @@ class Read:
     source: Source
     box: Box
     slices: list[Slice]
-    target: torch.Tensor | None = None
-    """The memory of a parameter that holds just these bytes, so that they can be read straight into it."""
-    write: Write | None = None
-    """The write that has been made once they are there."""
-    waiting: set[Writes] = field(default_factory=set)
+    waiting: set[Writes]
+    target: Target | None = None
+    """Where the box may be read to directly."""
+    nbytes: int = field(init=False)
 
-    @property
-    def nbytes(self) -> int:
-        return self.source.array.nbytes_of(self.box)
+    def __post_init__(self) -> None:
+        self.nbytes = self.source.array.nbytes_of(self.box)
 
     def deliver(self, tensor: torch.Tensor | None) -> None:
-        """Takes the box as a contiguous tensor, or None once it is in `target`, and makes the writes that waited."""
+        """Takes the box as a contiguous tensor, or None once it is at `target`, and makes the writes that waited."""
         if tensor is None:
-            assert self.write, "only a read with a target can land in it"
-            self.write.is_done = True
+            assert self.target, "only a read with a target can land in it"
+            self.target.write.is_done = True
         else:
             for each in self.slices:
                 each.value = _view_in(each, self.box).on(tensor.untyped_storage())
-        self.slices, self.write = [], None
+        self.slices, self.target = [], None
         for writes in self.waiting:
             writes.run_ready()
 
@@ -79,35 +89,33 @@ def replay(pending: list[Writes], fetch: Callable[[list[Read]], None]) -> None:
 
 
 def _plan(pending: list[Writes]) -> list[Read]:
-    waiting: dict[Slice, set[Writes]] = defaultdict(set)
+    waiting: dict[Source, dict[Slice, list[Writes]]] = defaultdict(dict)
     for writes in pending:
-        for each in (each for write in writes.queue for each in write.slices if each.value is None):
-            waiting[each].add(writes)
-    by_source: dict[Source, list[Slice]] = defaultdict(list)
-    for each in waiting:
-        by_source[each.source].append(each)
-    reads = [read for source, slices in by_source.items() for read in _reads_of(source, slices)]
-    for read in reads:
-        read.waiting = set().union(*(waiting[each] for each in read.slices))
-
+        for write in writes.queue:
+            for each in write.slices:
+                if each.value is None:
+                    waiting[each.source].setdefault(each, []).append(writes)
+    reads = [
+        Read(source, box, slices, {writes for each in slices for writes in by_slice[each]})
+        for source, by_slice in waiting.items()
+        for box, slices in _boxes(source.array, by_slice).items()
+    ]
     used_once = {read.slices[0]: read for read in reads if len(read.slices) == 1}
     for writes in pending:
         for write in writes.unordered() if writes.is_marked else ():
             if isinstance(write.value, Slice) and (read := used_once.get(write.value)) and _fits(read, write.target):
-                read.target, read.write = write.target.on(writes.storage), write
+                read.target = Target(writes.storage, write)
     return reads
 
 
-def _reads_of(source: Source, slices: list[Slice]) -> list[Read]:
-    """A read for each distinct slice, or one for all where that is less, as it is for slices that interleave."""
-    by_box: dict[Box, list[Slice]] = defaultdict(list)
+def _boxes(array: Array, slices: Iterable[Slice]) -> dict[Box, list[Slice]]:
+    """A box for each distinct slice, or one for all where that is less, as it is for slices that interleave."""
+    by_box: dict[Box, list[Slice]] = {}
     for each in slices:
-        by_box[enclosing_box(each.view, source.array.shape) if _can_cut(each) else source.array.whole].append(each)
-    if len(by_box) > 1:
-        around = bounding_box(list(by_box))
-        if sum(map(source.array.nbytes_of, by_box)) > source.array.nbytes_of(around):
-            return [Read(source, around, slices)]
-    return [Read(source, box, group) for box, group in by_box.items()]
+        by_box.setdefault(enclosing_box(each.view, array.shape) if _can_cut(each) else array.whole, []).append(each)
+    if len(by_box) > 1 and sum(map(array.nbytes_of, by_box)) > array.nbytes_of(around := bounding_box(list(by_box))):
+        return {around: list(slices)}
+    return by_box
 
 
 def _can_cut(taken: Slice) -> bool:
@@ -125,5 +133,5 @@ def _view_in(taken: Slice, box: Box) -> View:
 def _fits(read: Read, target: View) -> bool:
     """Whether the copy of the read's only slice leaves the box's bytes in `target`, as they are."""
     view = _view_in(read.slices[0], read.box)
-    sizes = {math.prod(each.shape) * each.dtype.itemsize for each in (view, target)}
-    return view.dtype == target.dtype and view.is_contiguous and target.is_contiguous and sizes == {read.nbytes}
+    is_same_size = math.prod(view.shape) == math.prod(target.shape) == read.nbytes / view.dtype.itemsize
+    return view.dtype == target.dtype and view.is_contiguous and target.is_contiguous and is_same_size

@@ -19,7 +19,7 @@ class View(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "View":
-        return View(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return View(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
@@ -29,23 +29,30 @@ class View(NamedTuple):
     @property
     def extent(self) -> range:
         """The elements from its first to its last."""
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return range(self.offset, self.offset + (reach + 1 if all(self.shape) else 0))
+        return range(self.offset, self.offset + _measure(self.shape, self.strides)[0])
 
     @property
     def is_contiguous(self) -> bool:
-        dims = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        return all(size == 1 or stride == expected for size, stride, expected in dims)
+        return _measure(self.shape, self.strides)[1]
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+# A model has tens of thousands of tensors but few shapes, so what follows from a shape is kept.
+@functools.lru_cache(4096)
+def _measure(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, bool]:
+    dims = list(zip(shape, strides, contiguous_strides(shape), strict=True))
+    length = 1 + sum((size - 1) * stride for size, stride, _ in dims) if all(shape) else 0
+    return length, all(size == 1 or stride == expected for size, stride, expected in dims)
+
+
+@functools.lru_cache(4096)
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)
     return tuple(strides)
 
 
-def _unravel(offset: int, shape: Sequence[int]) -> list[int]:
+def _unravel(offset: int, shape: tuple[int, ...]) -> list[int]:
     index = []
     for stride in contiguous_strides(shape):
         index.append(offset // stride)

@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::memory::{Part, SECTOR, Scratch, forks};
 
 const BLOCK: u64 = SECTOR as u64;
-const SKIPPED_GAP: u64 = 2 << 10;
+/// Copying a longer gap out of the page cache costs more than another system call.
+const LONGEST_GAP: u64 = 12 << 10;
+const GAPS_IN_ONE_CALL: usize = 128 << 10;
 
 thread_local! {
     /// Holds the bytes that cannot go straight to their place. It is freed when its idle thread ends.
@@ -27,11 +28,23 @@ pub(super) fn buffered(file: &File, parts: &mut [Part]) -> io::Result<()> {
     scatter(file, parts, 1)
 }
 
-/// As [`buffered`], for bytes that are in the page cache. There, one more call costs less than copying a long gap.
+/// As [`buffered`], for bytes that are in the page cache, where each byte and each call costs only processor time.
+///
+/// Long gaps are skipped. Short ones are read into a buffer that is small enough to stay in the processor's cache.
 pub(super) fn cached(file: &File, parts: &mut [Part]) -> io::Result<()> {
-    parts.chunk_by_mut(|a, b| b.offset - a.end() < SKIPPED_GAP).try_for_each(|near| match near {
-        [part] => file.read_exact_at(part.window.as_mut(), part.offset),
-        _ => buffered(file, near),
+    BOUNCE.with_borrow_mut(|scratch| {
+        let mut parts = parts.iter_mut().peekable();
+        while let Some(first) = parts.next() {
+            let (start, mut end, mut unused) = (first.offset, first.end(), scratch.get(GAPS_IN_ONE_CALL)?);
+            let mut slices = vec![IoSliceMut::new(first.window.as_mut())];
+            while let Some(part) = parts.next_if(|part| part.offset - end <= LONGEST_GAP.min(unused.len() as u64)) {
+                let gap = unused.split_off_mut(..(part.offset - end) as usize).unwrap_or_default();
+                end = part.end();
+                slices.extend([IoSliceMut::new(gap), IoSliceMut::new(part.window.as_mut())]);
+            }
+            read_until(file, &mut slices, start, end)?;
+        }
+        Ok(())
     })
 }
 
@@ -125,7 +138,7 @@ mod tests {
                 let (loan, window) = Loan::new(Arena::new(0).allocate(&[request], 0).unwrap().remove(0));
                 loans.push((offset, loan));
                 parts.push(Part { offset: offset as u64, window });
-                offset += len + random.choice([0, 0, 5, 9000]).unwrap();
+                offset += len + random.choice([0, 0, 5, 9000, 20_000]).unwrap();
             }
             match round % 3 {
                 0 => scatter(direct.as_ref().unwrap_or(file.as_file()), &mut parts, BLOCK).unwrap(),
