@@ -147,6 +147,20 @@ def test_two_ranks_fetch_each_byte_once(vllm, bucket, files, config):
     assert 1 <= files.bytes_sent / sum(path.stat().st_size for path in folder.iterdir()) <= 1.1
 
 
+def test_a_model_and_its_mtp_draft_give_the_same_tokens(vllm, bucket, tmp_path):
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "head_dim": 64}
+    vllm.write(tmp_path / "whole", "glm4_moe", num_hidden_layers=3, moe_intermediate_size=256, **experts)
+    tensors = merged(tmp_path / "whole", folder := bucket / "model")
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        tensors[f"model.layers.2.{name}.weight"] = torch.ones(512).bfloat16()
+    tensors["model.layers.2.eh_proj.weight"] = (torch.randn(512, 1024) / 10).bfloat16()
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    draft = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    assert vllm.generate("s3://bucket/model", **draft, **OURS) == vllm.generate(folder, **draft)
+
+
 def test_two_nodes_need_no_shared_folder(vllm, bucket, files, tmp_path):
     vllm.write(folder := bucket / "model", vocab_size=16384)
     expected, port, nodes = [token for token, _ in vllm.generate(folder, ranks=2)], free_port(), []

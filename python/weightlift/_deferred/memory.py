@@ -1,6 +1,7 @@
 """Makes a use of memory that is not filled yet fail, where torch's dispatcher cannot see it.
 
-An extension that is given a tensor can read its memory directly. That must never yield a model with wrong weights.
+An extension or another thread can use a tensor's memory unseen. For a placeholder, any such use raises. For a
+parameter that waits for its contents, it is noticed unless it goes through a constant pointer.
 """
 
 import torch

@@ -22,6 +22,7 @@ MEMORY_METHODS = {
     *(getattr(_Tensor, f"__{name}__") for name in ("array", "dlpack", "repr", "format", "deepcopy", "reduce_ex")),
     _Tensor.__cuda_array_interface__.__get__,
     _Tensor.share_memory_,
+    getattr(_Tensor, "const_data_ptr", _Tensor.data_ptr),  # Only later versions of torch have it.
 }
 
 _TAKE_ONLY_THE_SHAPE = {

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVPar
 
 from .._deferred import memory
 from .._errors import listed, make_error
-from .unused import unused_parameters
+from .unused import ends_in_padding, unused_parameters
 
 _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -88,7 +88,7 @@ class Coverage:
         ]
         for name, parts in self._parts.items():
             if None not in parts and name not in unused:
-                lacking = list(_lacking(self._watched[name][0], name, parts))
+                lacking = list(_lacking(self._model, self._watched[name][0], name, parts))
                 problems += [f"it lacks {', '.join(lacking[:4])} of {name!r}"] * bool(lacking)
         refuse(problems)
 
@@ -97,11 +97,12 @@ def _has_experts(module: Any) -> bool:
     return hasattr(module, "moe_config") and any(name.startswith("w13_") for name in module._parameters)
 
 
-def _lacking(module: Any, name: str, parts: set[Any]) -> Iterator[str]:
+def _lacking(model: Any, module: Any, name: str, parts: set[Any]) -> Iterator[str]:
     if isinstance(module, QKVParallelLinear):
         yield from (f"the {part} part" for part in "qkv" if part not in parts)
     elif isinstance(module, MergedColumnParallelLinear):
-        yield from (f"part {n + 1}" for n, size in enumerate(module.output_sizes) if size and n not in parts)
+        sizes = module.output_sizes[:-1] if ends_in_padding(model, name) else module.output_sizes
+        yield from (f"part {n + 1}" for n, size in enumerate(sizes) if size and n not in parts)
     else:
         config = module.moe_config
         is_gated = name.rpartition(".")[2].startswith("w13_") and config.is_act_and_mul

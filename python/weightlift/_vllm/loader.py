@@ -30,6 +30,9 @@ Pairs = Generator[tuple[str, torch.Tensor], None, None]
 
 logger = init_logger("vllm.weightlift")
 
+_MANY_TENSORS = 1000
+_WORTH_PLANNING = 1 << 20
+
 
 class _Part(NamedTuple):
     """One of the checkpoints that fill a model."""
@@ -126,8 +129,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
     def _fill(self, model: Any, model_config: Any, parts: list[_Part]) -> Any:
         """Calls the model's `load_weights`, and returns what that does."""
         group = _ranks_that_load(model_config)
-        # Quantising on load makes each layer only when its tensors are there, so nothing can be put off.
-        if self._settings.whole_tensors or any(parameter.is_meta for parameter in model.parameters()):
+        if self._settings.whole_tensors or not _gains_from_a_plan(model, parts, group):
             return model.load_weights(self._whole_tensors(parts, group))
         self._refuse_torchao()
         cpu_group = group.cpu_group if group.world_size > 1 else None
@@ -198,8 +200,27 @@ def _gpu() -> int | None:
 
 def _ranks_that_load(model_config: Any) -> Any:
     """Only the last pipeline stage has a draft, and an elastic engine's ranks do not all start together."""
-    is_elastic = get_current_vllm_config().parallel_config.enable_elastic_ep
-    return get_tp_group() if model_config.runner_type == "draft" or is_elastic else get_world_group()
+    config = get_current_vllm_config()
+    draft = getattr(config.speculative_config, "draft_model_config", None)
+    # A method with no model of its own, such as `ngram`, names the target as its draft.
+    is_draft = model_config.runner_type == "draft" or (model_config is draft and draft is not config.model_config)
+    return get_tp_group() if is_draft or config.parallel_config.enable_elastic_ep else get_world_group()
+
+
+def _gains_from_a_plan(model: Any, parts: list[_Part], group: Any) -> bool:
+    """Whether to learn first which slices the model takes, rather than to hand it every tensor as that arrives."""
+    # Quantising on load makes each layer only when its tensors are there, so nothing can be put off.
+    quantises = torch.tensor(int(any(parameter.is_meta for parameter in model.parameters())), device="cpu")
+    if group.world_size > 1:
+        # The ranks must all take the same way, and a pipeline stage may have no such layer.
+        torch.distributed.all_reduce(quantises, group=group.cpu_group)
+    if quantises:
+        return False
+    if group.world_size > 1 or get_current_vllm_config().speculative_config:
+        return True
+    # A lone model takes everything, so a plan saves only one copy. For a small tensor that is less than planning costs.
+    sizes = [info.nbytes for part in parts for info in part.checkpoint.tensors.values()]
+    return len(sizes) < _MANY_TENSORS or sum(sizes) > len(sizes) * _WORTH_PLANNING
 
 
 def _log_read(checkpoint: Checkpoint, taken: int) -> None:

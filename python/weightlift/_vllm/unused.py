@@ -5,7 +5,6 @@ from typing import Any
 
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 
 def unused_parameters(model: Any, model_config: Any) -> set[str]:
@@ -18,21 +17,34 @@ def unused_parameters(model: Any, model_config: Any) -> set[str]:
     return unused
 
 
+def ends_in_padding(model: Any, parameter_name: str) -> bool:
+    """Whether the last part of this merged layer only rounds its size up for a kernel."""
+    parent = model.get_submodule(".".join(parameter_name.split(".")[:-2]))
+    last = model.get_submodule(parameter_name.rpartition(".")[0]).output_sizes[-1]
+    paddings = (getattr(parent, name, 0) for name in ("in_proj_padding", "pad_size"))
+    return any(padding and last in (padding, padding * getattr(parent, "tp_size", 1)) for padding in paddings)
+
+
 def _replaced_in_a_draft(model: Any) -> Iterator[str]:
     """EAGLE and MTP drafts are given the target's head and embeddings after loading, unless they brought their own."""
-    speculative = get_current_vllm_config().speculative_config
-    if not speculative or not speculative.use_eagle():
+    config = get_current_vllm_config()
+    if not (speculative := config.speculative_config) or not speculative.use_eagle():
         return
-    shares_head = not getattr(model, "has_own_lm_head", False)
-    # The embeddings lie on the first pipeline stage, and the draft on the last.
-    shares_embeddings = not getattr(model, "has_own_embed_tokens", False) and get_pp_group().world_size == 1
-    for prefix, module in model.named_modules():
-        is_embedding = isinstance(module, VocabParallelEmbedding) and prefix.endswith("embed_tokens")
-        if shares_head if isinstance(module, ParallelLMHead) else is_embedding and shares_embeddings:
-            yield from (name for name, _ in module.named_parameters(prefix))
-    # A draft with the target's vocabulary needs no table from its own tokens to the target's.
     vocabulary = getattr(speculative.draft_model_config.hf_config, "draft_vocab_size", None)
-    if vocabulary in (None, speculative.target_model_config.get_vocab_size()):
+    has_targets_vocabulary = vocabulary in (None, speculative.target_model_config.get_vocab_size())
+    shares_head = has_targets_vocabulary and not getattr(model, "has_own_lm_head", False)
+    # The embeddings lie on the first pipeline stage, and the draft on the last. Only the newer runner bridges that.
+    is_bridged = config.use_v2_model_runner and hasattr(model, "has_own_embed_tokens")
+    can_share_embeddings = get_pp_group().world_size == 1 or is_bridged
+    shares_embeddings = can_share_embeddings and not getattr(model, "has_own_embed_tokens", False)
+    for prefix, module in model.named_modules():
+        is_head, is_embedding = prefix.endswith(("lm_head", "shared_head.head")), prefix.endswith("embed_tokens")
+        if (is_head and shares_head) or (is_embedding and shares_embeddings):
+            yield from (name for name, _ in module.named_parameters(prefix))
+        # DFlash uses the mask token's own embedding unless the draft has a file with another.
+        if not getattr(module, "has_separate_mask_embedding", True):
+            yield f"{prefix}.mask_embedding".lstrip(".")
+    if has_targets_vocabulary:
         yield "draft_id_to_target_id"
 
 

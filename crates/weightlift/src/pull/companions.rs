@@ -17,7 +17,7 @@ use crate::verify::sums;
 use crate::{Error, ErrorCode, Result};
 
 /// Tried where a folder cannot be listed, and all that is taken from beside a file that was given alone.
-const USUAL: [&str; 24] = [
+const USUAL: [&str; 25] = [
     "adapter_config.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -26,6 +26,7 @@ const USUAL: [&str; 24] = [
     "config_sentence_transformers.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "mask_embedding.pt", // vLLM reads it for a DFlash draft.
     "merges.txt",
     "modules.json",
     "params.json",
