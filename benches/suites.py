@@ -253,11 +253,14 @@ def vllm_hot(bench: Bench) -> None:
     """The weights phase from the page cache, against vLLM's own loader, at one rank and at two."""
     with closing(vllm_ranks.Ranks()) as job:
 
-        def load(folder: Path, loader: str, size: int, _seed: int) -> Outcome:
-            return job.run(folder, str(folder), loader, {"tensor_parallel_size": size})
+        def load(folder: Path, loader: str, size: int, touched: bool, _seed: int) -> Outcome:
+            return job.run(folder, str(folder), loader, {"tensor_parallel_size": size}, touched=touched)
 
         for folder, size in itertools.product(map(bench.model, bench.shapes), (1, 2)):
-            entrants = {name: partial(load, folder, name, size) for name in ("weightlift", "auto")}
+            entrants = {
+                name + ", parameters touched first" * touched: partial(load, folder, name, size, touched)
+                for touched, name in itertools.product((False, True), ("weightlift", "auto"))
+            }
             race(f"{folder.name}, hot, vLLM, -tp {size}", entrants, bench.runs)
 
 

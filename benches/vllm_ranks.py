@@ -33,10 +33,16 @@ class Ranks:
     def close(self) -> None:
         self._process.communicate()
 
-    def run(self, folder: Path, source: str, loader: str, arguments: Job, url: str = "", **extra: object) -> Outcome:
-        """`arguments` are vLLM's, and `extra` is the loader's extra config."""
+    def run(
+        self, folder: Path, source: str, loader: str, arguments: Job, url: str = "", touched: bool = False, **extra: Any
+    ) -> Outcome:
+        """`arguments` are vLLM's, and `extra` is the loader's extra config.
+
+        With `touched`, the parameters are written once before the load, which leaves their page faults out of it.
+        """
         measure.set_page_cache(folder.iterdir(), hot=True)
-        job = {"size": measure.size_of(folder), "variables": store.client_environment(url) if url else {}}
+        variables = store.client_environment(url) if url else {}
+        job = {"size": measure.size_of(folder), "touched": touched, "variables": variables}
         if (key := repr((folder, arguments))) not in self._expected:
             ranks = self._ask({**job, "arguments": {**arguments, "model": str(folder)}})
             self._expected[key] = [rank.get("checksum", -1) for rank in ranks]
@@ -81,10 +87,9 @@ def _load(job: Job, rank: int, ranks: int, scratch: str) -> Figures:
         loader = get_model_loader(config.load_config)
         models = [(loader.create_model(config, each), each) for each in (config.model_config, *drafts)]
         parameters = [parameter.data for model, _ in models for parameter in model.parameters()]
-        # On a GPU the parameters are there already. Here, their first touch would be measured too.
-        for parameter in parameters:
+        for parameter in parameters if job["touched"] else ():
             parameter.zero_()
-        measure.warm_up(job["size"] // 2 // ranks)
+        measure.warm_up(job["size"] // ranks // (2 if job["touched"] else 1))
         torch.distributed.barrier()
         with measure.metered() as figures:
             for model, model_config in models:

@@ -1,7 +1,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, final
 
-__all__ = ["VERSION", "Buffer", "Checkpoint", "Stream", "StreamInto", "Upload", "main", "names", "open"]
+__all__ = [
+    "VERSION",
+    "Buffer",
+    "Checkpoint",
+    "Stream",
+    "StreamInto",
+    "Upload",
+    "main",
+    "names",
+    "open",
+    "prefer_huge_pages",
+]
 
 VERSION: str
 
@@ -56,4 +67,5 @@ class Checkpoint:
 
 def open(source: str, options: Mapping[str, object]) -> Checkpoint: ...
 def names(source: str, folder: str, options: Mapping[str, object]) -> tuple[list[str], list[str]]: ...
+def prefer_huge_pages(ranges: Sequence[tuple[int, int]]) -> None: ...
 def main(args: Sequence[str]) -> int: ...

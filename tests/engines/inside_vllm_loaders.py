@@ -25,6 +25,7 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from weightlift._vllm import coverage
 from weightlift._vllm import loader as our_loader
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
@@ -119,6 +120,21 @@ def _load(model, load_format, place, draft, arguments):
     tensors = [*built.named_parameters(), *built.named_buffers()]
     as_bytes = ((name, each.detach().contiguous().view(-1).view(torch.uint8).numpy()) for name, each in tensors)
     return {name: hashlib.sha256(data).hexdigest() for name, data in as_bytes}, sum(taken)
+
+
+def refusal_of_stacked_experts(folder, parts):
+    """Loads as a model does whose checkpoint stacks every expert's gate in one tensor, and every up in another."""
+
+    def fill(_loader, model, _config, _parts):
+        for name, parameter in model.named_parameters():
+            for part in parts if name.endswith("w13_weight") else ():
+                parameter.weight_loader(parameter, parameter.chunk(2, 1)[0].clone(), name, part, 0)
+
+    our_loader.WeightliftLoader._fill = fill
+    with tempfile.TemporaryDirectory() as scratch:
+        coverage.refuse = (problems := []).extend
+        _load(folder, "weightlift", (0, scratch), False, {})
+    return "\n".join(problems)
 
 
 def _compare(folder, source, broken, place, draft, arguments):

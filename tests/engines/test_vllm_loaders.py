@@ -123,6 +123,18 @@ def test_static_scales_that_every_layer_lacks_are_missed(vllm, folder):
     assert_same_and_refused(vllm.compare(folder, None, broken))
 
 
+def test_a_buffer_that_only_some_layers_are_given_is_missed(vllm, folder):
+    vllm.write(folder, "gemma4_text", **ARCHITECTURES["gemma4_text"])
+    [outcome] = vllm.compare(folder, None, without(vllm, folder, "model.layers.1.layer_scalar"))
+    assert not outcome["differing"] and "nothing for 'model.layers.1.layer_scalar'" in outcome["refusal"]
+
+
+def test_the_gates_of_all_experts_do_not_stand_for_their_up_projections(vllm, folder):
+    vllm.write(folder, "mixtral", **ARCHITECTURES["mixtral"])
+    assert "lacks" not in vllm.refusal_of_stacked_experts(folder, ["w1", "w3"])
+    assert "it lacks expert 0's up" in vllm.refusal_of_stacked_experts(folder, ["w1"])
+
+
 def write_with_mtp_layer(vllm, folder, layers=2, **sizes):
     vllm.write(folder, "deepseek_v3", **ARCHITECTURES["deepseek_v3"] | sizes, num_hidden_layers=layers + 1)
     hidden = sizes.get("hidden_size", 256)

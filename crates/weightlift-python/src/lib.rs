@@ -27,6 +27,13 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Each range is an address and a length.
+    #[pyfunction]
+    fn prefer_huge_pages(ranges: Vec<(usize, usize)>) {
+        let ranges = ranges.into_iter().map(|(address, len)| address..address.saturating_add(len));
+        weightlift::internal::prefer_huge_pages(ranges.collect());
+    }
+
     #[pyfunction]
     fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
         py.detach(|| weightlift_cli::run(args))

@@ -78,6 +78,7 @@ pub mod internal {
     pub use crate::env::{expand_home, refuse_url, user_cache};
     pub use crate::format::Format;
     pub use crate::load::StreamInto;
+    pub use crate::memory::prefer_huge_pages;
     pub use crate::pull::{PullOptions, PullOutcome, Pulled};
     pub use crate::setting::{parse_seconds, parse_size};
     pub use crate::text::{Size, count, printable, some_of};

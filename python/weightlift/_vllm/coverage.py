@@ -8,7 +8,7 @@ import functools
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
@@ -29,8 +29,11 @@ def refuse(problems: list[str]) -> None:
 class Coverage:
     """While it is entered, it notes which parameters are written, and which parts of the fused ones."""
 
-    def __init__(self, model: Any, model_config: Any) -> None:
-        self._model, self._model_config = model, model_config
+    def __init__(self, model: Any, model_config: Any, stored: Iterable[str]) -> None:
+        """`stored` has the names of the checkpoint's tensors."""
+        self._model = model
+        self._model_config = model_config
+        self._buffers = _stored_buffers(model, stored)
         self._parts: dict[str, set[Any]] = defaultdict(set)
         """By parameter. `None` stands for all of it."""
         self._watched: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
@@ -44,7 +47,8 @@ class Coverage:
                     if loader := getattr(parameter, "weight_loader", None):
                         self._watched[name] = (module, parameter, loader)
                         parameter.weight_loader = self._noting(name, loader)
-        storages = {parameter.untyped_storage() for parameter in self._model.parameters() if not parameter.is_meta}
+        tensors = [*self._model.parameters(), *(buffer for kind in self._buffers for buffer in kind.values())]
+        storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
         self._marked.update({storage: memory.mark(storage) for storage in storages})
         return self
 
@@ -64,7 +68,14 @@ class Coverage:
             part = given.get("shard_id", given.get("loaded_shard_id", arguments[2] if arguments[2:] else None))
             if "expert_id" in given:
                 parameter, weight = list(given.values())[:2]
-                self._parts[name].add(None if weight.dim() >= parameter.dim() > 1 else (given["expert_id"], part))
+                has_every_expert = weight.dim() >= parameter.dim() > 1
+                if not has_every_expert:
+                    self._parts[name].add((given["expert_id"], part))
+                elif name.endswith("w13_weight") and part in ("w1", "w3"):
+                    experts = range(self._watched[name][0].moe_config.num_experts)
+                    self._parts[name].update((expert, part) for expert in experts)
+                else:
+                    self._parts[name].add(None)
             else:
                 self._parts[name].update(part if isinstance(part, tuple) else [part])
             return loader(*arguments, **options)
@@ -86,11 +97,30 @@ class Coverage:
         problems = [
             f"it has nothing for {name!r}" for name, each in parameters.items() if each.numel() and name not in excused
         ]
+        for kind in self._buffers:
+            absent = [
+                name for name, buffer in kind.items() if not buffer.is_meta and buffer.untyped_storage() in unwritten
+            ]
+            # Most buffers are computed. That some of a kind were loaded is what shows that the others should have been.
+            if len(absent) < len(kind):
+                problems += [f"it has nothing for {name!r}" for name in absent if name not in excused]
         for name, parts in self._parts.items():
             if None not in parts and name not in unused:
                 lacking = list(_lacking(self._model, self._watched[name][0], name, parts))
                 problems += [f"it lacks {', '.join(lacking[:4])} of {name!r}"] * bool(lacking)
         refuse(problems)
+
+
+def _stored_buffers(model: Any, stored: Iterable[str]) -> list[dict[str, Any]]:
+    """The buffers that are named like a tensor of the checkpoint, grouped by that name and their module's class."""
+    endings = {name.rpartition(".")[2] for name in stored}
+    kinds: dict[tuple[type, str], dict[str, Any]] = defaultdict(dict)
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            ending = name.rpartition(".")[2]
+            if ending in endings and ending not in module._non_persistent_buffers_set and buffer.numel():
+                kinds[type(module), ending][name] = buffer
+    return list(kinds.values())
 
 
 def _has_experts(module: Any) -> bool:

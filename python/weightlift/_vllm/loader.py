@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.platforms import current_platform
 from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_model_repo
 
-from .. import _options
+from .. import _native, _options
 from .._checkpoint import Checkpoint
 from .._deferred import recorder
 from .._deferred.reads import Reader
@@ -75,6 +75,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         self.counter_before_loading_weights = time.perf_counter()
+        _prefer_huge_pages(model)
         with closing(files := self._open(model_config, model)), ExitStack() as stack:
             if files.is_state:
                 state.load(model, model_config, files.checkpoints, self._settings.strict)
@@ -83,7 +84,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
                 )
                 return
             parts = self._parts(files, model_config, model, stack)
-            self._coverage = coverage.Coverage(model, model_config)
+            self._coverage = coverage.Coverage(model, model_config, _names(files))
             with self._coverage if self._settings.strict else nullcontext():
                 super().load_weights(_Loading(model, lambda: self._fill(model, model_config, parts)), model_config)
             self._coverage = None
@@ -196,6 +197,12 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
 
 def _gpu() -> int | None:
     return torch.cuda.current_device() if current_platform.is_cuda() else None
+
+
+def _prefer_huge_pages(model: Any) -> None:
+    """Parameters on the host have no pages until they are written, and small pages take longer than the read."""
+    storages = (each.untyped_storage() for each in model.parameters() if each.device.type == "cpu")
+    _native.prefer_huge_pages([(storage.data_ptr(), storage.nbytes()) for storage in storages])
 
 
 def _ranks_that_load(model_config: Any) -> Any:

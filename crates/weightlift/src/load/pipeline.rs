@@ -13,6 +13,7 @@ use super::span::{Arenas, Filled};
 use super::{Meter, Reader};
 use crate::cuda::Uploader;
 use crate::machine::FreeMemory;
+use crate::memory::{Window, prefer_huge_pages};
 use crate::options::LoadSettings;
 use crate::plan::{self, Sizes, Span, Wanted};
 use crate::session::{Task, Threads};
@@ -72,6 +73,9 @@ pub(crate) struct Pipeline {
 impl Load {
     /// `wanted` is in file order.
     pub(super) fn start(self, wanted: Vec<Wanted>, purpose: Purpose) -> Result<Pipeline> {
+        prefer_huge_pages(
+            wanted.iter().filter_map(|tensor| tensor.destination.as_ref()).map(Window::addresses).collect(),
+        );
         let most = if purpose == Purpose::Stream { Budget::window_of(self.settings.memory_limit) } else { u64::MAX };
         let spans = plan::spans(wanted, Sizes::up_to(most), |object| self.reader.plan.checks(object));
         self.run(spans, purpose, None)

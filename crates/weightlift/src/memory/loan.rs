@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Error, Result};
@@ -31,6 +32,10 @@ unsafe impl Send for Window {}
 impl Window {
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.len
     }
 
     /// Splits off the first `len` bytes.

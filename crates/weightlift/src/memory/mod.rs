@@ -4,12 +4,14 @@ mod arena;
 mod borrowed;
 pub(crate) mod forks;
 pub(crate) mod headroom;
+mod huge_pages;
 mod loan;
 mod pages;
 mod sink;
 
 pub(crate) use arena::{Arena, Block, Request, Scratch};
 pub(crate) use borrowed::{Barrier, Borrowed};
+pub use huge_pages::prefer_huge_pages;
 pub(crate) use loan::{Finisher, Loan, Window};
 pub(crate) use pages::Pool;
 pub(crate) use sink::{Part, Sink};
