@@ -233,7 +233,7 @@ def _gains_from_a_plan(model: Any, parts: list[_Part], group: Any) -> bool:
 def _log_read(checkpoint: Checkpoint, taken: int) -> None:
     total, source = sum(info.nbytes for info in checkpoint.tensors.values()), _options.shown(checkpoint._source)
     figures = (taken / 1e9, total / 1e9, source, checkpoint.report.limited_by)
-    logger.info("weightlift loaded %.2f of %.2f GB from %s; limited by: %s", *figures)
+    logger.info("weightlift read %.2f of %.2f GB from %s; limited by: %s", *figures)
 
 
 def _names(files: Files) -> set[str]:
