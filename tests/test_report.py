@@ -1,10 +1,14 @@
 """A load's report, and `weightlift doctor`."""
 
 import json
+import logging
 import os
 import time
 
+import numpy as np
+import pytest
 from big import assert_equal, is_data
+from safetensors.numpy import save_file
 from support import command, python
 
 import weightlift
@@ -95,3 +99,51 @@ def test_two_hundred_loads_leave_nothing_behind(big, tmp_path):
     before, after = json.loads(python(REPEAT, big.url, big.folder, tmp_path / "cache"))
     assert after[:2] == before[:2]
     assert after[2] < before[2] + (8 << 20)
+
+
+@pytest.fixture
+def overflowing(tmp_path):
+    """`a` is too large for float16, and `b` is not."""
+    save_file({"a": np.full(1000, 1e6, "f4"), "b": np.ones(8, "f4")}, tmp_path / "model.safetensors")
+    with weightlift.open(tmp_path, framework="numpy") as checkpoint:
+        yield checkpoint
+
+
+@pytest.mark.parametrize("strided", ["a", "b"])
+def test_a_load_into_mixed_targets_is_reported_as_one_load(overflowing, strided):
+    targets = {name: np.zeros(info.shape, "f2") for name, info in overflowing.tensors.items()}
+    targets[strided] = np.zeros(2 * len(targets[strided]), "f2")[::2]
+    with pytest.warns(weightlift.LoadWarning) as caught:
+        overflowing.load_into(targets)
+    assert [warning.message.code for warning in caught] == ["overflow"]
+    assert (overflowing.report.tensors, overflowing.report.bytes) == (2, 2016)
+
+
+def test_overlapping_loads_keep_their_own_warnings(overflowing):
+    harmless, harmful = (overflowing.stream(select=name, dtype="float16") for name in "ba")
+    assert [name for name, _ in harmless] == ["b"]
+    overflowing.load(select="b")
+    with pytest.warns(weightlift.LoadWarning, match="`a`"):
+        list(harmful)
+    assert overflowing.report.bytes == 32
+
+
+def test_retries_are_logged_without_the_urls_secret(big, caplog):
+    big.server.fail(500, when=is_data, times=1)
+    with caplog.at_level(logging.DEBUG, "weightlift"):
+        weightlift.load(f"{big.server.url}/bucket/model?token=hush", framework="numpy")
+    assert any(
+        level == logging.INFO and "retrying" in text and "500" in text for _, level, text in caplog.record_tuples
+    )
+    assert "opened" in caplog.text and "hush" not in caplog.text
+
+
+def test_the_command_shows_retries_only_when_verbose(big):
+    for flags, is_shown in [(["-v"], True), ([], False)]:
+        big.server.fail(500, when=is_data, times=1)
+        assert ("retrying" in command("load", big.url, *flags, check=True).stderr) == is_shown
+
+
+def test_a_time_may_have_any_unit_in_a_variable(overflowing, tmp_path, monkeypatch):
+    monkeypatch.setenv("WEIGHTLIFT_TIMEOUT", "5m")
+    assert len(weightlift.load(tmp_path, framework="numpy")) == 2

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,8 @@ from . import _cuda, _frameworks, _into, _native, _options
 from ._errors import LoadWarning, invalid
 from ._options import LoadOptions, Options, ReadOptions, check_names
 from ._records import FileInfo, IncompatibleKeys, Report, TensorInfo
-from ._slices import Array, Piece, TensorSlice
+from ._requests import Piece, ReadRequest, ShardRequest
+from ._slices import Array, TensorSlice
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -32,9 +35,8 @@ class Checkpoint:
         if isinstance(select := options.get("select"), Iterator):
             self._defaults["select"] = list(select)
         self._source = _options.source_text(source)
-        self._opened: _native.Checkpoint | None = _native.open(self._source, _options.for_open(options, _file))
-        self._has_cache = _options.has_cache(options)
-        self._last_report: Report | None = None
+        self._opened: _native.Checkpoint | None = _native.open(self._source, _options.open_request(options, _file))
+        self._last_load = self._opened.reporter()
         warn(self._opened.warnings())
 
     @property
@@ -61,21 +63,20 @@ class Checkpoint:
     @property
     def report(self) -> Report:
         """The figures of the load that was started last. It can still be read after closing."""
-        if self._last_report is not None:
-            return self._last_report
-        return Report(**self._native.report())
+        return self._last_load.report()
 
     def load(self, **options: Unpack[LoadOptions]) -> dict[str, Any]:
         """Reads the tensors into memory, after checking that they fit."""
-        return self._load(None, **options)
+        return self._load(options)
 
     def stream(self, **options: Unpack[LoadOptions]) -> Generator[tuple[str, Any], None, None]:
         """Starts reading, and yields each name and tensor in file order. Closing or dropping it stops the reads."""
-        return self._stream(None, None, **options)
+        check_names(options, LoadOptions)
+        return self._stream(self._begin_load(options), options)
 
     def __getitem__(self, name: str) -> TensorSlice:
         """The whole tensor of this name, unread. `checkpoint[name][:1024]` reads only those rows."""
-        return TensorSlice(self.tensors[name], lambda piece: self._load([piece], select=None, shard=None)[name])
+        return TensorSlice(self.tensors[name], lambda piece: self._load({"select": None, "shard": None}, [piece])[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
@@ -90,13 +91,13 @@ class Checkpoint:
         side has, unless it is tied to a tensor that is loaded. After any other error the contents are undefined.
         """
         check_names(options, ReadOptions)
-        keys = _into.fill(self._native, self.tensors, target, strict, self._read_options({**options, "dtype": None}))
-        warn(self._native.load_warnings())
+        request = self._begin_load({**options, "dtype": None})
+        keys = _into.fill(self._native, self.tensors, target, strict, request)
+        raise_warnings(request)
         return keys
 
     def close(self) -> None:
         """Lets go of threads, connections and files. Tensors, and streams under way, stay valid."""
-        self._last_report = self.report
         self._opened = None
 
     def __enter__(self) -> Self:
@@ -105,42 +106,51 @@ class Checkpoint:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _load(self, pieces: list[Piece] | None, /, **options: object) -> dict[str, Any]:
+    def _with_defaults(self, **options: Unpack[LoadOptions]) -> Checkpoint:
+        """The same open files, with other defaults for its loads. Each of the two must be closed."""
+        other = copy.copy(self)
+        other._defaults = {**self._defaults, **options}
+        return other
+
+    def _request(self, options: Mapping[str, object]) -> ReadRequest:
+        """The checkpoint's defaults fill in what `options` leave out."""
+        return _options.read_request({**self._defaults, **options}, lambda: self.tensors)
+
+    def _begin_load(self, options: Mapping[str, object]) -> ReadRequest:
+        """A request that has a report of its own, which `report` shows from now on."""
+        request = replace(self._request(options), reporter=(reporter := self._native.reporter()))
+        self._last_load = reporter
+        return request
+
+    def _load(self, options: Mapping[str, object], pieces: Sequence[Piece] | None = None) -> dict[str, Any]:
         """`pieces`, if given, take the place of `select` and `shard`."""
-        convert, gpu, read = self._prepare(pieces, options)
+        check_names(options, LoadOptions)
+        convert, gpu = self._output(options)
+        request = replace(self._begin_load(options), pieces=pieces)
         if gpu is None:
-            tensors = dict(map(convert, self._native.load(read)))
+            tensors = dict(map(convert, self._native.load(request)))
         else:
-            tensors = dict(_cuda.receive(self._native.upload(gpu, True, read), gpu))
-        warn(self._native.load_warnings())
+            tensors = dict(_cuda.receive(self._native.upload(gpu, True, request), gpu))
+        raise_warnings(request)
         return tensors
 
-    def _stream(
-        self, pieces: list[Piece] | None, hashed: list[str] | None, /, **options: object
-    ) -> Generator[tuple[str, Any], None, None]:
-        """`hashed`, if given, names the files to compare with their hashes, however much of them is read."""
-        convert, gpu, read = self._prepare(pieces, options)
-        read["whole_files"] = hashed
+    def _stream(self, request: ReadRequest, options: Mapping[str, object]) -> Generator[tuple[str, Any], None, None]:
+        """Of `options`, only the framework and the device count."""
+        convert, gpu = self._output(options)
         if gpu is None:
-            buffers = self._native.stream(read)
-            return _drained(self._native, map(convert, buffers), buffers.close)
-        received = _cuda.receive(self._native.upload(gpu, False, read), gpu)
-        return _drained(self._native, received, received.close)
+            buffers = self._native.stream(request)
+            return _drained(request, map(convert, buffers), buffers.close)
+        received = _cuda.receive(self._native.upload(gpu, False, request), gpu)
+        return _drained(request, received, received.close)
 
-    def _prepare(
-        self, pieces: list[Piece] | None, given: Mapping[str, object]
-    ) -> tuple[_frameworks.Convert, int | None, dict[str, Any]]:
-        check_names(given, LoadOptions)
-        options = {**self._defaults, **given}
-        return _frameworks.converter(options), _cuda.gpu_of(options), {**self._read_options(given), "pieces": pieces}
-
-    def _read_options(self, given: Mapping[str, object]) -> dict[str, Any]:
-        return _options.for_read({**self._defaults, **given}, lambda: self.tensors)
+    def _output(self, options: Mapping[str, object]) -> tuple[_frameworks.Convert, int | None]:
+        """What hands a buffer on the host to the framework, and the GPU if the tensors go to one."""
+        options = {**self._defaults, **options}
+        return _frameworks.converter(options), _cuda.gpu_of(options)
 
     def _arrays(self) -> dict[str, Array]:
         """Every tensor, whole, in file order, with the type that it would be loaded as."""
-        read = {**self._read_options({"select": None}), "shard": (0, 1, [])}
-        found = dict(self._native.selected(read))
+        found = dict(self._native.selected(replace(self._request({"select": None}), shard=ShardRequest(0, 1))))
         return {
             name: Array(name, found[name][0], tuple(found[name][1]), found[name][2], info.shape)
             for name, info in self.tensors.items()
@@ -148,14 +158,14 @@ class Checkpoint:
 
     def _hashed_files(self, **options: object) -> list[str]:
         """The files that a load with these options would compare with a hash."""
-        return self._native.hashed_files(self._read_options(options))
+        return self._native.hashed_files(self._request(options))
 
     def _chosen(self) -> list[str]:
         return [file.name for file in self.files if file.chosen]
 
     def _pull_small_files(self, folder: os.PathLike[str]) -> None:
         """Copies the config, the tokenizer and whatever else an engine needs beside the weights."""
-        self._native.pull_small_files(os.fspath(folder), self._read_options({"progress": False, "select": None}))
+        self._native.pull_small_files(os.fspath(folder), self._request({"progress": False, "select": None}))
 
 
 def warn(records: list[tuple[str, str]]) -> None:
@@ -167,12 +177,17 @@ def warn(records: list[tuple[str, str]]) -> None:
         warnings.warn(LoadWarning(message, code), stacklevel=level)
 
 
+def raise_warnings(request: ReadRequest) -> None:
+    """Warns of what was odd about the load that the request is part of."""
+    warn(request.reporter.warnings() if request.reporter else [])
+
+
 def _drained(
-    checkpoint: _native.Checkpoint, pairs: Iterator[tuple[str, Any]], close: Callable[[], None]
+    request: ReadRequest, pairs: Iterator[tuple[str, Any]], close: Callable[[], None]
 ) -> Generator[tuple[str, Any], None, None]:
     try:
         yield from pairs
-        warn(checkpoint.load_warnings())
+        raise_warnings(request)
     finally:
         # A traceback holds this frame, and would keep the reads going.
         close()

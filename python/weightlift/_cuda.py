@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from . import _frameworks, _native
 from ._errors import invalid, make_error
+from ._requests import ReadRequest
 
 AHEAD_ON_GPU = 256 << 20
 """The most of a GPU's memory that a stream takes beside a model. Reads run further ahead, in pinned host memory."""
@@ -50,10 +52,10 @@ def has_room_to_stream(gpu: int, largest: int, total: int) -> bool:
     return free > 2 * min(AHEAD_ON_GPU, total) + 3 * largest
 
 
-def stream_beside_a_model(checkpoint: _native.Checkpoint, gpu: int, options: Mapping[str, Any]) -> _native.Upload:
+def stream_beside_a_model(checkpoint: _native.Checkpoint, gpu: int, request: ReadRequest) -> _native.Upload:
     """An upload that takes little of the GPU's memory, and none once it has ended."""
     # cuFile keeps its buffers on the GPU for as long as the process lives.
-    upload = checkpoint.upload(gpu, False, {**options, "gds": options["gds"] or "off"})
+    upload = checkpoint.upload(gpu, False, replace(request, gds=request.gds or "off"))
     upload.limit_ahead(AHEAD_ON_GPU)
     return upload
 

@@ -62,6 +62,12 @@ def numpy_dtype(dtype: str) -> Any:
     return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_extra else name)
 
 
+def bytes_of(storage: Any) -> Any:
+    """All of a torch storage, as a flat tensor of bytes."""
+    torch = import_torch()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def import_torch() -> Any:
     try:
         import torch
@@ -86,18 +92,9 @@ def _to_torch() -> Convert:
     return convert
 
 
-class _ArrayOwner:
-    """Becomes an array's `base`, and so keeps its memory alive."""
-
-    def __init__(self, buffer: _native.Buffer, itemsize: int) -> None:
-        address, shape = buffer.locate()
-        self.buffer = buffer
-        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": shape, "typestr": f"|V{itemsize}"}
-
-
 def _to_numpy(buffer: _native.Buffer) -> tuple[str, Any]:
     import numpy
 
     name, dtype = buffer.describe()
     kind = numpy_dtype(dtype)
-    return name, numpy.asarray(_ArrayOwner(buffer, kind.itemsize)).view(kind)
+    return name, numpy.asarray(buffer.take_array(kind.itemsize)).view(kind)

@@ -4,12 +4,14 @@ import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import _cuda, _frameworks, _modules, _native
 from ._errors import invalid, listed, make_error
 from ._records import IncompatibleKeys, TensorInfo
-from ._slices import Piece, along, share
+from ._requests import Destination, Piece, ReadRequest
+from ._slices import along, share
 
 
 class _Part(NamedTuple):
@@ -67,6 +69,13 @@ class _Target:
         wide = ("float16", "bfloat16", "float32", "float64")
         return dtype in ("F16", "BF16", "F32", "F64") and str(self.value.dtype).removeprefix("torch.") in wide
 
+    def destination(self, nbytes: int) -> Destination:
+        """Its memory, which must be on the host and writable in place."""
+        if self.torch:
+            offset = self.value.storage_offset() * self.value.element_size() if nbytes else 0
+            return Destination(_frameworks.bytes_of(self.value.untyped_storage()), offset, nbytes)
+        return Destination(sys.modules["numpy"].asarray(self.value).reshape(-1).view("uint8"), 0, nbytes)
+
     def copy_from(self, buffer: _native.Buffer) -> None:
         _, loaded = _frameworks.converter({"framework": "torch" if self.torch else "numpy"})(buffer)
         if self.torch:
@@ -99,20 +108,20 @@ def _refuse_copies(module: Any, state: Mapping[str, Any], selected: Iterable[str
 
 
 def fill(
-    checkpoint: _native.Checkpoint, stored: Mapping[str, TensorInfo], target: Any, strict: bool, read: dict[str, Any]
+    checkpoint: _native.Checkpoint, stored: Mapping[str, TensorInfo], target: Any, strict: bool, request: ReadRequest
 ) -> IncompatibleKeys:
-    selected = dict(checkpoint.split(read))
+    selected = dict(checkpoint.split(request))
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.nn.Module):
         state = _modules.state(torch, target, None if strict else stored)
         _refuse_copies(target, state, selected)
         memory = _modules.Materialised(torch, target, state, selected)
-        keys = _fill(checkpoint, stored, memory.state, selected, strict, read)
+        keys = _fill(checkpoint, stored, memory.state, selected, strict, request)
         memory.commit()
         return keys
     if not isinstance(target, Mapping):
         raise invalid(f"the target is of type {type(target).__name__}", "give a torch.nn.Module or a dict of tensors")
-    return _fill(checkpoint, stored, target, selected, strict, read)
+    return _fill(checkpoint, stored, target, selected, strict, request)
 
 
 def _fill(
@@ -121,7 +130,7 @@ def _fill(
     values: Mapping[str, Any],
     selected: Mapping[str, int | None],
     strict: bool,
-    read: dict[str, Any],
+    request: ReadRequest,
 ) -> IncompatibleKeys:
     """`selected` has the dimension along which each tensor is cut."""
     targets = {name: _Target(name, value) for name, value in values.items()}
@@ -130,11 +139,14 @@ def _fill(
 
     def piece(name: str, dim: int | None) -> Piece:
         shape = stored[name].shape
-        axes = [] if dim is None else along(shape, dim, share(shape[dim], *read["shard"][:2]))
-        return name, axes, targets[name].conversion(stored[name].dtype)
+        axes = []
+        if dim is not None and request.shard:
+            axes = along(shape, dim, share(shape[dim], request.shard.rank, request.shard.world_size))
+        return Piece(name, axes, targets[name].conversion(stored[name].dtype))
 
     pieces = {name: piece(name, dim) for name, dim in selected.items() if name in targets}
-    parts = {name: _Part(*part) for name, part in checkpoint.selected({**read, "pieces": list(pieces.values())})}
+    everything = replace(request, pieces=list(pieces.values()), reporter=None)
+    parts = {name: _Part(*part) for name, part in checkpoint.selected(everything)}
     problems = [p for name in pieces if (p := _difference(stored[name], parts[name], targets[name]))]
     keys = IncompatibleKeys(
         missing_keys=[name for name, target in targets.items() if name not in stored and target.identity not in chosen],
@@ -146,36 +158,36 @@ def _fill(
         raise make_error("mismatch", message, "check that it is this model's checkpoint, and look for a prefix")
     if strict:
         problems += [f"{name!r} is not in the target" for name in keys.unexpected_keys]
-    if strict and read["patterns"] is None and read["names"] is None:
+    if strict and request.patterns is None and request.names is None:
         problems += [f"{name!r} is not in the checkpoint" for name in keys.missing_keys]
     if problems:
         message = listed("the target does not match the checkpoint", problems)
         raise make_error("mismatch", message, "build the model from this checkpoint's config, with its weights tied")
 
     # The reads below may each take only a part of a file, so the first that touches one checks its hash.
-    unchecked = set(checkpoint.hashed_files({**read, "pieces": list(pieces.values())}))
+    unchecked = set(checkpoint.hashed_files(everything))
 
-    def options_for(names: Collection[str]) -> dict[str, Any]:
+    def request_for(names: Collection[str]) -> ReadRequest:
         files = unchecked.intersection(stored[name].file for name in names)
         unchecked.difference_update(files)
-        return {**read, "pieces": [pieces[name] for name in names], "whole_files": list(files)}
+        return replace(request, pieces=[pieces[name] for name in names], whole_files=list(files))
 
     in_place = (name for name in chosen.values() if targets[name].writable_in_place)
     direct = _disjoint((targets[n].address, parts[n].nbytes, n) for n in in_place if targets[n].holds(parts[n].dtype))
     try:
-        for gpu in {targets[name].gpu for name, _, _ in direct} or {None}:
-            spans = [span for span in direct if targets[span[0]].gpu == gpu]
-            options = options_for([name for name, _, _ in spans])
+        for gpu in {targets[name].gpu for name in direct}:
+            here = {name: targets[name] for name in direct if targets[name].gpu == gpu}
             if gpu is None:
-                checkpoint.read_into(spans, options)
+                destinations = [(name, target.destination(parts[name].nbytes)) for name, target in here.items()]
+                checkpoint.read_into(destinations, request_for(here))
             else:
-                values = {name: targets[name].value for name, _, _ in spans}
-                deque(_cuda.receive(checkpoint.upload(gpu, True, options), gpu, values.get), 0)
+                values = {name: target.value for name, target in here.items()}
+                deque(_cuda.receive(checkpoint.upload(gpu, True, request_for(here)), gpu, values.get), 0)
     finally:
-        for name, _, _ in direct:
+        for name in direct:
             targets[name].mark_changed()
-    if copied := set(chosen.values()) - {name for name, _, _ in direct}:
-        with closing(checkpoint.stream(options_for(copied))) as buffers:
+    if copied := set(chosen.values()).difference(direct):
+        with closing(checkpoint.stream(request_for(copied))) as buffers:
             for buffer in buffers:
                 targets[buffer.describe()[0]].copy_from(buffer)
     return keys
@@ -189,11 +201,11 @@ def _difference(info: TensorInfo, part: _Part, target: _Target) -> str | None:
     return f"{info.name!r} is {info.dtype} {list(info.shape)} in the checkpoint{cut}, and {wanted} in the target"
 
 
-def _disjoint(spans: Iterable[tuple[int, int, str]]) -> list[tuple[str, int, int]]:
-    """Leaves out each span of memory that overlaps an earlier one, since reads write side by side."""
+def _disjoint(spans: Iterable[tuple[int, int, str]]) -> list[str]:
+    """The names of the spans, less each whose memory overlaps an earlier one's, since reads write side by side."""
     kept, end = [], 0
     for address, length, name in sorted(spans):
         if address >= end:
-            kept.append((name, address, length))
+            kept.append(name)
             end = address + length
     return kept

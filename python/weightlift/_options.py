@@ -3,12 +3,13 @@
 import difflib
 import numbers
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
+from . import _native
 from ._errors import invalid
 from ._records import Shard
+from ._requests import OpenRequest, ReadRequest, ShardRequest
 
 Source = str | os.PathLike[str]
 _DTYPES = {"F32": "f32 fp32 float32", "F16": "f16 fp16 float16 half", "BF16": "bf16 bfloat16"}
@@ -102,18 +103,6 @@ def _concurrency(options: Mapping[str, object]) -> int | None:
     return None if value is None else _count("concurrency", value, 1, 1024)
 
 
-def memory_limit(options: Mapping[str, object], default: int) -> object:
-    """The caller's limit, or `default` in place of the library's own."""
-    if (given := options.get("memory_limit")) is not None or os.environ.get("WEIGHTLIFT_MEMORY_LIMIT", "").strip():
-        return given
-    return default
-
-
-def has_cache(options: Mapping[str, object]) -> bool:
-    given = options.get("cache_dir")
-    return bool(os.environ.get("WEIGHTLIFT_CACHE_DIR", "").strip() if given is None else given)
-
-
 def dtype_name(dtype: object) -> str | None:
     """Takes a type of torch or numpy, or a name."""
     if dtype is None:
@@ -125,25 +114,25 @@ def dtype_name(dtype: object) -> str | None:
     raise invalid(f"cannot convert to the dtype {dtype!r}", "give float32, float16 or bfloat16")
 
 
-def _shard(options: Mapping[str, object]) -> tuple[int, int, list[tuple[str, int | None]]] | None:
+def _shard(options: Mapping[str, object]) -> ShardRequest | None:
     if (shard := _get(options, "shard", Shard, "a weightlift.Shard")) is None:
         return None
     given = shard.dims or {}
     if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
         raise invalid("dims does not map names to dimensions", 'write it as {"*.q_proj.weight": 0}')
     dims = [(name, dim if dim is None else _count(f"the dim of {name!r}", dim, -64, 63)) for name, dim in given.items()]
-    return _count("rank", shard.rank, 0, 1 << 24), _count("world_size", shard.world_size, 1, 1 << 24), dims
+    return ShardRequest(
+        _count("rank", shard.rank, 0, 1 << 24), _count("world_size", shard.world_size, 1, 1 << 24), dims
+    )
 
 
 def shown(source: object) -> str:
     """The source without the credentials that a web address may hold."""
-    text = source if isinstance(source, str) else source_text(source)
-    return re.sub(r"(?is)^(https?://)(?:[^/?#]*@)?([^?#]*).*", r"\1\2", text)
+    return _native.without_secrets(source_text(source))
 
 
 def is_on_hub(source: object) -> bool:
-    text = source_text(source)
-    return text.startswith("hf://") or ("://" not in text and not os.path.exists(text))
+    return _native.is_on_hub(source_text(source))
 
 
 def source_text(source: object) -> str:
@@ -155,26 +144,29 @@ def source_text(source: object) -> str:
     raise invalid(f"the source is of type {type(source).__name__}", "give a path, a URL or a Hub id")
 
 
-def for_open(options: Mapping[str, object], file: str | None = None) -> dict[str, object]:
+def open_request(options: Mapping[str, object], file: str | None = None) -> OpenRequest:
     storage = _get(options, "storage_options", Mapping, "a dict") or {}
-    shard = _shard(options)
-    return {
-        "file": file,
-        **{name: _get(options, name, str, "a string") for name in ("revision", "variant", "format")},
-        "subfolder": _text(_get(options, "subfolder", (str, os.PathLike), "a string")),
-        "extras": bool(_get(options, "extras", bool, "True or False")),
-        "shard": shard and shard[:2],
-        "timeout": _text(_get(options, "timeout", (numbers.Real, str), "a number of seconds")),
-        "concurrency": _concurrency(options),
-        "cache_dir": _text(_get(options, "cache_dir", (str, os.PathLike), "a folder")),
-        "cache_limit": _size(options, "cache_limit"),
-        "storage_options": {str(name): _text(value) for name, value in storage.items() if value is not None},
-    }
+    return OpenRequest(
+        file=file,
+        revision=_get(options, "revision", str, "a string"),
+        subfolder=_text(_get(options, "subfolder", (str, os.PathLike), "a string")),
+        variant=_get(options, "variant", str, "a string"),
+        format=_get(options, "format", str, "a string"),
+        extras=bool(_get(options, "extras", bool, "True or False")),
+        shard=_shard(options),
+        timeout=_text(_get(options, "timeout", (numbers.Real, str), "a number of seconds")),
+        concurrency=_concurrency(options),
+        cache_dir=_text(_get(options, "cache_dir", (str, os.PathLike), "a folder")),
+        cache_limit=_size(options, "cache_limit"),
+        storage_options={str(name): text for name, value in storage.items() if (text := _text(value)) is not None},
+    )
 
 
-def for_read(options: Mapping[str, object], all_names: Callable[[], Iterable[str]]) -> dict[str, object]:
+def read_request(options: Mapping[str, object], all_names: Callable[[], Iterable[str]]) -> ReadRequest:
+    """`all_names` lists the checkpoint's tensors, and is called only if `select` is a function."""
     select = options.get("select")
-    patterns = names = None
+    patterns: list[Any] | None = None
+    names = None
     if callable(select):
         names = [name for name in all_names() if select(name)]
     elif select is not None:
@@ -185,18 +177,16 @@ def for_read(options: Mapping[str, object], all_names: Callable[[], Iterable[str
     passphrase = _get(options, "passphrase", (str, bytes), "a string")
     if key is not None and passphrase is not None:
         raise invalid("both decryption_key and passphrase are given", "give one of them")
-    return {
-        "patterns": patterns,
-        "names": names,
-        "pieces": None,
-        "shard": _shard(options),
-        "dtype": dtype_name(options.get("dtype")),
-        "concurrency": _concurrency(options),
-        "memory_limit": _size(options, "memory_limit"),
-        **{name: _get(options, name, bool, "True or False") for name in ("progress", "verify")},
-        "whole_files": options.get("_whole_files"),
-        "gds": _text(options.get("gds")),
-        "shared": bool(options.get("_shared")),
-        "decryption_key": key,
-        "passphrase": passphrase.encode("utf-8", "surrogateescape") if isinstance(passphrase, str) else passphrase,
-    }
+    return ReadRequest(
+        patterns=patterns,
+        names=names,
+        shard=_shard(options),
+        dtype=dtype_name(options.get("dtype")),
+        concurrency=_concurrency(options),
+        memory_limit=_size(options, "memory_limit"),
+        progress=_get(options, "progress", bool, "True or False"),
+        verify=_get(options, "verify", bool, "True or False"),
+        gds=_text(options.get("gds")),
+        decryption_key=key,
+        passphrase=passphrase.encode("utf-8", "surrogateescape") if isinstance(passphrase, str) else passphrase,
+    )

@@ -7,14 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import _native
 from ._errors import invalid
 from ._records import TensorInfo
-
-Axis = tuple[int, int, int]
-"""The first index, the count and the step along one dimension."""
-Piece = tuple[str, list[Axis], str | None]
-"""A tensor's name, an axis for each of its leading dimensions, and the type to convert it to."""
-
+from ._requests import Axis, Piece
 
 Box = tuple[range, ...]
 """A part of an array: a range of indices along each of its dimensions."""
@@ -49,7 +45,7 @@ class Array:
 
     def piece(self, box: Box) -> Piece:
         """What to read for `box`, which must not part a packed type's block."""
-        return self.name, _axes(box, self.shape, self.stored_shape), None
+        return Piece(self.name, _axes(box, self.shape, self.stored_shape))
 
 
 @functools.lru_cache(4096)
@@ -57,18 +53,16 @@ def _axes(box: Box, shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> li
     if box_shape(box) == shape:
         return []
     scales = [(stored, size) if size else (1, 1) for size, stored in zip(shape, stored_shape, strict=True)]
-    return [(at.start * times // per, len(at) * times // per, 1) for at, (times, per) in zip(box, scales, strict=True)]
+    return [Axis(at.start * times // per, len(at) * times // per) for at, (times, per) in zip(box, scales, strict=True)]
 
 
 def share(size: int, rank: int, world_size: int) -> range:
     """A rank's indices, as `torch.tensor_split` deals them."""
-    each, over = divmod(size, world_size)
-    start = rank * each + min(rank, over)
-    return range(start, start + each + (rank < over))
+    return range(*_native.share(size, rank, world_size))
 
 
 def along(shape: Sequence[int], dim: int, indices: range) -> list[Axis]:
-    return [*((0, size, 1) for size in shape[:dim]), (indices.start, len(indices), 1)]
+    return [*(Axis(0, size) for size in shape[:dim]), Axis(indices.start, len(indices))]
 
 
 class TensorSlice:
@@ -88,7 +82,7 @@ class TensorSlice:
             if item is not None:
                 axes.append(self._axis(item, len(axes)))
             rest.append(None if item is None else slice(None) if isinstance(item, slice) else 0)
-        return self._read((self._name, axes, None))[(*rest, ...)]
+        return self._read(Piece(self._name, axes))[(*rest, ...)]
 
     def _spread(self, items: tuple[Any, ...]) -> list[Any]:
         """Replaces `...` with the slices that it stands for."""
@@ -103,9 +97,9 @@ class TensorSlice:
             if item.step is not None and item.step < 1:
                 raise invalid(f"a slice has the step {item.step}", "give a step above zero, and flip the result")
             indices = range(size)[item]
-            return indices.start, len(indices), indices.step if len(indices) > 1 else 1
+            return Axis(indices.start, len(indices), indices.step if len(indices) > 1 else 1)
         if isinstance(item, bool) or getattr(item, "ndim", 0) > 0 or not hasattr(item, "__index__"):
             raise invalid(f"an index is of type {type(item).__name__}", "read a slice, and then index the result")
         if not -size <= (position := operator.index(item)) < size:
             raise IndexError(f"index {position} is outside dimension {dim} of {self._name!r}, whose size is {size}")
-        return position % size, 1, 1
+        return Axis(position % size, 1)

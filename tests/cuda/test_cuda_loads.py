@@ -173,7 +173,7 @@ def test_reads_run_further_ahead_than_a_stream_beside_a_model_takes_of_the_gpu(s
     size = sum(each.nbytes for each in save(tmp_path, mebibytes=[2] * 20).values())
     _cuda.AHEAD_ON_GPU, server = 4 * MIB, FileServer(tmp_path)
     with weightlift.open(f"{server.url}/model.safetensors") as checkpoint:
-        upload = _cuda.stream_beside_a_model(checkpoint._native, 0, checkpoint._read_options({}))
+        upload = _cuda.stream_beside_a_model(checkpoint._native, 0, checkpoint._request({}))
         with closing(_cuda.receive(upload, 0)) as pairs:
             next(pairs)
             eventually(lambda: server.bytes_sent >= size, 10)

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use weightlift::internal::{parse_seconds, parse_size};
+use weightlift::internal::{parse_duration, parse_size};
 use weightlift::{Checkpoint, Decryption, Error, ErrorCode, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
 
 /// Loads model weights from disks, object stores and the Hugging Face Hub.
@@ -17,6 +17,9 @@ pub(crate) struct Cli {
     /// Print the result, or the error, as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
+    /// Print each step, retry and hedged request on standard error
+    #[arg(long, short = 'v', global = true)]
+    pub(crate) verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -224,7 +227,7 @@ impl OpenArgs {
         options.extras = self.extras;
         options.shard = self.shard.as_deref().map(parse_shard).transpose()?;
         options.concurrency = self.concurrency;
-        options.timeout = self.timeout.as_deref().map(|text| parse_seconds("--timeout", text)).transpose()?;
+        options.timeout = self.timeout.as_deref().map(|text| parse_duration("--timeout", text)).transpose()?;
         for pair in &self.storage_option {
             // The text is not repeated, since it may be a secret.
             let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");

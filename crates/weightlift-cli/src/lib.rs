@@ -12,12 +12,14 @@ mod pull;
 mod report;
 mod runpod;
 mod serve;
+mod verbose;
 
 use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser};
 
 use args::{CacheCommand, Cli, Command};
+pub use verbose::own_events;
 
 /// Runs the command, whose own name comes first in `args`. Returns 0, 1 for a failure, or 2 for a wrong call.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
@@ -28,6 +30,9 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
             return if usage.use_stderr() { 2 } else { 0 };
         }
     };
+    if cli.verbose {
+        verbose::print_events();
+    }
     match cli.command {
         Command::Load(args) => output::finish(load::run(&args), cli.json),
         Command::Inspect(args) => output::finish(inspect::run(&args), cli.json),

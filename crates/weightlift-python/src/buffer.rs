@@ -2,21 +2,18 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use weightlift::Tensor;
 
 use crate::dlpack;
 
+/// Its memory can be taken once, by either framework.
 #[pyclass(module = "weightlift._native")]
 pub(crate) struct Buffer(Option<Tensor>);
 
 impl Buffer {
     pub(crate) fn new(tensor: Tensor) -> Self {
         Self(Some(tensor))
-    }
-
-    fn tensor(&mut self) -> PyResult<&mut Tensor> {
-        self.0.as_mut().ok_or_else(given_away)
     }
 }
 
@@ -27,18 +24,55 @@ fn given_away() -> PyErr {
 #[pymethods]
 impl Buffer {
     /// The tensor's name and dtype.
-    fn describe(&mut self) -> PyResult<(&str, &'static str)> {
-        self.tensor().map(|tensor| (tensor.info().name(), tensor.info().dtype().name()))
+    fn describe(&self) -> PyResult<(&str, &'static str)> {
+        let info = self.0.as_ref().ok_or_else(given_away)?.info();
+        Ok((info.name(), info.dtype().name()))
     }
 
-    /// The array's address and shape. The memory lives as long as this object.
-    fn locate<'py>(&mut self, py: Python<'py>) -> PyResult<(usize, Bound<'py, PyTuple>)> {
-        let tensor = self.tensor()?;
-        Ok((tensor.bytes_mut().as_mut_ptr().expose_provenance(), PyTuple::new(py, tensor.info().array_shape())?))
+    /// Gives the memory to an object that `numpy.asarray` takes, as opaque elements of this many bytes.
+    fn take_array(&mut self, item_size: u64) -> PyResult<ArrayOwner> {
+        let mut tensor = self.0.take().ok_or_else(given_away)?;
+        check_item_size(&tensor, item_size)?;
+        let address = tensor.bytes_mut().as_mut_ptr().expose_provenance();
+        Ok(ArrayOwner { tensor, address, item_size })
     }
 
     /// Gives the memory away, as elements of the DLPack type with this code and width.
     fn take_dlpack<'py>(&mut self, py: Python<'py>, code: u8, bits: u8) -> PyResult<Bound<'py, PyAny>> {
-        dlpack::capsule(py, self.0.take().ok_or_else(given_away)?, code, bits)
+        let tensor = self.0.take().ok_or_else(given_away)?;
+        check_item_size(&tensor, u64::from(bits.div_ceil(8)))?;
+        dlpack::export(py, tensor, code, bits)
+    }
+}
+
+/// Wider elements would let the framework reach past the end of the memory.
+fn check_item_size(tensor: &Tensor, item_size: u64) -> PyResult<()> {
+    let info = tensor.info();
+    if info.array_shape().into_iter().fold(item_size, u64::saturating_mul) == info.nbytes() {
+        Ok(())
+    } else {
+        Err(PyValueError::new_err(format!("the elements of this buffer do not have {item_size} bytes")))
+    }
+}
+
+/// Becomes a numpy array's `base`, and so keeps its memory alive. Nothing can take the memory from it.
+#[pyclass(frozen, module = "weightlift._native")]
+pub(crate) struct ArrayOwner {
+    tensor: Tensor,
+    address: usize,
+    item_size: u64,
+}
+
+#[pymethods]
+impl ArrayOwner {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let is_read_only = false;
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("data", (self.address, is_read_only))?;
+        interface.set_item("shape", PyTuple::new(py, self.tensor.info().array_shape())?)?;
+        interface.set_item("typestr", format!("|V{}", self.item_size))?;
+        Ok(interface)
     }
 }

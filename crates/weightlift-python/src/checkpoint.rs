@@ -9,32 +9,24 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use weightlift::Value;
 
 use crate::buffer::Buffer;
+use crate::destination::{self, Destination};
 use crate::error::OrRaise;
+use crate::logging;
+use crate::report::Reporter;
+use crate::request::{OpenRequest, ReadRequest};
 use crate::stream::Stream;
 use crate::stream_into::StreamInto;
 use crate::upload::Upload;
 use crate::wait::wait;
-use crate::{into, options};
 
 #[pyclass(frozen, module = "weightlift._native")]
 pub(crate) struct Checkpoint(weightlift::Checkpoint);
 
 #[pyfunction]
-pub(crate) fn open(py: Python<'_>, source: OsString, options: options::Open) -> PyResult<Checkpoint> {
-    let options = options.check().or_raise(py)?;
+pub(crate) fn open(py: Python<'_>, source: OsString, request: OpenRequest) -> PyResult<Checkpoint> {
+    logging::start();
+    let options = request.check().or_raise(py)?;
     wait(py, weightlift::Checkpoint::open_async(source, &options))?.map(Checkpoint).or_raise(py)
-}
-
-/// The names of the files, and of the folders, in a folder of the source.
-#[pyfunction]
-pub(crate) fn names(
-    py: Python<'_>,
-    source: OsString,
-    folder: &str,
-    options: options::Open,
-) -> PyResult<(Vec<String>, Vec<String>)> {
-    let options = options.check().or_raise(py)?;
-    wait(py, weightlift::Checkpoint::names(&source, folder, &options))?.or_raise(py)
 }
 
 /// A dtype, an array's shape and its bytes.
@@ -56,29 +48,29 @@ impl Checkpoint {
         Ok(rows)
     }
 
-    fn selected(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<(String, Part)>> {
-        let tensors = self.0.selected(&options.check().or_raise(py)?).or_raise(py)?;
+    fn selected(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<(String, Part)>> {
+        let tensors = self.0.selected(&request.check().or_raise(py)?).or_raise(py)?;
         Ok(tensors
             .iter()
             .map(|info| (info.name().into(), (info.dtype().name(), info.array_shape(), info.nbytes())))
             .collect())
     }
 
-    fn split(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<(String, Option<usize>)>> {
-        let tensors = self.0.split(&options.check().or_raise(py)?).or_raise(py)?;
+    fn split(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<(String, Option<usize>)>> {
+        let tensors = self.0.split(&request.check().or_raise(py)?).or_raise(py)?;
         Ok(tensors.into_iter().map(|(info, dim)| (info.name().into(), dim)).collect())
     }
 
-    fn piece_order(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<usize>> {
-        self.0.piece_order(&options.check().or_raise(py)?).or_raise(py)
+    fn piece_order(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<usize>> {
+        self.0.piece_order(&request.check().or_raise(py)?).or_raise(py)
     }
 
-    fn is_cached(&self, py: Python<'_>, options: options::Load) -> PyResult<bool> {
-        wait(py, self.0.is_cached(&options.check().or_raise(py)?))?.or_raise(py)
+    fn is_cached(&self, py: Python<'_>, request: ReadRequest) -> PyResult<bool> {
+        wait(py, self.0.is_cached(&request.check().or_raise(py)?))?.or_raise(py)
     }
 
-    fn hashed_files(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<String>> {
-        wait(py, self.0.hashed_files(&options.check().or_raise(py)?))?.or_raise(py)
+    fn hashed_files(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<String>> {
+        wait(py, self.0.hashed_files(&request.check().or_raise(py)?))?.or_raise(py)
     }
 
     fn is_local(&self) -> bool {
@@ -105,61 +97,50 @@ impl Checkpoint {
         to_dict(py, self.0.metadata())
     }
 
-    fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let (report, fields, phases) = (self.0.report(), PyDict::new(py), PyDict::new(py));
-        for (name, time) in [("resolve", report.resolve), ("headers", report.headers), ("read", report.read)] {
-            phases.set_item(name, time.as_secs_f64())?;
-        }
-        fields.set_item("phases", phases)?;
-        fields.set_item("tensors", report.tensors)?;
-        fields.set_item("bytes", report.bytes)?;
-        fields.set_item("bytes_read", report.bytes_read)?;
-        fields.set_item("bytes_cached", report.bytes_cached)?;
-        fields.set_item("bytes_gds", report.bytes_gds)?;
-        fields.set_item("requests", report.requests)?;
-        fields.set_item("retries", report.retries)?;
-        fields.set_item("hedges", report.hedges)?;
-        fields.set_item("cache_hits", report.cache_hits)?;
-        fields.set_item("verified", report.verified)?;
-        fields.set_item("limited_by", report.limited_by.map(weightlift::Bottleneck::as_str))?;
-        Ok(fields.into_any())
+    fn reporter(&self) -> Reporter {
+        Reporter(self.0.reporter())
     }
 
-    fn load_warnings(&self) -> Vec<(String, String)> {
-        self.0.report().warnings.iter().map(|warning| (warning.code().into(), warning.message().into())).collect()
+    fn has_cache(&self) -> bool {
+        self.0.has_cache()
     }
 
-    fn pull_small_files(&self, py: Python<'_>, folder: PathBuf, options: options::Load) -> PyResult<()> {
+    fn pull_small_files(&self, py: Python<'_>, folder: PathBuf, request: ReadRequest) -> PyResult<()> {
         let how = weightlift::internal::PullOptions::own(false);
-        wait(py, self.0.pull(&folder, how, &options.check().or_raise(py)?))?.map(drop).or_raise(py)
+        wait(py, self.0.pull(&folder, how, &request.check().or_raise(py)?))?.map(drop).or_raise(py)
     }
 
-    fn load(&self, py: Python<'_>, options: options::Load) -> PyResult<Vec<Buffer>> {
-        let tensors = wait(py, self.0.load_async(&options.check().or_raise(py)?))?.or_raise(py)?;
+    fn load(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<Buffer>> {
+        let tensors = wait(py, self.0.load_async(&request.check().or_raise(py)?))?.or_raise(py)?;
         Ok(tensors.into_iter().map(Buffer::new).collect())
     }
 
-    fn stream(&self, py: Python<'_>, options: options::Load) -> PyResult<Stream> {
-        wait(py, self.0.stream_async(&options.check().or_raise(py)?))?.map(Stream::new).or_raise(py)
+    fn stream(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Stream> {
+        wait(py, self.0.stream_async(&request.check().or_raise(py)?))?.map(Stream::new).or_raise(py)
     }
 
     fn stream_into(
         &self,
         py: Python<'_>,
-        targets: Vec<(usize, usize, usize)>,
-        options: options::Load,
+        destinations: Vec<(usize, Destination<'_>)>,
+        request: ReadRequest,
     ) -> PyResult<StreamInto> {
-        let options = options.check().or_raise(py)?;
-        wait(py, self.0.stream_into(into::buffers(targets), &options))?.map(StreamInto::new).or_raise(py)
+        let options = request.check().or_raise(py)?;
+        wait(py, self.0.stream_into(destination::check(destinations)?, &options))?.map(StreamInto::new).or_raise(py)
     }
 
-    fn upload(&self, py: Python<'_>, gpu: u32, keeps: bool, options: options::Load) -> PyResult<Upload> {
-        wait(py, self.0.upload(gpu, &options.check().or_raise(py)?, keeps))?.map(Upload::new).or_raise(py)
+    fn upload(&self, py: Python<'_>, gpu: u32, keeps: bool, request: ReadRequest) -> PyResult<Upload> {
+        wait(py, self.0.upload(gpu, &request.check().or_raise(py)?, keeps))?.map(Upload::new).or_raise(py)
     }
 
-    fn read_into(&self, py: Python<'_>, targets: Vec<(String, usize, usize)>, options: options::Load) -> PyResult<()> {
-        let options = options.check().or_raise(py)?;
-        wait(py, self.0.read_into_async(into::buffers(targets), &options))?.map(drop).or_raise(py)
+    fn read_into(
+        &self,
+        py: Python<'_>,
+        destinations: Vec<(String, Destination<'_>)>,
+        request: ReadRequest,
+    ) -> PyResult<()> {
+        let options = request.check().or_raise(py)?;
+        wait(py, self.0.read_into_async(destination::check(destinations)?, &options))?.map(drop).or_raise(py)
     }
 }
 

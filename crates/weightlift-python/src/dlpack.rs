@@ -1,19 +1,24 @@
-//! DLPack's `DLManagedTensor`, the form that every version of torch takes.
+//! Passes memory to and from Python as DLPack's `DLManagedTensor`, the form that every version of torch takes.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use weightlift::Tensor;
 
+/// A capsule has this name until a consumer has taken its tensor.
 const UNUSED: &CStr = c"dltensor";
 const CPU: i32 = 1;
+const PINNED_CPU: i32 = 3;
 
 #[repr(C)]
-struct Managed {
+struct DlTensor {
     data: *mut c_void,
-    device: [i32; 2],
+    device_type: i32,
+    device_index: i32,
     ndim: i32,
     code: u8,
     bits: u8,
@@ -21,17 +26,24 @@ struct Managed {
     shape: *mut i64,
     strides: *mut i64,
     byte_offset: u64,
+}
+
+#[repr(C)]
+struct DlManagedTensor {
+    tensor: DlTensor,
     context: *mut c_void,
-    deleter: unsafe extern "C" fn(*mut Managed),
-    /// Past the end of what DLPack defines.
+    deleter: unsafe extern "C" fn(*mut DlManagedTensor),
+    /// What the pointers refer to. It lies past the end of what DLPack defines.
     owned: (Tensor, Vec<i64>),
 }
 
-pub(crate) fn capsule(py: Python<'_>, mut tensor: Tensor, code: u8, bits: u8) -> PyResult<Bound<'_, PyAny>> {
+/// A capsule that owns the tensor.
+pub(crate) fn export(py: Python<'_>, mut tensor: Tensor, code: u8, bits: u8) -> PyResult<Bound<'_, PyAny>> {
     let mut shape: Vec<_> = tensor.info().array_shape().into_iter().map(u64::cast_signed).collect();
-    let managed = Box::into_raw(Box::new(Managed {
+    let described = DlTensor {
         data: tensor.bytes_mut().as_mut_ptr().cast(),
-        device: [CPU, 0],
+        device_type: CPU,
+        device_index: 0,
         ndim: shape.len() as i32,
         code,
         bits,
@@ -39,6 +51,9 @@ pub(crate) fn capsule(py: Python<'_>, mut tensor: Tensor, code: u8, bits: u8) ->
         shape: shape.as_mut_ptr(),
         strides: std::ptr::null_mut(),
         byte_offset: 0,
+    };
+    let managed = Box::into_raw(Box::new(DlManagedTensor {
+        tensor: described,
         context: std::ptr::null_mut(),
         deleter: delete,
         owned: (tensor, shape),
@@ -51,7 +66,7 @@ pub(crate) fn capsule(py: Python<'_>, mut tensor: Tensor, code: u8, bits: u8) ->
 }
 
 /// Any thread may call it, with or without the GIL.
-unsafe extern "C" fn delete(managed: *mut Managed) {
+unsafe extern "C" fn delete(managed: *mut DlManagedTensor) {
     // SAFETY: it came from `Box::into_raw`, and DLPack calls a deleter once.
     drop(unsafe { Box::from_raw(managed) });
 }
@@ -62,5 +77,40 @@ unsafe extern "C" fn delete_if_unused(capsule: *mut ffi::PyObject) {
         if ffi::PyCapsule_IsValid(capsule, UNUSED.as_ptr()) == 1 {
             delete(ffi::PyCapsule_GetPointer(capsule, UNUSED.as_ptr()).cast());
         }
+    }
+}
+
+/// The writable bytes of a Python array, which stay allocated for as long as this value lives.
+pub(crate) struct ImportedBytes {
+    addresses: Range<usize>,
+    /// Left unconsumed, so that its own destructor releases the array, under the GIL.
+    _capsule: Py<PyAny>,
+}
+
+impl ImportedBytes {
+    /// `array` must be a flat, contiguous array of bytes on the host. One that is read-only refuses to be exported.
+    pub(crate) fn of(array: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let capsule = array.call_method0("__dlpack__")?;
+        // SAFETY: the GIL is held. For anything but a capsule of this name, it returns null and sets an exception.
+        let pointer = unsafe { ffi::PyCapsule_GetPointer(capsule.as_ptr(), UNUSED.as_ptr()) };
+        // SAFETY: such a capsule points to a `DLManagedTensor`, which begins with its `DLTensor`.
+        let tensor = unsafe { pointer.cast::<DlTensor>().as_ref() }.ok_or_else(|| PyErr::fetch(array.py()))?;
+        let unsuitable =
+            || PyValueError::new_err("a destination must be a flat, contiguous array of bytes on the host");
+        if !matches!(tensor.device_type, CPU | PINNED_CPU) || tensor.ndim != 1 || tensor.bits != 8 || tensor.lanes != 1
+        {
+            return Err(unsuitable());
+        }
+        // SAFETY: the shape has one element for each dimension, and so do the strides unless they are null.
+        let (len, stride) = unsafe { (*tensor.shape, tensor.strides.as_ref().copied().unwrap_or(1)) };
+        if len > 1 && stride != 1 {
+            return Err(unsuitable());
+        }
+        let start = tensor.data.expose_provenance() + tensor.byte_offset as usize;
+        Ok(Self { addresses: start..start + len as usize, _capsule: capsule.unbind() })
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
     }
 }

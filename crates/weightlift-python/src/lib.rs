@@ -3,10 +3,13 @@
 
 mod buffer;
 mod checkpoint;
+mod destination;
 mod dlpack;
 mod error;
-mod into;
-mod options;
+mod logging;
+mod report;
+mod request;
+mod source;
 mod stream;
 mod stream_into;
 mod upload;
@@ -18,14 +21,24 @@ mod _native {
 
     use pyo3::prelude::*;
 
+    use crate::error::OrRaise;
+
     #[pymodule_export]
     use crate::{
-        buffer::Buffer, checkpoint::Checkpoint, checkpoint::names, checkpoint::open, stream::Stream,
-        stream_into::StreamInto, upload::Upload,
+        buffer::ArrayOwner, buffer::Buffer, checkpoint::Checkpoint, checkpoint::open, report::Reporter,
+        source::is_on_hub, source::names, source::without_secrets, stream::Stream, stream_into::StreamInto,
+        upload::Upload,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The start and the end of a rank's indices along a dimension of this size.
+    #[pyfunction]
+    fn share(py: Python<'_>, size: u64, rank: u32, world_size: u32) -> PyResult<(u64, u64)> {
+        let indices = weightlift::Shard::new(rank, world_size).or_raise(py)?.share(size);
+        Ok((indices.start, indices.end))
+    }
 
     /// Each range is an address and a length.
     #[pyfunction]

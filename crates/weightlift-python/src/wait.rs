@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
+use crate::logging;
+
 const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 
 struct Unpark(Thread);
@@ -35,9 +37,9 @@ pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Se
             }
         });
         if let Poll::Ready(value) = polled {
-            return Ok(value);
+            return logging::flush(py).map(|()| value);
         }
-        if let Err(interrupt) = py.check_signals() {
+        if let Err(interrupt) = py.check_signals().and_then(|()| logging::flush(py)) {
             py.detach(|| drop(future));
             return Err(interrupt);
         }
@@ -48,7 +50,7 @@ pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Se
 pub(crate) fn wait_if_needed<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
     let mut future = std::pin::pin!(future);
     match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(value) => Ok(value),
+        Poll::Ready(value) => logging::flush(py).map(|()| value),
         Poll::Pending => wait(py, future),
     }
 }

@@ -56,7 +56,7 @@ pub use checkpoint::Checkpoint;
 pub use cuda::{CudaTensor, CudaTensors};
 pub use dtype::Dtype;
 pub use error::{Error, ErrorCode, Result, Warning};
-pub use load::Stream;
+pub use load::{Reporter, Stream};
 pub use options::{Decryption, Gds, LoadOptions, OpenOptions};
 pub use report::{Bottleneck, Report};
 pub use resolve::FileInfo;
@@ -80,7 +80,8 @@ pub mod internal {
     pub use crate::load::StreamInto;
     pub use crate::memory::prefer_huge_pages;
     pub use crate::pull::{PullOptions, PullOutcome, Pulled};
-    pub use crate::setting::{parse_seconds, parse_size};
+    pub use crate::setting::{duration, parse_duration, parse_size, parse_switch};
+    pub use crate::source::{is_on_hub, without_secrets};
     pub use crate::text::{Size, count, printable, some_of};
     pub use crate::{digest::short_digest, machine::memory, text::decode_text};
 }

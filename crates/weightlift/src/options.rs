@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::cut::Piece;
-use crate::setting::{parse_seconds, parse_size, parse_switch};
+use crate::setting::{parse_duration, parse_size, parse_switch};
 use crate::text::shown;
 use crate::verify::Verify;
-use crate::{Dtype, Error, Result, Select, Shard, env, machine};
+use crate::{Dtype, Error, Reporter, Result, Select, Shard, env, machine};
 
 /// Which files to open, and how to reach them.
 #[derive(Clone, Default)]
@@ -91,6 +91,11 @@ pub struct LoadOptions {
     /// Whether other processes read the same local files at the same time. They are then read through the page cache.
     #[doc(hidden)]
     pub shared: bool,
+    /// Takes the place of the default of `memory_limit`.
+    #[doc(hidden)]
+    pub default_memory_limit: Option<u64>,
+    /// Where the load's figures and warnings go, so that they stay apart from those of other loads.
+    pub reporter: Option<Reporter>,
 }
 
 /// The secret of an encrypted file.
@@ -150,7 +155,7 @@ pub(crate) struct CacheSettings {
 
 impl OpenOptions {
     pub(crate) fn tuning(&self) -> Result<Tuning> {
-        let timeout = or_else(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_seconds))?;
+        let timeout = or_else(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_duration))?;
         if timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("timeout is zero", "give a number of seconds above zero"));
         }
@@ -208,6 +213,7 @@ impl LoadOptions {
     pub(crate) fn settings(&self, opened_with: Tuning) -> Result<LoadSettings> {
         let free_memory = machine::free_memory();
         let memory_limit = or_else(self.memory_limit, || env::WEIGHTLIFT_MEMORY_LIMIT.parse(parse_size))?;
+        let memory_limit = memory_limit.or(self.default_memory_limit);
         if memory_limit == Some(0) {
             return Err(Error::invalid("memory_limit is zero", "give a size above zero, or none for the default"));
         }

@@ -1,4 +1,4 @@
-//! Reads sizes, times and switches as people write them.
+//! Reads sizes, times and switches as people write them, in flags, variables and config files alike.
 
 use std::time::Duration;
 
@@ -7,34 +7,37 @@ use crate::{Error, Result};
 
 /// Reads a size such as `1GiB`, `1.5 GB`, `512Mi` or `4096`. `setting` names it in an error.
 pub fn parse_size(setting: &str, text: &str) -> Result<u64> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (number, unit) = lower.split_at(lower.trim_end_matches(char::is_alphabetic).len());
-    let unit = unit.strip_suffix('b').unwrap_or(unit);
-    let (prefix, base) = unit.strip_suffix('i').filter(|p| !p.is_empty()).map_or((unit, 1000f64), |p| (p, 1024.0));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number.is_finite() && number * base.powi(power as i32) >= 1.0 => {
-            Ok((number * base.powi(power as i32)) as u64)
-        }
-        _ => Err(Error::invalid(
+    parse_size::parse_size(text.trim()).ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
+        Error::invalid(
             format!("{setting} is `{}`, which is not a size above zero", shown(text)),
             "write a number of bytes, or a size such as 512MiB or 1.5GB",
-        )),
-    }
-}
-
-/// Reads a time in seconds, such as `30` or `0.5s`. `setting` names it in an error.
-pub fn parse_seconds(setting: &str, text: &str) -> Result<Duration> {
-    let seconds = text.trim().trim_end_matches('s').trim().parse::<f64>().ok();
-    seconds.and_then(|s| Duration::try_from_secs_f64(s).ok()).filter(|time| !time.is_zero()).ok_or_else(|| {
-        Error::invalid(
-            format!("{setting} is `{}`, which is not a time above zero", shown(text)),
-            "write a number of seconds, such as 30",
         )
     })
 }
 
-pub(crate) fn parse_switch(setting: &str, text: &str) -> Result<bool> {
+/// Reads a time such as `1.5s`, `5 min` or `1h30m`. A bare number counts seconds. A time past a year counts as a year.
+pub fn duration(text: &str) -> Option<Duration> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let text = text.trim().to_ascii_lowercase();
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    duration.map(|duration| duration.min(YEAR))
+}
+
+/// Reads a [`duration`] above zero. `setting` names it in an error.
+pub fn parse_duration(setting: &str, text: &str) -> Result<Duration> {
+    duration(text).filter(|time| !time.is_zero()).ok_or_else(|| {
+        Error::invalid(
+            format!("{setting} is `{}`, which is not a time above zero", shown(text)),
+            "write a number of seconds, such as 30, or a time such as 5m",
+        )
+    })
+}
+
+/// Reads `true`, `yes`, `on` or `1`, or their opposites. `setting` names it in an error.
+pub fn parse_switch(setting: &str, text: &str) -> Result<bool> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
@@ -45,6 +48,16 @@ pub(crate) fn parse_switch(setting: &str, text: &str) -> Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn times_read_as_people_write_them() {
+        for (text, millis) in [("30", 30_000), ("1.5s", 1500), ("5 Min", 300_000), ("1h 30m", 5_400_000), ("0", 0)] {
+            assert_eq!(duration(text), Some(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "-1", "m", "5 parsecs", "1h30", "1,5s", "inf", "nan"] {
+            assert_eq!(duration(text), None, "{text}");
+        }
+    }
 
     #[test]
     fn sizes_read_as_people_write_them() {

@@ -1,5 +1,7 @@
 //! One rank's place in a job, and its share of the tensors.
 
+use std::ops::Range;
+
 use wildmatch::WildMatch;
 
 use crate::format::Axis;
@@ -43,6 +45,13 @@ impl Shard {
 
     pub(crate) fn cuts(&self) -> bool {
         !self.dims.is_empty()
+    }
+
+    /// This rank's indices along a dimension of this size.
+    #[doc(hidden)]
+    pub fn share(&self, size: u64) -> Range<u64> {
+        let part = self.part(self.rank, size);
+        part.start..part.start + part.count
     }
 
     /// A rank's part of a dimension. The first ranks take one more where it does not divide.

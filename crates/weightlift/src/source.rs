@@ -1,6 +1,6 @@
 //! What a source's text means.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
@@ -82,6 +82,26 @@ impl Source {
             "hf" => hub_url(rest).map(Self::Hub),
             _ => Err(Error::new(ErrorCode::Unsupported, format!("{scheme}:// is not a known kind of source"), FORMS)),
         }
+    }
+}
+
+/// Whether the source names a repository on the Hub.
+pub fn is_on_hub(source: &OsStr) -> bool {
+    matches!(Source::parse(source), Ok(Source::Hub(_)))
+}
+
+/// The source as it may be shown: a web address loses its user, password and query, and all else stays as written.
+pub fn without_secrets(source: OsString) -> OsString {
+    let has_secrets = |url: &Url| {
+        !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some()
+    };
+    match Source::parse(&source) {
+        Ok(Source::Http(url)) if has_secrets(&url) => {
+            format!("{}{}", url.origin().ascii_serialization(), url.path()).into()
+        }
+        Ok(_) => source,
+        // Where a secret lies in it cannot be told.
+        Err(_) => "an invalid source".into(),
     }
 }
 

@@ -1,40 +1,44 @@
 """Reads one rank's boxes with no exchange, straight into their parameters where they fit."""
 
+import functools
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
 
 from .. import _cuda, _frameworks
-from .._checkpoint import Checkpoint, warn
+from .._checkpoint import Checkpoint, raise_warnings
+from .._requests import Destination, Piece, ReadRequest
 from .replay import Read
 
 
-def _options(checkpoint: Checkpoint, reads: list[Read], **given: Any) -> dict[str, Any]:
-    return {**checkpoint._read_options(given), "pieces": [read.source.array.piece(read.box) for read in reads]}
+def _pieces(reads: list[Read]) -> list[Piece]:
+    return [read.source.array.piece(read.box) for read in reads]
 
 
 def is_on_this_machine(checkpoint: Checkpoint, reads: list[Read]) -> bool:
-    return checkpoint._native.is_local() or checkpoint._native.is_cached(_options(checkpoint, reads))
+    native = checkpoint._native
+    return native.is_local() or native.is_cached(replace(checkpoint._request({}), pieces=_pieces(reads)))
 
 
-def read(checkpoint: Checkpoint, reads: list[Read], gpu: int | None, **given: Any) -> None:
-    """Delivers the reads in file order. `gpu` is the one that holds the model."""
-    options = _options(checkpoint, reads, **given)
-    reads = [reads[index] for index in checkpoint._native.piece_order(options)]
+def read(checkpoint: Checkpoint, reads: list[Read], gpu: int | None, whole_files: list[str], shared: bool) -> None:
+    """Delivers the reads in file order. `gpu` is the one that holds the model, and the rest is as in `ReadRequest`."""
+    request = replace(checkpoint._begin_load({}), pieces=_pieces(reads), whole_files=whole_files, shared=shared)
+    reads = [reads[index] for index in checkpoint._native.piece_order(request)]
     if gpu is not None and _suits_an_upload(reads, gpu):
-        _to_gpu(checkpoint, reads, options, gpu)
+        _to_gpu(checkpoint, reads, request, gpu)
     else:
-        _to_host(checkpoint, reads, options)
-    warn(checkpoint._native.load_warnings())
+        _to_host(checkpoint, reads, request)
+    raise_warnings(request)
 
 
-def _to_host(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any]) -> None:
-    targets = [
-        (position, read.target.address, read.nbytes)
+def _to_host(checkpoint: Checkpoint, reads: list[Read], request: ReadRequest) -> None:
+    bytes_of = functools.cache(_frameworks.bytes_of)
+    destinations = [
+        (position, Destination(bytes_of(read.target.storage), read.target.offset, read.nbytes))
         for position, read in enumerate(reads)
         if read.target and read.target.storage.device.type == "cpu"
     ]
     convert = _frameworks.converter({})
-    with closing(checkpoint._native.stream_into(targets, options)) as buffers:
+    with closing(checkpoint._native.stream_into(destinations, request)) as buffers:
         for read, buffer in zip(reads, buffers, strict=True):
             read.deliver(None if buffer is None else convert(buffer)[1])
 
@@ -53,10 +57,10 @@ def _suits_an_upload(reads: list[Read], gpu: int) -> bool:
     return is_most and (not staged or _cuda.has_room_to_stream(gpu, max(staged), sum(staged)))
 
 
-def _to_gpu(checkpoint: Checkpoint, reads: list[Read], options: dict[str, Any], gpu: int) -> None:
+def _to_gpu(checkpoint: Checkpoint, reads: list[Read], request: ReadRequest, gpu: int) -> None:
     places = (read.target if _is_for(read, gpu) else None for read in reads)
     targets = [place and place.write.target.on(place.storage) for place in places]
-    upload, unasked = _cuda.stream_beside_a_model(checkpoint._native, gpu, options), iter(targets)
+    upload, unasked = _cuda.stream_beside_a_model(checkpoint._native, gpu, request), iter(targets)
     with closing(_cuda.receive(upload, gpu, lambda _: next(unasked))) as arrivals:
         for read, target, (_, tensor) in zip(reads, targets, arrivals, strict=True):
             read.deliver(None if target is not None else tensor if _is_for(read, gpu) else tensor.cpu())

@@ -119,7 +119,7 @@ class Reader:
         exchange = self._exchange
         if exchange is None and self._peers:
             exchange = not alone.is_on_this_machine(checkpoint, reads)
-        heard = self._tell({"files": by_file, "exchange": exchange, "has_cache": checkpoint._has_cache})
+        heard = self._tell({"files": by_file, "exchange": exchange, "has_cache": checkpoint._native.has_cache()})
         peers = self._peers if any(news["exchange"] for news in heard) else None
 
         # Without an exchange, each machine reads a copy of its own, and so must check that copy.
@@ -135,7 +135,7 @@ class Reader:
             has_cache = any(news["has_cache"] for news in heard)
             self._read_together(checkpoint, reads, peers, readers if has_cache else hashers, mine)
         elif reads:
-            alone.read(checkpoint, reads, self._gpu, _whole_files=mine, _shared=len(ranks) > 1)
+            alone.read(checkpoint, reads, self._gpu, whole_files=mine, shared=len(ranks) > 1)
         for rank in ranks:
             unhashed[rank] -= hashers.keys()
         # This waits for the ranks that hash, and raises if one of them failed.

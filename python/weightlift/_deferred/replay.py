@@ -45,8 +45,9 @@ class Target(NamedTuple):
     write: Write
 
     @property
-    def address(self) -> int:
-        return self.storage.data_ptr() + self.write.target.offset * self.write.target.dtype.itemsize
+    def offset(self) -> int:
+        """In bytes, from the start of the storage."""
+        return self.write.target.offset * self.write.target.dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)

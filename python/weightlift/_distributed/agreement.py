@@ -11,7 +11,7 @@ from .._records import Shard
 def describe(checkpoint: Checkpoint, tensors: object) -> dict[str, Any]:
     """What the other ranks need to know of this one. `tensors` must have the same `repr` on all of them."""
     # With `verify=True`, each rank hashes every file that it touches.
-    is_default = not checkpoint._read_options({"select": None})["verify"]
+    is_default = not checkpoint._request({"select": None}).verify
     return {
         "tensors": hashlib.sha256(repr(tensors).encode()).hexdigest(),
         "source": hashlib.sha256(checkpoint._source.encode(errors="replace")).hexdigest(),

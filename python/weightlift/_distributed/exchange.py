@@ -56,12 +56,14 @@ def _run(open_for: Callable[[int, int], Checkpoint], peers: Peers, pinned: bool)
 
 def _describe(checkpoint: Checkpoint) -> tuple[list[tuple[Array, int | None]], dict[str, Any]]:
     """Each tensor with the dimension along which it is cut, and what the other ranks need to know of this one."""
-    native, read = checkpoint._native, checkpoint._read_options({})
+    native = checkpoint._native
+    request = checkpoint._request({})
     # Ranks with files of their own have nothing in common.
     if native.is_for_one_rank():
         message = "the checkpoint was saved for each rank, so there is nothing to exchange"
         raise invalid(message, "call `weightlift.load(source, shard=weightlift.Shard(rank, world_size))`")
-    selected, dims = dict(native.split(read)), dict(native.split({**read, "patterns": None, "names": None}))
+    selected = dict(native.split(request))
+    dims = dict(native.split(replace(request, patterns=None, names=None)))
     table = [(array, dims[name]) for name, array in checkpoint._arrays().items()]
     chosen = "" if len(selected) == len(table) else "".join("01"[array.name in selected] for array, _ in table)
     return table, {**agreement.describe(checkpoint, table), "selected": chosen}

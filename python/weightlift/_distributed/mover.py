@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
-from .. import _frameworks, _options
+from .. import _frameworks
 from .._checkpoint import Checkpoint
 from .._slices import Array, Box, box_shape
 from .peers import Peers
@@ -23,9 +24,10 @@ class _Reader:
         for step in plan:
             pieces += [rows.piece() for rows in step.shared[rank]]
             pieces += [t.array.piece(box) for t in step.finished[rank] if t.is_direct for box in t.boxes[rank]]
-        self._order = iter(checkpoint._native.piece_order({**checkpoint._read_options({}), "pieces": pieces}))
-        limit = _options.memory_limit(checkpoint._defaults, _READ_AHEAD)
-        self.stream = checkpoint._stream(pieces, hashed, memory_limit=limit)
+        request = checkpoint._begin_load({})
+        request = replace(request, pieces=pieces, whole_files=hashed, default_memory_limit=_READ_AHEAD)
+        self._order = iter(checkpoint._native.piece_order(request))
+        self.stream = checkpoint._stream(request, {})
         self._early: dict[int, torch.Tensor] = {}
         self._taken = 0
 

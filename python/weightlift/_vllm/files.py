@@ -59,7 +59,7 @@ class Location:
             if not re.search(r"[*?\[]", step):
                 paths = [path + step + tail for path in paths]
                 continue
-            listed = ((path, _native.names(self.source, path, _options.for_open(self.options))) for path in paths)
+            listed = ((path, _native.names(self.source, path, _options.open_request(self.options))) for path in paths)
             paths = [path + name + tail for path, names in listed for name in fnmatch.filter(names[not is_last], step)]
         return sorted(paths)
 
@@ -86,9 +86,12 @@ def open_model(location: Location, place: Place, pattern: str | None) -> Files:
             raise
         if place.stages > 1 and location.glob(staged := _render(_STAGES, place)):
             return Files(open_matching(location, [staged]), is_state=True)
-        if _INDEX not in error.message:
-            raise
-        checkpoint = location.open(_INDEX)
+        try:
+            checkpoint = location.open(_INDEX)
+        except Error as second:
+            if second.code != "not_found":
+                raise
+            raise error from None
         warn([("followed_index", f"{error.message}; following the index, as vLLM does")])
     if MARKER in checkpoint.tensors and place.ranks > 1 and not is_template:
         message = f"vLLM saved {checkpoint._chosen()[0]} from a single rank, and {place.ranks} ranks are to load it"

@@ -152,13 +152,14 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
     def _whole_tensors(self, parts: list[_Part], group: Any) -> Pairs:
         self._refuse_torchao()
         for part in parts:
-            part.checkpoint._defaults["select"] = functools.partial(self._is_wanted, part)
-            with part.checkpoint, closing(route.stream(part.checkpoint, self._settings, group, _gpu())) as pairs:
+            with part.checkpoint:
+                checkpoint = part.checkpoint._with_defaults(select=functools.partial(self._is_wanted, part))
+            with checkpoint, closing(route.stream(checkpoint, self._settings, group, _gpu())) as pairs:
                 taken = 0
                 for name, tensor in pairs:
                     taken += tensor.nbytes
                     yield part.prefix + name, tensor
-                _log_read(part.checkpoint, taken)
+                _log_read(checkpoint, taken)
 
     def _is_wanted(self, part: _Part, name: str) -> bool:
         return not (part.is_unused and part.is_unused(name)) and not should_skip_weight(name, self.local_expert_ids)

@@ -2,29 +2,32 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from .. import _cuda
-from .._checkpoint import Checkpoint, warn
+from .._checkpoint import Checkpoint, raise_warnings
 from .._distributed.exchange import exchange
 from .._distributed.peers import Peers
+from .._requests import ReadRequest
 from .settings import Settings
 
 
 def stream(checkpoint: Checkpoint, settings: Settings, group: Any, gpu: int | None) -> Generator[Any, None, None]:
     """Every rank of `group` must call it. When it ends, it holds nothing on the GPU."""
     exchanges = group.world_size > 1 and _exchanges(checkpoint, settings, group)
-    checkpoint._defaults["_shared"] = group.world_size > 1 and not exchanges
     try:
         if exchanges:
             # An exchange among the GPUs would start a communicator, whose buffers the KV cache would then lack.
             yield from exchange(lambda *_: checkpoint, group.cpu_group, "cpu", pinned=gpu is not None)
-        elif gpu is not None and _has_room(checkpoint, gpu):
-            yield from _while_there_is_room(checkpoint, gpu)
+            return
+        request = replace(checkpoint._begin_load({}), shared=group.world_size > 1)
+        if gpu is not None and _has_room(checkpoint, gpu):
+            yield from _while_there_is_room(checkpoint, request, gpu)
         else:
-            yield from checkpoint.stream()
+            yield from checkpoint._stream(request, {})
     finally:
         release_buffers(gpu)
 
@@ -42,16 +45,16 @@ def _exchanges(checkpoint: Checkpoint, settings: Settings, group: Any) -> bool:
         return settings.distributed
     peers, native = Peers(group.cpu_group, "cpu"), checkpoint._native
     with peers.answerable():
-        is_here = native.is_local() or native.is_cached(checkpoint._read_options({}))
+        is_here = native.is_local() or native.is_cached(checkpoint._request({}))
     return not all(news["is_here"] for news in peers.tell({"is_here": is_here}))
 
 
-def _while_there_is_room(checkpoint: Checkpoint, gpu: int) -> Generator[Any, None, None]:
+def _while_there_is_room(checkpoint: Checkpoint, request: ReadRequest, gpu: int) -> Generator[Any, None, None]:
     """Some models keep every tensor until they have the last. Once those crowd the GPU, the rest stay on the host."""
-    is_wanted: Any = checkpoint._defaults.get("select") or (lambda name: True)
-    rest, unchecked = set(filter(is_wanted, checkpoint.tensors)), 0
+    rest = {name for name, _ in checkpoint._native.selected(request)}
+    unchecked = 0
     hashed = checkpoint._hashed_files()
-    upload = _cuda.stream_beside_a_model(checkpoint._native, gpu, checkpoint._read_options({}))
+    upload = _cuda.stream_beside_a_model(checkpoint._native, gpu, request)
     with closing(_cuda.receive(upload, gpu)) as pairs:
         for name, tensor in pairs:
             rest.remove(name)
@@ -59,10 +62,11 @@ def _while_there_is_room(checkpoint: Checkpoint, gpu: int) -> Generator[Any, Non
             checks, unchecked = divmod(unchecked + tensor.nbytes, _cuda.AHEAD_ON_GPU)
             if checks and not _has_room(checkpoint, gpu):
                 break
-    warn(checkpoint._native.load_warnings())
     if rest:
         # A file that the first stream left half way has not been compared with its hash.
-        yield from checkpoint._stream(None, hashed, select=rest.__contains__)
+        yield from checkpoint._stream(replace(request, patterns=None, names=list(rest), whole_files=hashed), {})
+    else:
+        raise_warnings(request)
 
 
 def _has_room(checkpoint: Checkpoint, gpu: int) -> bool:

@@ -20,9 +20,10 @@ use crate::resolve::Catalog;
 use crate::session::{ProcessBound, Threads};
 use crate::source::Source;
 use crate::store::{self, Object, Store};
+use crate::text::count;
 use crate::transfer::Transfer;
 use crate::verify::Plan;
-use crate::{FileInfo, LoadOptions, OpenOptions, Report, Result, Stream, Tensor, TensorInfo, Value, Warning};
+use crate::{FileInfo, LoadOptions, OpenOptions, Report, Reporter, Result, Stream, Tensor, TensorInfo, Value, Warning};
 
 /// One set of weight files, pinned to the versions that were found, with every header read and checked.
 ///
@@ -39,7 +40,7 @@ pub struct Checkpoint {
     tuning: Tuning,
     cache: Option<CacheSettings>,
     opening: Report,
-    last_load: Mutex<Option<Arc<Meter>>>,
+    last_load: Mutex<Option<Reporter>>,
 }
 
 #[derive(Clone)]
@@ -79,6 +80,12 @@ impl Checkpoint {
         let (cache, threads) = (options.cache()?, start_threads(&source, tuning, None)?);
         let Opened { source, store, catalog, origin, report } =
             threads.spawn(open::open(source, options.clone(), tuning)).await??;
+        tracing::debug!(
+            "opened {}: {} in {}",
+            store.url(&origin.folder),
+            count(catalog.tensors.len(), "tensor"),
+            count(origin.files.len(), "file"),
+        );
         Ok(Self {
             catalog: Arc::new(catalog),
             origin: Arc::new(origin),
@@ -129,13 +136,20 @@ impl Checkpoint {
         &self.catalog.warnings
     }
 
-    /// The figures of the load that was started last, so far.
+    /// The figures of the load that was started last, so far. Where loads overlap, give each a [`Reporter`].
     pub fn report(&self) -> Report {
-        let mut report = self.opening.clone();
-        if let Some(meter) = &*lock(&self.last_load) {
-            meter.add_to(&mut report);
-        }
-        report
+        lock(&self.last_load).as_ref().map_or_else(|| self.opening.clone(), Reporter::report)
+    }
+
+    /// A new collector for the figures and warnings of one load, to be given in [`LoadOptions::reporter`].
+    pub fn reporter(&self) -> Reporter {
+        Reporter::new(self.opening.clone())
+    }
+
+    /// Whether a node cache is set.
+    #[doc(hidden)]
+    pub fn has_cache(&self) -> bool {
+        self.cache.is_some()
     }
 
     /// Reads the tensors into memory, in file order, after checking that they fit.
@@ -243,7 +257,9 @@ impl Checkpoint {
     async fn session_on(&self, connection: Connection, options: &LoadOptions, caching: Caching) -> Result<Session> {
         let (settings, Connection { store, threads }) = (options.settings(self.tuning)?, connection);
         let meter = Meter::start(&settings);
-        *lock(&self.last_load) = Some(Arc::clone(&meter));
+        let reporter = options.reporter.clone().unwrap_or_else(|| self.reporter());
+        reporter.add(Arc::clone(&meter));
+        *lock(&self.last_load) = Some(reporter);
         let (tuning, counters) = (settings.tuning, Arc::clone(&meter.transfer));
         let terms = Terms {
             source: store.url(&self.origin.folder),

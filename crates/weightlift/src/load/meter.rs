@@ -1,4 +1,4 @@
-//! The running figures of one load.
+//! The running figures of one pass through the files.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -44,9 +44,18 @@ impl Clocks {
 
 impl Meter {
     pub(crate) fn start(settings: &LoadSettings) -> Arc<Self> {
-        let (transfer, waiting, held, ended, tensors, bytes, verified) = Default::default();
-        let (cores, memory_limit, began) = (settings.tuning.cores, settings.memory_limit, Clocks::now());
-        Arc::new(Self { transfer, waiting, held, cores, memory_limit, began, ended, tensors, bytes, verified })
+        Arc::new(Self {
+            transfer: Arc::default(),
+            waiting: Stopwatch::default(),
+            held: Stopwatch::default(),
+            cores: settings.tuning.cores,
+            memory_limit: settings.memory_limit,
+            began: Clocks::now(),
+            ended: OnceLock::new(),
+            tensors: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+            verified: AtomicBool::new(false),
+        })
     }
 
     pub(crate) fn handed_out(&self, bytes: u64) {
@@ -62,17 +71,29 @@ impl Meter {
         self.ended.get_or_init(Clocks::now);
     }
 
-    pub(crate) fn add_to(&self, report: &mut Report) {
-        self.transfer.add_to(report);
-        let ended = self.ended.get().copied().unwrap_or_else(Clocks::now);
-        (report.tensors, report.bytes) = (self.tensors.load(Relaxed), self.bytes.load(Relaxed));
-        report.read = ended.wall - self.began.wall;
-        report.verified = self.verified.load(Relaxed);
-        report.limited_by = Some(self.bottleneck(report, ended.cpu.saturating_sub(self.began.cpu)));
+    pub(super) fn is_verified(&self) -> bool {
+        self.verified.load(Relaxed)
     }
 
-    fn bottleneck(&self, report: &Report, cpu: Duration) -> Bottleneck {
-        let share = |time: Duration| time.as_secs_f64() / report.read.as_secs_f64();
+    fn end(&self) -> Clocks {
+        self.ended.get().copied().unwrap_or_else(Clocks::now)
+    }
+
+    pub(super) fn elapsed(&self) -> Duration {
+        self.end().wall - self.began.wall
+    }
+
+    pub(super) fn add_to(&self, report: &mut Report) {
+        self.transfer.add_to(report);
+        report.tensors += self.tensors.load(Relaxed);
+        report.bytes += self.bytes.load(Relaxed);
+        report.read += self.elapsed();
+    }
+
+    /// `report` is that of the load which this pass is part of.
+    pub(super) fn bottleneck(&self, report: &Report) -> Bottleneck {
+        let cpu = self.end().cpu.saturating_sub(self.began.cpu);
+        let share = |time: Duration| time.as_secs_f64() / self.elapsed().as_secs_f64();
         let is_common = |events: u64| events >= 4 && 10 * events > report.requests;
         match self.transfer.main_medium() {
             _ if report.resolve + report.headers > report.read => Bottleneck::Opening,

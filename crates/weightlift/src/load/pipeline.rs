@@ -94,6 +94,8 @@ impl Load {
         let largest = spans.iter().map(|span| purpose.charge(span)).max().unwrap_or(0);
         check_fit(kept.saturating_add(largest), settings.free_memory, purpose)?;
 
+        let stored = total(&spans, |span| span.stored);
+        tracing::debug!("reading {}, at most {} ahead", Size(stored), Size(settings.memory_limit));
         let (sender, queue) = mpsc::unbounded_channel();
         let feeder = Feeder {
             reader,
@@ -104,9 +106,7 @@ impl Load {
             meter: Arc::clone(&meter),
             queue: sender,
         };
-        let progress = settings
-            .progress
-            .then(|| Progress::show(&threads, Arc::clone(&meter.transfer), total(&spans, |span| span.stored)));
+        let progress = settings.progress.then(|| Progress::show(&threads, Arc::clone(&meter.transfer), stored));
         let (reading, all_read) = oneshot::channel();
         let feeder = threads.spawn(async move {
             let transfer = Arc::clone(&feeder.reader.transfer);
@@ -175,6 +175,7 @@ impl Pipeline {
                 self.reading = None;
                 (&mut self.feeder).await??;
                 self.meter.set_verified(self.verifies);
+                tracing::debug!("the read ended after {:.2?}", self.meter.elapsed());
                 return Ok(None);
             }
         }

@@ -22,9 +22,12 @@ impl Watch {
         extern "C" fn in_child() {
             ENDED.store(BEGUN.load(SeqCst), SeqCst);
         }
-        if !REGISTERED.swap(true, SeqCst) {
+        // A thread must not go on before the handlers are there. Two threads may both add them, which is harmless, where
+        // a lock could be left held in a child.
+        if !REGISTERED.load(SeqCst) {
             // SAFETY: the handlers touch only atomics, which is safe at any point of a fork.
             unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+            REGISTERED.store(true, SeqCst);
         }
         Self(ENDED.load(SeqCst))
     }

@@ -140,6 +140,7 @@ impl Transfer {
                         let (tries, time) = (count(failures as usize, "attempt"), progress.at.elapsed().as_secs_f64());
                         return Err(error.map_message(|said| format!("{said}; gave up after {tries} in {time:.1} s")));
                     };
+                    tracing::info!("retrying in {wait:.0?}: {}", error.message());
                     sleep(wait).await;
                     if throttled {
                         // Queueing again is what lets the lowered limit take hold. That wait is not the server's fault.
@@ -169,6 +170,8 @@ impl Transfer {
                         return Err(Error::passing(Fault::Passing, message));
                     }
                     if self.race(&mut attempts, medium, anyone.at) {
+                        let url = self.store.url(path);
+                        tracing::info!("a request for {url} lags after {:.0?}, so a second races it", began.elapsed());
                         self.counters.hedges.fetch_add(1, Relaxed);
                         attempts.push(begin());
                     }

@@ -65,7 +65,7 @@ impl Providers {
             .or_else("web identity", WebIdentityTokenCredentialsProvider::builder().configure(&config).build())
             .or_else("container", EcsCredentialsProvider::builder().configure(&config).build());
         // Off EC2 nothing answers, and a public bucket must not wait long to learn that.
-        let wait = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::setting::parse_seconds)?;
+        let wait = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::setting::parse_duration)?;
         let metadata = imds::Client::builder().configure(&config).max_attempts(1);
         let metadata = metadata.operation_attempt_timeout(wait.unwrap_or(Duration::from_secs(1))).build();
         Ok(Some(Self {

@@ -1,22 +1,31 @@
-//! The options, as the package passes them once it has checked their types.
+//! Turns the requests of `_requests.py`, whose types the package has checked, into the library's options.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use weightlift::internal::{Piece, parse_seconds, parse_size};
+use weightlift::internal::{Piece, parse_duration, parse_size};
 use weightlift::{Decryption, Dtype, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
 
+use crate::report::Reporter;
+
 #[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub(crate) struct Open {
+struct ShardRequest {
+    rank: u32,
+    world_size: u32,
+    /// Each name or glob, with the dimension along which its tensors are cut.
+    dims: Vec<(String, Option<i32>)>,
+}
+
+#[derive(FromPyObject)]
+pub(crate) struct OpenRequest {
     file: Option<String>,
     revision: Option<String>,
     subfolder: Option<String>,
     variant: Option<String>,
     format: Option<String>,
     extras: bool,
-    shard: Option<(u32, u32)>,
+    shard: Option<ShardRequest>,
     timeout: Option<String>,
     concurrency: Option<usize>,
     cache_dir: Option<PathBuf>,
@@ -24,7 +33,7 @@ pub(crate) struct Open {
     storage_options: BTreeMap<String, String>,
 }
 
-impl Open {
+impl OpenRequest {
     pub(crate) fn check(self) -> Result<OpenOptions> {
         let mut options = OpenOptions::default();
         options.file = self.file;
@@ -33,8 +42,9 @@ impl Open {
         options.variant = self.variant;
         options.format = self.format;
         options.extras = self.extras;
-        options.shard = self.shard.map(|(rank, world_size)| Shard::new(rank, world_size)).transpose()?;
-        options.timeout = self.timeout.map(|text| parse_seconds("timeout", &text)).transpose()?;
+        // The rank only chooses files here. Each read says for itself how its tensors are cut.
+        options.shard = self.shard.map(|shard| Shard::new(shard.rank, shard.world_size)).transpose()?;
+        options.timeout = self.timeout.map(|text| parse_duration("timeout", &text)).transpose()?;
         options.concurrency = self.concurrency;
         options.cache_dir = self.cache_dir;
         options.cache_limit = self.cache_limit.map(|text| parse_size("cache_limit", &text)).transpose()?;
@@ -43,20 +53,24 @@ impl Open {
     }
 }
 
-type GivenPiece = (String, Vec<(u64, u64, u64)>, Option<String>);
-type Dims = Vec<(String, Option<i32>)>;
+#[derive(FromPyObject)]
+struct PieceRequest {
+    name: String,
+    /// The first index, the count and the step along each leading dimension.
+    axes: Vec<(u64, u64, u64)>,
+    dtype: Option<String>,
+}
 
 #[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub(crate) struct Load {
+pub(crate) struct ReadRequest {
     patterns: Option<Vec<String>>,
-    /// The names that the caller's predicate chose, none of which is a glob.
     names: Option<Vec<String>>,
-    pieces: Option<Vec<GivenPiece>>,
-    shard: Option<(u32, u32, Dims)>,
+    pieces: Option<Vec<PieceRequest>>,
+    shard: Option<ShardRequest>,
     dtype: Option<String>,
     concurrency: Option<usize>,
     memory_limit: Option<String>,
+    default_memory_limit: Option<u64>,
     progress: Option<bool>,
     verify: Option<bool>,
     whole_files: Option<Vec<String>>,
@@ -64,32 +78,36 @@ pub(crate) struct Load {
     shared: bool,
     decryption_key: Option<Vec<u8>>,
     passphrase: Option<Vec<u8>>,
+    reporter: Option<Py<Reporter>>,
 }
 
-impl Load {
+impl ReadRequest {
     pub(crate) fn check(self) -> Result<LoadOptions> {
         let exactly = |names: Vec<String>| {
-            let names: std::collections::HashSet<_> = names.into_iter().collect();
+            let names: HashSet<_> = names.into_iter().collect();
             Select::predicate(move |tensor| names.contains(tensor.name()))
         };
+        let dtype = |name: Option<String>| Dtype::from_name(&name?);
+        let piece = |piece: PieceRequest| Piece { name: piece.name, axes: piece.axes, dtype: dtype(piece.dtype) };
+
         let mut options = LoadOptions::default();
         options.select = self.patterns.map(Select::patterns).or(self.names.map(exactly));
-        let dtype = |name: Option<String>| Dtype::from_name(&name?);
-        let piece = |(name, axes, converted)| Piece { name, axes, dtype: dtype(converted) };
         options.pieces = self.pieces.map(|pieces| pieces.into_iter().map(piece).collect());
-        if let Some((rank, world_size, dims)) = self.shard {
+        if let Some(ShardRequest { rank, world_size, dims }) = self.shard {
             let shard = Shard::new(rank, world_size)?;
             options.shard = Some(dims.into_iter().fold(shard, |shard, (pattern, dim)| shard.split(pattern, dim)));
         }
         options.dtype = dtype(self.dtype);
         options.concurrency = self.concurrency;
         options.memory_limit = self.memory_limit.map(|text| parse_size("memory_limit", &text)).transpose()?;
+        options.default_memory_limit = self.default_memory_limit;
         options.progress = self.progress;
         options.verify = self.verify;
         options.whole_files = self.whole_files;
         options.gds = self.gds.map(|text| Gds::parse("gds", &text)).transpose()?;
         options.shared = self.shared;
         options.decryption = self.decryption_key.map(Decryption::Key).or(self.passphrase.map(Decryption::Passphrase));
+        options.reporter = self.reporter.map(|reporter| reporter.get().0.clone());
         Ok(options)
     }
 }

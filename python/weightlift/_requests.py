@@ -1,0 +1,90 @@
+"""What the package asks of the native module. `_options` makes the requests from a caller's keyword options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from . import _native
+
+
+class Axis(NamedTuple):
+    """The indices that are read along one dimension."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+class Piece(NamedTuple):
+    """A part of a tensor."""
+
+    name: str
+    axes: Sequence[Axis] = ()
+    """One for each leading dimension. The other dimensions are read whole."""
+    dtype: str | None = None
+    """The type to convert it to."""
+
+
+class Destination(NamedTuple):
+    """A range of the caller's memory on the host, which a read fills."""
+
+    array: Any
+    """A flat array of bytes, of torch or numpy."""
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ShardRequest:
+    rank: int
+    world_size: int
+    dims: Sequence[tuple[str, int | None]] = ()
+    """Each name or glob, with the dimension along which its tensors are cut."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpenRequest:
+    """The fields are those of `SourceOptions`. Sizes and times are text, which the native module parses."""
+
+    file: str | None
+    """The path of one file or index inside the source, which is then opened in place of the usual choice."""
+    revision: str | None
+    subfolder: str | None
+    variant: str | None
+    format: str | None
+    extras: bool
+    shard: ShardRequest | None
+    timeout: str | None
+    concurrency: int | None
+    cache_dir: str | None
+    cache_limit: str | None
+    storage_options: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class ReadRequest:
+    """The fields without a description are those of `LoadOptions`."""
+
+    patterns: Sequence[str] | None
+    """The names and globs to select."""
+    names: Sequence[str] | None
+    """The names that a function selected. None of them is taken for a glob."""
+    shard: ShardRequest | None
+    dtype: str | None
+    concurrency: int | None
+    memory_limit: str | None
+    progress: bool | None
+    verify: bool | None
+    gds: str | None
+    decryption_key: bytes | None = field(repr=False)
+    passphrase: bytes | None = field(repr=False)
+    pieces: Sequence[Piece] | None = None
+    """What to read in place of the selection and the shard."""
+    default_memory_limit: int | None = None
+    """The limit where neither the caller nor the environment sets one."""
+    whole_files: Sequence[str] | None = None
+    """The files to compare with their hashes, however much of them is read. By default, those that are read whole."""
+    shared: bool = False
+    """Whether other processes read the same local files now, so that they should be read through the page cache."""
+    reporter: _native.Reporter | None = None
+    """Collects the figures and warnings of the load that this read is part of."""
