@@ -25,7 +25,7 @@ class SourceOptions(TypedDict, total=False):
     variant: str | None
     format: Literal["safetensors", "mistral", "pytorch", "tensorizer", "gguf"] | None
     extras: bool
-    timeout: float | None
+    timeout: float | str | None
     cache_dir: Source | None
     cache_limit: int | str | None
     storage_options: Mapping[str, object] | None

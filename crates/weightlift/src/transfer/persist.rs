@@ -1,4 +1,8 @@
-//! Sees one request through: tries again after a fault, races a second attempt against a slow one, and gives up in time.
+//! Sees one request through: tries again after a fault, hedges against a slow reply, and gives up in time.
+//!
+//! A reply can seem slow only because this machine is busy, so a hedge over a network is just a probe: a short request
+//! for the next bytes. The probe meets the same delays as the reply does. Only if the reply makes little progress while
+//! the probe runs is it replaced, so a needless hedge wastes no more than the probe's bytes.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -23,6 +27,9 @@ const TICK: Duration = Duration::from_millis(25);
 const LAG: Duration = Duration::from_secs(1);
 /// Attempts at a store that has never answered.
 const FIRST_CONTACTS: u32 = 4;
+/// A probe asks for a sixteenth of what is left, within these bounds.
+const SHORTEST_PROBE: u64 = 4 << 10;
+const LONGEST_PROBE: u64 = 128 << 10;
 
 type NewFeed<'a> = &'a (dyn Fn() -> Arc<Feed> + Sync);
 
@@ -45,8 +52,9 @@ struct Attempt<F> {
     began: Instant,
     received: u64,
     heard: Instant,
-    /// Whether it has outrun a hedge, and so is known to be as fast as a new attempt would be.
+    /// Whether it has kept pace with a probe, and so is known to be as fast as a new attempt would be.
     has_won: bool,
+    is_probe: bool,
 }
 
 impl<F> Attempt<F> {
@@ -94,11 +102,19 @@ impl Transfer {
     {
         let Job { path, mut slot, read } = job;
         let medium = slot.medium;
-        let begin = || {
+        let start = |is_probe: bool| {
             self.counters.requests.fetch_add(1, Relaxed);
-            let (feed, now) = (read.map(|(_, new_feed)| new_feed()), Instant::now());
-            Attempt { future: Box::pin(ask(feed.clone())), feed, began: now, received: 0, heard: now, has_won: false }
+            let mut feed = read.map(|(_, new_feed)| new_feed());
+            if is_probe && let Some(Feed { range, .. }) = feed.as_mut().and_then(Arc::get_mut) {
+                let length = ((range.end - range.start) / 16).clamp(SHORTEST_PROBE, LONGEST_PROBE);
+                range.end = range.end.min(range.start + length);
+            }
+            let future = Box::pin(ask(feed.clone()));
+            let now = Instant::now();
+            Attempt { future, feed, began: now, received: 0, heard: now, has_won: false, is_probe }
         };
+        let begin = || start(false);
+        let is_unfinished = || read.is_some_and(|(sink, _)| !sink.remaining().is_empty());
         let cursor = || read.map_or(0, |(sink, _)| sink.remaining().start);
         let (mut progress, mut anyone) = (Motion::new(cursor()), Motion::new(self.counters.bytes.load(Relaxed)));
         let (mut failures, began) = (0, Instant::now());
@@ -114,6 +130,16 @@ impl Transfer {
                 failures = 0;
             }
             match ended {
+                Some((probe, Ok(_))) if probe.is_probe && is_unfinished() => {
+                    attempts.iter_mut().for_each(Attempt::listen);
+                    attempts.retain(|older| self.kept_pace(older, &probe));
+                    attempts.iter_mut().for_each(|older| older.has_won = true);
+                    if attempts.is_empty() {
+                        tracing::info!("a slow request for {} is replaced", self.store.url(path));
+                        attempts.push(begin());
+                    }
+                    next_look = Instant::now() + GRACE;
+                }
                 Some((attempt, Ok(value))) => {
                     self.reached.store(true, Relaxed);
                     if medium == Medium::Network {
@@ -171,9 +197,9 @@ impl Transfer {
                     }
                     if self.race(&mut attempts, medium, anyone.at) {
                         let url = self.store.url(path);
-                        tracing::info!("a request for {url} lags after {:.0?}, so a second races it", began.elapsed());
+                        tracing::info!("a request for {url} lags after {:.0?}, so it is hedged", began.elapsed());
                         self.counters.hedges.fetch_add(1, Relaxed);
-                        attempts.push(begin());
+                        attempts.push(start(read.is_some() && medium == Medium::Network));
                     }
                     next_look = Instant::now() + TICK;
                 }
@@ -200,7 +226,9 @@ impl Transfer {
 
     /// Drops attempts that are no longer worth their place, and says whether to start another.
     fn race<F>(&self, attempts: &mut Vec<Attempt<F>>, medium: Medium, anyone_heard: Instant) -> bool {
-        if let [older, newer] = &mut attempts[..] {
+        if let [older, newer] = &mut attempts[..]
+            && !newer.is_probe
+        {
             if newer.position() > older.position() {
                 attempts.remove(0);
             } else if newer.received > newer.size() / 8 {
@@ -222,6 +250,16 @@ impl Transfer {
             attempts.truncate(1);
         }
         wanted
+    }
+
+    /// Whether the older attempt, at its speed while the probe ran, will end about as soon as a new one would.
+    fn kept_pace<F>(&self, older: &Attempt<F>, probe: &Attempt<F>) -> bool {
+        let probe_start = probe.feed.as_ref().map_or(0, |feed| feed.range.start);
+        let gained = older.position().saturating_sub(probe_start);
+        let left = older.size().saturating_sub(older.received);
+        let window = probe.began.elapsed();
+        let fresh_start = self.peers.pace(None, 1).map_or(window, |pace| pace.expected(left).max(window));
+        window.as_secs_f64() * left as f64 <= 2.0 * fresh_start.as_secs_f64() * gained as f64
     }
 
     fn may_hedge(&self) -> bool {

@@ -65,7 +65,7 @@ impl Store for Scripted {
         let (range, _counted) = (feed.range.clone(), Arc::clone(&self.under_way));
         let reply = {
             let mut log = lock(&self.log);
-            let earlier = log.iter().filter(|(_, asked, _)| asked.end == range.end).count();
+            let earlier = log.iter().filter(|(_, asked, _)| asked.start / READ == range.start / READ).count();
             log.push((self.began.elapsed(), range.clone(), Arc::strong_count(&self.under_way) - 1));
             (self.script)(range.start / READ, earlier)
         };
@@ -79,8 +79,9 @@ impl Store for Scripted {
         };
         sleep(USUAL / STEPS as u32).await;
         for start in (range.start..end).step_by((READ / STEPS) as usize) {
-            sleep(time / STEPS as u32).await;
-            feed.write(start, &content(start..end.min(start + READ / STEPS)));
+            let bytes = content(start..end.min(start + READ / STEPS));
+            sleep(time.mul_f64(bytes.len() as f64 / READ as f64)).await;
+            feed.write(start, &bytes);
         }
         match reply {
             Reply::Takes(_) | Reply::Late(..) => Ok(()),
@@ -163,10 +164,22 @@ async fn a_hedge_is_called_off_when_a_late_reply_keeps_ahead_of_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn replies_that_a_busy_machine_holds_up_waste_little() {
+    for reads in [8, 32, 200] {
+        let random = Mutex::new(fastrand::Rng::with_seed(reads));
+        let held_up = move |_, _| Reply::Late(USUAL * lock(&random).choice([0, 0, 0, 1, 2, 3]).unwrap(), USUAL / 4);
+        let run = run(reads, 16, held_up).await;
+        run.outcome.unwrap();
+        assert!(run.report.hedges > 0 && run.report.bytes_read <= reads * READ * 103 / 100, "{:?}", run.report);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stalled_reply_is_replaced_from_where_it_stopped() {
     let run = run(32, 16, once(20, Reply::StallsHalfWay)).await;
     run.outcome.unwrap();
-    assert_eq!(run.log.last().unwrap().1, 20 * READ + READ / 2..21 * READ);
+    let [.., (_, probe, _), (_, rest, _)] = &run.log[..] else { panic!("too few requests") };
+    assert_eq!((probe.start, probe.end, rest.end), (20 * READ + READ / 2, rest.start, 21 * READ));
     assert!(run.took < 6 * USUAL, "{:?}", run.took);
 }
 
