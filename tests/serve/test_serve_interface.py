@@ -23,7 +23,9 @@ def describe(manager, requests):
 def test_serve(manager, snapshot):
     manager.serve({"m": {}, "lost": {"source": "./absent"}})
     text = "".join((SOURCE / f"http/{name}.rs").read_text() for name in ("mod", "admin"))
-    forwarded = re.findall(r'^    "(/\S+)",$', text, re.MULTILINE)
+    drivers = "".join(path.read_text() for path in sorted((SOURCE / "engines/drivers").glob("*.rs"), reverse=True))
+    listed = "".join(re.findall(r"inference_routes: &\[(.*?)\]", drivers, re.DOTALL))
+    forwarded = dict.fromkeys(re.findall(r'"(/[^"]+)"', listed))
     asked = [("POST", path) for path in [*forwarded, "/api/models/lost/load", "/api/models/m/load", "/api/reload"]]
     asked += [("GET", path) for path in ("/v1/models", "/v1/models/m", "/api/models", "/health", "/ready", "/")]
     lines = [*describe(manager, asked), *re.findall("^# TYPE (.*)", manager.get("/metrics").text, re.MULTILINE)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use weightlift_serve::{Checked, Models, Options, Single};
+use weightlift_serve::{Checked, Models, Options, Single, engine_names};
 
 use crate::output;
 
@@ -23,8 +23,7 @@ pub(crate) struct ServeArgs {
     /// A variant such as fp16, or a GGUF quant such as Q4_K_M
     #[arg(long)]
     variant: Option<String>,
-    /// vllm, llama.cpp, transformers or openvino [default: follows from the files and what is installed]
-    #[arg(long)]
+    #[arg(long, help = format!("{} [default: follows from the files and what is installed]", engine_names()))]
     engine: Option<String>,
     /// The engine's own environment, interpreter or program
     #[arg(long, value_name = "PATH", requires = "engine")]

@@ -82,6 +82,11 @@ pub fn serve(options: Options) -> Result<()> {
     block_on(server::serve(options.provider()?, front))?
 }
 
+/// The engines' names as alternatives, for the command's help.
+pub fn engine_names() -> String {
+    engines::list_names(engines::Engine::all())
+}
+
 /// Finds what it can without starting an engine. Only a config that cannot be read is an error.
 pub fn check(options: Options) -> Result<Checked> {
     block_on(check::check(&options.provider()?()?))

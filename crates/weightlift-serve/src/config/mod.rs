@@ -1,4 +1,4 @@
-//! Reads weightlift.toml, or the flags that stand for a file of one model.
+//! Makes a [`Setup`] from weightlift.toml, or from the flags of `weightlift serve SOURCE`.
 
 mod document;
 mod models;
@@ -14,11 +14,11 @@ use weightlift::{Error, ErrorCode, Result};
 use crate::env;
 use crate::spec::{Server, Setup};
 pub(crate) use document::Document;
-use document::Entry;
+use document::TomlEntry;
 pub use single::Single;
 pub(crate) use single::default_name;
 
-const LARGEST: u64 = 4 << 20;
+const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];
 const SERVER_KEYS: [&str; 12] = [
     "host",
@@ -35,21 +35,22 @@ const SERVER_KEYS: [&str; 12] = [
     "drain_timeout",
 ];
 
-/// The settings of a server that has no file.
+/// The server's settings before any config file is applied: the defaults, with the keys in the environment.
 pub(crate) fn default_server() -> Server {
-    let (api_keys, admin_key) = (env::text(env::API_KEY).into_iter().collect(), env::text(env::ADMIN_KEY));
+    let api_keys = env::text(env::API_KEY).into_iter().collect();
+    let admin_key = env::text(env::ADMIN_KEY);
     Server { api_keys, admin_key, ..Server::new(env::cache_dir()) }
 }
 
-/// A config file of any kind, as plain text with Unix's line ends.
+/// Reads a config file of any syntax as text, with `\n` for each line end.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let name = path.to_string_lossy();
-    let refuse = |what: &str, hint| Error::new(ErrorCode::BadConfig, format!("{name} {what}"), hint);
+    let refuse = |message: &str, hint| Error::new(ErrorCode::BadConfig, format!("{name} {message}"), hint);
     let mut bytes = Vec::new();
     std::fs::File::open(path)
-        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))
         .map_err(|error| refuse(&format!("cannot be read: {error}"), "give the path of a file that you may read"))?;
-    if bytes.len() as u64 > LARGEST {
+    if bytes.len() as u64 > MAX_FILE_SIZE {
         return Err(refuse("is larger than 4 MiB", "give the path of the config, and not a model's"));
     }
     let text = decode_text(&bytes).ok_or_else(|| refuse("is not UTF-8 text", "save it as UTF-8"))?;
@@ -57,39 +58,41 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Setup> {
-    let (name, text) = (path.to_string_lossy(), read_text(path)?);
+    let name = path.to_string_lossy();
+    let text = read_text(path)?;
     let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned())).unwrap_or_default();
     parse(Document { name: &name, text: &text }, &folder)
 }
 
-/// Relative paths start from `folder`.
+/// Relative paths in the document are taken from `folder`.
 fn parse(document: Document<'_>, folder: &Path) -> Result<Setup> {
     let value = document.parse()?;
     let tables = document.root(&value).table()?;
     if let Some(entry) = tables.iter().find(|entry| !TABLES.contains(&entry.key)) {
-        let place = [(&models::KEYS[..], "[models.NAME]"), (&SERVER_KEYS[..], "[server]")]
+        // A key that is known inside a table was probably written above that table's heading.
+        let proper_table = [(&models::KEYS[..], "[models.NAME]"), (&SERVER_KEYS[..], "[server]")]
             .into_iter()
             .find(|(keys, _)| keys.contains(&entry.key) && !entry.is_table());
-        return Err(match place {
+        return Err(match proper_table {
             Some((_, table)) => {
-                entry.at_key(format!("`{}` is in no table", entry.key), format!("put it under {table}"))
+                entry.key_error(format!("`{}` is in no table", entry.key), format!("put it under {table}"))
             }
-            None => entry.unknown("at the top", &TABLES),
+            None => entry.unknown_key("at the top", &TABLES),
         });
     }
-    let table = |key| tables.iter().find(|entry| entry.key == key).map_or(Ok(Vec::new()), Entry::table);
-    let server = server(&table("server")?, folder)?;
-    let models = models::read(&table("models")?, &models::homes(&table("engines")?, folder)?, folder)?;
+    let table = |key| tables.iter().find(|entry| entry.key == key).map_or(Ok(Vec::new()), TomlEntry::table);
+    let server = read_server(&table("server")?, folder)?;
+    let models = models::read_models(&table("models")?, &models::read_engines(&table("engines")?, folder)?, folder)?;
     if models.is_empty() {
         return Err(document.error(0, "there is no model", "add a table such as [models.chat], with a `source`"));
     }
     Ok(Setup { server, models, warnings: Vec::new() })
 }
 
-fn server(entries: &[Entry<'_>], folder: &Path) -> Result<Server> {
+fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
     let mut server = default_server();
-    let above_zero = |entry: &Entry<'_>| match entry.time()? {
-        Duration::ZERO => Err(entry.at_value(format!("`{}` is zero", entry.key), "give a time above zero")),
+    let above_zero = |entry: &TomlEntry<'_>| match entry.duration()? {
+        Duration::ZERO => Err(entry.value_error(format!("`{}` is zero", entry.key), "give a time above zero")),
         time => Ok(time),
     };
     for entry in entries {
@@ -98,8 +101,8 @@ fn server(entries: &[Entry<'_>], folder: &Path) -> Result<Server> {
             "port" => server.port = entry.number(0, u16::MAX.into())? as u16,
             "cache_dir" => {
                 let is_local = refuse_url("`cache_dir`", Path::new(entry.text()?));
-                is_local.map_err(|error| entry.at_value(error.message(), error.hint()))?;
-                server.cache_dir = path(entry.text()?, folder);
+                is_local.map_err(|error| entry.value_error(error.message(), error.hint()))?;
+                server.cache_dir = resolve_path(entry.text()?, folder);
             }
             "memory" => server.memory = Some(entry.size()?),
             "api_keys" => {
@@ -111,22 +114,25 @@ fn server(entries: &[Entry<'_>], folder: &Path) -> Result<Server> {
             "max_body" => server.max_body = entry.size()?,
             "max_queue" => server.max_queue = entry.number(1, 1_000_000)? as usize,
             "max_wait" => server.max_wait = above_zero(entry)?,
-            "swap_grace" => server.swap_grace = entry.time()?,
+            "swap_grace" => server.swap_grace = entry.duration()?,
             "stall_timeout" => server.stall_timeout = above_zero(entry)?,
-            "drain_timeout" => server.drain_timeout = entry.time()?,
-            _ => return Err(entry.unknown("in [server]", &SERVER_KEYS)),
+            "drain_timeout" => server.drain_timeout = entry.duration()?,
+            _ => return Err(entry.unknown_key("in [server]", &SERVER_KEYS)),
         }
     }
     Ok(server)
 }
 
-pub(crate) fn path(text: &str, folder: &Path) -> PathBuf {
+/// Expands `~` in a path, and takes a relative one from `folder`.
+pub(crate) fn resolve_path(text: &str, folder: &Path) -> PathBuf {
     folder.join(expand_home(text.into())).components().collect()
 }
 
-/// Makes a path absolute, since engines may run in another folder. URLs and Hub ids stay as they are.
-pub(crate) fn source(text: &str, folder: &Path) -> String {
-    let local = path(text, folder);
+/// Makes a local source absolute, since an engine may run in another folder. URLs and Hub ids are left as they are.
+///
+/// Text such as `org/name` is a Hub id unless `folder` has something at that path.
+pub(crate) fn resolve_source(text: &str, folder: &Path) -> String {
+    let local = resolve_path(text, folder);
     let is_hub_id = text.matches('/').count() == 1 && !text.starts_with(['.', '/', '~']) && !text.ends_with('/');
     if text.contains("://") || (is_hub_id && local.symlink_metadata().is_err()) {
         text.into()

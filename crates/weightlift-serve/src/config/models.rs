@@ -1,4 +1,4 @@
-//! The `[models]` and `[engines]` tables.
+//! Reads the `[models]` and `[engines]` tables.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use weightlift::Result;
 
-use super::document::Entry;
+use super::document::TomlEntry;
 use crate::engines;
-use crate::spec::{Engine, Home, Launch, ModelSpec, Source, fault_in_name};
+use crate::spec::{Engine, EngineSettings, Launch, ModelSpec, Source, name_problem};
 
 pub(super) const KEYS: [&str; 13] = [
     "source",
@@ -25,113 +25,138 @@ pub(super) const KEYS: [&str; 13] = [
     "memory",
     "adapters",
 ];
-const IDLE: Duration = Duration::from_secs(300);
+const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 
-pub(super) fn homes(entries: &[Entry<'_>], folder: &Path) -> Result<BTreeMap<Engine, Home>> {
-    let mut homes = BTreeMap::new();
+pub(super) fn read_engines(entries: &[TomlEntry<'_>], folder: &Path) -> Result<BTreeMap<Engine, EngineSettings>> {
+    let mut engine_settings = BTreeMap::new();
     for entry in entries {
-        // Without quotes, TOML reads [engines.llama.cpp] as a table inside another.
-        let (name, keys) = match &entry.table()?[..] {
-            [inner] if (entry.key, inner.key) == ("llama", "cpp") => ("llama.cpp", inner.table()?),
-            keys => (entry.key, keys.to_vec()),
-        };
-        let engine = Engine::parse(name).map_err(|(what, hint)| entry.at_key(what, hint))?;
-        let home: &mut Home = homes.entry(engine).or_default();
+        let mut name = entry.key.to_owned();
+        let mut keys = entry.table()?;
+        // Without quotes, TOML reads a name with a dot, as in [engines.llama.cpp], as one table inside another.
+        if let [inner] = &keys[..]
+            && let Ok(engine) = Engine::parse(&format!("{name}.{}", inner.key))
+        {
+            name = engine.name().into();
+            keys = inner.table()?;
+        }
+        let engine = Engine::parse(&name).map_err(|error| entry.key_error(error.message(), error.hint()))?;
+        let settings: &mut EngineSettings = engine_settings.entry(engine).or_default();
         for key in keys {
             match key.key {
-                "path" => home.path = Some(super::path(key.text()?, folder)),
-                "standby" if engine.is_python() => home.standby = Some(key.switch()?),
-                "standby" => return Err(key.at_key(format!("{engine} has no imports to do ahead"), "remove `standby`")),
-                _ => return Err(key.unknown(&format!("in [engines.{engine}]"), &["path", "standby"])),
+                "path" => settings.path = Some(super::resolve_path(key.text()?, folder)),
+                "standby" if engine.is_python() => settings.standby = Some(key.boolean()?),
+                "standby" => {
+                    return Err(key.key_error(format!("{engine} has no imports to do ahead"), "remove `standby`"));
+                }
+                _ => return Err(key.unknown_key(&format!("in [engines.{engine}]"), &["path", "standby"])),
             }
         }
     }
-    Ok(homes)
+    Ok(engine_settings)
 }
 
-pub(super) fn read(entries: &[Entry<'_>], homes: &BTreeMap<Engine, Home>, folder: &Path) -> Result<Vec<ModelSpec>> {
+pub(super) fn read_models(
+    entries: &[TomlEntry<'_>],
+    engine_settings: &BTreeMap<Engine, EngineSettings>,
+    folder: &Path,
+) -> Result<Vec<ModelSpec>> {
     let mut names = HashSet::new();
-    entries.iter().map(|entry| model(entry, homes, folder, &mut names)).collect()
+    entries.iter().map(|entry| model(entry, engine_settings, folder, &mut names)).collect()
 }
 
-/// Models and adapters share one set of names, since a request gives either.
-fn claim<'a>(entry: &Entry<'a>, names: &mut HashSet<&'a str>) -> Result<String> {
-    match fault_in_name(entry.key).or_else(|| (!names.insert(entry.key)).then_some("is given twice")) {
-        Some(fault) => Err(entry.at_key(format!("the name `{}` {fault}", entry.key), "choose another name")),
+/// Checks the name in `entry`'s key and adds it to `names`. Models and adapters share one set of names, since a
+/// request's `model` may be either.
+fn register_name<'a>(entry: &TomlEntry<'a>, names: &mut HashSet<&'a str>) -> Result<String> {
+    match name_problem(entry.key).or_else(|| (!names.insert(entry.key)).then_some("is given twice")) {
+        Some(problem) => Err(entry.key_error(format!("the name `{}` {problem}", entry.key), "choose another name")),
         None => Ok(entry.key.into()),
     }
 }
 
 fn model<'a>(
-    table: &Entry<'a>,
-    homes: &BTreeMap<Engine, Home>,
+    table: &TomlEntry<'a>,
+    engine_settings: &BTreeMap<Engine, EngineSettings>,
     folder: &Path,
     names: &mut HashSet<&'a str>,
 ) -> Result<ModelSpec> {
-    let (name, entries) = (claim(table, names)?, table.table()?);
-    let (mut launch, mut idle, mut preload) = (Launch::default(), None, false);
+    let name = register_name(table, names)?;
+    let entries = table.table()?;
+    let mut launch = Launch::default();
+    let mut idle = None;
+    let mut preload = false;
     for entry in &entries {
         match entry.key {
-            "source" => launch.source.uri = super::source(entry.text()?, folder),
+            "source" => launch.source.uri = super::resolve_source(entry.text()?, folder),
             "revision" => launch.source.revision = Some(entry.text()?.into()),
             "subfolder" => launch.source.subfolder = Some(entry.text()?.into()),
             "variant" => launch.source.variant = Some(entry.text()?.into()),
             "format" => launch.source.format = Some(entry.text()?.to_ascii_lowercase()),
             "engine" => {
-                launch.engine = Some(Engine::parse(entry.text()?).map_err(|(what, hint)| entry.at_value(what, hint))?)
+                launch.engine = Some(
+                    Engine::parse(entry.text()?).map_err(|error| entry.value_error(error.message(), error.hint()))?,
+                )
             }
             "args" => launch.args = args(entry)?,
             "env" => launch.env = entry.table()?.iter().map(variable).collect::<Result<_>>()?,
-            "idle" => idle = Some(entry.time_or_never()?),
-            "preload" => preload = entry.switch()?,
+            "idle" => idle = Some(entry.duration_or_never()?),
+            "preload" => preload = entry.boolean()?,
             "devices" => launch.devices = Some(devices(entry)?),
             "memory" => launch.memory = Some(entry.size()?),
             "adapters" => {
                 for adapter in entry.table()? {
-                    let source = Source { uri: super::source(adapter.text()?, folder), ..Source::default() };
-                    launch.adapters.insert(claim(&adapter, names)?, source);
+                    let source = Source { uri: super::resolve_source(adapter.text()?, folder), ..Source::default() };
+                    launch.adapters.insert(register_name(&adapter, names)?, source);
                 }
             }
-            key if entry.is_table() && entries.iter().all(Entry::is_table) => {
+            key if entry.is_table() && entries.iter().all(TomlEntry::is_table) => {
                 let hint = format!("a name with a dot needs quotes: [models.\"{name}.{key}\"]");
-                return Err(entry.at_key(format!("unknown key `{key}` in [models.{name}]"), hint));
+                return Err(entry.key_error(format!("unknown key `{key}` in [models.{name}]"), hint));
             }
-            _ => return Err(entry.unknown(&format!("in [models.{name}]"), &KEYS)),
+            _ => return Err(entry.unknown_key(&format!("in [models.{name}]"), &KEYS)),
         }
     }
     if launch.source.uri.is_empty() {
         let hint = "add one, such as source = \"s3://models/llama\"";
-        return Err(table.at_key(format!("the model `{name}` has no `source`"), hint));
+        return Err(table.key_error(format!("the model `{name}` has no `source`"), hint));
     }
-    launch.homes = homes.clone();
-    launch.homes.retain(|engine, _| launch.engine.is_none_or(|chosen| chosen == *engine));
-    Ok(ModelSpec { name, idle: idle.unwrap_or((!preload).then_some(IDLE)), preload, launch, warnings: Vec::new() })
+    launch.engine_settings = engine_settings.clone();
+    launch.engine_settings.retain(|engine, _| launch.engine.is_none_or(|chosen| chosen == *engine));
+    Ok(ModelSpec {
+        name,
+        idle: idle.unwrap_or((!preload).then_some(DEFAULT_IDLE)),
+        preload,
+        launch,
+        warnings: Vec::new(),
+    })
 }
 
-fn args(entry: &Entry<'_>) -> Result<Vec<String>> {
-    let arg = |item: &Entry<'_>| match engines::fault_in_argument(item.word()?) {
-        Some((what, hint)) => Err(item.at_value(what, hint)),
-        None => Ok(item.word()?.into()),
+fn args(entry: &TomlEntry<'_>) -> Result<Vec<String>> {
+    let arg = |item: &TomlEntry<'_>| {
+        let arg = item.scalar()?;
+        engines::check_argument(arg).map_err(|error| item.value_error(error.message(), error.hint()))?;
+        Ok(arg.into())
     };
     entry.list("[\"--max-model-len\", \"8192\"]")?.iter().map(arg).collect()
 }
 
-fn variable(entry: &Entry<'_>) -> Result<(String, String)> {
+fn variable(entry: &TomlEntry<'_>) -> Result<(String, String)> {
     if entry.key == crate::env::VISIBLE_GPUS {
-        return Err(entry.at_key(format!("the manager sets {}", entry.key), "give `devices` instead, such as [0, 1]"));
+        return Err(
+            entry.key_error(format!("the manager sets {}", entry.key), "give `devices` instead, such as [0, 1]")
+        );
     }
     if entry.key.is_empty() || entry.key.contains(['=', '\0']) {
-        return Err(entry.at_key("a variable's name is empty or has `=`", "write NAME = \"value\""));
+        return Err(entry.key_error("a variable's name is empty or has `=`", "write NAME = \"value\""));
     }
-    Ok((entry.key.into(), entry.word()?.into()))
+    Ok((entry.key.into(), entry.scalar()?.into()))
 }
 
-fn devices(entry: &Entry<'_>) -> Result<Vec<u32>> {
+fn devices(entry: &TomlEntry<'_>) -> Result<Vec<u32>> {
     let mut devices = Vec::new();
     for item in entry.list("[0, 1]")? {
         let device = item.number(0, 1023)?;
         if devices.contains(&device) {
-            return Err(item.at_value(format!("the device {device} is given twice"), "give each once"));
+            return Err(item.value_error(format!("the device {device} is given twice"), "give each once"));
         }
         devices.push(device);
     }

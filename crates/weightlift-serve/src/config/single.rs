@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::engines;
-use crate::spec::{Engine, Home, Launch, ModelSpec, Setup, Source, fault_in_name};
+use crate::spec::{Engine, EngineSettings, Launch, ModelSpec, Setup, Source, name_problem};
 
 /// One model, which starts at once and stays.
 #[derive(Clone)]
@@ -26,25 +26,26 @@ pub struct Single {
 
 impl Single {
     pub(crate) fn setup(&self) -> Result<Setup> {
-        let invalid = |(what, hint): (String, String)| Error::new(ErrorCode::InvalidArgument, what, hint);
+        let invalid = |message: &str, hint: &str| Error::new(ErrorCode::InvalidArgument, message, hint);
         let here = std::env::current_dir().unwrap_or_default();
         let uri = match self.source.trim() {
-            "" => return Err(invalid(("the source is empty".into(), "give a path, a URL or a Hub id".into()))),
-            text => super::source(text, &here),
+            "" => return Err(invalid("the source is empty", "give a path, a URL or a Hub id")),
+            text => super::resolve_source(text, &here),
         };
         let name = self.name.clone().unwrap_or_else(|| default_name(&uri));
-        if let Some(fault) = fault_in_name(&name) {
-            return Err(invalid((format!("the name `{name}` {fault}"), "give another with --name".into())));
+        if let Some(problem) = name_problem(&name) {
+            return Err(invalid(&format!("the name `{name}` {problem}"), "give another with --name"));
         }
-        if let Some(fault) = self.args.iter().find_map(|arg| engines::fault_in_argument(arg)) {
-            return Err(invalid(fault));
-        }
-        let engine = self.engine.as_deref().map(Engine::parse).transpose().map_err(invalid)?;
-        let path = self.engine_path.as_ref().map(|path| super::path(&path.to_string_lossy(), &here));
+        self.args.iter().try_for_each(|arg| engines::check_argument(arg))?;
+        let engine = self.engine.as_deref().map(Engine::parse).transpose()?;
+        let path = self.engine_path.as_ref().map(|path| super::resolve_path(&path.to_string_lossy(), &here));
         let launch = Launch {
             source: Source { uri, variant: self.variant.clone(), ..Source::default() },
             engine,
-            homes: engine.map(|engine| (engine, Home { path, standby: None })).into_iter().collect(),
+            engine_settings: engine
+                .map(|engine| (engine, EngineSettings { path, standby: None }))
+                .into_iter()
+                .collect(),
             args: self.args.clone(),
             ..Launch::default()
         };

@@ -1,122 +1,111 @@
-//! The errors of engines whose cause and fix are known.
+//! Turns an error from an engine's log into a failure with a code and a fix, where its cause is known.
 
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
 use weightlift::ErrorCode::{self, *};
 
-use super::errors::Found;
+use super::errors::LoggedError;
+use crate::engines::{Cause, Engine, KnownError};
 use crate::failure::Failure;
-use crate::spec::Engine;
 
-struct Cause {
-    pattern: &'static str,
-    code: ErrorCode,
-    /// Follows the engine's name.
-    what: &'static str,
-    hint: &'static str,
-}
+/// The most bytes of a line of the log that a message quotes.
+const MAX_QUOTE: usize = 300;
 
-const CAUSES: [Cause; 11] = [
-    Cause {
+/// Errors of the system and of widely used libraries, which any engine may print. Each driver lists its engine's own.
+const COMMON_ERRORS: &[KnownError] = &[
+    KnownError {
         pattern: "No space left on device|Disk quota exceeded",
-        code: Io,
-        what: "found a disk full",
-        hint: "free some space in the cache folder, /tmp and /dev/shm, or set `cache_dir` to another disk",
+        cause: Cause {
+            code: Io,
+            summary: "found a disk full",
+            hint: "free some space in the cache folder, /tmp and /dev/shm, or set `cache_dir` to another disk",
+        },
     },
-    Cause {
-        pattern: "unrecognized arguments|invalid argument: -|No such option|unexpected extra argument",
-        code: BadConfig,
-        what: "does not know an argument",
-        hint: "correct it in the model's `args`; the engine's --help lists its flags",
-    },
-    Cause {
-        pattern: "error: argument -|error while handling argument|Invalid value for '-|requires an argument",
-        code: BadConfig,
-        what: "refuses the value of an argument",
-        hint: "correct it in the model's `args`; the engine's --help says what it takes",
-    },
-    Cause {
-        pattern: "Unsupported property|Wrong value .* for property|is not registered in the OpenVINO Runtime",
-        code: BadConfig,
-        what: "refuses its device or a property",
-        hint: "correct the device or the plugin config, in the graph or in the model's `args`",
-    },
-    Cause {
+    // These two are from Python's argparse.
+    KnownError { pattern: "unrecognized arguments", cause: Cause::UNKNOWN_ARGUMENT },
+    KnownError { pattern: "error: argument -", cause: Cause::BAD_ARGUMENT_VALUE },
+    // These two are from the transformers library, with which most Python engines read a model's config.
+    KnownError {
         pattern: "trust_remote_code=True",
-        code: Unsupported,
-        what: "would have to run code that comes with the model",
-        hint: "if you trust that code, add \"--trust-remote-code\" to the model's `args`",
+        cause: Cause {
+            code: Unsupported,
+            summary: "would have to run code that comes with the model",
+            hint: "if you trust that code, add \"--trust-remote-code\" to the model's `args`",
+        },
     },
-    Cause {
-        pattern: "architectures? .* not supported|unknown model architecture|does not recognize this architecture|\
-                  Unrecognized (model|configuration class)|module '?transformers'? has no attribute|\
-                  doesn't contain the operation with type",
-        code: Unsupported,
-        what: "does not support the model's architecture",
-        hint: "upgrade the engine, or set `engine` to one that knows this architecture",
+    KnownError {
+        pattern: "does not recognize this architecture|Unrecognized (model|configuration class)|\
+                  module '?transformers'? has no attribute",
+        cause: Cause::UNSUPPORTED_ARCHITECTURE,
     },
-    Cause {
-        pattern: "greater than the derived max_model_len",
-        code: BadConfig,
-        what: "was asked for a longer context than the model has",
-        hint: "lower --max-model-len in the model's `args`",
+    KnownError {
+        pattern: "out of memory|MemoryError|bad_alloc|(can't|cannot|failed to|unable to) allocate",
+        cause: Cause::OUT_OF_MEMORY,
     },
-    Cause {
-        pattern: "KV cache is needed|No available memory for the cache blocks",
-        code: OutOfMemory,
-        what: "has too little memory for its KV cache",
-        hint: "lower --max-model-len in the model's `args`, or raise the model's `memory`",
-    },
-    Cause {
-        pattern: "out of memory|MemoryError|bad_alloc|(can't|cannot|failed to|unable to) allocate|\
-                  is less than (desired|requested)",
-        code: OutOfMemory,
-        what: "ran out of memory",
-        hint: "shorten the context, choose a smaller model, or set the model's `memory` so that others make way",
-    },
-    Cause {
+    KnownError {
         pattern: "^(ModuleNotFoundError|ImportError)",
-        code: EngineMissing,
-        what: "is not completely installed",
-        hint: "install the missing package in the engine's environment, then load the model again",
+        cause: Cause {
+            code: EngineMissing,
+            summary: "is not completely installed",
+            hint: "install the missing package in the engine's environment, then load the model again",
+        },
     },
-    Cause {
+    KnownError {
         pattern: "error while loading shared libraries",
-        code: EngineMissing,
-        what: "lacks a library",
-        hint: "install the engine again, or set LD_LIBRARY_PATH in the model's `env`",
+        cause: Cause {
+            code: EngineMissing,
+            summary: "lacks a library",
+            hint: "install the engine again, or set LD_LIBRARY_PATH in the model's `env`",
+        },
     },
 ];
 
-static PATTERNS: LazyLock<[Regex; CAUSES.len()]> =
-    LazyLock::new(|| CAUSES.each_ref().map(|cause| crate::regex(&format!("(?i){}", cause.pattern))));
+/// An error from weightlift's loader inside the engine, as the launcher prints it or as it ends a traceback.
+static LOADER_ERROR: LazyLock<Regex> = LazyLock::new(|| {
+    let kind = r"(?:error\[(?<code>\w+)\]|weightlift\.[\w.]*?(?<class>\w*)Error)";
+    crate::regex(&format!(r"(?s)^{kind}: (?<message>.*?)(?:\nhint: (?<hint>.*))?$"))
+});
 
-/// The loader's own error, as our launcher prints it or as it ends a traceback.
-static LOADER: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r"(?s)^(?:error\[(\w+)\]|weightlift\.[\w.]*?(\w*)Error): (.*?)(?:\nhint: (.*))?$"));
+/// Recognises the errors that one engine may print.
+pub(super) struct Classifier {
+    engine: Engine,
+    /// The engine's own errors come first, since they are the more specific.
+    patterns: Vec<(Regex, &'static Cause)>,
+}
 
-fn from_loader(text: &str) -> Option<Failure> {
-    let parts = LOADER.captures(text)?;
-    // Each code has a Python class of its name.
-    let class = parts.get(2).map_or("", |class| class.as_str());
-    let by_class = ErrorCode::ALL.iter().find(|code| code.as_str().replace('_', "").eq_ignore_ascii_case(class));
-    let hint = parts.get(4).map_or("run `weightlift check` on the source", |hint| hint.as_str());
-    let mut failure = Failure::new(*by_class.unwrap_or(&EngineFailed), &parts[3], hint);
-    if let Some(code) = parts.get(1) {
+impl Classifier {
+    pub(super) fn new(engine: Engine) -> Self {
+        let known = engine.driver().known_errors().iter().chain(COMMON_ERRORS);
+        let patterns = known.map(|known| (crate::regex(&format!("(?i){}", known.pattern)), &known.cause));
+        Self { engine, patterns: patterns.collect() }
+    }
+
+    /// Returns `None` if the error's cause is not known.
+    pub(super) fn classify(&self, error: &LoggedError) -> Option<Failure> {
+        if let Some(failure) = parse_loader_error(&error.text) {
+            return Some(failure);
+        }
+        let (pattern, cause) = self.patterns.iter().find(|(pattern, _)| pattern.is_match(&error.text))?;
+        let line = error.text.lines().find(|line| pattern.is_match(line)).unwrap_or(&error.text).trim();
+        let message = format!("{} {}: {}", self.engine, cause.summary, &line[..line.floor_char_boundary(MAX_QUOTE)]);
+        let mut failure = Failure::new(cause.code, message, cause.hint);
+        // A permanent failure is retried only when the config or the model's files change. These are fixed elsewhere.
+        failure.retryable |= matches!(cause.code, Io | OutOfMemory | EngineMissing);
+        Some(failure)
+    }
+}
+
+fn parse_loader_error(text: &str) -> Option<Failure> {
+    let parts = LOADER_ERROR.captures(text)?;
+    // Each Python exception class is named after its code: `AccessDeniedError` has `access_denied`.
+    let class = parts.name("class").map_or("", |class| class.as_str());
+    let code = ErrorCode::ALL.iter().find(|code| code.as_str().replace('_', "").eq_ignore_ascii_case(class));
+    let hint = parts.name("hint").map_or("run `weightlift check` on the source", |hint| hint.as_str());
+    let mut failure = Failure::new(*code.unwrap_or(&EngineFailed), &parts["message"], hint);
+    if let Some(code) = parts.name("code") {
         failure.code = code.as_str().into();
     }
     failure.retryable = [Unavailable, Changed, AccessDenied, Io].into_iter().any(|code| failure.is(code));
     Some(failure)
-}
-
-pub(super) fn classify(engine: Engine, error: &Found) -> Option<Failure> {
-    from_loader(&error.text).or_else(|| {
-        let (cause, pattern) = CAUSES.iter().zip(&*PATTERNS).find(|(_, pattern)| pattern.is_match(&error.text))?;
-        let line = error.text.lines().find(|line| pattern.is_match(line)).unwrap_or(&error.text).trim();
-        let quoted = &line[..line.floor_char_boundary(300)];
-        let failure = Failure::new(cause.code, format!("{engine} {}: {quoted}", cause.what), cause.hint);
-        // Neither changes the config or the files when it is mended.
-        Some(if matches!(cause.code, Io | OutOfMemory | EngineMissing) { failure.passing() } else { failure })
-    })
 }

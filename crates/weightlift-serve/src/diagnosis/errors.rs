@@ -4,55 +4,82 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-/// The process, level, time and place that vLLM and llama.cpp put before a line.
-static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
-    crate::regex(r"^(?:\(\w+ pid=\d+\) ?|\[rank\d+\]: ?)*(?:([A-Z]+) [\d-]+ [\d:]+ \[\S+\] ?|[\d.]+ ([A-Z]) )?")
-});
+use crate::engines::Engine;
+
+/// The first line of a Python exception's message, or of one of weightlift's own errors.
 static EXCEPTION: LazyLock<Regex> =
     LazyLock::new(|| crate::regex(r"^(?:[\w.]*(?:Error|Exception)|error\[\w+\])(?::|$)"));
-static COMPLAINT: LazyLock<Regex> = LazyLock::new(|| {
+/// Words that show a line to be an error although it has no level.
+static ERROR_WORDS: LazyLock<Regex> = LazyLock::new(|| {
     crate::regex(r"(?i)(^|: )error\b|No such option|Invalid value|unexpected extra arg|No space left")
 });
-/// The most lines of one exception's message.
-const LONGEST: usize = 8;
+/// A line that starts with one of these is not part of the exception before it.
+const UNRELATED_STARTS: [&str; 8] =
+    ["Traceback", "During handling", "The above", "Process ", "INFO", "[W", "/", "  File "];
+/// The most lines after its first that are taken as part of an exception's message.
+const MAX_CONTINUATION_LINES: usize = 8;
 
-pub(super) struct Found {
+pub(super) struct LoggedError {
     pub(super) text: String,
     pub(super) is_exception: bool,
-    /// The number of lines up to its last.
+    /// The index in the log of the line after its last.
     pub(super) end: usize,
 }
 
-/// A line's level, by its first letter, and its text.
-fn split(line: &str) -> (&str, &str) {
-    let Some(prefix) = PREFIX.captures(line) else { return ("", line) };
-    (prefix.get(1).or(prefix.get(2)).map_or("", |level| &level.as_str()[..1]), &line[prefix[0].len()..])
+/// A line of the log without the prefix that the engine gave it.
+struct LogLine<'a> {
+    /// The first letter of its severity, such as `E` for an error.
+    level: Option<char>,
+    text: &'a str,
 }
 
-/// In the order printed. Python prints a chain's innermost exception first.
-pub(super) fn find(log: &[String]) -> Vec<Found> {
-    let lines: Vec<_> = log.iter().map(|line| split(line)).collect();
-    let mut found = Vec::new();
-    for (index, &(level, text)) in lines.iter().enumerate() {
-        // Tracebacks quote source, and warnings quote exceptions that were dealt with.
-        if matches!(level, "W" | "I" | "D") || text.starts_with("  ") {
+impl<'a> LogLine<'a> {
+    fn parse(line: &'a str, prefix: &Regex) -> Self {
+        let Some(found) = prefix.captures(line) else { return Self { level: None, text: line } };
+        let level = found.name("level").and_then(|level| level.as_str().chars().next());
+        Self { level, text: &line[found[0].len()..] }
+    }
+}
+
+/// The errors in the order printed. Of a chain of exceptions, Python prints the root cause first.
+pub(super) fn find(engine: Engine, log: &[String]) -> Vec<LoggedError> {
+    let prefix = crate::regex(&format!("^(?:{})", engine.driver().log_prefix()));
+    let lines: Vec<_> = log.iter().map(|line| LogLine::parse(line, &prefix)).collect();
+    let mut errors = Vec::new();
+    for (index, &LogLine { level, text }) in lines.iter().enumerate() {
+        // Warnings quote exceptions that were handled, and the indented lines of a traceback quote source code.
+        if matches!(level, Some('W' | 'I' | 'D')) || text.starts_with("  ") {
             continue;
         }
-        let is_exception = EXCEPTION.is_match(text);
-        if is_exception {
-            let goes_on = |&&(next, text): &&(&str, &str)| {
-                let starts = ["Traceback", "During handling", "The above", "Process ", "INFO", "[W", "/", "  File "];
-                let is_same = next == level || text.starts_with("hint: ");
-                is_same && !text.is_empty() && !starts.iter().any(|start| text.starts_with(start))
-            };
-            let mut rest: Vec<_> = lines[index + 1..].iter().take(LONGEST).take_while(goes_on).map(|l| l.1).collect();
-            rest.truncate(rest.iter().position(|line| line.starts_with("hint: ")).map_or(LONGEST, |hint| hint + 1));
-            let end = index + 1 + rest.len();
-            found.push(Found { text: [&[text], &rest[..]].concat().join("\n"), is_exception, end });
-        } else if (level == "E" && !text.starts_with("Traceback")) || COMPLAINT.is_match(text) {
-            found.push(Found { text: text.trim_matches(['│', ' ']).into(), is_exception, end: index + 1 });
+        if EXCEPTION.is_match(text) {
+            let message = exception_message(&lines[index..]);
+            errors.push(LoggedError { text: message.join("\n"), is_exception: true, end: index + message.len() });
+        } else if (level == Some('E') && !text.starts_with("Traceback")) || ERROR_WORDS.is_match(text) {
+            // Some argument parsers draw a box around their errors.
+            errors.push(LoggedError {
+                text: text.trim_matches(['│', ' ']).into(),
+                is_exception: false,
+                end: index + 1,
+            });
         }
     }
-    found.retain(|error| !error.text.is_empty());
-    found
+    errors.retain(|error| !error.text.is_empty());
+    errors
+}
+
+/// The lines of the exception that starts at `lines[0]`. One of weightlift's ends with its hint.
+fn exception_message<'a>(lines: &[LogLine<'a>]) -> Vec<&'a str> {
+    let mut message = vec![lines[0].text];
+    for line in lines[1..].iter().take(MAX_CONTINUATION_LINES) {
+        if line.text.starts_with("hint: ") {
+            message.push(line.text);
+            break;
+        }
+        let is_unrelated = UNRELATED_STARTS.iter().any(|start| line.text.starts_with(start));
+        if line.level != lines[0].level || line.text.is_empty() || is_unrelated {
+            break;
+        }
+        message.push(line.text);
+    }
+    message
 }

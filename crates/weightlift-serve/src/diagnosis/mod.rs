@@ -46,8 +46,9 @@ pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diag
     };
     let failed = |message: String, hint: &str| Failure::new(ErrorCode::EngineFailed, message, hint).passing();
     let signal = if let Ending::Exited(Some(status)) = &ending { status.signal() } else { None };
-    let errors = errors::find(&log);
-    let known = errors.iter().find_map(|error| Some((causes::classify(engine, error)?, error)));
+    let errors = errors::find(engine, &log);
+    let classifier = causes::Classifier::new(engine);
+    let known = errors.iter().find_map(|error| Some((classifier.classify(error)?, error)));
 
     // The victim may be a child, in which case the engine reports only that it lost one.
     if oom_killed && (signal == Some(KILL) || (signal.is_none() && known.is_none())) {
@@ -85,11 +86,12 @@ pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diag
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engines::drivers;
 
     fn failure(status: i32, oom_killed: bool, log: &str) -> Failure {
         let (ending, log) =
             (Ending::Exited(Some(ExitStatus::from_raw(status))), log.lines().map(String::from).collect());
-        diagnose(Facts { engine: Engine::Vllm, ending, oom_killed, log }).failure
+        diagnose(Facts { engine: drivers::vllm::ENGINE, ending, oom_killed, log }).failure
     }
 
     const NESTED: &str = r#"WARNING 01-02 03:04:05 [a.py:1] Traceback (most recent call last):
@@ -121,6 +123,15 @@ WARNING 01-02 03:04:05 [a.py:1] ModuleNotFoundError: No module named 'optional'
         ] {
             let found = failure(1 << 8, false, &NESTED.replace("INNER", inner));
             assert_eq!((found.code.as_str(), found.hint.contains(hint)), (code, true), "{found}");
+        }
+    }
+
+    #[test]
+    fn every_engine_gets_the_causes_that_all_share() {
+        for engine in Engine::all() {
+            let log = vec!["OSError: [Errno 28] No space left on device".into()];
+            let found = diagnose(Facts { engine, ending: Ending::Exited(None), oom_killed: false, log }).failure;
+            assert_eq!(found.code, "io", "{engine}");
         }
     }
 

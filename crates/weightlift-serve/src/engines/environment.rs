@@ -1,61 +1,83 @@
-//! The variables that an engine runs with, over those of the manager.
+//! The environment variables that an engine runs with, and the folders in the cache that it is pointed to.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::{Install, vllm};
+use weightlift::internal::short_digest;
+
+use super::{Engine, Install};
 use crate::env;
-use crate::spec::{Engine, Launch};
+use crate::failure::{Result, disk_failure};
+use crate::spec::Launch;
 
-/// The manager's keys, and those with which an engine would refuse the manager.
-const WITHHELD: [&str; 6] =
-    [env::API_KEY, env::ADMIN_KEY, env::OVMS_API_KEY, env::PYTHON, "VLLM_API_KEY", "LLAMA_API_KEY"];
+/// The manager's own variables, which no engine inherits.
+const MANAGER_VARIABLES: [&str; 4] = [env::API_KEY, env::ADMIN_KEY, env::OVMS_API_KEY, env::PYTHON];
 
+/// The variables to set for an engine, in addition to those that it inherits from the manager.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Environment(pub(crate) BTreeMap<String, String>);
 
 impl Environment {
+    /// Sets these variables for `command`, and removes those that an engine must not see.
     pub(crate) fn apply(&self, command: &mut tokio::process::Command) {
-        // Container images often set this, and without bytecode every start compiles torch again.
-        command.env_remove("PYTHONDONTWRITEBYTECODE").envs(&self.0);
-        WITHHELD.iter().for_each(|name| _ = command.env_remove(name));
+        // Container images often set this, and without bytecode every start compiles torch's source again.
+        command.env_remove("PYTHONDONTWRITEBYTECODE");
+        command.envs(&self.0);
+        let api_keys = Engine::all().flat_map(|engine| engine.driver().api_key_variables());
+        for name in api_keys.chain(&MANAGER_VARIABLES) {
+            command.env_remove(name);
+        }
     }
 }
 
-/// `gpus` is the value for `CUDA_VISIBLE_DEVICES`, if the ledger placed the model.
-pub(crate) fn environment(install: &Install, launch: &Launch, cache: &Path, gpus: Option<String>) -> Environment {
-    let kept = |name: &str| cache.join("serve/compiled").join(name).to_string_lossy().into_owned();
-    let mut defaults = Vec::new();
+/// `visible_gpus` is the value for `CUDA_VISIBLE_DEVICES`, if the manager has chosen the model's GPUs.
+pub(crate) fn environment(
+    install: &Install,
+    launch: &Launch,
+    cache: &Path,
+    visible_gpus: Option<String>,
+) -> Environment {
+    let mut variables = launch.env.clone();
+    let mut defaults = install.engine.driver().default_variables(install, launch, cache);
     if install.engine.is_python() {
         defaults.push(("PYTHONUNBUFFERED", "1".into()));
-        defaults.extend([("TORCHINDUCTOR_CACHE_DIR", kept("inductor")), ("TRITON_CACHE_DIR", kept("triton"))]);
-        defaults.extend(install.lacks_bytecode.then(|| ("PYTHONPYCACHEPREFIX", kept("bytecode"))));
-    }
-    if install.engine == Engine::OpenVino {
-        defaults.push(("OPENVINO_TELEMETRY_OPTOUT", "1".into()));
-    }
-    if install.engine == Engine::Vllm {
-        defaults.push(("VLLM_CACHE_ROOT", kept("vllm")));
-        // On a CPU, vLLM finds its compiled graphs again only without this.
-        defaults.extend((!install.uses_gpus()).then(|| ("VLLM_USE_AOT_COMPILE", "0".into())));
-        // Its ranks listen for each other with no authentication, by default on the machine's own address.
-        if vllm::is_on_one_machine(launch) && cfg!(target_os = "linux") {
-            defaults.push(("VLLM_HOST_IP", "127.0.0.1".into()));
-            defaults.extend(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].map(|name| (name, "lo".into())));
+        defaults.push(("TORCHINDUCTOR_CACHE_DIR", compile_cache(cache, "inductor")));
+        defaults.push(("TRITON_CACHE_DIR", compile_cache(cache, "triton")));
+        if install.lacks_bytecode {
+            defaults.push(("PYTHONPYCACHEPREFIX", compile_cache(cache, "bytecode")));
+        }
+        // A load to a GPU does not grow the process, so without the loader's progress lines it would look stalled.
+        variables.insert("WEIGHTLIFT_PROGRESS".into(), "1".into());
+        // Build tools such as ninja are installed beside the interpreter.
+        if let Some(folder) = install.program.parent() {
+            let rest = launch.variable("PATH").map(|path| format!(":{path}")).unwrap_or_default();
+            variables.insert("PATH".into(), format!("{}{rest}", folder.display()));
         }
     }
-    // CUDA's own order is not that of NVML.
-    defaults.extend(gpus.as_ref().map(|_| ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into())));
-    let unset = defaults.into_iter().filter(|(name, _)| launch.variable(name).is_none());
-    let mut variables = launch.env.clone();
-    variables.extend(unset.map(|(name, value)| (name.into(), value)));
-    variables.extend(gpus.map(|gpus| (env::VISIBLE_GPUS.into(), gpus)));
-    // A load to a GPU shows in nothing else that the stall watch sees.
-    variables.extend(install.engine.is_python().then(|| ("WEIGHTLIFT_PROGRESS".into(), "1".into())));
-    // Compilers such as ninja are installed beside the interpreter.
-    if let Some(folder) = install.program.parent().filter(|_| install.engine.is_python()) {
-        let rest = launch.variable("PATH").map(|path| format!(":{path}")).unwrap_or_default();
-        variables.insert("PATH".into(), format!("{}{rest}", folder.display()));
+    if let Some(visible_gpus) = visible_gpus {
+        variables.insert(env::VISIBLE_GPUS.into(), visible_gpus);
+        // The manager numbers GPUs as NVML does, which is not CUDA's default order.
+        defaults.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
     }
+    let unset = defaults.into_iter().filter(|(name, _)| launch.variable(name).is_none());
+    variables.extend(unset.map(|(name, value)| (name.into(), value)));
     Environment(variables)
+}
+
+/// The folder in which `compiler` keeps its output from one start to the next.
+pub(super) fn compile_cache(cache: &Path, compiler: &str) -> String {
+    cache.join("serve/compiled").join(compiler).to_string_lossy().into_owned()
+}
+
+/// Makes a folder in which the relative path `name` is a symbolic link to `target`.
+pub(super) fn folder_with_link(cache: &Path, name: &str, target: &Path) -> Result<PathBuf> {
+    let folder = cache.join("serve/names").join(short_digest(&format!("{name}\n{}", target.display())));
+    let link = folder.join(name);
+    let linked = std::fs::create_dir_all(link.parent().unwrap_or(&folder))
+        .and_then(|()| std::os::unix::fs::symlink(target, &link));
+    match linked {
+        // A link that is already there was made by an earlier start, to the same target.
+        Err(error) if !link.is_symlink() => Err(disk_failure(&folder, &error)),
+        _ => Ok(folder),
+    }
 }

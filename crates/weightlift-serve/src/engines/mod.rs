@@ -1,105 +1,176 @@
-//! What differs between the engines: where each is, what it needs, and how it is started.
+//! The inference engines. Each has a [`Driver`] in `drivers`; the other modules hold what all drivers share.
 
 mod args;
+mod driver;
+pub(crate) mod drivers;
 mod environment;
-mod llama;
+mod known_error;
 mod locate;
 mod model;
-mod openvino;
-mod transformers;
-mod vllm;
 
-use std::path::{Path, PathBuf};
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+use std::fmt;
 
 use serde::Serialize;
-use weightlift::ErrorCode;
+use weightlift::{Error, ErrorCode};
 
-use crate::failure::{Failure, Result};
-use crate::spec::{Engine, Launch};
-pub(crate) use args::{Args, fault_in_argument};
+use crate::failure::{Failure, Result, nearest};
+use crate::spec::{Format, Launch};
+pub(crate) use args::{Args, check_argument};
+use driver::{AdapterSupport, Api, Driver, Flags, ManagedSetting, PythonPackage, RequestField};
+pub(crate) use driver::{Context, GpuAllocation, Job, Preallocation, Runtime};
 pub(crate) use environment::{Environment, environment};
+pub(crate) use known_error::{Cause, KnownError};
 pub(crate) use locate::{Install, locate, python_with};
 pub(crate) use model::{Adapter, Model, Shape};
-pub(crate) use vllm::{command as vllm_command, ranks};
 
-/// What a start has settled before the engine gets its arguments.
-pub(crate) struct Context<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) launch: &'a Launch,
-    pub(crate) model: &'a Model,
-    pub(crate) cache: &'a Path,
-    /// The Unix socket to listen on.
-    pub(crate) socket: &'a Path,
-    /// The share of each of its GPUs that the ledger gave it.
-    pub(crate) gpu_share: Option<f64>,
-    /// Whether all its memory was counted on the host, as it is on a CPU and with unified memory.
-    pub(crate) is_on_host: bool,
-    /// The bytes that its KV cache was counted at.
-    pub(crate) kv_cache: u64,
-}
-
-#[derive(Default, Serialize)]
-pub(crate) struct Job {
-    pub(crate) args: Vec<String>,
-    /// The folder to run in.
-    pub(crate) folder: Option<PathBuf>,
-}
-
-impl Job {
-    fn add(&mut self, flag: &str, value: impl ToString) {
-        self.args.extend([flag.into(), value.to_string()]);
-    }
-}
+/// One of the registered engines. It is compared, printed and serialised as its name.
+#[derive(Clone, Copy, Serialize)]
+#[serde(into = "&str")]
+pub(crate) struct Engine(&'static dyn Driver);
 
 impl Engine {
-    /// Whether it reads the weights through the loader, and so needs no copy of the files.
+    /// Every engine, the preferred ones first.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        drivers::REGISTRY.iter().copied()
+    }
+
+    /// The engines that may be chosen for weights in `format`, the preferred ones first.
+    pub(crate) fn reading(format: Format) -> impl Iterator<Item = Self> {
+        Self::all().filter(move |engine| engine.0.formats().contains(&format))
+    }
+
+    /// Finds an engine by its name, whatever the case.
+    pub(crate) fn parse(name: &str) -> weightlift::Result<Self> {
+        Self::all().find(|engine| name.trim().eq_ignore_ascii_case(engine.name())).ok_or_else(|| {
+            let names: Vec<_> = Self::all().map(Self::name).collect();
+            let suggestion = nearest(name, names.iter().copied()).map(|near| format!("did you mean `{near}`? "));
+            let hint = format!("{}choose from {}", suggestion.unwrap_or_default(), names.join(", "));
+            Error::new(ErrorCode::InvalidArgument, format!("there is no engine `{name}`"), hint)
+        })
+    }
+
+    pub(crate) fn driver(self) -> &'static dyn Driver {
+        self.0
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        self.0.name()
+    }
+
+    pub(crate) fn is_python(self) -> bool {
+        matches!(self.0.runtime(), Runtime::Python(_))
+    }
+
+    /// Whether it will read the weights through weightlift's loader, and so needs no copy of the files.
     pub(crate) fn uses_loader(self, launch: &Launch) -> bool {
-        // An engine prints its arguments, so it never learns an address that holds a secret.
-        let is_public = crate::secrets::hide_in_urls(&launch.source.uri) == launch.source.uri;
-        let is_ir = self == Self::OpenVino && !launch.source.is_gguf_file();
-        is_public && (is_ir || self == Self::Vllm && vllm::uses_plugin(launch))
+        // The loader's source is an argument, and engines log their arguments, so it must not hold a secret.
+        let has_no_secret = crate::secrets::hide_in_urls(&launch.source.uri) == launch.source.uri;
+        has_no_secret && self.0.can_use_loader(launch)
     }
 
-    pub(crate) fn wants_projector(self, launch: &Launch) -> bool {
-        self == Self::LlamaCpp && llama::wants_projector(launch)
-    }
-
-    /// Fails for what this engine is known not to serve.
+    /// Fails for a model that this engine is known not to serve.
     pub(crate) fn check(self, launch: &Launch, model: &Model) -> Result<()> {
-        if !launch.adapters.is_empty() && !matches!(self, Self::Vllm | Self::LlamaCpp) {
+        let serves_adapters = |engine: &Self| !matches!(engine.0.api().adapters, AdapterSupport::Unsupported);
+        if !launch.adapters.is_empty() && !serves_adapters(&self) {
             let message = format!("{self} cannot serve LoRA adapters beside their model");
-            return Err(Failure::new(ErrorCode::Unsupported, message, "use vllm or llama.cpp, or merge the adapter"));
+            let hint = format!("use {}, or merge the adapter", list_names(Self::all().filter(serves_adapters)));
+            return Err(Failure::new(ErrorCode::Unsupported, message, hint));
         }
-        match self {
-            Self::Vllm => vllm::check(launch, model),
-            Self::LlamaCpp => Ok(()),
-            Self::Transformers => transformers::check(model),
-            Self::OpenVino => openvino::check(launch, model),
+        self.0.check(launch, model)?;
+        let serves_embeddings = |engine: &Self| engine.0.api().serves_embeddings;
+        if model.shape.embeds && !serves_embeddings(&self) {
+            let message = format!("{} makes embeddings, which {self} does not offer", model.display_source);
+            let hint = format!("serve it with {}", list_names(Self::all().filter(serves_embeddings)));
+            return Err(Failure::new(ErrorCode::Unsupported, message, hint));
         }
+        Ok(())
     }
 
     pub(crate) fn job(self, context: &Context<'_>) -> Result<Job> {
-        let mut job = match self {
-            Self::Vllm => vllm::job(context)?,
-            Self::LlamaCpp => llama::job(context),
-            Self::Transformers => transformers::job(context)?,
-            Self::OpenVino => openvino::job(context),
-        };
-        job.add(if self == Self::LlamaCpp { "--host" } else { "--uds" }, context.socket.display());
-        Ok(job)
+        self.0.job(context)
     }
 
-    /// The field to add to a request for `adapter`, or for the model itself, where its name is not enough.
-    pub(crate) fn adapter_field(self, adapters: &[String], adapter: Option<usize>) -> Option<(&'static str, String)> {
-        (self == Self::LlamaCpp && !adapters.is_empty()).then(|| llama::adapter_field(adapters.len(), adapter))
+    /// The field that a request needs in order to get the adapter at index `chosen`, or else the base model.
+    /// It is `None` if the request's `model` is enough.
+    pub(crate) fn adapter_field(self, adapter_count: usize, chosen: Option<usize>) -> Option<RequestField> {
+        match self.0.api().adapters {
+            AdapterSupport::ByField(make_field) if adapter_count > 0 => Some(make_field(adapter_count, chosen)),
+            _ => None,
+        }
     }
 }
 
-/// Fails unless one of `names` lies beside the weights.
-fn require(model: &Model, names: &[&str], hint: &str) -> Result<()> {
-    if names.iter().any(|name| model.beside.join(name).is_file()) {
-        return Ok(());
+/// The routes that are forwarded to engines.
+pub(crate) fn inference_routes() -> BTreeSet<&'static str> {
+    Engine::all().flat_map(|engine| engine.0.api().inference_routes).copied().collect()
+}
+
+/// Names engines as alternatives, as in "vllm, llama.cpp or openvino".
+pub(crate) fn list_names(engines: impl Iterator<Item = Engine>) -> String {
+    let names: Vec<_> = engines.map(Engine::name).collect();
+    match names.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
     }
-    let message = format!("{} has no {}, which {} needs", model.shown, names[0], model.install.engine);
-    Err(Failure::new(ErrorCode::NotFound, message, hint))
+}
+
+impl From<Engine> for &str {
+    fn from(engine: Engine) -> Self {
+        engine.name()
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl PartialEq for Engine {
+    fn eq(&self, other: &Self) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Engine {}
+
+impl PartialOrd for Engine {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Engine {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.name().cmp(other.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn no_two_engines_have_one_name() {
+        assert_eq!(Engine::all().collect::<BTreeSet<_>>().len(), Engine::all().count());
+    }
+
+    #[test]
+    fn every_python_engine_has_a_module_that_starts_it() {
+        let package = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../python/weightlift/_serve");
+        for engine in Engine::all().filter(|engine| engine.is_python()) {
+            let modules = [format!("{engine}.py"), format!("{engine}/__init__.py")];
+            assert!(modules.iter().any(|module| package.join(module).is_file()), "{engine}");
+        }
+    }
 }

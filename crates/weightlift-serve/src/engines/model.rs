@@ -1,42 +1,69 @@
-//! A model whose files have been opened, as an engine is told of it.
+//! What a driver is told about a model once its files have been opened.
 
 use std::path::PathBuf;
 
+use weightlift::ErrorCode;
+
 use super::Install;
+use crate::failure::{Failure, Result};
 use crate::spec::Source;
 
 pub(crate) struct Model {
     pub(crate) install: Install,
     /// Where the engine's loader finds the weights.
     pub(crate) source: Source,
-    /// The source, as a message names it.
-    pub(crate) shown: String,
-    /// What the engine is given. The weights may not be there until the fetch has ended.
+    /// The address of the original source without its secrets, for messages.
+    pub(crate) display_source: String,
+    /// The folder that the engine is given as its model. The weights may not be in it until the fetch has ended.
     pub(crate) folder: PathBuf,
-    /// Where the config and the tokenizer are already.
-    pub(crate) beside: PathBuf,
+    /// A folder that already holds the config and the tokenizer.
+    pub(crate) config_folder: PathBuf,
+    /// The name of the first file of weights.
     pub(crate) first_file: String,
-    /// The `mmproj` file beside a GGUF model.
+    /// The name of the multimodal projector (`mmproj`) file beside a GGUF model.
     pub(crate) projector: Option<String>,
     pub(crate) shape: Shape,
     pub(crate) adapters: Vec<Adapter>,
-    /// Changes when any of the files or the engine does, if the source can tell.
+    /// A hash that changes when any of the files or the engine's installation does. It is `None` if a source gives
+    /// its files no versions.
     pub(crate) fingerprint: Option<String>,
 }
 
+impl Model {
+    /// Fails unless the config folder has a file with one of these names.
+    pub(super) fn require_one_of(&self, names: &[&str], hint: &str) -> Result<()> {
+        if names.iter().any(|name| self.config_folder.join(name).is_file()) {
+            return Ok(());
+        }
+        let message = format!("{} has no {}, which {} needs", self.display_source, names[0], self.install.engine);
+        Err(Failure::new(ErrorCode::NotFound, message, hint))
+    }
+}
+
+/// A LoRA adapter whose files are on the local disk.
 pub(crate) struct Adapter {
     pub(crate) name: String,
     pub(crate) folder: PathBuf,
+    /// The name of its file of weights in `folder`.
     pub(crate) file: String,
+    /// Its LoRA rank, if it has a config that gives one.
     pub(crate) rank: Option<u64>,
 }
 
+/// The sizes that decide how much memory a model needs, and its task.
 pub(crate) struct Shape {
-    pub(crate) weights: u64,
+    pub(crate) weight_bytes: u64,
     /// Whether it makes embeddings rather than text.
     pub(crate) embeds: bool,
     /// The bytes of 16-bit keys and values for one token, or zero if that is unknown.
-    pub(crate) kv_per_token: u64,
+    pub(crate) kv_bytes_per_token: u64,
     /// The most tokens in one request.
-    pub(crate) context: u64,
+    pub(crate) context_length: u64,
+}
+
+impl Shape {
+    /// The size of a KV cache that holds so many tokens. An embedding model needs none.
+    pub(super) fn kv_cache_bytes(&self, tokens: u64) -> u64 {
+        if self.embeds { 0 } else { self.kv_bytes_per_token * tokens }
+    }
 }

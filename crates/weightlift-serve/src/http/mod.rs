@@ -31,27 +31,6 @@ use crate::scheduler::{Refusal, Scheduler};
 /// How often a failed model's files are looked at again.
 pub(crate) const RETRY: Duration = Duration::from_secs(5);
 
-/// All that is forwarded. An engine's other routes, such as `/sleep`, can stop it or run code in it.
-const INFERENCE: [&str; 17] = [
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/messages/count_tokens",
-    "/v1/audio/transcriptions",
-    "/v1/audio/translations",
-    "/v1/rerank",
-    "/v1/score",
-    "/rerank",
-    "/score",
-    "/pooling",
-    "/classify",
-    "/tokenize",
-    "/detokenize",
-    "/infill",
-];
-
 #[derive(Clone)]
 pub(crate) struct App {
     pub(crate) scheduler: Arc<Scheduler>,
@@ -107,7 +86,9 @@ async fn look_after(scheduler: Arc<Scheduler>) {
 }
 
 pub(crate) fn public(app: &App) -> Router<App> {
-    let inference = INFERENCE.into_iter().fold(Router::new(), |router, path| router.route(path, post(proxy::forward)));
+    let inference = crate::engines::inference_routes()
+        .into_iter()
+        .fold(Router::new(), |router, path| router.route(path, post(proxy::forward)));
     let inference = inference.route("/v1/models", get(list)).route("/v1/models/{*name}", get(describe));
     inference
         .route_layer(from_fn_with_state(app.clone(), access::inference))

@@ -50,8 +50,8 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     if !is_form {
         // `curl -d` calls JSON a form, and the engines would take its word.
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let Some((key, value)) = endpoint.engine.adapter_field(&endpoint.adapters, adapter) {
-            body = body::with_field(&body, key, &value)?;
+        if let Some(field) = endpoint.engine.adapter_field(endpoint.adapters.len(), adapter) {
+            body = body::with_field(&body, field.name, &field.value.to_string())?;
         }
     }
     OF_THE_HOP.iter().chain(&NOT_FOR_ENGINES).for_each(|name| drop(headers.remove(*name)));

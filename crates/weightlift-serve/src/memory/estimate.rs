@@ -1,62 +1,26 @@
-//! What a model will need, from its headers and its config, before it has ever run.
+//! Estimates the memory that a model will need, from its headers, its config and any earlier run.
+
+use std::collections::BTreeMap;
 
 use weightlift::ErrorCode;
 use weightlift::internal::{Size, count};
 
-use super::{Amount, Claim, Need, Pool, Rooms, gpus_with_room};
-use crate::engines::{Args, Install, Model, ranks};
+use super::{Amount, Claim, Need, Pool, Rooms, gpu_sizes};
+use crate::engines::{GpuAllocation, Install, Model, Preallocation};
 use crate::failure::{Failure, Result};
-use crate::spec::{Engine, Launch};
-
-const GIB: u64 = 1 << 30;
-/// What vLLM takes of a GPU when it is left to itself.
-pub(crate) const USUAL_SHARE: f64 = 0.92;
+use crate::spec::Launch;
 
 pub(crate) struct Estimate {
     pub(crate) need: Need,
+    /// The bytes in `need` that are for the KV cache.
     pub(crate) kv_cache: u64,
-    /// What it keeps reserved even when it is measured at less, as it is before its KV cache has been used.
+    /// What stays reserved even if the engine is measured at less, as it will be until its KV cache has been used.
     pub(crate) floor: Claim,
-}
-
-/// What the engine takes of the host and of a GPU, besides the weights and the KV cache.
-fn overhead(engine: Engine) -> u64 {
-    match engine {
-        Engine::Vllm => 2 * GIB,
-        Engine::Transformers | Engine::OpenVino => GIB,
-        Engine::LlamaCpp => GIB / 4,
-    }
-}
-
-/// What vLLM needs of each GPU beside its share, which it compares with what is free once it has made its CUDA
-/// context and NCCL has its buffers.
-pub(crate) fn outside_share(launch: &Launch) -> u64 {
-    const CONTEXT: u64 = 768 << 20;
-    const NCCL: u64 = GIB;
-    if ranks(launch) > 1 { CONTEXT + NCCL } else { CONTEXT }
-}
-
-/// The GPUs that it may be given, with their sizes.
-fn candidates(install: &Install, launch: &Launch, rooms: &Rooms) -> Result<Vec<(u32, u64)>> {
-    let all = gpus_with_room(rooms);
-    let Some(devices) = &launch.devices else { return Ok(if install.uses_gpus() { all } else { Vec::new() }) };
-    if let Some(device) = devices.iter().find(|device| !rooms.contains_key(&Pool::Gpu(**device))) {
-        let message =
-            format!("`devices` names GPU {device}, and NVIDIA's driver shows {}", count(rooms.len() - 1, "GPU"));
-        let hint = "number them from 0 among the visible ones, or remove `devices`";
-        return Err(Failure::new(ErrorCode::BadConfig, message, hint));
-    }
-    Ok(all.into_iter().filter(|(number, _)| devices.contains(number)).collect())
-}
-
-fn too_large(what: &str, bytes: u64, place: &str, total: u64) -> Failure {
-    let message = format!("{what} {}, and {place} has {} for engines", Size(bytes), Size(total));
-    Failure::new(ErrorCode::OutOfMemory, message, "choose a smaller or quantised model, or give it more memory")
 }
 
 /// Refuses weights that fit nowhere, before any of them is fetched. The model's own `memory` overrides this.
 pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, rooms: &Rooms) -> Result<()> {
-    let on_gpus: u64 = candidates(install, launch, rooms)?.iter().map(|(_, total)| total).sum();
+    let on_gpus: u64 = candidate_gpus(install, launch, rooms)?.values().sum();
     let total = rooms[&Pool::Host].total.saturating_add(on_gpus);
     if weights > total && launch.memory.is_none() {
         return Err(too_large("the weights take", weights, "this machine", total));
@@ -64,83 +28,146 @@ pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, ro
     Ok(())
 }
 
-fn kv_cache(model: &Model, launch: &Launch) -> u64 {
-    let (shape, engine) = (&model.shape, model.install.engine);
-    let in_variable = launch.variable("VLLM_CPU_KVCACHE_SPACE").and_then(|gib| gib.parse::<u16>().ok());
-    let given = in_variable.map(|gib| u64::from(gib) * GIB).or(Args(&launch.args).number(&["--kv-cache-memory-bytes"]));
-    match engine {
-        // vLLM refuses to start unless one whole context fits, and is of little use unless a few short ones do.
-        Engine::Vllm => given.map(|bytes| bytes.min(1 << 56)).unwrap_or_else(|| match shape.kv_per_token {
-            0 => 4 * GIB,
-            bytes => bytes * (shape.context + 1024).max((8 * shape.context).min(32_768)),
-        }),
-        _ if shape.embeds => 0,
-        Engine::LlamaCpp => shape.kv_per_token * shape.context,
-        // Theirs grow as they are used.
-        Engine::Transformers | Engine::OpenVino => shape.kv_per_token * shape.context.min(8192),
+/// `is_only_model` says that the server has no other model. `peak` is the most that an earlier run was measured at.
+pub(crate) fn estimate(
+    model: &Model,
+    launch: &Launch,
+    rooms: &Rooms,
+    is_only_model: bool,
+    peak: &Claim,
+) -> Result<Estimate> {
+    let driver = model.install.engine.driver();
+    let estimator = Estimator {
+        launch,
+        peak,
+        is_only_model,
+        weights: model.shape.weight_bytes,
+        kv_cache: driver.kv_cache_bytes(launch, &model.shape),
+        overhead: driver.memory_overhead(),
+    };
+    let candidates = candidate_gpus(&model.install, launch, rooms)?;
+    if candidates.is_empty() {
+        estimator.on_host(rooms[&Pool::Host].total)
+    } else {
+        estimator.on_gpus(&candidates, &driver.gpu_allocation(launch))
     }
 }
 
-/// `is_only` says that the server has no other model, and `peak` is what its last run was measured at.
-pub(crate) fn estimate(model: &Model, launch: &Launch, rooms: &Rooms, is_only: bool, peak: &Claim) -> Result<Estimate> {
-    let (engine, weights, args) = (model.install.engine, model.shape.weights, Args(&launch.args));
-    let (overhead, mut kv_cache) = (overhead(engine), kv_cache(model, launch));
-    let mut floor = Claim::new();
-    // Given, or else measured, or else guessed.
-    let mut amount = |pool: Pool, least: u64, certain: u64| {
-        let guess = peak.get(&pool).map_or(certain + overhead, |peak| certain.max(*peak));
-        floor.insert(pool, launch.memory.unwrap_or(certain));
-        let wanted = launch.memory.map_or(guess, |given| given.max(peak.get(&pool).copied().unwrap_or(0)));
-        Amount { least: launch.memory.unwrap_or(least), wanted }
-    };
-    let what = if launch.memory.is_some() { "the model's `memory` is" } else { "the weights take" };
-    let candidates = candidates(&model.install, launch, rooms)?;
-    let Some(largest) = candidates.iter().map(|(_, total)| *total).max() else {
-        let host = amount(Pool::Host, weights, weights + kv_cache);
-        if host.least > rooms[&Pool::Host].total {
-            return Err(too_large(what, host.least, "the host", rooms[&Pool::Host].total));
-        }
-        if let Some(given) = launch.memory {
-            kv_cache = kv_cache.max(given.saturating_sub(weights + overhead));
-        }
-        return Ok(Estimate { need: Need { host, gpus: Default::default(), count: 0 }, kv_cache, floor });
-    };
-
-    let gpus = match (engine, &launch.devices) {
-        (Engine::Vllm, _) => ranks(launch),
-        (_, Some(devices)) => devices.len(),
-        (_, None) => ((weights + overhead).div_ceil(largest.max(1)) as usize).min(candidates.len()),
-    };
-    // Ranks past these are on other machines.
-    let gpus = gpus.min(candidates.len());
-    let parts = if engine == Engine::Vllm { ranks(launch) } else { gpus } as u64;
-    // The other engines put on the host what a GPU cannot hold.
-    let can_spill = engine != Engine::Vllm || args.has(&["--cpu-offload-gb", "--quantization", "-q"]);
-    let least = if can_spill { 0 } else { weights / parts };
-    let share = args.value(&["--gpu-memory-utilization"]).and_then(|share| share.parse::<f64>().ok());
-    let on_gpu = |&(number, total): &(u32, u64)| {
-        let mut amount = amount(Pool::Gpu(number), least, (weights + kv_cache) / parts);
-        // vLLM takes what it is told to, so its last peak says nothing new.
-        if engine == Engine::Vllm {
-            // Its activations and CUDA graphs come out of its share too: 2 to 5 GiB in published logs.
-            let guess = (weights + kv_cache) / parts + overhead + (total / 16).max(2 * GIB);
-            let usual = (total as f64 * USUAL_SHARE) as u64;
-            let fixed = share.map(|share| (total as f64 * share.min(1.0)) as u64).or(launch.memory);
-            let wanted = if is_only { usual } else { guess.min(usual) };
-            amount = fixed.map_or(Amount { least, wanted }, |bytes| Amount { least: bytes, wanted: bytes });
-        }
-        (number, amount, total)
-    };
-    let (fit, unfit): (Vec<_>, Vec<_>) =
-        candidates.iter().map(on_gpu).partition(|(_, need, total)| need.least <= *total);
-    if let Some((number, need, total)) = unfit.first().filter(|_| fit.len() < gpus) {
-        let what = format!("on each of {}, {what}", count(gpus, "GPU"));
-        let mut failure = too_large(&what, need.least, &format!("GPU {number}"), *total);
-        failure.hint = "spread it over more GPUs with `devices`, or choose a smaller or quantised model".into();
-        return Err(failure);
+/// The size of each GPU that the model may be given, by its number.
+fn candidate_gpus(install: &Install, launch: &Launch, rooms: &Rooms) -> Result<BTreeMap<u32, u64>> {
+    let mut gpus = gpu_sizes(rooms);
+    let Some(devices) = &launch.devices else { return Ok(if install.uses_gpus() { gpus } else { BTreeMap::new() }) };
+    if let Some(device) = devices.iter().find(|device| !rooms.contains_key(&Pool::Gpu(**device))) {
+        let visible = count(rooms.len() - 1, "GPU");
+        let message = format!("`devices` names GPU {device}, and NVIDIA's driver shows {visible}");
+        let hint = "number them from 0 among the visible ones, or remove `devices`";
+        return Err(Failure::new(ErrorCode::BadConfig, message, hint));
     }
-    let spilt = if can_spill { weights.saturating_sub(largest * parts) } else { 0 };
-    let host = Amount { least: 0, wanted: peak.get(&Pool::Host).copied().unwrap_or(spilt + overhead * gpus as u64) };
-    let need = Need { host, gpus: fit.into_iter().map(|(number, amount, _)| (number, amount)).collect(), count: gpus };
-    Ok(Estimate { need, kv_cache, floor })
+    gpus.retain(|number, _| devices.contains(number));
+    Ok(gpus)
+}
+
+fn too_large(subject: &str, bytes: u64, place: &str, total: u64) -> Failure {
+    let message = format!("{subject} {}, and {place} has {} for engines", Size(bytes), Size(total));
+    Failure::new(ErrorCode::OutOfMemory, message, "choose a smaller or quantised model, or give it more memory")
+}
+
+/// The figures, in bytes, from which an estimate is made.
+struct Estimator<'a> {
+    launch: &'a Launch,
+    peak: &'a Claim,
+    is_only_model: bool,
+    weights: u64,
+    kv_cache: u64,
+    overhead: u64,
+}
+
+impl Estimator<'_> {
+    fn on_host(&self, host_size: u64) -> Result<Estimate> {
+        let data = self.weights + self.kv_cache;
+        let host = self.on_demand(Pool::Host, self.weights, data);
+        if host.least > host_size {
+            return Err(too_large(self.subject(), host.least, "the host", host_size));
+        }
+        // Whatever the model's `memory` leaves over goes to the KV cache.
+        let spare = self.launch.memory.unwrap_or(0).saturating_sub(self.weights + self.overhead);
+        Ok(Estimate {
+            need: Need { host, gpus: BTreeMap::new(), count: 0 },
+            kv_cache: self.kv_cache.max(spare),
+            floor: Claim::from([(Pool::Host, self.launch.memory.unwrap_or(data))]),
+        })
+    }
+
+    fn on_gpus(&self, candidates: &BTreeMap<u32, u64>, allocation: &GpuAllocation) -> Result<Estimate> {
+        let largest = candidates.values().copied().max().unwrap_or(1);
+        let shards = match (allocation, &self.launch.devices) {
+            (GpuAllocation::Preallocated(plan), _) => plan.ranks,
+            (GpuAllocation::OnDemand, Some(_)) => candidates.len(),
+            (GpuAllocation::OnDemand, None) => {
+                ((self.weights + self.overhead).div_ceil(largest) as usize).min(candidates.len())
+            }
+        };
+        // Any further ranks are on other machines.
+        let gpu_count = shards.min(candidates.len());
+        let must_fit = matches!(allocation, GpuAllocation::Preallocated(plan) if !plan.can_shrink_weights);
+        let least = if must_fit { self.weights / shards as u64 } else { 0 };
+        let data = (self.weights + self.kv_cache) / shards as u64;
+
+        let mut gpus = BTreeMap::new();
+        let mut first_misfit = None;
+        for (&number, &size) in candidates {
+            let amount = match allocation {
+                GpuAllocation::OnDemand => self.on_demand(Pool::Gpu(number), least, data),
+                GpuAllocation::Preallocated(plan) => self.preallocated(plan, size, least, data),
+            };
+            if amount.least <= size {
+                gpus.insert(number, amount);
+            } else {
+                let subject = format!("on each of {}, {}", count(gpu_count, "GPU"), self.subject());
+                first_misfit.get_or_insert_with(|| too_large(&subject, amount.least, &format!("GPU {number}"), size));
+            }
+        }
+        if let Some(mut failure) = first_misfit.filter(|_| gpus.len() < gpu_count) {
+            failure.hint = "spread it over more GPUs with `devices`, or choose a smaller or quantised model".into();
+            return Err(failure);
+        }
+
+        let offloaded = if must_fit { 0 } else { self.weights.saturating_sub(largest.saturating_mul(shards as u64)) };
+        let on_host = self.peak.get(&Pool::Host).copied().unwrap_or(offloaded + self.overhead * gpu_count as u64);
+        let floor = self.launch.memory.unwrap_or(data);
+        Ok(Estimate {
+            need: Need { host: Amount { least: 0, wanted: on_host }, gpus, count: gpu_count },
+            kv_cache: self.kv_cache,
+            floor: candidates.keys().map(|&number| (Pool::Gpu(number), floor)).collect(),
+        })
+    }
+
+    /// What to reserve in `pool` for an engine that allocates as it goes. `data` is its weights and KV cache there.
+    ///
+    /// The model's `memory` and a measured peak are each trusted over a guess.
+    fn on_demand(&self, pool: Pool, least: u64, data: u64) -> Amount {
+        let peak = self.peak.get(&pool).copied();
+        match self.launch.memory {
+            Some(configured) => Amount { least: configured, wanted: configured.max(peak.unwrap_or(0)) },
+            None => Amount { least, wanted: peak.map_or(data + self.overhead, |peak| peak.max(data)) },
+        }
+    }
+
+    /// What to reserve on a GPU for an engine that takes a set share of it. `data` is its weights and KV cache there.
+    ///
+    /// Its measured peak is ignored, since that only repeats the share that it was given last time.
+    fn preallocated(&self, plan: &Preallocation, gpu_size: u64, least: u64, data: u64) -> Amount {
+        let bytes_of = |share: f64| (gpu_size as f64 * share.min(1.0)) as u64;
+        if let Some(fixed) = plan.requested_share.map(bytes_of).or(self.launch.memory) {
+            return Amount { least: fixed, wanted: fixed };
+        }
+        let most = bytes_of(plan.default_share);
+        let enough = data + self.overhead + (plan.working_memory)(gpu_size);
+        Amount { least, wanted: if self.is_only_model { most } else { enough.min(most) } }
+    }
+
+    /// How an error names the amount that does not fit.
+    fn subject(&self) -> &'static str {
+        if self.launch.memory.is_some() { "the model's `memory` is" } else { "the weights take" }
+    }
 }

@@ -8,7 +8,7 @@ mod survey;
 use std::collections::BTreeMap;
 use std::fmt;
 
-pub(crate) use estimate::{USUAL_SHARE, check_weights, estimate, outside_share};
+pub(crate) use estimate::{check_weights, estimate};
 pub(crate) use ledger::{Standing, Tenant, Verdict, place};
 pub(crate) use nvml::{Gpu, GpuMemory, gpus};
 pub(crate) use survey::Survey;
@@ -49,11 +49,13 @@ pub(crate) struct Room {
 /// A GPU whose memory is the host's, or cannot be read, has an empty room. What runs there is counted on the host.
 pub(crate) type Rooms = BTreeMap<Pool, Room>;
 
-/// Their numbers and sizes.
-pub(crate) fn gpus_with_room(rooms: &Rooms) -> Vec<(u32, u64)> {
-    let gpu =
-        |(pool, room): (&Pool, &Room)| if let Pool::Gpu(number) = pool { Some((*number, room.total)) } else { None };
-    rooms.iter().filter_map(gpu).filter(|(_, total)| *total > 0).collect()
+/// The size of each GPU that has memory of its own, by its number.
+pub(crate) fn gpu_sizes(rooms: &Rooms) -> BTreeMap<u32, u64> {
+    let sizes = rooms.iter().filter_map(|(pool, room)| match pool {
+        Pool::Gpu(number) if room.total > 0 => Some((*number, room.total)),
+        _ => None,
+    });
+    sizes.collect()
 }
 
 /// `held` is what the engines hold now, and `limit` the most that the config lets them.

@@ -1,87 +1,95 @@
-//! A model's files and its engine: all that is learnt, and can be found wrong, before a process starts.
+//! Prepares a model before its engine starts: opens its files, checks them against the engine, and fetches them.
 
 mod copy;
 mod open;
+mod read_ahead;
 mod shape;
-mod warm;
 
 use std::path::Path;
 
 use weightlift::internal::{short_digest, some_of};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
-use crate::engines::{Adapter, Install, Model, Shape};
+use crate::engines::{Adapter, Engine, Install, Model};
 use crate::failure::{Failure, Result};
 use crate::log;
-use crate::spec::{Engine, Launch, Source};
+use crate::spec::{Launch, Source};
 use copy::Copies;
 pub(crate) use copy::make_private;
+use open::Weights;
 pub(crate) use open::choose_engine;
 
 /// How the weights reach the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
-    /// They are on this machine, and fit to be read where they are.
+enum WeightDelivery {
+    /// They are on this machine, and the engine reads them where they are.
     InPlace,
-    /// The same, once they have been compared with their hashes, which the engine would not do.
-    HashedInPlace,
-    /// Through the node cache, from which the engine reads each block as it arrives.
+    /// They are on this machine and come with hashes. The engine would not check those, so the manager does first.
+    VerifiedInPlace,
+    /// The manager fills the node cache, and the engine's loader reads each block from there as it arrives.
     Cache,
+    /// The manager copies the files to a folder, and the engine starts when the copy is whole.
     Copy,
 }
 
-/// Weights whose headers are sound, with an engine that reads them.
+/// A model whose weights have valid headers, together with an installed engine that reads them.
 pub(crate) struct Opened {
     checkpoint: Checkpoint,
     pub(crate) install: Install,
     source: Source,
-    way: Way,
+    delivery: WeightDelivery,
     copies: Copies,
 }
 
+/// Options for a load that prints no progress.
 fn quietly() -> LoadOptions {
     let mut options = LoadOptions::default();
     options.progress = Some(false);
     options
 }
 
-fn chosen(checkpoint: &Checkpoint) -> impl Iterator<Item = &weightlift::FileInfo> {
+fn weight_files(checkpoint: &Checkpoint) -> impl Iterator<Item = &weightlift::FileInfo> {
     checkpoint.files().iter().filter(|file| file.chosen)
 }
 
 fn first_file(checkpoint: &Checkpoint) -> String {
-    chosen(checkpoint).next().map(|file| file.name.clone()).unwrap_or_default()
+    weight_files(checkpoint).next().map(|file| file.name.clone()).unwrap_or_default()
 }
 
 impl Opened {
-    /// `likely` is the engine of the model's last start.
-    pub(crate) async fn new(launch: &Launch, cache: &Path, likely: Option<Engine>) -> Result<Self> {
-        launch.fault.clone().map_or(Ok(()), Err)?;
+    /// `likely_engine` is the one that the model's last start used.
+    pub(crate) async fn new(launch: &Launch, cache: &Path, likely_engine: Option<Engine>) -> Result<Self> {
+        launch.check_config()?;
         make_private(cache)?;
-        let (checkpoint, source, install) = open::open(launch, cache, likely).await?;
+        let (Weights { checkpoint, source }, install) = open::open(launch, cache, likely_engine).await?;
         let uses_loader = install.engine.uses_loader(launch);
-        let way = match checkpoint.local_folder() {
-            Some(_) if uses_loader => Way::InPlace,
-            Some(folder) if open::is_found_unaided(&checkpoint, &source, &folder) => {
-                if checkpoint.hashed_files(&quietly()).await?.is_empty() { Way::InPlace } else { Way::HashedInPlace }
+        let delivery = match checkpoint.local_folder() {
+            Some(_) if uses_loader => WeightDelivery::InPlace,
+            Some(folder) if open::engine_would_choose_same_files(&checkpoint, &source, &folder) => {
+                if checkpoint.hashed_files(&quietly()).await?.is_empty() {
+                    WeightDelivery::InPlace
+                } else {
+                    WeightDelivery::VerifiedInPlace
+                }
             }
-            None if uses_loader => Way::Cache,
-            _ => Way::Copy,
+            None if uses_loader => WeightDelivery::Cache,
+            _ => WeightDelivery::Copy,
         };
-        Ok(Self { copies: Copies::new(cache, &source, &checkpoint), checkpoint, install, source, way })
+        Ok(Self { copies: Copies::new(cache, &source, &checkpoint), checkpoint, install, source, delivery })
     }
 
+    /// The size of the weights in bytes.
     pub(crate) fn weights(&self) -> u64 {
-        chosen(&self.checkpoint).map(|file| file.size).sum()
+        weight_files(&self.checkpoint).map(|file| file.size).sum()
     }
 
     /// Whether the engine must wait for the end of the fetch.
     pub(crate) fn is_awaited(&self) -> bool {
-        matches!(self.way, Way::Copy | Way::HashedInPlace)
+        matches!(self.delivery, WeightDelivery::Copy | WeightDelivery::VerifiedInPlace)
     }
 
     fn is_copied(&self) -> bool {
-        self.way == Way::Copy
+        self.delivery == WeightDelivery::Copy
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
@@ -93,24 +101,27 @@ impl Opened {
         if self.is_copied() { self.copies.check_room(self.weights()) } else { Ok(()) }
     }
 
-    /// Brings the weights as near to the engine as they can come before it asks for them.
+    /// Reads, verifies, copies or caches the weights, as their delivery requires. `name` is the model's, for the log.
     pub(crate) async fn fetch(&self, name: &str) -> Result<()> {
-        match self.way {
-            Way::InPlace => {
+        match self.delivery {
+            WeightDelivery::InPlace => {
                 let folder = self.checkpoint.local_folder().unwrap_or_default();
-                warm::warm(chosen(&self.checkpoint).map(|file| (folder.join(&file.name), file.size)).collect()).await;
+                read_ahead::fill_page_cache(
+                    weight_files(&self.checkpoint).map(|file| (folder.join(&file.name), file.size)).collect(),
+                )
+                .await;
                 Ok(())
             }
-            Way::HashedInPlace => Ok(self.checkpoint.verify_files(&quietly()).await?),
-            Way::Copy => {
+            WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.verify_files(&quietly()).await?),
+            WeightDelivery::Copy => {
                 let left_out = self.copies.whole(&self.checkpoint).await?;
                 if !left_out.is_empty() {
                     log::info(name, format!("not copied from the source: {}", some_of(left_out)));
                 }
                 Ok(())
             }
-            Way::Cache => match self.checkpoint.prefetch(&quietly()).await {
-                // Without a cache the engine still reads from the source.
+            WeightDelivery::Cache => match self.checkpoint.prefetch(&quietly()).await {
+                // If the cache cannot take the weights, the engine can still read them from the source.
                 Err(error) if matches!(error.code(), ErrorCode::Io | ErrorCode::TooLarge | ErrorCode::Unsupported) => {
                     log::warn(
                         name,
@@ -123,51 +134,53 @@ impl Opened {
         }
     }
 
-    /// Gets the small files and the adapters, and checks them against the engine.
+    /// Fetches the config, the tokenizer and the adapters, and checks that the engine can serve the model.
     pub(crate) async fn describe(&self, launch: &Launch, cache: &Path) -> Result<Model> {
-        let beside = async {
-            let Some(source) = &launch.companions else { return self.copies.small(&self.checkpoint).await };
+        let engine = self.install.engine;
+        let small_files = async {
+            let Some(source) = &launch.config_source else { return self.copies.small(&self.checkpoint).await };
             let mut options = source.open_options();
             options.weightless = true;
             let checkpoint = Checkpoint::open_async(&source.uri, &options).await?;
             Copies::new(cache, source, &checkpoint).small(&checkpoint).await
         };
-        let adapters = launch.adapters.iter().map(|(name, source)| adapter(name, source, self.install.engine, cache));
-        let ((stamps, beside), adapters) = tokio::try_join!(beside, futures_util::future::try_join_all(adapters))?;
-        let (adapters, versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
-        let versions: Option<Vec<_>> = versions.into_iter().chain([self.checkpoint.fingerprint()]).collect();
-        let wants_projector = self.install.engine.wants_projector(launch);
+        let adapters = launch.adapters.iter().map(|(name, source)| fetch_adapter(name, source, engine, cache));
+        let (small_files, adapters) = tokio::try_join!(small_files, futures_util::future::try_join_all(adapters))?;
+        let (config_version, config_folder) = small_files;
+        let (adapters, adapter_versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
+        let versions: Option<Vec<_>> = adapter_versions.into_iter().chain([self.checkpoint.fingerprint()]).collect();
+
+        let wants_projector = engine.driver().wants_projector(launch);
         let projector = if wants_projector { self.checkpoint.projector(&quietly()).await? } else { None };
-        let weights = self.weights() + projector.as_ref().map_or(0, |(_, size)| *size);
+        let weight_bytes = self.weights() + projector.as_ref().map_or(0, |(_, size)| *size);
         let model = Model {
             projector: projector.map(|(name, _)| name),
             install: self.install.clone(),
-            shown: crate::secrets::hide_in_urls(&self.source.uri),
-            source: match self.way {
-                Way::Copy => self.copies.as_source(&self.source),
-                Way::InPlace | Way::HashedInPlace | Way::Cache => self.source.clone(),
-            },
-            folder: if self.is_copied() && launch.companions.is_none() {
+            display_source: crate::secrets::hide_in_urls(&self.source.uri),
+            source: if self.is_copied() { self.copies.as_source(&self.source) } else { self.source.clone() },
+            folder: if self.is_copied() && launch.config_source.is_none() {
                 self.copies.whole_folder().into()
             } else {
-                beside.clone()
+                config_folder.clone()
             },
             first_file: first_file(&self.checkpoint),
-            shape: Shape::of(&self.checkpoint, &beside, launch, weights),
-            beside,
+            shape: shape::read_shape(&self.checkpoint, &config_folder, engine, launch, weight_bytes),
+            config_folder,
             adapters,
-            fingerprint: versions.map(|versions| short_digest(&format!("{versions:?} {stamps} {:?}", self.install))),
+            fingerprint: versions
+                .map(|versions| short_digest(&format!("{versions:?} {config_version} {:?}", self.install))),
         };
-        self.install.engine.check(launch, &model)?;
+        engine.check(launch, &model)?;
         Ok(model)
     }
 }
 
-/// Also returns the version of its files.
-async fn adapter(name: &str, source: &Source, engine: Engine, cache: &Path) -> Result<(Adapter, Option<String>)> {
-    let get = async {
-        let (checkpoint, source, format) = open::find(source, Some(engine), None).await?;
-        open::check_format(engine, format, &source)?;
+/// Puts a LoRA adapter on the local disk. Also returns the version of its files, if their source gives one.
+async fn fetch_adapter(name: &str, source: &Source, engine: Engine, cache: &Path) -> Result<(Adapter, Option<String>)> {
+    let fetch = async {
+        let weights = Weights::open(source, Some(engine), None).await?;
+        weights.check_format(engine)?;
+        let Weights { checkpoint, source } = weights;
         let copies = Copies::new(cache, &source, &checkpoint);
         let folder = match checkpoint.local_folder() {
             Some(folder) => checkpoint.verify_files(&quietly()).await.map(|()| folder)?,
@@ -176,7 +189,7 @@ async fn adapter(name: &str, source: &Source, engine: Engine, cache: &Path) -> R
         let rank = shape::read_json(&folder.join("adapter_config.json"))["r"].as_u64();
         Ok((Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank }, checkpoint.fingerprint()))
     };
-    get.await.map_err(|mut failure: Failure| {
+    fetch.await.map_err(|mut failure: Failure| {
         failure.message = format!("the adapter `{name}`: {}", failure.message);
         failure
     })

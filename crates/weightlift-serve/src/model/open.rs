@@ -1,4 +1,4 @@
-//! Finds the weights, and the engine for them.
+//! Opens a model's weights, and chooses the engine for them.
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -6,110 +6,120 @@ use std::sync::LazyLock;
 use regex_lite::Regex;
 use weightlift::{Checkpoint, ErrorCode};
 
-use crate::engines::{Install, locate};
+use crate::engines::{Engine, Install, list_names, locate};
 use crate::failure::{Failure, Result};
-use crate::spec::{Engine, Format, Launch, Source};
+use crate::spec::{Format, Launch, Source};
 
-/// Opens the files that suit `engine`, or failing that any others. The source that comes back says which.
-pub(super) async fn find(
-    source: &Source,
-    engine: Option<Engine>,
-    cache: Option<&Path>,
-) -> Result<(Checkpoint, Source, Format)> {
-    let own = engine.and_then(Engine::own_format);
-    let formats = match &source.format {
-        Some(format) => vec![Some(format.as_str())],
-        None if source.is_gguf_file() => vec![None],
-        None if own == Some(Format::OpenVino) => vec![Some(Format::OpenVino.name()), None],
-        None => own.map(|own| Some(own.name())).into_iter().chain([None, Some(Format::OpenVino.name())]).collect(),
-    };
-    let mut first = None;
-    for format in formats {
-        let mut options = source.open_options();
-        options.format = format.map(String::from);
-        options.cache_dir = cache.map(Into::into).or(options.cache_dir);
-        match Checkpoint::open_async(&source.uri, &options).await {
-            Ok(checkpoint) => {
-                let found = checkpoint.format();
-                return Ok((checkpoint, Source { format: options.format, ..source.clone() }, found));
+/// Weights whose headers have been read.
+pub(super) struct Weights {
+    pub(super) checkpoint: Checkpoint,
+    /// The source, with whatever `format` makes another reader choose the same files.
+    pub(super) source: Source,
+}
+
+impl Weights {
+    /// Opens the files that suit `engine`, or failing that any others. They are read through `cache`, if it is given.
+    pub(super) async fn open(source: &Source, engine: Option<Engine>, cache: Option<&Path>) -> Result<Self> {
+        let mut first_error = None;
+        for format in formats_to_try(source, engine) {
+            let mut options = source.open_options();
+            options.format = format.map(String::from);
+            options.cache_dir = cache.map(Into::into).or(options.cache_dir);
+            match Checkpoint::open_async(&source.uri, &options).await {
+                Ok(checkpoint) => {
+                    return Ok(Self { checkpoint, source: Source { format: options.format, ..source.clone() } });
+                }
+                Err(error) if error.code() == ErrorCode::NoWeights => drop(first_error.get_or_insert(error)),
+                Err(error) => return Err(error.into()),
             }
-            Err(error) if error.code() == ErrorCode::NoWeights => drop(first.get_or_insert(error)),
-            Err(error) => return Err(error.into()),
         }
+        Err(first_error.expect("at least one format was tried").into())
     }
-    Err(first.expect("one format at least was tried").into())
+
+    /// Fails unless `engine` reads these files.
+    pub(super) fn check_format(&self, engine: Engine) -> Result<()> {
+        let driver = engine.driver();
+        let format = self.checkpoint.format();
+        if driver.formats().contains(&format) || driver.also_reads(&self.source) {
+            return Ok(());
+        }
+        let shown = crate::secrets::hide_in_urls(&self.source.uri);
+        let message = format!("{shown} holds weights in the {} format, which {engine} cannot read", format.name());
+        let hint =
+            format!("set the engine to {}, or {}", list_names(Engine::reading(format)), driver.conversion_hint());
+        Err(Failure::new(ErrorCode::Unsupported, message, hint))
+    }
 }
 
-pub(super) fn check_format(engine: Engine, format: Format, source: &Source) -> Result<()> {
-    if Engine::reading(format).any(|reader| reader == engine) || (engine == Engine::OpenVino && source.is_gguf_file()) {
-        return Ok(());
+/// The values to try, in order, for the loader's `format` option. `None` lets the loader choose.
+fn formats_to_try(source: &Source, engine: Option<Engine>) -> Vec<Option<&str>> {
+    if source.format.is_some() || source.is_gguf_file() {
+        return vec![source.format.as_deref()];
     }
-    let readers: Vec<_> = Engine::reading(format).map(<&str>::from).collect();
-    let convert = match engine {
-        Engine::LlamaCpp => "give a GGUF of the model",
-        Engine::OpenVino => "convert the model with `optimum-cli export openvino`",
-        Engine::Vllm | Engine::Transformers => "give the model's safetensors files",
-    };
-    let shown = crate::secrets::hide_in_urls(&source.uri);
-    let message = format!("{shown} holds weights in the {} format, which {engine} cannot read", format.name());
-    Err(Failure::new(
-        ErrorCode::Unsupported,
-        message,
-        format!("set the engine to {}, or {convert}", readers.join(" or ")),
-    ))
+    let mut formats = Vec::new();
+    if let Some([only_format]) = engine.map(|engine| engine.driver().formats()) {
+        formats.push(Some(only_format.name()));
+    }
+    formats.push(None);
+    // The loader opens OpenVINO's format only when it is asked for by name.
+    if !formats.contains(&Some(Format::OpenVino.name())) {
+        formats.push(Some(Format::OpenVino.name()));
+    }
+    formats
 }
 
-/// The first installed engine that reads the format. If none is, the error is about the easiest to install.
-async fn installed_for(format: Format, launch: &Launch) -> Result<Install> {
-    let mut outcome = None;
+/// The first installed engine that reads `format`. If none is installed, the error says how to get the last of them,
+/// which is the easiest to install.
+async fn first_installed(format: Format, launch: &Launch) -> Result<Install> {
+    let mut last_failure = None;
     for engine in Engine::reading(format) {
         match locate(engine, launch).await {
-            // An engine that the config gives a place was meant to be used.
-            Err(failure) if launch.home(engine).path.is_none() => outcome = Some(failure),
+            // An engine that has a `path` in the config was meant to be used, so its failure is not passed over.
+            Err(failure) if launch.settings_for(engine).path.is_none() => last_failure = Some(failure),
             found => return found,
         }
     }
-    Err(outcome.expect("every format has an engine"))
+    Err(last_failure.expect("every format has an engine"))
 }
 
 /// The engine that a start would choose. The source is opened only if the model names none.
 pub(crate) async fn choose_engine(launch: &Launch) -> Result<Install> {
-    launch.fault.clone().map_or(Ok(()), Err)?;
+    launch.check_config()?;
     match launch.engine {
         Some(engine) => locate(engine, launch).await,
-        None => installed_for(find(&launch.source, None, None).await?.2, launch).await,
+        None => first_installed(Weights::open(&launch.source, None, None).await?.checkpoint.format(), launch).await,
     }
 }
 
-pub(super) async fn open(
-    launch: &Launch,
-    cache: &Path,
-    likely: Option<Engine>,
-) -> Result<(Checkpoint, Source, Install)> {
-    // Files that are copied skip the node cache, or the disk would hold them twice.
-    let cache_for = |engine: Option<Engine>| engine.is_some_and(|engine| engine.uses_loader(launch)).then_some(cache);
+/// Opens the weights and finds their engine. A right guess in `likely_engine` saves opening them a second time.
+pub(super) async fn open(launch: &Launch, cache: &Path, likely_engine: Option<Engine>) -> Result<(Weights, Install)> {
+    // Files that will be copied bypass the node cache, or the disk would hold them twice.
+    let cache_for = |engine: Engine| engine.uses_loader(launch).then_some(cache);
     if let Some(engine) = launch.engine {
-        let finding = find(&launch.source, Some(engine), cache_for(Some(engine)));
-        let (found, install) = tokio::join!(finding, locate(engine, launch));
-        let (checkpoint, source, format) = found?;
-        check_format(engine, format, &source)?;
-        return Ok((checkpoint, source, install?));
+        let opening = Weights::open(&launch.source, Some(engine), cache_for(engine));
+        let (weights, install) = tokio::join!(opening, locate(engine, launch));
+        let weights = weights?;
+        weights.check_format(engine)?;
+        return Ok((weights, install?));
     }
-    let (mut checkpoint, mut source, format) = find(&launch.source, None, cache_for(likely)).await?;
-    let install = installed_for(format, launch).await?;
-    if cache_for(Some(install.engine)) != cache_for(likely) && checkpoint.local_folder().is_none() {
-        (checkpoint, source, _) = find(&source, None, cache_for(Some(install.engine))).await?;
+    let guessed_cache = likely_engine.and_then(cache_for);
+    let mut weights = Weights::open(&launch.source, None, guessed_cache).await?;
+    let install = first_installed(weights.checkpoint.format(), launch).await?;
+    if cache_for(install.engine) != guessed_cache && weights.checkpoint.local_folder().is_none() {
+        weights = Weights::open(&weights.source, None, cache_for(install.engine)).await?;
     }
-    Ok((checkpoint, source, install))
+    Ok((weights, install))
 }
 
-/// Whether an engine that is given `folder` would itself read the chosen files.
-pub(super) fn is_found_unaided(checkpoint: &Checkpoint, source: &Source, folder: &Path) -> bool {
-    static USUAL: LazyLock<Regex> =
-        LazyLock::new(|| crate::regex(r"^(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)$"));
-    let first = super::first_file(checkpoint);
-    let is_usual = USUAL.captures(&first).is_some_and(|name| {
-        name.get(2).is_none() || folder.join(format!("{}.{}.index.json", &name[1], &name[3])).is_file()
+/// Whether an engine that is given `folder` would by itself read the same files that the loader chose.
+pub(super) fn engine_would_choose_same_files(checkpoint: &Checkpoint, source: &Source, folder: &Path) -> bool {
+    static STANDARD_NAME: LazyLock<Regex> = LazyLock::new(|| {
+        crate::regex(r"^(?<stem>model|pytorch_model)(?<shard>-\d+-of-\d+)?\.(?<extension>safetensors|bin)$")
     });
-    checkpoint.format() == Format::Gguf || (is_usual && source.format.is_none())
+    let first_file = super::first_file(checkpoint);
+    let has_standard_names = STANDARD_NAME.captures(&first_file).is_some_and(|name| {
+        let index = folder.join(format!("{}.{}.index.json", &name["stem"], &name["extension"]));
+        name.name("shard").is_none() || index.is_file()
+    });
+    checkpoint.format() == Format::Gguf || (has_standard_names && source.format.is_none())
 }

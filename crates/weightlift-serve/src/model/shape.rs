@@ -1,4 +1,4 @@
-//! What a model's config or GGUF header says of its task and its KV cache.
+//! Works out a model's task and the size of its KV cache, from its config or its GGUF header.
 
 use std::path::Path;
 
@@ -6,61 +6,74 @@ use serde_json::Value;
 use weightlift::Checkpoint;
 use weightlift::internal::decode_text;
 
-use crate::engines::{Args, Shape};
+use crate::engines::{Args, Engine, Shape};
 use crate::spec::Launch;
 
-/// Null for a file that is absent or damaged, which is the engine's to report.
+/// No real model comes near this number of tokens, or of bytes for a token. It keeps a wrong config from overflowing.
+const MAX_PLAUSIBLE: u64 = 1 << 28;
+const DEFAULT_CONTEXT_LENGTH: u64 = 4096;
+
+/// Returns null for a file that is absent or damaged, and leaves it to the engine to report that.
 pub(super) fn read_json(path: &Path) -> Value {
     let bytes = std::fs::read(path).unwrap_or_default();
     decode_text(&bytes).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
 }
 
-impl Shape {
-    pub(super) fn of(checkpoint: &Checkpoint, beside: &Path, launch: &Launch, weights: u64) -> Self {
-        let config = read_json(&beside.join("config.json"));
-        let text = config.get("text_config").unwrap_or(&config);
-        let architecture = match checkpoint.metadata().get("general.architecture") {
-            Some(weightlift::Value::Text(name)) => Some(name),
+pub(super) fn read_shape(
+    checkpoint: &Checkpoint,
+    config_folder: &Path,
+    engine: Engine,
+    launch: &Launch,
+    weight_bytes: u64,
+) -> Shape {
+    let config = read_json(&config_folder.join("config.json"));
+    let text_config = config.get("text_config").unwrap_or(&config);
+    let gguf_architecture = match checkpoint.metadata().get("general.architecture") {
+        Some(weightlift::Value::Text(name)) => Some(name),
+        _ => None,
+    };
+    // Each figure has one key in a GGUF header, and any of several in a config.
+    let number = |gguf_key: &str, config_keys: &[&str]| match gguf_architecture {
+        Some(architecture) => match checkpoint.metadata().get(&format!("{architecture}.{gguf_key}")) {
+            Some(weightlift::Value::Int(number)) => u64::try_from(*number).ok(),
             _ => None,
-        };
-        // Each figure has one name in GGUF, and any of several in a config.
-        let number = |gguf: &str, names: &[&str]| match architecture {
-            Some(architecture) => match checkpoint.metadata().get(&format!("{architecture}.{gguf}")) {
-                Some(weightlift::Value::Int(number)) => u64::try_from(*number).ok(),
-                _ => None,
-            },
-            None => names.iter().find_map(|name| text[name].as_u64()),
-        };
-        let heads = number("attention.head_count", &["num_attention_heads", "n_head"]);
-        let head = number("attention.key_length", &["head_dim"])
-            .or_else(|| number("embedding_length", &["hidden_size", "n_embd"])?.checked_div(heads?));
-        let per_layer = match number("attention.kv_lora_rank", &["kv_lora_rank"]) {
-            Some(latent) => latent.checked_add(number("rope.dimension_count", &["qk_rope_head_dim"]).unwrap_or(0)),
-            None => product([Some(2), number("attention.head_count_kv", &["num_key_value_heads"]).or(heads), head]),
-        };
-        let layers = number("block_count", &["num_hidden_layers", "n_layer"]);
+        },
+        None => config_keys.iter().find_map(|key| text_config[key].as_u64()),
+    };
+    let heads = number("attention.head_count", &["num_attention_heads", "n_head"]);
+    let kv_heads = number("attention.head_count_kv", &["num_key_value_heads"]).or(heads);
+    let head_size = number("attention.key_length", &["head_dim"])
+        .or_else(|| number("embedding_length", &["hidden_size", "n_embd"])?.checked_div(heads?));
+    let elements_per_layer = match number("attention.kv_lora_rank", &["kv_lora_rank"]) {
+        // Latent attention keeps one compressed vector for a token. Other kinds keep a key and a value for each head.
+        Some(latent) => latent.checked_add(number("rope.dimension_count", &["qk_rope_head_dim"]).unwrap_or(0)),
+        None => product([Some(2), kv_heads, head_size]),
+    };
+    let layers = number("block_count", &["num_hidden_layers", "n_layer"]);
+    let bytes_per_element = Some(2);
 
-        let args = Args(&launch.args);
-        let class = config["architectures"][0].as_str().unwrap_or_default();
-        let is_encoder =
-            class.ends_with("Model") && !class.ends_with("LMHeadModel") && config.get("auto_map").is_none();
-        let embeds = match architecture {
-            Some(_) => number("pooling_type", &[]).is_some_and(|kind| kind > 0),
-            None => is_encoder || beside.join("modules.json").is_file(),
-        };
-        let context = args.number(&["--max-model-len", "--ctx-size", "-c"]);
-        Self {
-            weights,
-            embeds: embeds || args.has(&["--embedding", "--embeddings"]),
-            // No model comes near these bounds, and they keep a wrong config from overflowing a sum.
-            kv_per_token: product([Some(2), layers, per_layer]).unwrap_or(0).min(1 << 28),
-            context: context
-                .or_else(|| number("context_length", &["max_position_embeddings", "n_positions"]))
-                .map_or(4096, |tokens| tokens.min(1 << 28)),
-        }
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let is_encoder = class.ends_with("Model") && !class.ends_with("LMHeadModel") && config.get("auto_map").is_none();
+    let is_embedding_model = match gguf_architecture {
+        Some(_) => number("pooling_type", &[]).is_some_and(|kind| kind > 0),
+        // sentence-transformers saves a modules.json with each of its models.
+        None => is_encoder || config_folder.join("modules.json").is_file(),
+    };
+
+    let args = Args(&launch.args);
+    let flags = engine.driver().flags();
+    let context_length = args
+        .number(flags.context_length)
+        .or_else(|| number("context_length", &["max_position_embeddings", "n_positions"]));
+    Shape {
+        weight_bytes,
+        embeds: is_embedding_model || args.has(flags.embeddings),
+        kv_bytes_per_token: product([bytes_per_element, layers, elements_per_layer]).unwrap_or(0).min(MAX_PLAUSIBLE),
+        context_length: context_length.unwrap_or(DEFAULT_CONTEXT_LENGTH).min(MAX_PLAUSIBLE),
     }
 }
 
+/// Returns `None` if a factor is unknown or the product overflows.
 fn product(factors: [Option<u64>; 3]) -> Option<u64> {
     factors.into_iter().try_fold(1u64, |product, factor| product.checked_mul(factor?))
 }

@@ -11,7 +11,7 @@ use weightlift::{Error, ErrorCode, Result};
 
 use super::graph::{Servable, base};
 use crate::config::read_text;
-use crate::spec::{ModelSpec, fault_in_name};
+use crate::spec::{ModelSpec, name_problem};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with `model_config_list`")]
@@ -106,7 +106,7 @@ pub(super) fn read(path: &Path) -> Result<Config> {
         let name = pipeline.get("name").and_then(Value::as_str).unwrap_or_default();
         servables.push((Servable::new(name, folder.into(), None), Some("a pipeline of classic models")));
     }
-    if let Some((name, fault)) = servables.iter().find_map(|(it, _)| Some((&it.name, fault_in_name(&it.name)?))) {
+    if let Some((name, fault)) = servables.iter().find_map(|(it, _)| Some((&it.name, name_problem(&it.name)?))) {
         return Err(refuse(format!(": the name `{name}` {fault}"), "choose another name"));
     }
 

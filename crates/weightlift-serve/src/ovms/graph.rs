@@ -10,7 +10,8 @@ use weightlift::{Error, ErrorCode, Result};
 use super::options::{self, Options, Schema};
 use super::pbtxt::{self, Field};
 use crate::config::{Document, read_text};
-use crate::spec::{Engine, Launch, ModelSpec, Source};
+use crate::engines::drivers::openvino;
+use crate::spec::{Launch, ModelSpec, Source};
 
 pub(super) struct Calculator {
     pub(super) calculator: &'static str,
@@ -56,7 +57,7 @@ impl Servable {
     /// A model that fails with `error` whenever it is started.
     pub(super) fn broken(&self, error: Error) -> ModelSpec {
         let source = Source { uri: self.base.to_string_lossy().into(), ..Source::default() };
-        self.spec(Launch { source, fault: Some(error.into()), ..Launch::default() }, Vec::new())
+        self.spec(Launch { source, config_error: Some(error.into()), ..Launch::default() }, Vec::new())
     }
 
     fn spec(&self, launch: Launch, more: Vec<String>) -> ModelSpec {
@@ -77,7 +78,7 @@ impl Servable {
                 }
             };
             let (launch, warnings) = self.translate(Document { name: &name, text: &text }, compiled)?;
-            Ok(self.spec(Launch { stamp: short_digest(&text), ..launch }, warnings))
+            Ok(self.spec(Launch { restart_key: short_digest(&text), ..launch }, warnings))
         };
         translate().unwrap_or_else(|error| self.broken(error))
     }
@@ -102,7 +103,7 @@ impl Servable {
         let (args, warnings) = arguments(options, calculator.calculator == LLM.calculator);
         let source = Source { uri: models_path.to_string_lossy().into(), ..Source::default() };
         let warnings = warnings.into_iter().map(|warning| format!("{}: {warning}", document.name)).collect();
-        Ok((Launch { source, engine: Some(Engine::OpenVino), args, ..Launch::default() }, warnings))
+        Ok((Launch { source, engine: Some(openvino::ENGINE), args, ..Launch::default() }, warnings))
     }
 }
 
@@ -112,7 +113,7 @@ pub(super) fn base(text: &str, folder: &Path) -> PathBuf {
         url if url.contains("://") => url.into(),
         _ if folder.to_string_lossy().contains("://") => folder.into(),
         // Configs that were exported on Windows have its separators.
-        path => crate::config::path(&path.replace('\\', "/"), folder),
+        path => crate::config::resolve_path(&path.replace('\\', "/"), folder),
     }
 }
 

@@ -63,7 +63,7 @@ async fn run(flags: OvmsFlags) -> Result<()> {
 }
 
 fn absolute(path: &Path) -> PathBuf {
-    crate::config::path(&path.to_string_lossy(), &std::env::current_dir().unwrap_or_default())
+    crate::config::resolve_path(&path.to_string_lossy(), &std::env::current_dir().unwrap_or_default())
 }
 
 fn one_model(flags: &OvmsFlags) -> Result<Models> {
@@ -83,7 +83,7 @@ fn one_model(flags: &OvmsFlags) -> Result<Models> {
 
 fn server(flags: &OvmsFlags) -> Result<Server> {
     if let Some((name, fault)) =
-        flags.model_name.as_ref().and_then(|name| Some((name, crate::spec::fault_in_name(name)?)))
+        flags.model_name.as_ref().and_then(|name| Some((name, crate::spec::name_problem(name)?)))
     {
         return Err(Error::new(
             ErrorCode::InvalidArgument,

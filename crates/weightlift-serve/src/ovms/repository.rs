@@ -7,7 +7,7 @@ use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result}
 
 use super::graph::Servable;
 use super::{OvmsFlags, absolute};
-use crate::spec::fault_in_name;
+use crate::spec::name_problem;
 use crate::{env, log};
 
 /// Also returns the graph that the flags stand for, if that takes the place of the one in the folder.
@@ -20,7 +20,7 @@ pub(super) async fn pull(source: &str, flags: &OvmsFlags) -> Result<(Servable, O
     refuse_url("the repository to download into", &repository)?;
     let draft = flags.graph.draft_source_model.as_deref().map(str::trim);
     let names = [Some(source), draft, flags.gguf_filename.as_deref()].into_iter().flatten();
-    if let Some((name, fault)) = names.into_iter().find_map(|name| Some((name, fault_in_name(name)?))) {
+    if let Some((name, fault)) = names.into_iter().find_map(|name| Some((name, name_problem(name)?))) {
         return Err(invalid(format!("`{name}` {fault}"), "give a Hub id, such as OpenVINO/Qwen3-8B-int4-ov"));
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::engines::environment;
+use crate::engines::{Engine, GpuAllocation, environment};
 use crate::failure::{Phase, Result};
 use crate::log;
 use crate::memory::{self, Claim, Gpu, GpuMemory, Pool};
@@ -103,7 +103,7 @@ async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
             handle,
             model: &model,
             environment: environment(&model.install, launch, cache, gpus),
-            gpu_share: gpu_share(handle, &claim).filter(|_| model.install.uses_gpus()),
+            gpu_share: gpu_share(handle, model.install.engine, &claim).filter(|_| model.install.uses_gpus()),
             is_on_host: memory::gpus_in(&claim).next().is_none(),
             kv_cache,
             fetched: &fetched,
@@ -133,15 +133,16 @@ async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
     }
 }
 
-fn gpu_share(handle: &Handle, claim: &Claim) -> Option<f64> {
+fn gpu_share(handle: &Handle, engine: Engine, claim: &Claim) -> Option<f64> {
+    let GpuAllocation::Preallocated(plan) = engine.driver().gpu_allocation(&handle.spec.launch) else { return None };
     let rooms = handle.scheduler.rooms();
     let share = |pool: Pool| {
-        let lacking = memory::outside_share(&handle.spec.launch).saturating_sub(handle.scheduler.unclaimed(pool));
+        let lacking = plan.outside_share.saturating_sub(handle.scheduler.unclaimed(pool));
         rooms.get(&pool).map(|room| claim[&pool].saturating_sub(lacking) as f64 / room.total as f64)
     };
     memory::gpus_in(claim).filter_map(|number| share(Pool::Gpu(number))).reduce(f64::min).or_else(|| {
         // Such a GPU's size is that of the machine, whatever limits the engines.
         let size = physical_memory().filter(|_| handle.scheduler.has_unified_gpu())?;
-        Some((*claim.get(&Pool::Host)? as f64 / size as f64).min(memory::USUAL_SHARE))
+        Some((*claim.get(&Pool::Host)? as f64 / size as f64).min(plan.default_share))
     })
 }

@@ -8,7 +8,6 @@ use serde_json::json;
 
 use crate::diagnosis::Ending;
 use crate::process::Endpoint;
-use crate::spec::Engine;
 
 const POLL: Duration = Duration::from_millis(10);
 /// Long enough for an engine that broke the connection to be seen to end.
@@ -25,7 +24,10 @@ async fn ask(endpoint: &Endpoint, method: Method, path: &str, body: String) -> O
 
 pub(super) async fn listening(endpoint: &Endpoint) {
     let is_up = |(status, _): (StatusCode, _)| status != StatusCode::SERVICE_UNAVAILABLE;
-    while !ask(endpoint, Method::GET, "/health", String::new()).await.is_some_and(is_up) {
+    while !ask(endpoint, Method::GET, endpoint.engine.driver().api().health_route, String::new())
+        .await
+        .is_some_and(is_up)
+    {
         tokio::time::sleep(POLL).await;
     }
 }
@@ -53,7 +55,7 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
             return Ok(());
         }
         let is_wrong_route = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
-        if status != StatusCode::NOT_FOUND || endpoint.engine != Engine::Vllm {
+        if status != StatusCode::NOT_FOUND || !endpoint.engine.driver().api().omits_unsuited_routes {
             let reply = endpoint.secrets.hide_in_reply(&reply);
             let reply = &reply[..reply.floor_char_boundary(300)];
             refusal.get_or_insert(format!("answered a first request to {path} with {status}: {reply}"));
@@ -62,6 +64,6 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
             break;
         }
     }
-    // vLLM has only the routes that suit its model, and one for speech has none of these.
+    // An engine that omits all three routes has a model of another kind, such as one for speech, and counts as ready.
     refusal.map_or(Ok(()), |why| Err(Ending::Abandoned(why, HINT)))
 }

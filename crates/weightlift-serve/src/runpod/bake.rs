@@ -30,7 +30,8 @@ pub(super) async fn bake(root: &Path) -> Result<Baked> {
         let token = token.clone().filter(|_| super::model::is_on_hub(&source));
         options.storage_options.extend(token.map(|token| ("token".into(), token)));
         // Named as in the Hub's cache, which tells a worker what clients call the model.
-        let folder = crate::config::path(&format!("{kind}--{}", default_name(&source).replace('/', "--")), root);
+        let folder =
+            crate::config::resolve_path(&format!("{kind}--{}", default_name(&source).replace('/', "--")), root);
         let folder = std::path::absolute(&folder).unwrap_or(folder);
         let (opened, how) =
             (Checkpoint::open_async(&source, &options).await?, PullOptions { weights, ..PullOptions::careful(false) });

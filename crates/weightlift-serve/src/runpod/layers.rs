@@ -9,7 +9,7 @@ use weightlift::{Error, ErrorCode, Result};
 use super::flags::{self, ALIASES, Kind};
 use super::variables::{Variables, cleaned};
 use crate::config::read_text;
-use crate::engines::fault_in_argument;
+use crate::engines::check_argument;
 use crate::env;
 
 const YAML: &str = "VLLM_CONFIG_FILE";
@@ -94,7 +94,9 @@ impl Layers {
     }
 
     fn pass(&mut self, words: Vec<String>, origin: String) -> Result<()> {
-        if let Some((what, hint)) = fault_in_argument(&words[0]) {
+        if let Err(error) = check_argument(&words[0]) {
+            let what = error.message();
+            let hint = error.hint();
             return Err(Error::new(ErrorCode::BadConfig, format!("{origin}: {what}"), hint));
         }
         self.others.push((words, origin));

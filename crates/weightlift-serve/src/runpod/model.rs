@@ -47,7 +47,7 @@ pub(super) fn here(text: &str) -> String {
     if !text.contains(['/', '~']) && !text.starts_with('.') && !Path::new(text).exists() {
         return format!("hf://{text}");
     }
-    crate::config::source(text, &std::env::current_dir().unwrap_or_default())
+    crate::config::resolve_source(text, &std::env::current_dir().unwrap_or_default())
 }
 
 pub(super) fn is_on_hub(uri: &str) -> bool {
@@ -81,7 +81,7 @@ pub(super) async fn choose(variables: &mut Variables, unbaked: Option<String>, v
             .replace(&tensors.value, |found: &regex_lite::Captures<'_>| "0".repeat(found[1].parse().unwrap_or(1)));
         extra.extend((uri != tensors.value).then(|| ("source".into(), here(&tensors.value).into())));
         let described = std::mem::replace(&mut source, Source { uri: here(&uri), storage, ..Source::default() });
-        (launch.companions, weights) = ((weights.value != tensors.value).then_some(described), tensors);
+        (launch.config_source, weights) = ((weights.value != tensors.value).then_some(described), tensors);
     }
     match load_format(variables) {
         Some(format) => {
@@ -101,7 +101,7 @@ pub(super) async fn choose(variables: &mut Variables, unbaked: Option<String>, v
     }
     launch.env.extend(variables.take("HF_TOKEN").map(|token| ("HF_TOKEN".into(), token.value)));
     launch.adapters = adapters(variables)?;
-    let sources = launch.companions.iter_mut().chain(launch.adapters.values_mut()).chain([&mut source]);
+    let sources = launch.config_source.iter_mut().chain(launch.adapters.values_mut()).chain([&mut source]);
     for source in sources.filter(|source| is_on_hub(&source.uri)) {
         source.storage.extend(launch.env.get("HF_TOKEN").map(|token| ("token".into(), token.clone())));
     }
@@ -211,7 +211,7 @@ fn adapters(variables: &mut Variables) -> Result<BTreeMap<String, Source>> {
         let item = item.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(item.clone());
         let (name, path) =
             item["name"].as_str().zip(item["path"].as_str()).or_else(|| item.as_str()?.split_once('='))?;
-        let is_sound = crate::spec::fault_in_name(name.trim()).is_none() && !path.trim().is_empty();
+        let is_sound = crate::spec::name_problem(name.trim()).is_none() && !path.trim().is_empty();
         is_sound.then(|| (name.trim().to_owned(), Source { uri: here(path.trim()), ..Source::default() }))
     };
     let adapters = listed.iter().map(pair).collect::<Option<BTreeMap<_, _>>>().filter(|all| all.len() == listed.len());

@@ -11,7 +11,8 @@ use super::flags::{self, Kind};
 use super::layers::Layers;
 use super::model::{self, Chosen};
 use super::variables::{Given, Ignored, Variables};
-use crate::spec::{Engine, Launch, ModelSpec};
+use crate::engines::drivers::vllm;
+use crate::spec::{Launch, ModelSpec};
 use crate::{env, memory};
 
 pub(super) enum Mode {
@@ -141,7 +142,7 @@ impl Plan {
         }
         others.into_iter().for_each(|(words, origin)| pass(words, origin));
 
-        let launch = Launch { engine: Some(Engine::Vllm), args, ..launch };
+        let launch = Launch { engine: Some(vllm::ENGINE), args, ..launch };
         let model = ModelSpec { name: name.value, idle: None, preload: true, launch, warnings: Vec::new() };
         variables.ignored.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self { model, mode, cache_dir, max_wait, settings, ignored: variables.ignored })

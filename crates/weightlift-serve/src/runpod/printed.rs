@@ -9,7 +9,7 @@ use weightlift::internal::printable;
 
 use super::plan::{Mode, Plan};
 use super::variables::{Given, Ignored};
-use crate::engines::vllm_command;
+use crate::engines::drivers::vllm;
 use crate::secrets::Secrets;
 
 /// What `weightlift runpod` would run.
@@ -35,8 +35,9 @@ impl Printed {
     pub(super) fn of(Plan { model, mode, cache_dir, settings, ignored, .. }: &Plan) -> Result<Self> {
         let (launch, secrets) = (&model.launch, Secrets::of(&model.launch.env));
         let adapters = launch.adapters.iter().map(|(name, source)| (name.clone(), source.uri.clone())).collect();
-        let described = &launch.companions.as_ref().unwrap_or(&launch.source).uri;
-        let args = vllm_command(&model.name, launch, described, launch.source.loader_options(cache_dir), adapters)?;
+        let described = &launch.config_source.as_ref().unwrap_or(&launch.source).uri;
+        let args =
+            vllm::base_job(&model.name, launch, described, launch.source.loader_options(cache_dir), adapters)?.args;
         let setting = |(name, Given { value, origin }): &(String, Given)| Setting {
             name: secrets.hide_named("", name),
             value: secrets.hide_named(name, value),

@@ -13,6 +13,7 @@ use weightlift::{Error, ErrorCode, Result};
 
 use super::plan::{Jobs, Mode, Plan};
 use crate::config::default_server;
+use crate::engines::drivers::vllm;
 use crate::engines::{Environment, Job, python_with};
 use crate::http::{self, App};
 use crate::process::Process;
@@ -45,7 +46,7 @@ pub(super) async fn run(
             server::until_stopped(running).await
         }
         Mode::Queue(jobs) => {
-            let python = python_with("runpod").await?;
+            let python = python_with("runpod", vllm::ENGINE).await?;
             // A job names its own route, so the routes that administer are not there to be named.
             let routes = Box::new(|app: &App| with_ping(http::public(app), app, "/ping".into()));
             let server = Server { port: 0, api_keys: Vec::new(), admin_key: None, max_queue: 100_000, ..server };

@@ -1,8 +1,7 @@
-//! What to serve. Every way of setting the manager up becomes one [`Setup`], and nothing later knows which it was.
+//! The validated settings. A TOML file, the command line, OVMS's files and RunPod's variables each become a [`Setup`],
+//! and the rest of the manager does not know which it came from.
 //!
-//! None of these has `Debug`, since they hold keys and sources that may be secret.
-
-mod engine;
+//! These types do not derive `Debug`, because they hold API keys and addresses that may be secret.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,15 +10,15 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 use weightlift::OpenOptions;
 
+pub(crate) use crate::engines::Engine;
 use crate::failure::Failure;
-pub(crate) use engine::Engine;
 pub(crate) use weightlift::internal::Format;
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct Setup {
     pub(crate) server: Server,
     pub(crate) models: Vec<ModelSpec>,
-    /// What was asked for and is not honoured, apart from each model's own.
+    /// Messages about settings that are ignored. Those about one model are in its own `warnings`.
     pub(crate) warnings: Vec<String>,
 }
 
@@ -32,13 +31,17 @@ pub(crate) struct Server {
     pub(crate) memory: Option<u64>,
     pub(crate) api_keys: Vec<String>,
     pub(crate) admin_key: Option<String>,
+    /// The most bytes in a request's body.
     pub(crate) max_body: u64,
     /// The most requests that may wait for one model.
     pub(crate) max_queue: usize,
+    /// How long a request may wait for its model.
     pub(crate) max_wait: Duration,
     /// How long a busy model goes on taking requests while another needs its memory.
     pub(crate) swap_grace: Duration,
+    /// How long a start may show no progress before it fails.
     pub(crate) stall_timeout: Duration,
+    /// How long a shutdown waits for the requests under way.
     pub(crate) drain_timeout: Duration,
 }
 
@@ -64,36 +67,39 @@ impl Server {
 #[derive(Clone, PartialEq)]
 pub(crate) struct ModelSpec {
     pub(crate) name: String,
-    /// How long it runs without a request. `None` is for ever.
+    /// How long it keeps running without a request. With `None` it is never stopped for being idle.
     pub(crate) idle: Option<Duration>,
+    /// Whether to start it with the server, without waiting for a request.
     pub(crate) preload: bool,
     pub(crate) launch: Launch,
     pub(crate) warnings: Vec<String>,
 }
 
-/// The part of a model that its engine must restart to follow.
+/// The settings with which a model's engine is started. A change to any of them restarts it.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Launch {
     pub(crate) source: Source,
     /// Where the config and the tokenizer are, if not beside the weights.
-    pub(crate) companions: Option<Source>,
-    /// `None` follows from the files and from what is installed.
+    pub(crate) config_source: Option<Source>,
+    /// With `None`, the engine is chosen by the format of the files and by what is installed.
     pub(crate) engine: Option<Engine>,
-    pub(crate) homes: BTreeMap<Engine, Home>,
+    /// The config's `[engines]` tables, for the engines that this model might use.
+    pub(crate) engine_settings: BTreeMap<Engine, EngineSettings>,
     pub(crate) args: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
-    /// GPUs by their number among the visible ones. `None` lets the ledger choose.
+    /// GPUs by their number among the visible ones. With `None`, the manager chooses.
     pub(crate) devices: Option<Vec<u32>>,
-    /// What to reserve on each of its GPUs, or else on the host, in place of the estimate.
+    /// The bytes to reserve on each of its GPUs, or else on the host, in place of the estimate.
     pub(crate) memory: Option<u64>,
     /// LoRA adapters, by the name that requests give as their model.
     pub(crate) adapters: BTreeMap<String, Source>,
-    /// Changes when the engine is to restart although nothing else has.
-    pub(crate) stamp: String,
-    /// What is wrong with its own part of the config. Every start fails with it, and the other models run.
-    pub(crate) fault: Option<Failure>,
+    /// A hash of whatever else should restart the engine when it changes, such as the text of an OVMS graph.
+    pub(crate) restart_key: String,
+    /// An error in this model's part of the config. Each of its starts fails with it, while other models still run.
+    pub(crate) config_error: Option<Failure>,
 }
 
+/// Where a model's files are, and which of them to choose.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Source {
     pub(crate) uri: String,
@@ -101,7 +107,7 @@ pub(crate) struct Source {
     pub(crate) subfolder: Option<String>,
     pub(crate) variant: Option<String>,
     pub(crate) format: Option<String>,
-    /// Credentials for the manager. An engine gets its own in its environment.
+    /// Storage options, such as credentials, for the manager's own reads. An engine gets its own from its environment.
     pub(crate) storage: BTreeMap<String, String>,
 }
 
@@ -115,42 +121,53 @@ impl Source {
         options.filter_map(|(name, value)| Some((name.into(), value?.into()))).collect()
     }
 
-    /// OpenVINO GenAI reads such a file by itself.
+    /// Whether it names one GGUF file, and not a folder.
     pub(crate) fn is_gguf_file(&self) -> bool {
         self.uri.ends_with(".gguf")
     }
 
+    /// The options with which the manager opens this source. An empty `cache_dir` turns the node cache off.
     pub(crate) fn open_options(&self) -> OpenOptions {
-        let (Self { revision, subfolder, variant, format, storage, .. }, mut options) =
-            (self.clone(), OpenOptions::default());
-        (options.revision, options.subfolder, options.variant) = (revision, subfolder, variant);
-        (options.format, options.storage_options, options.cache_dir) = (format, storage, Some(PathBuf::new()));
+        let mut options = OpenOptions::default();
+        options.revision = self.revision.clone();
+        options.subfolder = self.subfolder.clone();
+        options.variant = self.variant.clone();
+        options.format = self.format.clone();
+        options.storage_options = self.storage.clone();
+        options.cache_dir = Some(PathBuf::new());
         options
     }
 }
 
-/// Where an engine is installed, and how it is started.
+/// An `[engines.NAME]` table of the config.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Home {
+pub(crate) struct EngineSettings {
     /// An environment's folder, or the interpreter or program itself.
     pub(crate) path: Option<PathBuf>,
-    /// `None` keeps a standby only where that is known to be safe.
+    /// Whether to keep a process with the engine's imports done, to fork from. `None` does so where that is safe.
     pub(crate) standby: Option<bool>,
 }
 
 impl Launch {
-    pub(crate) fn home(&self, engine: Engine) -> Home {
-        self.homes.get(&engine).cloned().unwrap_or_default()
+    pub(crate) fn settings_for(&self, engine: Engine) -> EngineSettings {
+        self.engine_settings.get(&engine).cloned().unwrap_or_default()
     }
 
-    /// A variable as the engine will see it.
+    /// Fails if this model's part of the config has an error.
+    pub(crate) fn check_config(&self) -> Result<(), Failure> {
+        self.config_error.clone().map_or(Ok(()), Err)
+    }
+
+    /// An environment variable as the engine will see it. An empty one counts as unset.
     pub(crate) fn variable(&self, name: &str) -> Option<String> {
         self.env.get(name).cloned().or_else(|| std::env::var(name).ok()).filter(|value| !value.is_empty())
     }
 }
 
-/// A name becomes an engine's argument and a relative path, so it may not read as a flag or lead out of a folder.
-pub(crate) fn fault_in_name(name: &str) -> Option<&'static str> {
+/// Says why `name` cannot name a model or an adapter, in words that follow "the name", or returns `None` if it can.
+///
+/// A name becomes an engine's argument and a relative path, so it may not look like a flag or lead out of a folder.
+pub(crate) fn name_problem(name: &str) -> Option<&'static str> {
     if name.len() > 200 {
         Some("is longer than 200 bytes")
     } else if name.starts_with('-') {

@@ -4,22 +4,22 @@ use std::path::PathBuf;
 
 use tokio_util::sync::CancellationToken;
 
-/// `files` have their sizes. A file that cannot be read is left for the engine to report.
-pub(super) async fn warm(files: Vec<(PathBuf, u64)>) {
+/// Each of `files` is a path and a size. A file that cannot be read is left for the engine to report.
+pub(super) async fn fill_page_cache(files: Vec<(PathBuf, u64)>) {
     let size: u64 = files.iter().map(|(_, size)| size).sum();
-    // Pages that cannot all stay would be read twice.
+    // If the page cache cannot keep all the files, the engine would have to read them from the disk again.
     if weightlift::internal::memory().is_none_or(|(free, _)| size > free / 2) {
         return;
     }
     let abandoned = CancellationToken::new();
-    let _stop = abandoned.clone().drop_guard();
+    let _abandon_on_drop = abandoned.clone().drop_guard();
     let read = move || files.iter().for_each(|(path, size)| _ = read_ahead(path, *size, &abandoned));
     let _ = tokio::task::spawn_blocking(read).await;
 }
 
 #[cfg(target_os = "linux")]
 fn read_ahead(path: &std::path::Path, size: u64, abandoned: &CancellationToken) -> std::io::Result<()> {
-    /// The kernel cuts each request down to the device's read-ahead, which is seldom less than this.
+    /// The kernel shortens each request to the device's read-ahead size, which is seldom less than this.
     const STEP: u64 = 128 << 10;
     let file = std::fs::File::open(path)?;
     for offset in (0..size).step_by(STEP as usize).take_while(|_| !abandoned.is_cancelled()) {

@@ -1,0 +1,159 @@
+//! llama.cpp's `llama-server`.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::engines::{
+    AdapterSupport, Api, Args, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
+    ManagedSetting, Model, RequestField, Runtime, Shape,
+};
+use crate::failure::Result;
+use crate::spec::{Format, Launch};
+
+pub(crate) const ENGINE: Engine = Engine(&LlamaCpp);
+
+struct LlamaCpp;
+
+impl Driver for LlamaCpp {
+    fn name(&self) -> &'static str {
+        "llama.cpp"
+    }
+
+    fn runtime(&self) -> Runtime {
+        Runtime::Native {
+            program: "llama-server",
+            install_commands: &["brew install llama.cpp", "conda install -c conda-forge llama.cpp"],
+        }
+    }
+
+    fn formats(&self) -> &'static [Format] {
+        &[Format::Gguf]
+    }
+
+    fn conversion_hint(&self) -> &'static str {
+        "give a GGUF of the model"
+    }
+
+    fn can_use_loader(&self, _: &Launch) -> bool {
+        false
+    }
+
+    /// True unless the user has named a projector, or has turned projectors off.
+    fn wants_projector(&self, launch: &Launch) -> bool {
+        let flags = ["--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--no-mmproj-auto"];
+        let variables = ["LLAMA_ARG_MMPROJ", "LLAMA_ARG_MMPROJ_URL"];
+        !Args(&launch.args).has(&flags) && variables.iter().all(|name| launch.variable(name).is_none())
+    }
+
+    /// A GGUF file holds its own config and tokenizer, so nothing can be missing.
+    fn check(&self, _: &Launch, _: &Model) -> Result<()> {
+        Ok(())
+    }
+
+    fn flags(&self) -> Flags {
+        Flags {
+            context_length: &["--ctx-size", "-c"],
+            embeddings: &["--embedding", "--embeddings"],
+            reserved: &[
+                (ManagedSetting::Address, &["--host", "--port"]),
+                (ManagedSetting::Source, &["--model", "-m", "-hf", "--hf-repo", "--model-url"]),
+                (ManagedSetting::ModelName, &["--alias", "-a"]),
+                (ManagedSetting::ApiKey, &["--api-key", "--api-key-file"]),
+                (ManagedSetting::HubToken, &["--hf-token", "-hft"]),
+                (ManagedSetting::Adapters, &["--lora"]),
+                (ManagedSetting::Tls, &["--ssl-key-file", "--ssl-cert-file"]),
+            ],
+        }
+    }
+
+    fn api(&self) -> Api {
+        Api {
+            inference_routes: &[
+                "/v1/chat/completions",
+                "/v1/completions",
+                "/v1/embeddings",
+                "/v1/responses",
+                "/v1/messages",
+                "/v1/messages/count_tokens",
+                "/v1/rerank",
+                "/rerank",
+                "/tokenize",
+                "/detokenize",
+                "/infill",
+            ],
+            health_route: "/health",
+            omits_unsuited_routes: false,
+            serves_embeddings: true,
+            adapters: AdapterSupport::ByField(adapter_scales),
+        }
+    }
+
+    fn uses_gpus(&self, _: &Install) -> bool {
+        true
+    }
+
+    fn gpu_allocation(&self, _: &Launch) -> GpuAllocation {
+        GpuAllocation::OnDemand
+    }
+
+    fn memory_overhead(&self) -> u64 {
+        256 << 20
+    }
+
+    /// It allocates one whole context as it starts.
+    fn kv_cache_bytes(&self, _: &Launch, shape: &Shape) -> u64 {
+        shape.kv_cache_bytes(shape.context_length)
+    }
+
+    fn api_key_variables(&self) -> &'static [&'static str] {
+        &["LLAMA_API_KEY"]
+    }
+
+    fn default_variables(&self, _: &Install, _: &Launch, _: &Path) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    fn job(&self, Context { name, launch, model, socket, .. }: &Context<'_>) -> Result<Job> {
+        let args = Args(&launch.args);
+        let mut job = Job::new(launch.args.clone());
+        job.add("--model", model.folder.join(&model.first_file).display());
+        job.add("--alias", name);
+        if let Some(projector) = &model.projector {
+            job.add("--mmproj", model.folder.join(projector).display());
+        }
+        if model.shape.embeds && !args.has(self.flags().embeddings) && !args.has(&["--rerank", "--reranking"]) {
+            job.args.push("--embeddings".into());
+        }
+        if !model.adapters.is_empty() {
+            let paths = model.adapters.iter().map(|adapter| csv_field(&adapter.folder.join(&adapter.file)));
+            job.add("--lora", paths.collect::<Vec<_>>().join(","));
+        }
+        job.add("--host", socket.display());
+        Ok(job)
+    }
+
+    fn log_prefix(&self) -> &'static str {
+        // As in "0.00.123.456 E ".
+        r"[\d.]+ (?<level>[A-Z]) "
+    }
+
+    fn known_errors(&self) -> &'static [KnownError] {
+        &[
+            KnownError { pattern: "invalid argument: -", cause: Cause::UNKNOWN_ARGUMENT },
+            KnownError { pattern: "error while handling argument", cause: Cause::BAD_ARGUMENT_VALUE },
+            KnownError { pattern: "unknown model architecture", cause: Cause::UNSUPPORTED_ARCHITECTURE },
+        ]
+    }
+}
+
+/// Quotes a path for `--lora`, whose value is a row of CSV.
+fn csv_field(path: &Path) -> String {
+    format!("\"{}\"", path.to_string_lossy().replace('"', "\"\""))
+}
+
+/// llama-server ignores a request's `model`, and applies every adapter unless the request gives each one a scale.
+fn adapter_scales(adapter_count: usize, chosen: Option<usize>) -> RequestField {
+    let scales = (0..adapter_count).map(|id| json!({"id": id, "scale": if chosen == Some(id) { 1.0 } else { 0.0 }}));
+    RequestField { name: "lora", value: scales.collect() }
+}

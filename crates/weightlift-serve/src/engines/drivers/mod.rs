@@ -1,0 +1,11 @@
+//! One driver for each engine, and the list of them.
+
+pub(crate) mod llama_cpp;
+pub(crate) mod openvino;
+pub(crate) mod transformers;
+pub(crate) mod vllm;
+
+use super::Engine;
+
+/// Every engine. A model that names none gets the first one that reads its format and is installed.
+pub(super) const REGISTRY: &[Engine] = &[vllm::ENGINE, llama_cpp::ENGINE, transformers::ENGINE, openvino::ENGINE];

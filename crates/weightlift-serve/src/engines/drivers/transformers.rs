@@ -1,0 +1,109 @@
+//! `transformers serve`.
+
+use std::path::Path;
+
+use crate::engines::environment::folder_with_link;
+use crate::engines::{
+    AdapterSupport, Api, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
+    ManagedSetting, Model, PythonPackage, Runtime, Shape,
+};
+use crate::failure::Result;
+use crate::spec::{Format, Launch};
+
+pub(crate) const ENGINE: Engine = Engine(&Transformers);
+
+struct Transformers;
+
+impl Driver for Transformers {
+    fn name(&self) -> &'static str {
+        "transformers"
+    }
+
+    fn runtime(&self) -> Runtime {
+        Runtime::Python(PythonPackage {
+            module: "transformers",
+            other_modules: &["torch", "fastapi", "uvicorn", "openai"],
+            requirements: "'transformers[serving]' requests",
+            survives_fork: true,
+        })
+    }
+
+    fn formats(&self) -> &'static [Format] {
+        &[Format::Safetensors, Format::Pytorch]
+    }
+
+    fn conversion_hint(&self) -> &'static str {
+        "give the model's safetensors files"
+    }
+
+    fn can_use_loader(&self, _: &Launch) -> bool {
+        false
+    }
+
+    fn check(&self, _: &Launch, model: &Model) -> Result<()> {
+        model.require_one_of(&["config.json"], "copy the model's config and tokenizer beside its weights")
+    }
+
+    fn flags(&self) -> Flags {
+        Flags {
+            context_length: &[],
+            embeddings: &[],
+            reserved: &[(ManagedSetting::Address, &["--host", "--port", "--uds"])],
+        }
+    }
+
+    fn api(&self) -> Api {
+        Api {
+            inference_routes: &["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/audio/transcriptions"],
+            health_route: "/health",
+            omits_unsuited_routes: false,
+            serves_embeddings: false,
+            adapters: AdapterSupport::Unsupported,
+        }
+    }
+
+    fn uses_gpus(&self, _: &Install) -> bool {
+        true
+    }
+
+    fn gpu_allocation(&self, _: &Launch) -> GpuAllocation {
+        GpuAllocation::OnDemand
+    }
+
+    fn memory_overhead(&self) -> u64 {
+        1 << 30
+    }
+
+    /// Its KV cache grows with use, so only a typical context is reserved.
+    fn kv_cache_bytes(&self, _: &Launch, shape: &Shape) -> u64 {
+        shape.kv_cache_bytes(shape.context_length.min(8192))
+    }
+
+    fn api_key_variables(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn default_variables(&self, _: &Install, _: &Launch, _: &Path) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    /// It serves a model only under its path. So it runs in a folder where the model's name is a link to the files.
+    fn job(&self, Context { name, launch, model, cache, socket, .. }: &Context<'_>) -> Result<Job> {
+        let mut job = Job::new(vec!["serve".into(), name.to_string()]);
+        job.args.extend_from_slice(&launch.args);
+        job.add("--uds", socket.display());
+        job.folder = Some(folder_with_link(cache, name, &model.folder)?);
+        Ok(job)
+    }
+
+    fn log_prefix(&self) -> &'static str {
+        r"(?:\[rank\d+\]: ?)*"
+    }
+
+    fn known_errors(&self) -> &'static [KnownError] {
+        &[
+            KnownError { pattern: "No such option|unexpected extra argument", cause: Cause::UNKNOWN_ARGUMENT },
+            KnownError { pattern: "Invalid value for '-|requires an argument", cause: Cause::BAD_ARGUMENT_VALUE },
+        ]
+    }
+}

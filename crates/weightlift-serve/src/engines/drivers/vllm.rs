@@ -1,0 +1,289 @@
+//! `vllm serve`, which reads its weights through weightlift's plugin.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use weightlift::ErrorCode;
+
+use crate::engines::environment::compile_cache;
+use crate::engines::{
+    AdapterSupport, Api, Args, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
+    ManagedSetting, Model, Preallocation, PythonPackage, Runtime, Shape,
+};
+use crate::failure::{Failure, Result};
+use crate::spec::{Format, Launch};
+
+pub(crate) const ENGINE: Engine = Engine(&Vllm);
+
+const GIB: u64 = 1 << 30;
+const LOAD_FORMAT: &str = "--load-format";
+const LOADER_CONFIG: &str = "--model-loader-extra-config";
+const GPU_SHARE: &str = "--gpu-memory-utilization";
+const KV_CACHE_BYTES: &str = "--kv-cache-memory-bytes";
+/// The flags whose product is the number of ranks, each with its short form.
+const PARALLEL_SIZES: [[&str; 2]; 4] = [
+    ["--tensor-parallel-size", "-tp"],
+    ["--pipeline-parallel-size", "-pp"],
+    ["--data-parallel-size", "-dp"],
+    ["--prefill-context-parallel-size", "-pcp"],
+];
+/// The values that `--max-lora-rank` accepts.
+const LORA_RANKS: [u64; 8] = [8, 16, 32, 64, 128, 256, 320, 512];
+
+struct Vllm;
+
+impl Driver for Vllm {
+    fn name(&self) -> &'static str {
+        "vllm"
+    }
+
+    fn runtime(&self) -> Runtime {
+        Runtime::Python(PythonPackage { module: "vllm", other_modules: &[], requirements: "vllm", survives_fork: true })
+    }
+
+    fn formats(&self) -> &'static [Format] {
+        &[Format::Safetensors, Format::Pytorch, Format::Tensorizer]
+    }
+
+    fn conversion_hint(&self) -> &'static str {
+        "give the model's safetensors files"
+    }
+
+    fn can_use_loader(&self, launch: &Launch) -> bool {
+        uses_plugin(launch)
+    }
+
+    fn check(&self, launch: &Launch, model: &Model) -> Result<()> {
+        user_loader_config(launch)?;
+        let hint = "copy the model's config and tokenizer beside its weights";
+        model.require_one_of(&["config.json", "params.json"], hint)
+    }
+
+    fn flags(&self) -> Flags {
+        Flags {
+            context_length: &["--max-model-len"],
+            embeddings: &[],
+            reserved: &[
+                (ManagedSetting::Address, &["--host", "--port", "--uds"]),
+                (ManagedSetting::Source, &["--model"]),
+                (ManagedSetting::ModelName, &["--served-model-name"]),
+                (ManagedSetting::ApiKey, &["--api-key"]),
+                (ManagedSetting::HubToken, &["--hf-token"]),
+                (ManagedSetting::Adapters, &["--lora-modules"]),
+                (ManagedSetting::Tls, &["--ssl-keyfile", "--ssl-certfile"]),
+            ],
+        }
+    }
+
+    fn api(&self) -> Api {
+        Api {
+            inference_routes: &[
+                "/v1/chat/completions",
+                "/v1/completions",
+                "/v1/embeddings",
+                "/v1/responses",
+                "/v1/messages",
+                "/v1/messages/count_tokens",
+                "/v1/audio/transcriptions",
+                "/v1/audio/translations",
+                "/v1/rerank",
+                "/v1/score",
+                "/rerank",
+                "/score",
+                "/pooling",
+                "/classify",
+                "/tokenize",
+                "/detokenize",
+            ],
+            health_route: "/health",
+            omits_unsuited_routes: true,
+            serves_embeddings: true,
+            adapters: AdapterSupport::ByModelName,
+        }
+    }
+
+    fn uses_gpus(&self, install: &Install) -> bool {
+        // The CPU build has a version such as 0.32.0+cpu.
+        !install.version.contains("cpu")
+    }
+
+    fn gpu_allocation(&self, launch: &Launch) -> GpuAllocation {
+        const CUDA_CONTEXT: u64 = 768 << 20;
+        const NCCL_BUFFERS: u64 = GIB;
+        let args = Args(&launch.args);
+        let ranks = ranks(launch);
+        GpuAllocation::Preallocated(Preallocation {
+            ranks,
+            can_shrink_weights: args.has(&["--cpu-offload-gb", "--quantization", "-q"]),
+            requested_share: args.value(&[GPU_SHARE]).and_then(|share| share.parse().ok()),
+            default_share: 0.92,
+            // Published logs show 2 to 5 GiB.
+            working_memory: |gpu_size| (gpu_size / 16).max(2 * GIB),
+            // vLLM allocates these first, and only then checks that its whole share is free.
+            outside_share: if ranks > 1 { CUDA_CONTEXT + NCCL_BUFFERS } else { CUDA_CONTEXT },
+        })
+    }
+
+    fn memory_overhead(&self) -> u64 {
+        2 * GIB
+    }
+
+    fn kv_cache_bytes(&self, launch: &Launch, shape: &Shape) -> u64 {
+        let from_variable = launch.variable("VLLM_CPU_KVCACHE_SPACE").and_then(|gib| gib.parse::<u16>().ok());
+        let requested = from_variable.map(|gib| u64::from(gib) * GIB).or(Args(&launch.args).number(&[KV_CACHE_BYTES]));
+        if let Some(bytes) = requested {
+            // The bound keeps a mistyped size from overflowing a sum.
+            return bytes.min(1 << 56);
+        }
+        if shape.kv_bytes_per_token == 0 {
+            return 4 * GIB;
+        }
+        // vLLM refuses to start unless one whole context fits, and is of little use unless a few short ones do.
+        let tokens = (shape.context_length + 1024).max((8 * shape.context_length).min(32_768));
+        shape.kv_bytes_per_token * tokens
+    }
+
+    fn api_key_variables(&self) -> &'static [&'static str] {
+        &["VLLM_API_KEY"]
+    }
+
+    fn default_variables(&self, install: &Install, launch: &Launch, cache: &Path) -> Vec<(&'static str, String)> {
+        let mut variables = vec![("VLLM_CACHE_ROOT", compile_cache(cache, "vllm"))];
+        if !self.uses_gpus(install) {
+            // On a CPU, vLLM reuses its compiled graphs only if ahead-of-time compilation is off.
+            variables.push(("VLLM_USE_AOT_COMPILE", "0".into()));
+        }
+        if is_on_one_machine(launch) && cfg!(target_os = "linux") {
+            // Its ranks listen for each other with no authentication, by default on the machine's public address.
+            variables.push(("VLLM_HOST_IP", "127.0.0.1".into()));
+            variables.push(("GLOO_SOCKET_IFNAME", "lo".into()));
+            variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
+        }
+        variables
+    }
+
+    fn job(&self, context: &Context<'_>) -> Result<Job> {
+        let Context { name, launch, model, .. } = context;
+        let args = Args(&launch.args);
+        let loader_options = model.source.loader_options(context.cache);
+        let adapters = model.adapters.iter().map(|it| (it.name.clone(), it.folder.to_string_lossy().into())).collect();
+        let mut job = base_job(name, launch, &model.folder.to_string_lossy(), loader_options, adapters)?;
+
+        // Unless it is limited, vLLM takes most of each GPU, or of the host, and leaves nothing for other models.
+        if let Some(share) = context.gpu_share.filter(|_| !args.has(&[GPU_SHARE])) {
+            let thousandths = (share * 1000.0 + 1e-6).floor().max(1.0);
+            job.add(GPU_SHARE, format!("{:.3}", thousandths / 1000.0));
+        }
+        let has_unified_memory = context.is_on_host && context.gpu_share.is_some();
+        if (!model.install.uses_gpus() || has_unified_memory) && !args.has(&[GPU_SHARE, KV_CACHE_BYTES]) {
+            job.add(KV_CACHE_BYTES, context.kv_cache);
+        }
+
+        let highest_rank = model.adapters.iter().filter_map(|adapter| adapter.rank).max();
+        let max_rank = highest_rank.and_then(|rank| LORA_RANKS.into_iter().find(|allowed| *allowed >= rank));
+        if let Some(max_rank) = max_rank.filter(|_| !args.has(&["--max-lora-rank"])) {
+            job.add("--max-lora-rank", max_rank);
+        }
+        job.add("--uds", context.socket.display());
+        Ok(job)
+    }
+
+    fn log_prefix(&self) -> &'static str {
+        // As in "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ".
+        r"(?:\(\w+ pid=\d+\) ?|\[rank\d+\]: ?)*(?:(?<level>[A-Z]+) [\d-]+ [\d:]+ \[\S+\] ?)?"
+    }
+
+    fn known_errors(&self) -> &'static [KnownError] {
+        &[
+            KnownError { pattern: "architectures? .* not supported", cause: Cause::UNSUPPORTED_ARCHITECTURE },
+            KnownError {
+                pattern: "greater than the derived max_model_len",
+                cause: Cause {
+                    code: ErrorCode::BadConfig,
+                    summary: "was asked for a longer context than the model has",
+                    hint: "lower --max-model-len in the model's `args`",
+                },
+            },
+            KnownError {
+                pattern: "KV cache is needed|No available memory for the cache blocks",
+                cause: Cause {
+                    code: ErrorCode::OutOfMemory,
+                    summary: "has too little memory for its KV cache",
+                    hint: "lower --max-model-len in the model's `args`, or raise the model's `memory`",
+                },
+            },
+            KnownError { pattern: "is less than (desired|requested)", cause: Cause::OUT_OF_MEMORY },
+        ]
+    }
+}
+
+/// The part of the command that follows from the config alone, and so can be shown without starting anything.
+///
+/// `model_path` is where vLLM finds the config and the tokenizer. Each of `adapters` is a name and a path.
+pub(crate) fn base_job(
+    name: &str,
+    launch: &Launch,
+    model_path: &str,
+    mut loader_options: Map<String, Value>,
+    adapters: Vec<(String, String)>,
+) -> Result<Job> {
+    let args = Args(&launch.args);
+    let mut job = Job::new(vec!["serve".into(), model_path.into()]);
+    if uses_plugin(launch) {
+        loader_options.extend(user_loader_config(launch)?);
+        job.args.extend(Args(&args.without(LOADER_CONFIG)).without(LOAD_FORMAT));
+        job.add(LOAD_FORMAT, "weightlift");
+        job.add(LOADER_CONFIG, Value::Object(loader_options));
+    } else {
+        job.args.extend_from_slice(&launch.args);
+    }
+    job.add("--served-model-name", name);
+    if ranks(launch) > 1 && !args.has(PARALLEL_SIZES.as_flattened()) {
+        job.add("--tensor-parallel-size", ranks(launch));
+    }
+    if !adapters.is_empty() {
+        job.args.extend(["--enable-lora", "--lora-modules"].map(String::from));
+        job.args.extend(adapters.iter().map(|(name, path)| json!({"name": name, "path": path}).to_string()));
+    }
+    Ok(job)
+}
+
+/// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.
+fn ranks(launch: &Launch) -> usize {
+    let sizes = PARALLEL_SIZES.iter().filter_map(|names| Args(&launch.args).number(names));
+    match sizes.reduce(u64::saturating_mul) {
+        Some(ranks) => ranks as usize,
+        None => launch.devices.as_ref().map_or(1, Vec::len).max(1),
+    }
+}
+
+/// Whether nothing in its arguments makes it talk to other machines.
+fn is_on_one_machine(launch: &Launch) -> bool {
+    const MULTI_MACHINE_FLAGS: [&str; 8] = [
+        "--kv-transfer-config",
+        "--ec-transfer-config",
+        "--weight-transfer-config",
+        "--master-addr",
+        "--data-parallel-address",
+        "-dpa",
+        "--data-parallel-size-local",
+        "-dpl",
+    ];
+    let args = Args(&launch.args);
+    let uses_ray = args.value(&["--distributed-executor-backend"]) == Some("ray")
+        || args.value(&["--data-parallel-backend", "-dpb"]) == Some("ray");
+    !uses_ray && !args.has(&MULTI_MACHINE_FLAGS) && args.number(&["--nnodes", "-n"]).is_none_or(|nodes| nodes == 1)
+}
+
+/// False if the user has chosen one of vLLM's own loaders.
+fn uses_plugin(launch: &Launch) -> bool {
+    Args(&launch.args).value(&[LOAD_FORMAT]).is_none_or(|format| format == "weightlift")
+}
+
+/// The loader's options in the model's `args`, which override the manager's.
+fn user_loader_config(launch: &Launch) -> Result<Map<String, Value>> {
+    serde_json::from_str(Args(&launch.args).value(&[LOADER_CONFIG]).unwrap_or("{}")).map_err(|error| {
+        let message = format!("the value of {LOADER_CONFIG} is not a JSON object: {error}");
+        Failure::new(ErrorCode::BadConfig, message, "write it like '{\"concurrency\": 32}'")
+    })
+}
