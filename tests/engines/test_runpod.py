@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(900)
 
 COUNT = {"prompt": "1, 2, 3, 4,", "sampling_params": {"temperature": 0, "max_tokens": 12}}
 TEXT = " 5, 6, 7, 8,"
-FLAGS = Path(__file__).parents[2] / "crates/weightlift-serve/src/runpod/flags.rs"
+FLAGS = Path(__file__).parents[2] / "crates/weightlift-serve/src/compat/runpod/flags.rs"
 
 
 @pytest.fixture
@@ -77,8 +77,8 @@ print(json.dumps({flag: action.nargs for action in actions for flag in action.op
         for name in (name.lower().replace("_", "-") for name in re.findall(r"\w+", names)):
             if "removed" in reason:
                 assert f"--{name}" not in flags
-            elif kind not in ("Own", "Unused"):
-                assert flags[f"--{name}"] == {"Switch": 0, "Lone": 0, "List": "+"}.get(kind), name
+            elif kind not in ("Internal", "Unused"):
+                assert flags[f"--{name}"] == {"Switch": 0, "SwitchWithoutNegation": 0, "List": "+"}.get(kind), name
                 assert (f"--no-{name}" in flags) == (kind == "Switch"), name
 
 

@@ -43,14 +43,14 @@ def main():
 app = main
 """
 
-# What vLLM's standby changes or asks.
+# The parts of vLLM that its standby calls or patches.
 _VLLM_MODULES = {
     "vllm/platforms.py": "class current_platform:\n    is_cpu = bool\n",
     "vllm/utils/system_utils.py": "_maybe_force_spawn = None\n",
     "vllm/model_executor/models/registry.py": "_run_in_subprocess = None\n",
 }
 
-# Takes the place of the worker once that has checked its arguments.
+# Replaces the OpenVINO server with scripted.py, after the real one has parsed its arguments.
 _OPENVINO = """
 import sys
 sys.path.append({here!r})
@@ -140,7 +140,7 @@ class Scripted(Manager):
         assert self.request("POST", "/api/reload").status == 200
 
     def events(self, kind, model=...):
-        """What the engines have noted."""
+        """The events that the scripted engines have written to their journal."""
         path = self.folder / "journal"
         events = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
         return [event for event in events if event["event"] == kind and model in (..., event["model"])]
@@ -150,7 +150,7 @@ class Scripted(Manager):
 
     @contextlib.contextmanager
     def holding(self, point):
-        """Engines wait at `import`, `start`, `token`, `reply` or `stream`."""
+        """While this is open, engines pause at `import`, `start`, `token`, `reply` or `stream`."""
         (self.folder / f"hold-{point}").touch()
         try:
             yield

@@ -1,4 +1,4 @@
-"""OVMS's files."""
+"""Writes the graphs and folders of OVMS models."""
 
 import json
 

@@ -50,7 +50,7 @@ class JobService(Server):
         return eventually(lambda: self.results.get(name), 300)
 
     def output(self, **given):
-        """Of a job that succeeds. It is also what was streamed."""
+        """The output of a job, which must succeed and must equal what it streamed."""
         result = self.result(name := self.submit(given))
         assert result == {"output": self.chunks[name]}
         return result["output"]

@@ -25,7 +25,7 @@ def is_alive(pid):
 
 
 def descendants(pid):
-    """Its living children, and theirs."""
+    """The living descendants of a process."""
     parents = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):

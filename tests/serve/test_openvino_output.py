@@ -1,4 +1,4 @@
-"""How the OpenVINO worker parts an answer into reasoning, content and tool calls."""
+"""How the OpenVINO worker splits an answer into reasoning, content and tool calls."""
 
 import json
 

@@ -20,7 +20,7 @@ def repository(manager, monkeypatch):
 
 
 def flags(manager, name):
-    """Of the model's last start. One with no value is True."""
+    """The flags of the model's last start, by name. A flag with no value is True."""
     words = [part for word in manager.events("start", name)[-1]["args"] for part in word.split("=", word[:2] == "--")]
     pairs = zip(words, [*words[1:], "--"], strict=True)
     return {word: after.startswith("--") or after for word, after in pairs if word.startswith("--")}

@@ -15,7 +15,8 @@ pub(crate) struct ServeArgs {
     #[arg(required_unless_present = "config")]
     source: Option<String>,
     /// A TOML file that lists the models; it is read again when it changes
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["source", "name", "variant", "engine", "engine_path", "engine_args"])]
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["source", "name", "variant", "engine", "engine_path", "engine_args"])]
     config: Option<PathBuf>,
     /// What requests call the model [default: its Hub id, or the last part of its path]
     #[arg(long)]

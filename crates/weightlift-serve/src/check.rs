@@ -1,4 +1,4 @@
-//! `--check`: all that can be found wrong without starting an engine.
+//! `weightlift serve --check`, which finds every problem that can be found without starting an engine.
 
 use std::fmt;
 
@@ -11,18 +11,19 @@ use crate::memory::{self, Claim, Gpu, GpuMemory, Pool, Room, Rooms, Survey, Verd
 use crate::model::Opened;
 use crate::spec::{Engine, ModelSpec, Setup};
 
-/// What was found of each model.
+/// The result of checking each model.
 #[derive(Serialize)]
 pub struct Checked {
-    models: Vec<Finding>,
+    models: Vec<ModelCheck>,
 }
 
 #[derive(Default, Serialize)]
-struct Finding {
+struct ModelCheck {
     name: String,
     engine: Option<Engine>,
+    /// The size of the weights in bytes.
     weights: Option<u64>,
-    /// What its first start would reserve.
+    /// The memory that its first start would reserve.
     memory: Claim,
     warnings: Vec<String>,
     error: Option<Failure>,
@@ -31,29 +32,31 @@ struct Finding {
 impl Checked {
     /// Whether any model is sure not to start.
     pub fn has_errors(&self) -> bool {
-        self.models.iter().any(|finding| finding.error.is_some())
+        self.models.iter().any(|result| result.error.is_some())
     }
 }
 
 pub(crate) async fn check(setup: &Setup) -> Checked {
     let survey = Survey::of(Vec::new()).await;
-    // The server may be running, so what is free now says nothing.
-    let whole = |total| Room { total, usable: total };
+    // The server may already be running and holding memory, so count all memory as free.
+    let all_free = |total| Room { total, usable: total };
     let size = |gpu: &Gpu| if let GpuMemory::Own { total, .. } = gpu.memory { total } else { 0 };
-    let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), whole(size(gpu))));
-    let rooms = gpus.chain([(Pool::Host, whole(host_room(survey.host, 0, setup.server.memory).total))]).collect();
-    let find = async |spec: &ModelSpec| {
-        let mut finding = Finding { name: spec.name.clone(), ..Finding::default() };
-        finding.error = finding.fill(spec, setup, &rooms).await.err().map(|failure| failure.during(Phase::Open));
-        finding
+    let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
+    let rooms = gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
+    let check_model = async |spec: &ModelSpec| {
+        let mut result = ModelCheck { name: spec.name.clone(), ..ModelCheck::default() };
+        result.error = result.run(spec, setup, &rooms).await.err().map(|failure| failure.during(Phase::Open));
+        result
     };
-    Checked { models: join_all(setup.models.iter().map(find)).await }
+    Checked { models: join_all(setup.models.iter().map(check_model)).await }
 }
 
-impl Finding {
-    async fn fill(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &Rooms) -> Result<()> {
+impl ModelCheck {
+    /// Does what a start would, short of fetching the weights and running the engine, and records what it learns.
+    async fn run(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &Rooms) -> Result<()> {
         let opened = Opened::new(launch, &setup.server.cache_dir, None).await?;
-        (self.engine, self.weights) = (Some(opened.install.engine), Some(opened.weights()));
+        self.engine = Some(opened.install.engine);
+        self.weights = Some(opened.weights());
         self.warnings.extend(opened.warnings());
         memory::check_weights(&opened.install, launch, opened.weights(), rooms)?;
         let model = opened.describe(launch, &setup.server.cache_dir).await?;
@@ -69,7 +72,7 @@ impl Finding {
 
 impl fmt::Display for Checked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Finding { name, engine, weights, memory, warnings, error } in &self.models {
+        for ModelCheck { name, engine, weights, memory, warnings, error } in &self.models {
             write!(f, "{}: ", printable(name))?;
             match (error, engine.zip(*weights)) {
                 (Some(failure), _) => writeln!(f, "{}", failure.to_string().replace('\n', "\n  "))?,

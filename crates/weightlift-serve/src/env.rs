@@ -7,16 +7,16 @@ use weightlift::internal::{expand_home, refuse_url, user_cache};
 pub(crate) const API_KEY: &str = "WEIGHTLIFT_API_KEY";
 pub(crate) const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
 pub(crate) const OVMS_API_KEY: &str = "API_KEY";
-/// Set by the Python package's command to its own interpreter, the first place to look for an engine.
+/// The Python package's command sets this to its own interpreter, which is the first place to look for an engine.
 pub(crate) const PYTHON: &str = "_WEIGHTLIFT_PYTHON";
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 
-/// The value, unless it is unset or blank.
+/// The variable's trimmed value, unless it is unset or blank.
 pub(crate) fn text(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The cache folder of a config that names none.
+/// The cache folder to use when the config names none.
 pub fn cache_dir() -> PathBuf {
     let usual = || user_cache().unwrap_or_else(|| ".cache".into()).join("weightlift");
     let folder = expand_home(text("WEIGHTLIFT_CACHE_DIR").map_or_else(usual, PathBuf::from));

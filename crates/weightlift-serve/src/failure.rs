@@ -1,4 +1,6 @@
-//! The loader's error record, with the phase and the evidence. It is the same in every API, the log and the page.
+//! The manager's error type, which is the same in the API, the log and the page.
+//!
+//! It has the fields of the library's errors, and adds the phase that failed and lines from the engine's log.
 
 use std::path::Path;
 use std::{fmt, io};
@@ -8,7 +10,7 @@ use weightlift::{Error, ErrorCode};
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
-/// The parts of a model's life. Those of a start may overlap.
+/// The steps of a model's start, which may overlap, and then its time in service.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(into = "&str")]
 pub(crate) enum Phase {
@@ -35,15 +37,16 @@ impl From<Phase> for &str {
     }
 }
 
-/// Boxed, since it travels in many results.
+/// An error. Its fields are boxed, to keep every `Result` that may hold one small.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub(crate) struct Failure(Box<Record>);
+pub(crate) struct Failure(Box<FailureDetails>);
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub(crate) struct Record {
+pub(crate) struct FailureDetails {
     pub(crate) code: String,
     pub(crate) message: String,
     pub(crate) hint: String,
+    /// Whether another attempt might succeed with the same config and files.
     pub(crate) retryable: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) phase: Option<Phase>,
@@ -61,12 +64,13 @@ impl Failure {
         Error::bug(message).into()
     }
 
-    /// Marks it as one that another attempt may not meet.
+    /// Marks it as retryable.
     pub(crate) fn passing(mut self) -> Self {
         self.retryable = true;
         self
     }
 
+    /// Records the phase that failed, unless one is recorded already.
     pub(crate) fn during(mut self, phase: Phase) -> Self {
         self.phase.get_or_insert(phase);
         self
@@ -78,22 +82,22 @@ impl Failure {
 }
 
 impl std::ops::Deref for Failure {
-    type Target = Record;
+    type Target = FailureDetails;
 
-    fn deref(&self) -> &Record {
+    fn deref(&self) -> &FailureDetails {
         &self.0
     }
 }
 
 impl std::ops::DerefMut for Failure {
-    fn deref_mut(&mut self) -> &mut Record {
+    fn deref_mut(&mut self) -> &mut FailureDetails {
         &mut self.0
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self(Box::new(Record {
+        Self(Box::new(FailureDetails {
             code: error.code().as_str().into(),
             message: error.message().into(),
             hint: error.hint().into(),
@@ -104,7 +108,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// For the end of the command.
+/// Drops the phase and the evidence, for a failure that ends the command.
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         let code = ErrorCode::ALL.iter().copied().find(|&code| failure.is(code));
@@ -123,6 +127,7 @@ impl fmt::Display for Failure {
     }
 }
 
+/// The failure to write in `folder`, which is inside the cache.
 pub(crate) fn disk_failure(folder: &Path, error: &io::Error) -> Failure {
     let message = format!("cannot write in {}: {error}", folder.display());
     Failure::new(ErrorCode::Io, message, "free some space there, or set `cache_dir` to a folder on another disk")

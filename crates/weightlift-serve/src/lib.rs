@@ -1,11 +1,12 @@
 //! The model manager behind `weightlift serve`. Internal: the command, its config and its routes are the interface.
 //!
-//! `config`, `ovms` or `runpod` makes a `spec::Setup`. `http` asks the `scheduler` for a model, which starts a `run`:
-//! that opens the `model`, reserves `memory`, and starts one of the `engines` as a `process`, whose end `diagnosis`
-//! explains.
+//! `config` makes a `spec::Setup`. For each request, `http` asks the `scheduler` for a model, which starts a `run` if
+//! the model is not running. A run opens the `model`, reserves `memory`, and starts one of the `engines` as a
+//! `process`. If that fails, `diagnosis` says why. `compat` has the commands that stand in for other model servers.
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 mod check;
+mod compat;
 mod config;
 mod diagnosis;
 mod engines;
@@ -15,11 +16,9 @@ mod http;
 mod log;
 mod memory;
 mod model;
-mod ovms;
 mod process;
 mod reload;
 mod run;
-mod runpod;
 mod scheduler;
 mod secrets;
 mod server;
@@ -31,11 +30,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use weightlift::{Error, ErrorCode, Result};
 
 pub use check::Checked;
+pub use compat::ovms::{OvmsFlags, ovms};
+pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_config};
 pub use config::Single;
 pub use env::cache_dir;
-pub use ovms::{OvmsFlags, ovms};
 use reload::Provider;
-pub use runpod::{Baked, Printed, runpod, runpod_bake, runpod_config};
 
 /// Where the models are listed.
 pub enum Models {
@@ -45,19 +44,20 @@ pub enum Models {
     Single(Single),
 }
 
-/// What the command line says.
+/// The options of `weightlift serve`.
 pub struct Options {
     /// What to serve.
     pub models: Models,
-    /// Overrides the file's.
+    /// The address to listen on, in place of the config's.
     pub host: Option<String>,
-    /// Overrides the file's.
+    /// The port to listen on, in place of the config's.
     pub port: Option<u16>,
     /// Whether to log one JSON object for each line.
     pub json: bool,
 }
 
 impl Options {
+    /// A function that reads the config as it is now, and applies the command line's overrides.
     fn provider(self) -> Result<Provider> {
         let Self { models, host, port, .. } = self;
         let read: Provider = match models {
@@ -87,42 +87,36 @@ pub fn engine_names() -> String {
     engines::list_names(engines::Engine::all())
 }
 
-/// Finds what it can without starting an engine. Only a config that cannot be read is an error.
+/// Checks each model as far as is possible without starting its engine.
+///
+/// This fails only if the config cannot be read. A model's own failure is part of the result.
 pub fn check(options: Options) -> Result<Checked> {
     block_on(check::check(&options.provider()?()?))
 }
 
-/// Does a command's work, and sees that its log is written before the process ends.
+/// Runs a command's work on a new runtime, and then flushes the log.
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
     let runtime = runtime.map_err(|error| os_failure("start its threads", &error))?;
     let outcome = runtime.block_on(work);
-    // A read from a dead network mount may never return.
+    // A read from a dead network mount may never return, so the runtime's threads are not waited for without limit.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));
     log::flush();
     Ok(outcome)
 }
 
+/// The error for a resource that the system refused. `action` follows "the manager cannot".
 fn os_failure(action: &str, error: &std::io::Error) -> Error {
     Error::new(ErrorCode::Io, format!("the manager cannot {action}: {error}"), "raise `ulimit -n` and `ulimit -u`")
 }
 
-/// Nobody sees the file half written.
-fn write_whole(path: &std::path::Path, text: &str) -> Result<()> {
-    let unfinished = path.with_extension(format!("{}.unfinished", std::process::id()));
-    std::fs::write(&unfinished, text).and_then(|()| std::fs::rename(&unfinished, path)).map_err(|error| {
-        let _ = std::fs::remove_file(&unfinished);
-        let hint = "check that its folder exists, may be written, and has room";
-        Error::new(ErrorCode::Io, format!("cannot write {}: {error}", path.display()), hint)
-    })
-}
-
-/// One task's panic does not stop the others from serving.
+/// Locks `mutex` even if it is poisoned, so that one task's panic does not stop the others from serving.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Compiles a pattern that is a constant of this crate.
 fn regex(pattern: &str) -> regex_lite::Regex {
     regex_lite::Regex::new(pattern).expect("patterns are constants")
 }

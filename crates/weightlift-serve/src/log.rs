@@ -13,7 +13,7 @@ use weightlift::{Error, ErrorCode};
 
 use crate::failure::Failure;
 
-enum Item {
+enum LogCommand {
     Line(String),
     Flush(SyncSender<()>),
 }
@@ -26,15 +26,15 @@ pub(crate) enum Level {
 }
 
 struct Log {
-    queue: SyncSender<Item>,
+    queue: SyncSender<LogCommand>,
     json: bool,
-    least: Level,
+    min_level: Level,
 }
 
 static LOG: OnceLock<Log> = OnceLock::new();
 
-/// `copy` is a file that gets the lines too.
-pub(crate) fn start(json: bool, least: Level, copy: Option<&Path>) -> weightlift::Result<()> {
+/// Starts the log, with one JSON object on each line if `json` is set. Lines are also appended to `file`, if given.
+pub(crate) fn start(json: bool, min_level: Level, file: Option<&Path>) -> weightlift::Result<()> {
     let open = |path: &Path| {
         File::options().append(true).create(true).open(path).map_err(|error| {
             Error::new(
@@ -44,28 +44,29 @@ pub(crate) fn start(json: bool, least: Level, copy: Option<&Path>) -> weightlift
             )
         })
     };
-    let mut copy = copy.map(open).transpose()?;
+    let mut file = file.map(open).transpose()?;
     LOG.get_or_init(|| {
         let (queue, queued) = mpsc::sync_channel(8192);
         std::thread::spawn(move || {
             for item in queued {
                 match item {
-                    Item::Line(line) => {
+                    LogCommand::Line(line) => {
                         let _ = std::io::stderr().write_all(line.as_bytes());
-                        copy.iter_mut().for_each(|file| _ = file.write_all(line.as_bytes()));
+                        file.iter_mut().for_each(|file| _ = file.write_all(line.as_bytes()));
                     }
-                    Item::Flush(done) => drop(done.send(())),
+                    LogCommand::Flush(done) => drop(done.send(())),
                 }
             }
         });
-        Log { queue, json, least }
+        Log { queue, json, min_level }
     });
     Ok(())
 }
 
+/// Waits up to a second for the lines so far to be written.
 pub(crate) fn flush() {
     let (done, flushed) = mpsc::sync_channel(1);
-    if LOG.get().is_some_and(|log| log.queue.try_send(Item::Flush(done)).is_ok()) {
+    if LOG.get().is_some_and(|log| log.queue.try_send(LogCommand::Flush(done)).is_ok()) {
         let _ = flushed.recv_timeout(Duration::from_secs(1));
     }
 }
@@ -75,14 +76,14 @@ pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1000.0)
 }
 
-/// `model` is empty for what concerns the whole server.
+/// Logs `text`, or `record` if the log is JSON. Here and below, `model` is empty for a line about the whole server.
 fn write(level: Level, model: &str, text: &str, mut record: Value) {
-    let Some(log) = LOG.get().filter(|log| level >= log.least) else { return };
+    let Some(log) = LOG.get().filter(|log| level >= log.min_level) else { return };
     let model = printable(model);
     let line = match (log.json, model.is_empty()) {
-        (true, general) => {
+        (true, is_about_server) => {
             record["time"] = now().into();
-            if !general {
+            if !is_about_server {
                 record["model"] = model.into();
             }
             format!("{record}\n")
@@ -90,26 +91,27 @@ fn write(level: Level, model: &str, text: &str, mut record: Value) {
         (false, true) => format!("{text}\n"),
         (false, false) => format!("[{model}] {text}\n"),
     };
-    // When the reader has fallen that far behind, lines are dropped.
-    let _ = log.queue.try_send(Item::Line(line));
+    // If the log's reader is so slow that the queue is full, the line is dropped.
+    let _ = log.queue.try_send(LogCommand::Line(line));
 }
 
-fn say(level: Level, (kind, prefix): (&str, &str), model: &str, message: &str) {
+/// `kind` is the line's `level` in JSON, and `prefix` goes before the message in plain text.
+fn write_message(level: Level, kind: &str, prefix: &str, model: &str, message: &str) {
     let message = printable(message);
     write(level, model, &format!("{prefix}{message}"), json!({"level": kind, "message": message}));
 }
 
 pub(crate) fn info(model: &str, message: impl AsRef<str>) {
-    say(Level::Info, ("info", ""), model, message.as_ref());
+    write_message(Level::Info, "info", "", model, message.as_ref());
 }
 
 pub(crate) fn warn(model: &str, message: impl AsRef<str>) {
-    say(Level::Warning, ("warning", "warning: "), model, message.as_ref());
+    write_message(Level::Warning, "warning", "warning: ", model, message.as_ref());
 }
 
-/// A line of an engine's own output.
+/// Logs a line of an engine's own output.
 pub(crate) fn engine(model: &str, line: &str) {
-    say(Level::Info, ("engine", "| "), model, line);
+    write_message(Level::Info, "engine", "| ", model, line);
 }
 
 pub(crate) fn failure(model: &str, failure: &Failure) {

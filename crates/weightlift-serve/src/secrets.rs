@@ -7,102 +7,111 @@ use regex_lite::Regex;
 use serde_json::Value;
 
 const HIDDEN: &str = "***";
-/// Shorter values, such as `1` and `true`, are switches and would hide too much.
-const SHORTEST: usize = 6;
+/// A shorter value, such as `1` or `true`, is a setting. Hiding it wherever it occurs would mangle the text.
+const MIN_SECRET_LENGTH: usize = 6;
 
-/// A word of a name that ends in one of these, as in `APIKEY`, or is one of those.
+/// Matches the upper-case name of a secret. Words such as `KEY` count at the end of any word, as in `APIKEY`. Short
+/// ones such as `PAT` count only by themselves.
 static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    let ends = "KEYS?|TOKEN|TOKENS$|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASES?|CREDENTIALS?|\
+    let word_endings = "KEYS?|TOKEN|TOKENS$|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASES?|CREDENTIALS?|\
                 CONNECTION_?STRING|AUTHORIZATION|SIGNATURE";
-    crate::regex(&format!(r"({ends}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
+    crate::regex(&format!(r"({word_endings}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
 });
-/// Names of paths, numbers and a tokenizer's special tokens, which a diagnosis may need.
-static OTHER_NAME: LazyLock<Regex> = LazyLock::new(|| {
+/// Names that look like a secret's, but are those of paths, numbers or special tokens, which a diagnosis may need.
+static HARMLESS_NAME: LazyLock<Regex> = LazyLock::new(|| {
     crate::regex(
         "(_FILE|_PATH|_DIR|_SOCK|_THRESHOLD|_IDS|(MISSING|UNEXPECTED|UNKNOWN)_KEYS?|APPLICATION_CREDENTIALS|\
          (BOS|EOS|PAD|UNK)_TOKEN|(MAX|MIN|NUM|SPECIAL|ADDED|STOP)_([A-Z_]+_)?TOKENS)$",
     )
 });
-static USER: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"(?i)(https?://)[^/\s]*@"));
-/// Other schemes have names before an `@` too, so only one with a password counts. That may hold a slash, unlike a port.
-static PASSWORD: LazyLock<Regex> =
+/// Whatever comes before the `@` in a web address, which may be a token with no password.
+static WEB_URL_USER: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"(?i)(https?://)[^/\s]*@"));
+/// A user and password in a URL of any scheme. A user alone does not count, since `abfss://container@account` is no
+/// secret. A password may contain a slash, but digits before a slash are taken for a port.
+static URL_PASSWORD: LazyLock<Regex> =
     LazyLock::new(|| crate::regex(r#"(\w://)[^/\s:@\[]*:([^/\s]*|\d*[^\d\s/'"][^\s@'"]*)@"#));
-static QUERY: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
+static WEB_URL_QUERY: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
 static AUTHORIZATION: LazyLock<Regex> =
     LazyLock::new(|| crate::regex(r#"(?i)(authorization["']?[:=]\s*["']?\w+ |\bbearer )[\w.~+/=-]{8,}"#));
 /// The name of a variable, a flag, a keyword argument, a header or a field, up to its value.
-static NAME: LazyLock<Regex> = LazyLock::new(|| {
+static NAME_BEFORE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
     crate::regex(r#"\b((?i:(?:missing|unexpected|unknown) )?[A-Za-z][\w-]*)(\\?["']:\s*|:\s*|=| = )"#)
 });
-/// Text in quotes, or a list of such texts, which may go on past the line.
-static QUOTED: LazyLock<Regex> = LazyLock::new(|| {
+/// Text in quotes, or a list of such texts whose closing bracket may be on a later line.
+static QUOTED_VALUE: LazyLock<Regex> = LazyLock::new(|| {
     let text = r#"(?:"(?:[^"\\]|\\.)*"|'[^']*'|\\".*?\\")"#;
     crate::regex(&format!(r"^(?:{text}|[\[(]\s*(?:{text}[,\s]*)+[\])]?)"))
 });
-static AFTER_COLON: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s'"]{5,}[^\s,'"]"#));
-static AFTER_EQUALS: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s;&'"()=][^\s;&'"()]{4,}[^\s,;&'"()]"#));
+static VALUE_AFTER_COLON: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s'"]{5,}[^\s,'"]"#));
+static VALUE_AFTER_EQUALS: LazyLock<Regex> =
+    LazyLock::new(|| crate::regex(r#"^[^\s;&'"()=][^\s;&'"()]{4,}[^\s,;&'"()]"#));
 
+/// Whether `name` shows `value` to be a secret. A name such as `SPEC_TOKENS` does not, if the value is a number.
 fn is_secret(name: &str, value: &str) -> bool {
     let name = name.to_ascii_uppercase().replace(['-', '.', ' '], "_");
     let is_count = name.ends_with("TOKENS") && !value.contains(char::is_alphabetic);
-    SECRET_NAME.is_match(&name) && !OTHER_NAME.is_match(&name) && !is_count
+    SECRET_NAME.is_match(&name) && !HARMLESS_NAME.is_match(&name) && !is_count
 }
 
 /// Hides each value that follows the name of a secret.
 fn hide_after_names(line: &str) -> String {
-    let (mut hidden, mut done) = (String::new(), 0);
-    for found in NAME.captures_iter(line) {
+    let mut hidden = String::new();
+    let mut copied_up_to = 0;
+    for found in NAME_BEFORE_VALUE.captures_iter(line) {
         let start = found.get(0).map_or(0, |whole| whole.end());
-        if start <= done || !is_secret(&found[1], &line[start..]) {
+        if start <= copied_up_to || !is_secret(&found[1], &line[start..]) {
             continue;
         }
-        let bare = if found[2].contains(':') { &AFTER_COLON } else { &AFTER_EQUALS };
-        let value = QUOTED.find(&line[start..]).or_else(|| bare.find(&line[start..]));
+        let unquoted = if found[2].contains(':') { &VALUE_AFTER_COLON } else { &VALUE_AFTER_EQUALS };
+        let value = QUOTED_VALUE.find(&line[start..]).or_else(|| unquoted.find(&line[start..]));
         if let Some(value) = value.filter(|value| is_secret(&found[1], value.as_str())) {
             let quote = if found[2].contains(['"', '\'']) { "\"" } else { "" };
-            hidden.extend([&line[done..start], quote, HIDDEN, quote]);
-            done = start + value.end();
+            hidden.extend([&line[copied_up_to..start], quote, HIDDEN, quote]);
+            copied_up_to = start + value.end();
         }
     }
-    hidden + &line[done..]
+    hidden + &line[copied_up_to..]
 }
 
-/// The one filter that all of an engine's text passes, apart from its answers.
+/// The secret values that an engine may know. All that it prints passes through this, apart from its answers.
 pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
-    /// Those of the manager's environment and of `env`.
+    /// Collects the secrets in the manager's own environment and in `env`.
     pub(crate) fn of(env: &BTreeMap<String, String>) -> Self {
-        let own = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let inherited =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let mut values = Vec::new();
-        for (name, value) in own.chain(env.clone()) {
-            values.extend(PASSWORD.captures_iter(&value).map(|found| found[2].to_owned()));
+        for (name, value) in inherited.chain(env.clone()) {
+            values.extend(URL_PASSWORD.captures_iter(&value).map(|found| found[2].to_owned()));
             // Output is filtered line by line, and may quote a value with escapes.
             for line in value.lines().map(str::trim).filter(|_| is_secret(&name, &value)) {
-                // It may list several keys, of which an engine names one.
+                // A variable may list several keys, of which an engine might print just one.
                 for part in line.split([',', ';', ' ', '\t', '[', ']', '"', '\'']).chain([line]) {
                     values.extend([part.into(), part.escape_default().collect()]);
                 }
             }
         }
-        values.retain(|value| value.len() >= SHORTEST);
+        values.retain(|value| value.len() >= MIN_SECRET_LENGTH);
+        // The longest come first, so that a secret that contains another is hidden whole.
         values.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
         values.dedup();
         Self(values)
     }
 
+    /// Hides the known secrets, and anything else that is written the way secrets are.
     pub(crate) fn hide(&self, line: &str) -> String {
         let hidden = hide_in_urls(&self.0.iter().fold(line.to_owned(), |line, secret| line.replace(secret, HIDDEN)));
         hide_after_names(&AUTHORIZATION.replace_all(&hidden, format!("${{1}}{HIDDEN}")))
     }
 
-    /// As `hide`, for a body that must stay JSON if it is that. One with no secret is left exactly as it is.
+    /// As `hide`, but a JSON body stays valid JSON. A body with no secret is left exactly as it is.
     pub(crate) fn hide_in_reply(&self, body: &str) -> String {
         let Ok(mut value) = serde_json::from_str::<Value>(body) else { return self.hide(body) };
         if self.hide_in_value("", &mut value) { value.to_string() } else { body.into() }
     }
 
-    /// Returns whether it changed anything.
+    /// Hides the secrets in `value`, which belongs to the field `name`. Returns whether it changed anything.
     fn hide_in_value(&self, name: &str, value: &mut Value) -> bool {
         let changed = match value {
             Value::String(text) => {
@@ -137,8 +146,8 @@ pub(crate) fn hide_in_urls(text: &str) -> String {
         return text.into();
     }
     let no_user = format!("${{1}}{HIDDEN}@");
-    let text = PASSWORD.replace_all(text, &no_user);
-    QUERY.replace_all(&USER.replace_all(&text, &no_user), format!("${{1}}{HIDDEN}")).into_owned()
+    let text = URL_PASSWORD.replace_all(text, &no_user);
+    WEB_URL_QUERY.replace_all(&WEB_URL_USER.replace_all(&text, &no_user), format!("${{1}}{HIDDEN}")).into_owned()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! `weightlift serve SOURCE`.
+//! Makes a [`Setup`] from the flags of `weightlift serve SOURCE`.
 
 use std::path::PathBuf;
 
@@ -7,16 +7,16 @@ use weightlift::{Error, ErrorCode, Result};
 use crate::engines;
 use crate::spec::{Engine, EngineSettings, Launch, ModelSpec, Setup, Source, name_problem};
 
-/// One model, which starts at once and stays.
+/// One model, which starts at once and is never stopped for being idle.
 #[derive(Clone)]
 pub struct Single {
     /// A path, a URL or a Hub id.
     pub source: String,
-    /// The default follows from the source.
+    /// What requests call the model. The default is taken from the source.
     pub name: Option<String>,
     /// A variant or a GGUF quant.
     pub variant: Option<String>,
-    /// The default follows from the files and from what is installed.
+    /// The engine's name. The default depends on the format of the files and on what is installed.
     pub engine: Option<String>,
     /// Where that engine is installed.
     pub engine_path: Option<PathBuf>,
@@ -54,7 +54,7 @@ impl Single {
     }
 }
 
-/// A Hub model's id, or else the last part of the path.
+/// The name of a model that is given none: its Hub id, or else the last part of its path.
 pub(crate) fn default_name(uri: &str) -> String {
     let (scheme, rest) = uri.split_once("://").unwrap_or((if uri.starts_with('/') { "file" } else { "hf" }, uri));
     let name = match scheme.to_ascii_lowercase().as_str() {

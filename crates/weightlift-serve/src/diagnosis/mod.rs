@@ -6,21 +6,24 @@ mod errors;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use signal_hook::consts::{SIGHUP, SIGILL, SIGINT, SIGKILL, SIGTERM};
 use weightlift::ErrorCode;
 
+use crate::engines::{Cause, Engine};
 use crate::failure::Failure;
-use crate::spec::Engine;
 
-const TAIL: usize = 20;
-const KILL: i32 = 9;
+/// How many lines of the log a failure carries.
+const EVIDENCE_LINES: usize = 20;
 
+/// How an engine's run came to an end.
 pub(crate) enum Ending {
-    /// `None` if nobody saw how.
+    /// The process ended. Its status is `None` if the manager could not learn it.
     Exited(Option<ExitStatus>),
-    /// The manager gave up on it, for this reason and with this hint.
+    /// The manager gave up on it. This holds the reason, in words that follow the engine's name, and a hint.
     Abandoned(String, &'static str),
 }
 
+/// What is known about an engine that has ended.
 pub(crate) struct Facts {
     pub(crate) engine: Engine,
     pub(crate) ending: Ending,
@@ -31,7 +34,7 @@ pub(crate) struct Facts {
 
 pub(crate) struct Diagnosis {
     pub(crate) failure: Failure,
-    /// Whether the cause is known, and so is not the fork from a standby.
+    /// Whether the cause is known. If it is not, and the engine was forked from a standby, a plain start may work.
     pub(crate) is_certain: bool,
 }
 
@@ -40,8 +43,8 @@ fn signal_name(signal: i32) -> String {
 }
 
 pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diagnosis {
-    let with = |mut failure: Failure, lines: &[String], is_certain| {
-        failure.evidence = lines[lines.len().saturating_sub(TAIL)..].to_vec();
+    let with_evidence = |mut failure: Failure, lines: &[String], is_certain| {
+        failure.evidence = lines[lines.len().saturating_sub(EVIDENCE_LINES)..].to_vec();
         Diagnosis { failure, is_certain }
     };
     let failed = |message: String, hint: &str| Failure::new(ErrorCode::EngineFailed, message, hint).passing();
@@ -50,23 +53,23 @@ pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diag
     let classifier = causes::Classifier::new(engine);
     let known = errors.iter().find_map(|error| Some((classifier.classify(error)?, error)));
 
-    // The victim may be a child, in which case the engine reports only that it lost one.
-    if oom_killed && (signal == Some(KILL) || (signal.is_none() && known.is_none())) {
-        let hint = "shorten the context, choose a smaller model, or set the model's `memory` so that others make way";
+    // The kernel may have killed one of the engine's children, and then the engine exits with no clear error.
+    if oom_killed && (signal == Some(SIGKILL) || (signal.is_none() && known.is_none())) {
+        let hint = Cause::OUT_OF_MEMORY.hint;
         let failure =
             Failure::new(ErrorCode::OutOfMemory, format!("the kernel killed {engine} for lack of memory"), hint);
-        return with(failure.passing(), &log, true);
+        return with_evidence(failure.passing(), &log, true);
     }
-    if let Some(signal @ (1 | 2 | KILL | 15)) = signal {
+    if let Some(signal @ (SIGHUP | SIGINT | SIGKILL | SIGTERM)) = signal {
         let message = format!("{engine} was killed by {}, which the manager did not send", signal_name(signal));
         let hint = "send the request again; if this recurs, look for a memory watchdog or an operator that kills it";
-        return with(failed(message, hint), &log, true);
+        return with_evidence(failed(message, hint), &log, true);
     }
     if let Some((failure, error)) = known {
-        return with(failure, &log[..error.end], true);
+        return with_evidence(failure, &log[..error.end], true);
     }
     let how = match &ending {
-        Ending::Abandoned(why, hint) => return with(failed(format!("{engine} {why}"), hint), &log, false),
+        Ending::Abandoned(why, hint) => return with_evidence(failed(format!("{engine} {why}"), hint), &log, false),
         Ending::Exited(None) => "ended".into(),
         Ending::Exited(Some(status)) => match signal {
             Some(signal) => format!("crashed with {}", signal_name(signal)),
@@ -74,12 +77,12 @@ pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diag
         },
     };
     let hint = match signal {
-        Some(4) => "install a build of the engine that suits this processor",
+        Some(SIGILL) => "install a build of the engine that suits this processor",
         _ => "read the evidence, and check that the engine runs this model by itself with the same `args`",
     };
     match errors.iter().find(|error| error.is_exception).or(errors.first()) {
-        Some(error) => with(failed(format!("{engine} {how}: {}", error.text), hint), &log[..error.end], false),
-        None => with(failed(format!("{engine} {how}, and its log shows no cause"), hint), &log, false),
+        Some(error) => with_evidence(failed(format!("{engine} {how}: {}", error.text), hint), &log[..error.end], false),
+        None => with_evidence(failed(format!("{engine} {how}, and its log shows no cause"), hint), &log, false),
     }
 }
 
@@ -89,8 +92,8 @@ mod tests {
     use crate::engines::drivers;
 
     fn failure(status: i32, oom_killed: bool, log: &str) -> Failure {
-        let (ending, log) =
-            (Ending::Exited(Some(ExitStatus::from_raw(status))), log.lines().map(String::from).collect());
+        let ending = Ending::Exited(Some(ExitStatus::from_raw(status)));
+        let log = log.lines().map(String::from).collect();
         diagnose(Facts { engine: drivers::vllm::ENGINE, ending, oom_killed, log }).failure
     }
 
@@ -136,9 +139,23 @@ WARNING 01-02 03:04:05 [a.py:1] ModuleNotFoundError: No module named 'optional'
     }
 
     #[test]
+    fn each_engine_is_understood_in_its_own_words() {
+        for (engine, line, code) in [
+            ("vllm", "(EngineCore pid=7) ValueError: 2 GiB KV cache is needed", "out_of_memory"),
+            ("llama.cpp", "0.00.051.204 E llama_model_load: unknown model architecture: 'new'", "unsupported"),
+            ("transformers", "│ No such option: --nope │", "bad_config"),
+            ("openvino", "RuntimeError: Unsupported property NOPE by CPU plugin", "bad_config"),
+        ] {
+            let engine = Engine::parse(engine).unwrap();
+            let facts = Facts { engine, ending: Ending::Exited(None), oom_killed: false, log: vec![line.into()] };
+            assert_eq!(diagnose(facts).failure.code, code, "{engine}");
+        }
+    }
+
+    #[test]
     fn the_system_is_trusted_before_the_log() {
         let log = NESTED.replace("INNER", "OSError: [Errno 28] No space left on device");
-        assert_eq!(failure(KILL, true, &log).code, "out_of_memory");
-        assert!(failure(KILL, false, &log).message.contains("SIGKILL"));
+        assert_eq!(failure(SIGKILL, true, &log).code, "out_of_memory");
+        assert!(failure(SIGKILL, false, &log).message.contains("SIGKILL"));
     }
 }

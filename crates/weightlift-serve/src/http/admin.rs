@@ -23,26 +23,28 @@ const PAGE: &str = concat!(
     "</script>\n"
 );
 /// Trusted types make the browser refuse any text that a script would turn into markup.
-const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
-                      connect-src 'self'; frame-ancestors 'none'; form-action 'none'; require-trusted-types-for 'script'";
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
+                              img-src data:; connect-src 'self'; frame-ancestors 'none'; form-action 'none'; \
+                              require-trusted-types-for 'script'";
 /// Keeps proxies from closing a quiet stream.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
 pub(super) fn routes() -> Router<App> {
     Router::new()
         .route("/api/models", get(async |State(app): State<App>| reply(&app.scheduler.views())))
-        .route("/api/models/{*rest}", post(act))
+        .route("/api/models/{*rest}", post(load_or_unload))
         .route("/api/events", get(events))
         .route("/api/reload", post(reload))
 }
 
 pub(super) async fn page() -> Response {
-    let headers = [(header::CONTENT_TYPE, "text/html; charset=utf-8"), (header::CONTENT_SECURITY_POLICY, POLICY)];
+    let headers =
+        [(header::CONTENT_TYPE, "text/html; charset=utf-8"), (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY)];
     (headers, PAGE).into_response()
 }
 
 /// A name may have slashes in it, so the action is whatever follows the last.
-async fn act(
+async fn load_or_unload(
     State(App { scheduler, .. }): State<App>,
     Path(rest): Path<String>,
     uri: Uri,
@@ -64,7 +66,8 @@ async fn reload(State(app): State<App>) -> Result<Response, Refusal> {
     Ok(reply(&app.scheduler.views()))
 }
 
-/// The stream ends if its reader falls far behind. One that connects again is told the whole state.
+/// Streams the whole state, and then each change. The stream ends if its reader falls far behind, and the reader can
+/// then connect again.
 async fn events(State(app): State<App>) -> Response {
     let (state, changes) = app.scheduler.subscribe();
     let changes =

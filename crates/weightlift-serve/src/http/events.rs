@@ -4,15 +4,15 @@ use serde_json::Value;
 
 use crate::secrets::Secrets;
 
-/// Holds back the start of an event until its end has come. No client acts on it sooner.
+/// Buffers each event until it is complete, which delays nothing, since no client acts on part of an event.
 #[derive(Default)]
 pub(super) struct EventFilter {
     unfinished: Vec<u8>,
 }
 
 impl EventFilter {
-    /// The events that `chunk` completes.
-    pub(super) fn pass(&mut self, chunk: &[u8], secrets: &Secrets) -> Vec<u8> {
+    /// Takes the next chunk of the stream, and returns the filtered events that it completes.
+    pub(super) fn push(&mut self, chunk: &[u8], secrets: &Secrets) -> Vec<u8> {
         let mut passed = Vec::with_capacity(chunk.len());
         for line in chunk.split_inclusive(|&byte| byte == b'\n') {
             self.unfinished.extend_from_slice(line);
@@ -23,11 +23,11 @@ impl EventFilter {
         passed
     }
 
-    pub(super) fn held(&self) -> usize {
+    pub(super) fn buffered_bytes(&self) -> usize {
         self.unfinished.len()
     }
 
-    /// What it holds, taken as a whole event.
+    /// Filters and returns whatever is buffered, as if it were a whole event.
     pub(super) fn flush(&mut self, secrets: &Secrets) -> Vec<u8> {
         let event = std::mem::take(&mut self.unfinished);
         let text = String::from_utf8_lossy(&event);
@@ -45,22 +45,23 @@ impl EventFilter {
     }
 }
 
+/// Whether this line shows its event to be an error.
 fn marks_error(line: &str) -> bool {
     let is_failure = |kind: &str| matches!(kind.rsplit('.').next(), Some("error" | "failed"));
     match line.split_once(':').unwrap_or((line, "")) {
         ("event", kind) => is_failure(kind.trim()),
-        // Most tokens need no parsing.
+        // This spares most tokens from being parsed as JSON.
         ("data", data) if !data.contains("error") && !data.contains("failed\"") => false,
         ("data", data) => match serde_json::from_str::<Value>(data) {
             Ok(value) => {
                 let mut kinds = ["object", "type", "status"].iter().filter_map(|key| value[key].as_str());
                 !value["error"].is_null() || !value["response"]["error"].is_null() || kinds.any(is_failure)
             }
-            // transformers does not escape every message.
+            // An engine that does not escape its message sends an error that is not valid JSON.
             Err(_) => data.contains("\"error\""),
         },
         ("" | "id" | "retry", _) => false,
-        // llama.cpp's `error:`, or the rest of a message that has line breaks in it.
+        // Any other line is a nonstandard `error:` field, or the rest of a message that has line breaks in it.
         _ => true,
     }
 }
@@ -85,7 +86,7 @@ mod tests {
             let [sent, expected] = ["made-up-secret", "***"].map(|it| [token, &error.replace('$', it), token].concat());
             for size in 1..=sent.len() {
                 let mut filter = EventFilter::default();
-                let passed = sent.as_bytes().chunks(size).flat_map(|chunk| filter.pass(chunk, &secrets));
+                let passed = sent.as_bytes().chunks(size).flat_map(|chunk| filter.push(chunk, &secrets));
                 assert_eq!(String::from_utf8(passed.collect()).unwrap(), expected);
             }
         }

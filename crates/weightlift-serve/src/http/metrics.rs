@@ -1,88 +1,137 @@
-//! Prometheus's text format, written from one view of the scheduler so that the figures agree.
+//! `GET /metrics`, for Prometheus. All the figures about models come from one snapshot, so that they agree.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use prometheus::proto::MetricType::{COUNTER, GAUGE};
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::{TEXT_FORMAT, TextEncoder};
 
 use super::App;
-use crate::scheduler::{ModelState, View};
+use crate::failure::Failure;
+use crate::scheduler::{ModelState, Refusal, View};
 
-/// A further label with its value, and the sample.
-type Sample = (Option<(&'static str, String)>, f64);
-
-struct Text<'a> {
-    text: String,
-    views: &'a [View],
-}
-
-fn quoted(value: &str) -> String {
-    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
-}
-
-fn one(value: f64) -> Vec<Sample> {
-    vec![(None, value)]
-}
-
-fn by<K: ToString>(label: &'static str, values: &BTreeMap<K, u64>) -> Vec<Sample> {
-    values.iter().map(|(key, value)| (Some((label, key.to_string())), *value as f64)).collect()
-}
-
-impl Text<'_> {
-    fn family(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Option<String>, Sample)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = write!(self.text, "# HELP weightlift_{name} {help}\n# TYPE weightlift_{name} {kind}\n");
-        for (model, (label, value)) in samples {
-            let labels = model.map(|model| ("model", model)).into_iter().chain(label);
-            let labels: Vec<_> = labels.map(|(label, value)| format!("{label}={}", quoted(&value))).collect();
-            let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-            let _ = writeln!(self.text, "weightlift_{name}{labels} {value}");
-        }
-    }
-
-    fn each(&mut self, name: &str, help: &str, samples: impl Fn(&View) -> Vec<Sample>) {
-        let labelled =
-            |view: &View| samples(view).into_iter().map(|it| (Some(view.name.clone()), it)).collect::<Vec<_>>();
-        self.family(name, help, self.views.iter().flat_map(labelled));
-    }
-}
-
-pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Response {
+pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<Response, Refusal> {
     let views = scheduler.views();
-    let mut out = Text { text: String::new(), views: &views };
-    out.each("model_state", "1 for the state that the model is in.", |view| {
-        let sample = |state: ModelState| (Some(("state", <&str>::from(state).into())), f64::from(state == view.state));
-        ModelState::ALL.map(sample).into()
+    let mut out = Families { views: &views, families: Vec::new() };
+    out.per_model("model_state", GAUGE, "1 for the state that the model is in.", |view| {
+        labelled("state", ModelState::ALL.map(|state| (<&str>::from(state), f64::from(state == view.state))))
     });
-    out.each("requests_queued", "Requests that wait for the model.", |view| one(view.queued as f64));
-    out.each("requests_running", "Requests that its engine is answering.", |view| one(view.running as f64));
-    out.each("requests_total", "Requests that have ended, by status.", |view| by("status", &view.counts.requests));
-    out.each("wait_seconds_total", "The time that those spent queued.", |view| one(view.counts.wait_seconds));
-    out.each("starts_total", "Engines started.", |view| one(view.counts.starts as f64));
-    out.each("evictions_total", "Stops to make room for another model.", |view| one(view.counts.evictions as f64));
-    out.each("failures_total", "Failed starts and crashes, by error code.", |view| by("code", &view.counts.failures));
-    out.each("start_seconds", "The last good start, by phase and in total. Phases overlap.", |view| {
+    out.per_model("requests_queued", GAUGE, "Requests that wait for the model.", |view| single(view.queued as f64));
+    out.per_model("requests_running", GAUGE, "Requests that the model's engine is answering.", |view| {
+        single(view.running as f64)
+    });
+    out.per_model("requests_total", COUNTER, "Requests that have ended, by status.", |view| {
+        counts("status", &view.counts.requests)
+    });
+    out.per_model("wait_seconds_total", COUNTER, "The time that ended requests spent queued.", |view| {
+        single(view.counts.wait_seconds)
+    });
+    out.per_model("starts_total", COUNTER, "Engines started.", |view| single(view.counts.starts as f64));
+    out.per_model("evictions_total", COUNTER, "Stops to make room for another model.", |view| {
+        single(view.counts.evictions as f64)
+    });
+    out.per_model("failures_total", COUNTER, "Failed starts and crashes, by error code.", |view| {
+        counts("code", &view.counts.failures)
+    });
+    out.per_model("start_seconds", GAUGE, "The last good start, by phase and in total. Phases overlap.", |view| {
         let last = view.starts.iter().rfind(|start| start.outcome == Some("ready"));
         let phases = last.into_iter().flat_map(|start| start.phases().chain([("total", start.seconds)]));
-        let phases: BTreeMap<_, _> = phases.collect();
-        phases.into_iter().map(|(phase, seconds)| (Some(("phase", phase.into())), seconds)).collect()
+        labelled("phase", phases.collect::<BTreeMap<_, _>>())
     });
-    out.each("memory_reserved_bytes", "Its entry in the ledger.", |view| by("device", &view.memory.reserved));
-    out.each("memory_used_bytes", "What its engine was last measured at.", |view| by("device", &view.memory.used));
-    out.each("standby_memory_bytes", "What its standby, which other models may share, holds.", |view| {
-        view.standby.iter().map(|standby| (None, standby.memory as f64)).collect()
+    out.per_model("memory_reserved_bytes", GAUGE, "The memory that is reserved for the model.", |view| {
+        counts("device", &view.memory.reserved)
     });
-    let usable = scheduler.rooms().iter().map(|(pool, room)| (*pool, room.usable)).collect();
-    out.family(
-        "memory_usable_bytes",
-        "What all engines may take.",
-        by("device", &usable).into_iter().map(|it| (None, it)),
-    );
+    out.per_model("memory_used_bytes", GAUGE, "The memory of the model's engine when last measured.", |view| {
+        counts("device", &view.memory.used)
+    });
+    out.per_model("standby_memory_bytes", GAUGE, "The memory of the model's standby, which may be shared.", |view| {
+        view.standby.iter().flat_map(|standby| single(standby.memory as f64)).collect()
+    });
+
+    let usable = labelled("device", scheduler.rooms().iter().map(|(pool, room)| (pool, room.usable as f64)));
+    out.add("memory_usable_bytes", GAUGE, "The memory that all engines together may take.", usable);
     let in_flight: usize = views.iter().map(|view| view.queued + view.running).sum();
-    out.family("requests_in_flight", "Queued and running, over all models.", [(None, (None, in_flight as f64))]);
-    let is_broken = f64::from(scheduler.has_config_error());
-    out.family("config_error", "1 while the config cannot be reloaded.", [(None, (None, is_broken))]);
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], out.text).into_response()
+    out.add("requests_in_flight", GAUGE, "Requests queued or running, over all models.", single(in_flight as f64));
+    let has_config_error = f64::from(scheduler.has_config_error());
+    out.add("config_error", GAUGE, "1 while the config cannot be reloaded.", single(has_config_error));
+
+    let text = TextEncoder::new().encode_to_string(&out.families);
+    let text = text.map_err(|error| Failure::bug(format!("the metrics cannot be encoded: {error}")))?;
+    Ok(([(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text).into_response())
+}
+
+struct Sample {
+    labels: Vec<LabelPair>,
+    value: f64,
+}
+
+fn label(name: &str, value: impl ToString) -> LabelPair {
+    let mut label = LabelPair::default();
+    label.set_name(name.into());
+    label.set_value(value.to_string());
+    label
+}
+
+/// One sample with no label.
+fn single(value: f64) -> Vec<Sample> {
+    vec![Sample { labels: Vec::new(), value }]
+}
+
+/// One sample for each key, which becomes the value of the label `name`.
+fn labelled(name: &str, values: impl IntoIterator<Item = (impl ToString, f64)>) -> Vec<Sample> {
+    values.into_iter().map(|(key, value)| Sample { labels: vec![label(name, key)], value }).collect()
+}
+
+/// As [`labelled`], for whole numbers.
+fn counts(name: &str, values: &BTreeMap<impl std::fmt::Display, u64>) -> Vec<Sample> {
+    labelled(name, values.iter().map(|(key, count)| (key, *count as f64)))
+}
+
+/// Collects the metrics of one reply.
+struct Families<'a> {
+    views: &'a [View],
+    families: Vec<MetricFamily>,
+}
+
+impl Families<'_> {
+    /// Adds a metric that has the samples of every model, each with a `model` label.
+    fn per_model(&mut self, name: &str, kind: MetricType, help: &str, samples_of: impl Fn(&View) -> Vec<Sample>) {
+        let mut samples = Vec::new();
+        for view in self.views {
+            for mut sample in samples_of(view) {
+                sample.labels.insert(0, label("model", &view.name));
+                samples.push(sample);
+            }
+        }
+        self.add(name, kind, help, samples);
+    }
+
+    /// Adds a metric, unless it has no samples, which the encoder would refuse.
+    fn add(&mut self, name: &str, kind: MetricType, help: &str, samples: Vec<Sample>) {
+        if samples.is_empty() {
+            return;
+        }
+        let to_metric = |Sample { labels, value }| {
+            let mut metric = Metric::from_label(labels);
+            if kind == COUNTER {
+                let mut counter = Counter::default();
+                counter.set_value(value);
+                metric.set_counter(counter);
+            } else {
+                let mut gauge = Gauge::default();
+                gauge.set_value(value);
+                metric.set_gauge(gauge);
+            }
+            metric
+        };
+        let mut family = MetricFamily::default();
+        family.set_name(format!("weightlift_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        family.set_metric(samples.into_iter().map(to_metric).collect());
+        self.families.push(family);
+    }
 }

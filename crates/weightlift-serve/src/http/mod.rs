@@ -1,4 +1,4 @@
-//! The HTTP front.
+//! The manager's HTTP server: its listener, its routes and the form of its errors.
 
 pub(crate) mod access;
 mod admin;
@@ -28,9 +28,10 @@ use crate::failure::Failure;
 use crate::reload::Reloader;
 use crate::scheduler::{Refusal, Scheduler};
 
-/// How often a failed model's files are looked at again.
-pub(crate) const RETRY: Duration = Duration::from_secs(5);
+/// How often to check whether a failed model's files have been fixed.
+pub(crate) const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The state that every route can reach.
 #[derive(Clone)]
 pub(crate) struct App {
     pub(crate) scheduler: Arc<Scheduler>,
@@ -54,9 +55,9 @@ pub(crate) async fn listen(host: &str, port: u16) -> weightlift::Result<TcpListe
     })
 }
 
-fn tune(stream: &mut TcpStream) {
+fn set_socket_options(stream: &mut TcpStream) {
     let _ = stream.set_nodelay(true);
-    // A client that has vanished, or reads no more, would hold its model for ever.
+    // Without these, a client that has vanished or stopped reading would keep its model busy for ever.
     let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
     let _ = rustix::net::sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(10));
     #[cfg(target_os = "linux")]
@@ -66,30 +67,32 @@ fn tune(stream: &mut TcpStream) {
 pub(crate) async fn serve(listener: TcpListener, app: App, routes: Router<App>) {
     let closed = app.closed.clone().cancelled_owned();
     let service = routes.with_state(app).into_make_service_with_connect_info::<SocketAddr>();
-    let _ = axum::serve(listener.tap_io(tune), service).with_graceful_shutdown(closed).await;
+    let _ = axum::serve(listener.tap_io(set_socket_options), service).with_graceful_shutdown(closed).await;
 }
 
 /// All the routes of `weightlift serve`.
 pub(crate) fn routes(app: &App) -> Router<App> {
-    tokio::spawn(look_after(Arc::clone(&app.scheduler)));
+    tokio::spawn(retry_failed_models(Arc::clone(&app.scheduler)));
     public(app).merge(administration(app))
 }
 
-/// A server that is not ready is sent no request, so none would make a mended model start.
-async fn look_after(scheduler: Arc<Scheduler>) {
+/// Retries while every model has failed. A load balancer sends no requests to a server that is not ready, so nothing
+/// else would start a model that has been fixed.
+async fn retry_failed_models(scheduler: Arc<Scheduler>) {
     loop {
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY_INTERVAL).await;
         if scheduler.outage().is_some() {
             scheduler.retry_failed();
         }
     }
 }
 
+/// The routes for clients, probes and monitoring.
 pub(crate) fn public(app: &App) -> Router<App> {
     let inference = crate::engines::inference_routes()
         .into_iter()
         .fold(Router::new(), |router, path| router.route(path, post(proxy::forward)));
-    let inference = inference.route("/v1/models", get(list)).route("/v1/models/{*name}", get(describe));
+    let inference = inference.route("/v1/models", get(list_models)).route("/v1/models/{*name}", get(get_model));
     inference
         .route_layer(from_fn_with_state(app.clone(), access::inference))
         .route("/health", get(async || reply(&json!({"status": "ok"}))))
@@ -99,6 +102,7 @@ pub(crate) fn public(app: &App) -> Router<App> {
         .method_not_allowed_fallback(wrong_method)
 }
 
+/// The routes under /api, and the status page.
 pub(crate) fn administration(app: &App) -> Router<App> {
     let guarded = admin::routes().route_layer(from_fn_with_state(app.clone(), access::administration));
     guarded.route("/", get(admin::page)).method_not_allowed_fallback(wrong_method)
@@ -108,6 +112,7 @@ async fn wrong_method(method: Method, uri: Uri) -> Refusal {
     no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
 }
 
+/// A JSON reply with the status 200.
 pub(crate) fn reply(value: &impl Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], serde_json::to_string(value).unwrap_or_default() + "\n")
         .into_response()
@@ -122,7 +127,7 @@ fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Refusal {
     refuse(status, ErrorCode::NotFound, format!("there is no route {method} {}", uri.path()), hint)
 }
 
-/// The record, with the `type` that OpenAI's clients expect.
+/// The body of an error reply: the failure's fields, and the `type` that OpenAI's clients expect.
 fn error_body(status: StatusCode, failure: &Failure) -> Value {
     let mut error = json!(failure);
     error["type"] = if status.is_client_error() { "invalid_request_error" } else { "server_error" }.into();
@@ -131,20 +136,20 @@ fn error_body(status: StatusCode, failure: &Failure) -> Value {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let advice = match self.status {
+        let extra_header = match self.status {
             StatusCode::UNAUTHORIZED => ("www-authenticate", "Bearer".into()),
             _ if self.failure.retryable => ("retry-after", self.retry_after.as_secs_f64().ceil().max(1.0).to_string()),
             // Without this, OpenAI's clients repeat any request that ends in a 5xx.
             _ => ("x-should-retry", "false".into()),
         };
-        (self.status, [advice], reply(&error_body(self.status, &self.failure))).into_response()
+        (self.status, [extra_header], reply(&error_body(self.status, &self.failure))).into_response()
     }
 }
 
 async fn ready(State(app): State<App>) -> Result<Response, Refusal> {
     if app.scheduler.is_ready() {
         return match app.scheduler.outage() {
-            // This route needs no key, so it keeps the sources and the engines' logs to itself.
+            // This route needs no key, so it does not reveal sources or lines of an engine's log.
             Some(failure) => {
                 let message = format!("every model has failed, one of them with `{}`", failure.code);
                 Err(Failure::new(ErrorCode::Unavailable, message, "the log and GET /api/models say why").into())
@@ -156,19 +161,20 @@ async fn ready(State(app): State<App>) -> Result<Response, Refusal> {
     Err(Failure::new(ErrorCode::Unavailable, message, "GET /api/models shows the state of each").into())
 }
 
-fn card(name: &str, parent: &str) -> Value {
+/// OpenAI's description of a model, or of one of the adapters of the model `parent`.
+fn model_object(name: &str, parent: &str) -> Value {
     let parent = Some(parent).filter(|parent| *parent != name);
     json!({"id": name, "object": "model", "created": 0, "owned_by": "weightlift", "parent": parent})
 }
 
-async fn list(State(app): State<App>) -> Response {
+async fn list_models(State(app): State<App>) -> Response {
     let views = app.scheduler.views();
     let listed = views.iter().filter(|view| !view.is_removed);
-    let cards =
-        listed.flat_map(|view| [&view.name].into_iter().chain(&view.adapters).map(|name| card(name, &view.name)));
+    let cards = listed
+        .flat_map(|view| [&view.name].into_iter().chain(&view.adapters).map(|name| model_object(name, &view.name)));
     reply(&json!({"object": "list", "data": cards.collect::<Value>()}))
 }
 
-async fn describe(State(app): State<App>, Path(name): Path<String>) -> Result<Response, Refusal> {
-    Ok(reply(&card(&name, &app.scheduler.check_name(&name)?)))
+async fn get_model(State(app): State<App>, Path(name): Path<String>) -> Result<Response, Refusal> {
+    Ok(reply(&model_object(&name, &app.scheduler.check_name(&name)?)))
 }

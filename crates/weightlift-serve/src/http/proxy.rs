@@ -1,4 +1,4 @@
-//! Forwards a request to its model's engine, and the reply as it comes.
+//! Forwards a request to its model's engine, and streams the reply back.
 
 use std::sync::Arc;
 
@@ -16,10 +16,11 @@ use super::{App, body, error_body, refuse};
 use crate::process::Endpoint;
 use crate::scheduler::{Refusal, Ticket};
 
-/// Those that describe one connection, and not the message.
-const OF_THE_HOP: [&str; 7] =
+/// Headers that describe one connection and not the message, so a proxy does not pass them on.
+const HOP_BY_HOP_HEADERS: [&str; 7] =
     ["connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade"];
-const NOT_FOR_ENGINES: [&str; 9] = [
+/// Request headers that an engine does not get: credentials, and those that the manager has already acted on.
+const WITHHELD_HEADERS: [&str; 9] = [
     "accept-encoding",
     "authorization",
     "content-length",
@@ -31,12 +32,13 @@ const NOT_FOR_ENGINES: [&str; 9] = [
     "x-api-key",
 ];
 
-/// An error's body is held whole, to take secrets out of it, and so is each event of a stream.
-const LONGEST_ERROR: usize = 256 << 20;
+/// The limit on an error's body, or on one event of a stream. Each is buffered whole to take secrets out of it.
+const MAX_BUFFERED_BYTES: usize = 256 << 20;
 
 pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
-    let (mut headers, mut body) = (head.headers, body::read(body, app.scheduler.server().max_body).await?);
+    let mut headers = head.headers;
+    let mut body = body::read(body, app.scheduler.server().max_body).await?;
     let is_form = body::is_form(&headers);
     let name = body::model(&body, is_form)?;
     let (mut ticket, endpoint) = app.scheduler.admit(name.as_deref()).await?;
@@ -44,17 +46,18 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     let adapter = endpoint.adapters.iter().position(|adapter| Some(adapter) == name.as_ref());
     if adapter.is_none() && name.is_some_and(|name| name != ticket.model) {
         ticket.status = Some(StatusCode::NOT_FOUND.as_u16());
-        let (message, hint) = ("the adapter has left the config", "ask for one that GET /v1/models lists");
+        let message = "the adapter has left the config";
+        let hint = "ask for one that GET /v1/models lists";
         return Err(refuse(StatusCode::NOT_FOUND, ErrorCode::NotFound, message, hint));
     }
     if !is_form {
-        // `curl -d` calls JSON a form, and the engines would take its word.
+        // `curl -d` labels a JSON body as a URL-encoded form, which an engine would refuse.
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if let Some(field) = endpoint.engine.adapter_field(endpoint.adapters.len(), adapter) {
             body = body::with_field(&body, field.name, &field.value.to_string())?;
         }
     }
-    OF_THE_HOP.iter().chain(&NOT_FOR_ENGINES).for_each(|name| drop(headers.remove(*name)));
+    HOP_BY_HOP_HEADERS.iter().chain(&WITHHELD_HEADERS).for_each(|name| drop(headers.remove(*name)));
     let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
     let Some(response) = endpoint.send(head.method, target, headers, body).await else {
         ticket.status = Some(StatusCode::BAD_GATEWAY.as_u16());
@@ -62,7 +65,7 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     };
 
     let (mut head, upstream) = response.into_parts();
-    OF_THE_HOP.iter().chain(&["access-control-allow-origin"]).for_each(|name| drop(head.headers.remove(*name)));
+    HOP_BY_HOP_HEADERS.iter().chain(&["access-control-allow-origin"]).for_each(|name| drop(head.headers.remove(*name)));
     let is_stream = is_event_stream(&head.headers);
     if is_stream {
         head.headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
@@ -70,13 +73,13 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     }
     ticket.status = Some(head.status.as_u16());
     if head.status.is_client_error() || head.status.is_server_error() {
-        let Ok(reply) = Limited::new(upstream, LONGEST_ERROR).collect().await else {
+        let Ok(reply) = Limited::new(upstream, MAX_BUFFERED_BYTES).collect().await else {
             ticket.status = Some(StatusCode::BAD_GATEWAY.as_u16());
             return Err(Refusal::new(StatusCode::BAD_GATEWAY, endpoint.why_broken().await));
         };
         head.headers.remove(header::CONTENT_LENGTH);
         let secrets = Arc::clone(&endpoint.secrets);
-        // An engine may repeat a large request in its error.
+        // An engine may repeat a large request in its error, so the filter runs off the async threads.
         let hide = move || secrets.hide_in_reply(&String::from_utf8_lossy(&reply.to_bytes()));
         return Ok(Response::from_parts(head, tokio::task::spawn_blocking(hide).await.unwrap_or_default().into()));
     }
@@ -89,24 +92,24 @@ fn is_event_stream(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
-/// Holds the model until the reply has ended, or the client has gone.
+/// Passes an engine's reply on. Its ticket keeps the model running until the reply ends or the client goes away.
 struct Relay {
     upstream: Incoming,
     endpoint: Arc<Endpoint>,
     ticket: Ticket,
-    /// For a reply that is a stream.
+    /// Present if the reply is a stream of server-sent events.
     events: Option<EventFilter>,
 }
 
 impl Relay {
-    /// The next chunk, and itself unless that is the last.
+    /// Returns the next chunk, and the relay itself if more may follow.
     async fn next(mut self) -> Option<(std::io::Result<Bytes>, Option<Self>)> {
         if let Ok(frame) = self.upstream.frame().await.transpose() {
             let is_last = frame.is_none() || self.upstream.is_end_stream();
             let mut chunk = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
             if let Some(events) = &mut self.events {
-                let mut passed = events.pass(&chunk, &self.endpoint.secrets);
-                if is_last || events.held() > LONGEST_ERROR {
+                let mut passed = events.push(&chunk, &self.endpoint.secrets);
+                if is_last || events.buffered_bytes() > MAX_BUFFERED_BYTES {
                     passed.extend(events.flush(&self.endpoint.secrets));
                 }
                 chunk = passed.into();

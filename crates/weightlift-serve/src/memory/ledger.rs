@@ -1,14 +1,18 @@
-//! Decides where a model goes, and which others leave for it. It does no I/O and reads no clock.
+//! Decides where a model goes, and which other models are evicted for it. It does no I/O and reads no clock.
 
 use super::{Amount, Claim, Need, Pool, Rooms};
 
+/// What a model that holds memory is doing. Only the first two kinds may be evicted, and idle ones go first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Standing {
+    /// It has no requests.
     Idle,
-    /// It has requests, and the time for which it could keep another model waiting is over.
+    /// It has requests, but has kept another model waiting for as long as it may.
     Overdue,
+    /// It has requests, and may keep another model waiting a while longer.
     Busy,
     Starting,
+    /// It is already stopping, so its memory will soon be free.
     Leaving,
 }
 
@@ -18,27 +22,34 @@ pub(crate) struct Tenant<'a> {
     pub(crate) standing: Standing,
 }
 
+/// Whether a model can be given its memory.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
+    /// It can start now, with this memory.
     Go(Claim),
-    /// The claim will fit once these tenants, and any that are leaving or starting, have made way.
+    /// It must wait for this memory. The tenants at these indexes are to be evicted; there are none if that would not
+    /// help, or if enough are stopping already.
     Wait(Claim, Vec<usize>),
-    /// Even with no tenant, this pool has less than that many bytes.
+    /// It needs this many bytes in this pool, which would have fewer even if every tenant left.
     Short(Pool, u64),
 }
 
-/// `tenants` come least recently used first. `promised` is kept for models that have waited longer.
+/// Chooses the GPUs and the memory for `need`.
+///
+/// `tenants` are in order of last use, the oldest first. `promised` is set aside for models that have waited longer.
 pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised: &Claim) -> Verdict {
     let usable = |pool: Pool| rooms.get(&pool).map_or(0, |room| room.usable);
-    let held = |pool: Pool, counts: &dyn Fn(usize) -> bool| {
-        let claims = (0..tenants.len()).filter(|&index| counts(index)).map(|index| tenants[index].claim);
+    // The bytes in a pool that are promised, or held by the tenants whose indexes pass `includes`.
+    let held = |pool: Pool, includes: &dyn Fn(usize) -> bool| {
+        let claims = (0..tenants.len()).filter(|&index| includes(index)).map(|index| tenants[index].claim);
         claims.chain([promised]).filter_map(|claim| claim.get(&pool)).sum::<u64>()
     };
 
-    // The best GPU has room now; the next best, once its idle models have gone.
+    // Prefer a GPU that has room now, then one that will when its stopping models have gone, then one that would if
+    // its idle models were evicted. Among equals, prefer the one with the most free memory.
     let mut gpus: Vec<_> = need.gpus.iter().map(|(number, amount)| (Pool::Gpu(*number), *amount)).collect();
     gpus.sort_by_key(|&(pool, Amount { least, wanted })| {
-        let lacks = |counts: &dyn Fn(usize) -> bool| held(pool, counts) + wanted.min(usable(pool)) > usable(pool);
+        let lacks = |includes: &dyn Fn(usize) -> bool| held(pool, includes) + wanted.min(usable(pool)) > usable(pool);
         let is_active = |index: usize| !matches!(tenants[index].standing, Standing::Idle | Standing::Leaving);
         let stays = |index: usize| tenants[index].standing != Standing::Leaving;
         let free = usable(pool).saturating_sub(held(pool, &stays));
@@ -52,30 +63,33 @@ pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised
         claim.insert(pool, amount.wanted.min(usable(pool)));
     }
 
-    let fits =
-        |counts: &dyn Fn(usize) -> bool| claim.iter().all(|(&pool, bytes)| held(pool, counts) + bytes <= usable(pool));
+    let fits = |includes: &dyn Fn(usize) -> bool| {
+        claim.iter().all(|(&pool, bytes)| held(pool, includes) + bytes <= usable(pool))
+    };
     if fits(&|_| true) {
         // Engines measure a GPU's free memory as they start, so two may not start on one together.
         let shares_gpu = |other: &Claim| super::gpus_in(other).any(|number| claim.contains_key(&Pool::Gpu(number)));
-        let is_disturbed = tenants.iter().any(|other| other.standing == Standing::Starting && shares_gpu(other.claim));
-        return if is_disturbed { Verdict::Wait(claim, Vec::new()) } else { Verdict::Go(claim) };
+        let must_wait_for_start =
+            tenants.iter().any(|other| other.standing == Standing::Starting && shares_gpu(other.claim));
+        return if must_wait_for_start { Verdict::Wait(claim, Vec::new()) } else { Verdict::Go(claim) };
     }
-    // Take all who may leave, then spare each that need not, the most deserving first.
-    let mut leaving: Vec<_> =
+    // Start with every tenant that may be evicted. Then keep each one whose memory is not needed, trying busy ones
+    // before idle ones and recently used ones before others.
+    let mut evictions: Vec<_> =
         (0..tenants.len()).filter(|&index| tenants[index].standing <= Standing::Overdue).collect();
-    leaving.sort_by_key(|&index| tenants[index].standing);
-    let suffice =
+    evictions.sort_by_key(|&index| tenants[index].standing);
+    let is_enough =
         |gone: &[usize]| fits(&|index| tenants[index].standing != Standing::Leaving && !gone.contains(&index));
-    if !suffice(&leaving) {
+    if !is_enough(&evictions) {
         return Verdict::Wait(claim, Vec::new());
     }
-    for position in (0..leaving.len()).rev() {
-        let spared = leaving.remove(position);
-        if !suffice(&leaving) {
-            leaving.insert(position, spared);
+    for position in (0..evictions.len()).rev() {
+        let kept = evictions.remove(position);
+        if !is_enough(&evictions) {
+            evictions.insert(position, kept);
         }
     }
-    Verdict::Wait(claim, leaving)
+    Verdict::Wait(claim, evictions)
 }
 
 #[cfg(test)]
@@ -106,7 +120,7 @@ mod tests {
     fn evicted(bytes: u64, tenants: &[(u64, Standing)]) -> Vec<usize> {
         let tenants: Vec<_> = tenants.iter().map(|&(bytes, standing)| (Pool::Host, bytes, standing)).collect();
         match verdict(&on_host(exactly(bytes)), &tenants, &[]) {
-            Verdict::Wait(_, leaving) => leaving,
+            Verdict::Wait(_, evictions) => evictions,
             other => panic!("{other:?}"),
         }
     }
@@ -126,7 +140,8 @@ mod tests {
 
     #[test]
     fn memory_that_was_promised_is_not_given_away() {
-        let (need, claim) = (on_host(exactly(4)), Claim::from([(Pool::Host, 4)]));
+        let need = on_host(exactly(4));
+        let claim = Claim::from([(Pool::Host, 4)]);
         assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Verdict::Go(claim.clone()));
         assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Verdict::Wait(claim, Vec::new()));
     }

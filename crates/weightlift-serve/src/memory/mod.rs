@@ -1,4 +1,5 @@
-//! The memory of the host and of each GPU: what there is, what a model needs, and who must leave for it.
+//! Accounts for the memory of the host and of each GPU: how much there is, how much a model needs, and which other
+//! models must be evicted for it.
 
 mod estimate;
 mod ledger;
@@ -13,10 +14,11 @@ pub(crate) use ledger::{Standing, Tenant, Verdict, place};
 pub(crate) use nvml::{Gpu, GpuMemory, gpus};
 pub(crate) use survey::Survey;
 
+/// A place that has memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pool {
     Host,
-    /// By its number among the visible ones.
+    /// A GPU, by its number among the visible ones.
     Gpu(u32),
 }
 
@@ -35,18 +37,20 @@ impl serde::Serialize for Pool {
     }
 }
 
-/// Bytes in each pool.
+/// The bytes that one model has reserved, or uses, in each pool.
 pub(crate) type Claim = BTreeMap<Pool, u64>;
 
+/// The capacity of one pool, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Room {
     /// What the engines could have on an otherwise empty machine.
     pub(crate) total: u64,
-    /// That, less what other programs hold.
+    /// `total`, less what other programs hold.
     pub(crate) usable: u64,
 }
 
-/// A GPU whose memory is the host's, or cannot be read, has an empty room. What runs there is counted on the host.
+/// The capacity of every pool. It is zero for a GPU that shares the host's memory or whose memory cannot be read, and
+/// what runs on such a GPU is counted on the host.
 pub(crate) type Rooms = BTreeMap<Pool, Room>;
 
 /// The size of each GPU that has memory of its own, by its number.
@@ -58,7 +62,7 @@ pub(crate) fn gpu_sizes(rooms: &Rooms) -> BTreeMap<u32, u64> {
     sizes.collect()
 }
 
-/// `held` is what the engines hold now, and `limit` the most that the config lets them.
+/// The host's capacity. `held` is what the engines hold now, and `limit` is the most that the config allows them.
 pub(crate) fn host_room(free_and_total: Option<(u64, u64)>, held: u64, limit: Option<u64>) -> Room {
     // Where the system does not say, only the config bounds the engines.
     let (free, total) = free_and_total.unwrap_or((1 << 60, 1 << 60));
@@ -66,22 +70,26 @@ pub(crate) fn host_room(free_and_total: Option<(u64, u64)>, held: u64, limit: Op
     Room { total, usable: (free + held).min(total) }
 }
 
-/// An estimate is no reason to refuse a model, so only `least` must fit.
+/// The bytes that a model needs in one pool.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Amount {
+    /// What it certainly needs. A model is refused only if this does not fit.
     pub(crate) least: u64,
+    /// The estimate, which is reserved as far as the pool's capacity allows.
     pub(crate) wanted: u64,
 }
 
+/// The memory that a model needs, before its GPUs have been chosen.
 #[derive(Debug, Clone)]
 pub(crate) struct Need {
     pub(crate) host: Amount,
     /// What it would take on each GPU that it may use.
     pub(crate) gpus: BTreeMap<u32, Amount>,
-    /// How many of those it takes.
+    /// How many of those GPUs it takes.
     pub(crate) count: usize,
 }
 
+/// The numbers of the GPUs in `claim`.
 pub(crate) fn gpus_in(claim: &Claim) -> impl Iterator<Item = u32> {
     claim.keys().filter_map(|pool| if let Pool::Gpu(number) = pool { Some(*number) } else { None })
 }

@@ -6,26 +6,29 @@ use std::time::Instant;
 use super::{Claim, Gpu, GpuMemory, Pool, gpus};
 use crate::process::{GroupId, members};
 
+/// One measurement of the machine's memory.
 #[derive(Default)]
 pub(crate) struct Survey {
+    /// When the measurement began. Memory that was freed later may still show as used.
     pub(crate) began: Option<Instant>,
-    /// Free and total bytes, where the system says.
+    /// The host's free and total bytes, if the system reports them.
     pub(crate) host: Option<(u64, u64)>,
     /// `None` if NVML is absent or has failed.
     pub(crate) gpus: Option<Vec<Gpu>>,
-    /// What each group holds, in the pools where that can be seen.
+    /// What each process group holds, in the pools where that can be seen.
     pub(crate) held: HashMap<GroupId, Claim>,
 }
 
 impl Survey {
     pub(crate) async fn of(groups: Vec<GroupId>) -> Self {
-        let (began, gpus) = (Some(Instant::now()), gpus().await);
+        let began = Some(Instant::now());
+        let gpus = gpus().await;
         let survey = move || {
             let held = |group| {
                 let mut claim = Claim::new();
                 for member in members(group) {
                     *claim.entry(Pool::Host).or_default() += member.memory();
-                    // Inside most containers NVML gives the host's process ids, and none is found.
+                    // In most containers NVML gives the host's process ids, so none matches and no GPU memory is seen.
                     for (number, gpu) in (0..).zip(gpus.iter().flatten()) {
                         let pool = if gpu.memory == GpuMemory::Unified { Pool::Host } else { Pool::Gpu(number) };
                         for (_, bytes) in gpu.processes.iter().filter(|(pid, _)| *pid == member.pid as u32) {

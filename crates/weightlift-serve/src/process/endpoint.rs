@@ -1,4 +1,4 @@
-//! The way to one engine's server.
+//! The HTTP client for one running engine.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,30 +19,32 @@ use crate::failure::{Failure, Phase};
 use crate::secrets::Secrets;
 use crate::spec::Engine;
 
-/// Below the 5 s after which the engines close an idle connection, so that none is used as it closes.
+/// Engines close an idle connection after 5 s. Dropping ours sooner means that no request is sent on one as it closes.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
-/// How long after a broken connection the engine's death may still be its cause.
-const DYING: Duration = Duration::from_secs(3);
+/// How long to wait, after a connection breaks, to hear that the engine has died and why.
+const DEATH_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Endpoint {
     pub(crate) engine: Engine,
     /// Where the engine is to listen.
     pub(crate) socket: Arc<Path>,
-    /// To be hidden in whatever the engine says of an error.
+    /// The secrets to hide in the engine's error replies.
     pub(crate) secrets: Arc<Secrets>,
+    /// The names of its LoRA adapters, in the order in which it was given them.
     pub(crate) adapters: Vec<String>,
     client: Client<Connector, Full<Bytes>>,
     death: watch::Receiver<Option<Failure>>,
 }
 
 impl Endpoint {
-    /// Also returns where to say why the engine died. Dropping that says that it was stopped.
+    /// Also returns a sender on which to report why the engine died. Dropping it unused means that it was stopped.
     pub(crate) fn new(
         engine: Engine,
         process: &Process,
         adapters: Vec<String>,
     ) -> (Self, watch::Sender<Option<Failure>>) {
-        let (socket, secrets) = (Arc::from(process.folder.socket()), Arc::clone(&process.secrets));
+        let socket = Arc::from(process.folder.socket());
+        let secrets = Arc::clone(&process.secrets);
         let connector = Connector(Arc::clone(&socket));
         let mut builder = Client::builder(TokioExecutor::new());
         let client = builder.pool_timer(TokioTimer::new()).pool_idle_timeout(KEEP_ALIVE).build(connector);
@@ -50,7 +52,9 @@ impl Endpoint {
         (Self { engine, socket, secrets, adapters, client, death }, sender)
     }
 
-    /// `None` if the connection failed. Dropping the future or the body closes it, which cancels the generation.
+    /// Sends a request, and returns `None` if the connection failed.
+    ///
+    /// Dropping the future or the reply's body closes the connection, which makes the engine stop generating.
     pub(crate) async fn send(
         &self,
         method: Method,
@@ -67,7 +71,9 @@ impl Endpoint {
     /// Why a connection to the engine broke.
     pub(crate) async fn why_broken(&self) -> Failure {
         let mut death = self.death.clone();
-        let known = tokio::time::timeout(DYING, async { death.wait_for(Option::is_some).await.map(|it| it.clone()) });
+        let known = tokio::time::timeout(DEATH_REPORT_TIMEOUT, async {
+            death.wait_for(Option::is_some).await.map(|it| it.clone())
+        });
         let failure = match known.await {
             Ok(Ok(Some(failure))) => failure,
             Ok(_) => {

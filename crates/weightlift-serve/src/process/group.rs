@@ -10,22 +10,24 @@ use tokio::process::{Child, Command};
 
 use super::{GroupId, members};
 
-/// Waits for the end of a pipe that only the manager holds, which comes even if that is killed.
-const KEEPER: &str = r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$0"; kill -s KILL 0"#;
+/// Waits for its standard input to close, removes a folder, and kills its own process group. Only the manager holds the
+/// other end of that pipe, so it closes however the manager ends, even by SIGKILL.
+const WATCHDOG_SCRIPT: &str = r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$0"; kill -s KILL 0"#;
 
-/// Its leader is a shell that does nothing else, so the group exists before any engine does, and keeps its id.
-pub(super) struct Group {
+/// A process group whose leader is the watchdog shell. So the group exists before any engine joins it, and its id
+/// stays reserved after the engine has gone.
+pub(super) struct ProcessGroup {
     pub(super) id: GroupId,
-    keeper: Child,
+    watchdog: Child,
 }
 
-impl Group {
-    /// The keeper also removes `folder`, if the manager is killed before it can.
+impl ProcessGroup {
+    /// The watchdog also removes `folder`, if the manager is killed before it can.
     pub(super) fn new(folder: &Path) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", KEEPER]).arg(folder).env_clear().current_dir("/").process_group(0);
-        let keeper = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        Ok(Self { id: GroupId(keeper.id().ok_or(io::ErrorKind::NotFound)? as i32), keeper })
+        command.args(["-c", WATCHDOG_SCRIPT]).arg(folder).env_clear().current_dir("/").process_group(0);
+        let watchdog = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { id: GroupId(watchdog.id().ok_or(io::ErrorKind::NotFound)? as i32), watchdog })
     }
 
     fn pid(&self) -> Option<Pid> {
@@ -33,8 +35,8 @@ impl Group {
     }
 
     fn signal(&self, signal: Signal) {
-        // Once the keeper is reaped, the id may belong to strangers.
-        if let Some(pid) = self.pid().filter(|_| self.keeper.id().is_some()) {
+        // Once the watchdog has been reaped, the system may give its id to an unrelated process.
+        if let Some(pid) = self.pid().filter(|_| self.watchdog.id().is_some()) {
             let _ = kill_process_group(pid, signal);
         }
     }
@@ -43,9 +45,9 @@ impl Group {
         self.signal(Signal::TERM);
     }
 
-    /// Returns when every member has gone. `child` is the one that the manager started.
+    /// Kills every member, and returns when all have gone. `child` is the one that the manager started and must reap.
     pub(super) async fn kill(&mut self, child: Option<Child>) {
-        if self.keeper.id().is_none() {
+        if self.watchdog.id().is_none() {
             return;
         }
         self.signal(Signal::KILL);
@@ -56,13 +58,13 @@ impl Group {
         while !members(self.id).is_empty() {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let _ = self.keeper.wait().await;
+        let _ = self.watchdog.wait().await;
         // As a container's first process, the manager inherits the engine's orphans.
         while self.pid().is_some_and(|pid| matches!(waitpgid(pid, WaitOptions::NOHANG), Ok(Some(_)))) {}
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
     }

@@ -1,4 +1,6 @@
-//! An engine's files in /dev/shm. vLLM leaves some there at every stop, and they would hold memory for ever.
+//! Finds the files that an engine has made in /dev/shm, so that they can be removed when it stops.
+//!
+//! vLLM leaves some there at every stop, and they would hold memory until the machine restarts.
 
 use std::collections::HashSet;
 use std::fs;
@@ -8,15 +10,15 @@ use std::path::PathBuf;
 use super::{GroupId, members};
 
 const FOLDER: &str = "/dev/shm";
-/// What Python and OpenMP name for themselves, and so no other program will look for.
-const PRIVATE: [&str; 3] = ["psm_", "sem.mp-", "__KMP_REGISTERED_LIB_"];
+/// The starts of the names that Python and OpenMP generate. No other program looks for such a file.
+const PRIVATE_PREFIXES: [&str; 3] = ["psm_", "sem.mp-", "__KMP_REGISTERED_LIB_"];
 
 fn files() -> impl Iterator<Item = fs::DirEntry> {
     let all = fs::read_dir(FOLDER).into_iter().flatten().flatten();
-    all.filter(|file| PRIVATE.iter().any(|start| file.file_name().to_string_lossy().starts_with(start)))
+    all.filter(|file| PRIVATE_PREFIXES.iter().any(|start| file.file_name().to_string_lossy().starts_with(start)))
 }
 
-/// Knows the files that were there before the engine.
+/// Holds the files that were there before the engine started, which are not the engine's.
 pub(super) struct Leftovers(HashSet<PathBuf>);
 
 impl Leftovers {
@@ -24,7 +26,9 @@ impl Leftovers {
         Self(files().map(|file| file.path()).collect())
     }
 
-    /// The new files that the group's processes have mapped. A semaphore is mapped under another name, so inodes decide.
+    /// The new files that the group's processes have mapped.
+    ///
+    /// They are matched by inode, because a semaphore is mapped under a temporary name.
     pub(super) fn of(&self, group: GroupId) -> Vec<PathBuf> {
         let maps =
             members(group).into_iter().filter_map(|it| fs::read_to_string(format!("/proc/{}/maps", it.pid)).ok());

@@ -1,4 +1,4 @@
-//! Engines as processes: started plainly or forked from a standby, watched, and ended with all their children.
+//! Starts an engine's process, directly or by forking a standby, and later ends it with all its children.
 
 mod endpoint;
 mod group;
@@ -25,38 +25,40 @@ use tokio::process::{Child, Command};
 use crate::engines::{Environment, Install, Job};
 use crate::secrets::Secrets;
 pub(crate) use endpoint::Endpoint;
-use group::Group;
+use group::ProcessGroup;
 use leftovers::Leftovers;
-pub(crate) use output::{Output, Pulse};
+pub(crate) use output::{EngineOutput, OutputClock};
 use socket::SocketFolder;
-pub(crate) use standby::{Standby, Standbys, State as StandbyState};
+pub(crate) use standby::{Standby, StandbyState, Standbys};
 pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 
-/// The current folder is dropped from the path, or a folder there named `vllm` would be imported.
-const BOOT: &str =
+/// Runs python/weightlift/_serve/launcher.py. The current folder is first dropped from the module path, or a folder
+/// there with an engine's name would be imported in its place.
+const LAUNCHER_SCRIPT: &str =
     "import sys; sys.path[:] = filter(None, sys.path); from weightlift._serve.launcher import main; main()";
 
-/// What python/weightlift/_serve/launcher.py says, one to a line.
+/// A message from the Python launcher, sent as one line of JSON.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Message {
-    /// With the id of the process that has.
+enum LauncherMessage {
+    /// The process with this id has finished its imports.
     Imported(i32),
-    /// With a wait status. Only a standby says this, of its child.
+    /// A standby's child has ended with this wait status. Only the standby can know that, so it sends this.
     Ended(i32),
 }
 
-struct Channel(Lines<BufReader<UnixStream>>);
+/// The socket over which the manager talks to a Python launcher.
+struct LauncherChannel(Lines<BufReader<UnixStream>>);
 
-impl Channel {
-    /// Also returns the other end.
+impl LauncherChannel {
+    /// Also returns the end to give to the launcher.
     fn new() -> io::Result<(Self, OwnedFd)> {
-        let (ours, theirs) = BlockingStream::pair()?;
-        ours.set_nonblocking(true)?;
-        Ok((Self(BufReader::new(UnixStream::from_std(ours)?).lines()), theirs.into()))
+        let (manager_end, child_end) = BlockingStream::pair()?;
+        manager_end.set_nonblocking(true)?;
+        Ok((Self(BufReader::new(UnixStream::from_std(manager_end)?).lines()), child_end.into()))
     }
 
-    async fn receive(&mut self) -> Option<Message> {
+    async fn receive(&mut self) -> Option<LauncherMessage> {
         serde_json::from_str(&self.0.next_line().await.ok()??).ok()
     }
 
@@ -67,40 +69,42 @@ impl Channel {
 
 /// One attempt at running an engine. Dropping it kills all its processes.
 pub(crate) struct Process {
-    group: Group,
+    group: ProcessGroup,
     folder: SocketFolder,
     leftovers: Leftovers,
     secrets: Arc<Secrets>,
-    pub(crate) output: Output,
-    /// Given to the first process, and then closed here.
-    writer: Option<io::PipeWriter>,
+    pub(crate) output: EngineOutput,
+    /// The pipe that the engine prints to. It is given away at the start, so that it closes when the engine ends.
+    output_writer: Option<io::PipeWriter>,
+    /// The engine's first process, unless it was forked from a standby.
     child: Option<Child>,
-    channel: Option<Channel>,
+    channel: Option<LauncherChannel>,
+    /// The id of a Python engine's first process, once it has finished its imports.
     pid: Option<i32>,
+    /// How a forked engine ended, once its standby has said.
     status: Option<ExitStatus>,
     /// The parent of a forked engine, which must outlive it to say how it ended.
     standby: Option<Arc<Standby>>,
 }
 
 impl Process {
-    /// Its output is logged under `name`.
+    /// Prepares for an engine, but starts none yet. Its output will be logged under `name`.
     pub(crate) fn new(name: &str, environment: &Environment) -> io::Result<Self> {
-        let (secrets, folder) = (Arc::new(Secrets::of(&environment.0)), SocketFolder::new()?);
-        let (output, writer) = Output::new(name, Arc::clone(&secrets))?;
-        let (child, channel, pid, status, standby) = Default::default();
-        let (group, leftovers) = (Group::new(folder.path())?, Leftovers::new());
+        let secrets = Arc::new(Secrets::of(&environment.0));
+        let folder = SocketFolder::new()?;
+        let (output, output_writer) = EngineOutput::new(name, Arc::clone(&secrets))?;
         Ok(Self {
-            group,
+            group: ProcessGroup::new(folder.path())?,
             folder,
-            leftovers,
+            leftovers: Leftovers::new(),
             secrets,
             output,
-            writer: Some(writer),
-            child,
-            channel,
-            pid,
-            status,
-            standby,
+            output_writer: Some(output_writer),
+            child: None,
+            channel: None,
+            pid: None,
+            status: None,
+            standby: None,
         })
     }
 
@@ -108,24 +112,24 @@ impl Process {
         self.group.id
     }
 
-    fn writer(&mut self) -> io::Result<io::PipeWriter> {
-        self.writer.take().ok_or_else(|| io::Error::other("it was started twice"))
+    fn take_output_writer(&mut self) -> io::Result<io::PipeWriter> {
+        self.output_writer.take().ok_or_else(|| io::Error::other("it was started twice"))
     }
 
     fn spawn(&mut self, mut command: Command, environment: &Environment, input: Stdio) -> io::Result<()> {
-        let writer = self.writer()?;
+        let output_writer = self.take_output_writer()?;
         environment.apply(&mut command);
-        command.stdin(input).stdout(writer.try_clone()?).stderr(writer).process_group(self.group.id.0);
+        command.stdin(input).stdout(output_writer.try_clone()?).stderr(output_writer).process_group(self.group.id.0);
         self.child = Some(command.spawn()?);
         Ok(())
     }
 
     fn spawn_python(&mut self, install: &Install, environment: &Environment, mode: &str) -> io::Result<()> {
-        let (channel, theirs) = Channel::new()?;
+        let (channel, child_end) = LauncherChannel::new()?;
         let mut command = Command::new(&install.program);
-        command.args(["-c", BOOT, mode, install.engine.into(), env!("CARGO_PKG_VERSION")]);
+        command.args(["-c", LAUNCHER_SCRIPT, mode, install.engine.into(), env!("CARGO_PKG_VERSION")]);
         self.channel = Some(channel);
-        self.spawn(command, environment, theirs.into())
+        self.spawn(command, environment, child_end.into())
     }
 
     /// Starts a Python engine on its imports, which need no model.
@@ -133,11 +137,12 @@ impl Process {
         self.spawn_python(install, environment, "plain")
     }
 
-    /// The same, in a child of `standby`.
+    /// Starts a Python engine as a child of `standby`, which has done the imports already.
     pub(crate) fn fork(&mut self, standby: Arc<Standby>) -> io::Result<()> {
-        let (channel, theirs) = Channel::new()?;
-        standby.fork(self.group.id, theirs, self.writer()?.into())?;
-        (self.channel, self.standby) = (Some(channel), Some(standby));
+        let (channel, child_end) = LauncherChannel::new()?;
+        standby.fork(self.group.id, child_end, self.take_output_writer()?.into())?;
+        self.channel = Some(channel);
+        self.standby = Some(standby);
         Ok(())
     }
 
@@ -145,14 +150,14 @@ impl Process {
     pub(crate) async fn imported(&mut self) -> bool {
         let Some(channel) = &mut self.channel else { return false };
         match channel.receive().await {
-            Some(Message::Imported(pid)) => self.pid = Some(pid),
-            Some(Message::Ended(status)) => self.status = Some(ExitStatus::from_raw(status)),
+            Some(LauncherMessage::Imported(pid)) => self.pid = Some(pid),
+            Some(LauncherMessage::Ended(status)) => self.status = Some(ExitStatus::from_raw(status)),
             None => {}
         }
         self.pid.is_some()
     }
 
-    /// Gives a Python engine its arguments, or starts any other with them.
+    /// Sends `job` to a Python engine that has finished its imports. Otherwise, starts `program` with it.
     pub(crate) async fn run(&mut self, program: &Path, environment: &Environment, job: &Job) -> io::Result<()> {
         if let Some(channel) = &mut self.channel {
             // A process that has died is reported by `ended`.
@@ -164,7 +169,7 @@ impl Process {
         self.spawn(command, environment, Stdio::null())
     }
 
-    /// Waits for the engine's first process to end. `None` means that nobody saw how it did.
+    /// Waits for the engine's first process to end. Returns `None` if its status could not be learnt.
     pub(crate) async fn ended(&mut self) -> Option<ExitStatus> {
         if let Some(child) = &mut self.child {
             return child.wait().await.ok();
@@ -172,12 +177,12 @@ impl Process {
         let Some(channel) = &mut self.channel else { return std::future::pending().await };
         while self.status.is_none() {
             match channel.receive().await {
-                Some(Message::Ended(status)) => self.status = Some(ExitStatus::from_raw(status)),
-                Some(Message::Imported(pid)) => self.pid = Some(pid),
+                Some(LauncherMessage::Ended(status)) => self.status = Some(ExitStatus::from_raw(status)),
+                Some(LauncherMessage::Imported(pid)) => self.pid = Some(pid),
                 None => break,
             }
         }
-        // If the standby died first, its child goes on without it.
+        // If the standby died first, its child runs on, and can only be watched for in /proc.
         while self.status.is_none() && members(self.group.id).iter().any(|member| Some(member.pid) == self.pid) {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
@@ -186,15 +191,15 @@ impl Process {
 
     /// Ends every process, and returns when their memory is free. They get `grace` to end by themselves.
     pub(crate) async fn end(&mut self, grace: Duration) {
-        self.writer = None;
+        self.output_writer = None;
         let leftovers = self.leftovers.of(self.group.id);
         if !grace.is_zero() && (self.child.is_some() || self.pid.is_some()) {
             self.group.terminate();
             let _ = tokio::time::timeout(grace, self.ended()).await;
         }
-        // A standby that has yet to fork finds the channel closed.
+        // If a standby forks after this, its child finds the channel closed and exits.
         self.channel = None;
-        // A second call has nothing to wait for.
+        // This keeps a second call from waiting out the grace period again.
         self.pid = None;
         self.group.kill(self.child.take()).await;
         leftovers.iter().for_each(|path| _ = std::fs::remove_file(path));

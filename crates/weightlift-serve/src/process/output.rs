@@ -14,41 +14,45 @@ use weightlift::internal::printable;
 use crate::secrets::Secrets;
 use crate::{lock, log};
 
-const KEPT: usize = 2000;
-const LONGEST: usize = 2000;
+const MAX_KEPT_LINES: usize = 2000;
+const MAX_KEPT_LINE_BYTES: usize = 2000;
 /// A longer line is cut here, so that a process that prints no newline cannot fill the memory.
-const BUFFER: usize = 64 << 10;
+const MAX_BUFFERED_LINE_BYTES: usize = 64 << 10;
 
 static COLOUR: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"\x1b\[[0-9;]*[A-Za-z]"));
 
-type Lines = Mutex<VecDeque<(Instant, String)>>;
+/// The latest lines, each with the time at which it was read.
+type RecentLines = Mutex<VecDeque<(Instant, String)>>;
 
-pub(crate) struct Output {
-    lines: Arc<Lines>,
-    pulse: Pulse,
+pub(crate) struct EngineOutput {
+    lines: Arc<RecentLines>,
+    clock: OutputClock,
     reader: Option<AbortOnDropHandle<()>>,
 }
 
-/// Tells when the process last printed anything. llama.cpp prints its progress as dots on one line.
+/// Tells when the process last printed anything. Part of a line counts, since some engines show progress as dots.
 #[derive(Clone, Default)]
-pub(crate) struct Pulse(Arc<Mutex<Option<Instant>>>);
+pub(crate) struct OutputClock(Arc<Mutex<Option<Instant>>>);
 
-impl Pulse {
-    pub(crate) fn last(&self) -> Option<Instant> {
+impl OutputClock {
+    pub(crate) fn last_output(&self) -> Option<Instant> {
         *lock(&self.0)
     }
 }
 
-impl Output {
+impl EngineOutput {
+    /// Starts reading a new pipe, whose lines are logged under `name`. Also returns the end that the engine prints to.
     pub(super) fn new(name: &str, secrets: Arc<Secrets>) -> io::Result<(Self, io::PipeWriter)> {
-        let ((reader, writer), lines, pulse) = (io::pipe()?, Arc::default(), Pulse::default());
+        let (reader, writer) = io::pipe()?;
+        let lines = Arc::default();
+        let clock = OutputClock::default();
         let reading =
-            read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines), pulse.clone());
-        Ok((Self { lines, pulse, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
+            read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines), clock.clone());
+        Ok((Self { lines, clock, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
     }
 
-    pub(crate) fn pulse(&self) -> Pulse {
-        self.pulse.clone()
+    pub(crate) fn clock(&self) -> OutputClock {
+        self.clock.clone()
     }
 
     /// The lines from `from` on, free of secrets and control codes.
@@ -56,7 +60,7 @@ impl Output {
         lock(&self.lines).iter().filter(|(at, _)| *at >= from).map(|(_, line)| line.clone()).collect()
     }
 
-    /// Reads what is left in the pipe. A process that left the group could hold that open for ever.
+    /// Reads what is left in the pipe. It waits only briefly, since a process outside the group may hold it open.
     pub(super) async fn finish(&mut self) {
         if let Some(reader) = self.reader.take() {
             let _ = tokio::time::timeout(Duration::from_millis(250), reader).await;
@@ -64,29 +68,30 @@ impl Output {
     }
 }
 
-async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<Lines>, pulse: Pulse) {
+async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<RecentLines>, clock: OutputClock) {
     let keep = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);
         let line = if line.contains('\x1b') { COLOUR.replace_all(&line, "") } else { line.as_ref().into() };
         let line = secrets.hide(line.trim_end());
-        let line = printable(&line[..line.floor_char_boundary(LONGEST)].replace('\t', "    "));
+        let line = printable(&line[..line.floor_char_boundary(MAX_KEPT_LINE_BYTES)].replace('\t', "    "));
         if !line.is_empty() {
             log::engine(&name, &line);
             let mut lines = lock(&lines);
-            if lines.len() == KEPT {
+            if lines.len() == MAX_KEPT_LINES {
                 lines.pop_front();
             }
             lines.push_back((Instant::now(), line));
         }
     };
-    let (mut line, mut piece) = (Vec::new(), vec![0; 16 << 10]);
-    while let Ok(read @ 1..) = pipe.read(&mut piece).await {
-        *lock(&pulse.0) = Some(Instant::now());
-        for &byte in &piece[..read] {
+    let mut line = Vec::new();
+    let mut buffer = vec![0; 16 << 10];
+    while let Ok(read @ 1..) = pipe.read(&mut buffer).await {
+        *lock(&clock.0) = Some(Instant::now());
+        for &byte in &buffer[..read] {
             if byte == b'\n' || byte == b'\r' {
                 keep(&line);
                 line.clear();
-            } else if line.len() < BUFFER {
+            } else if line.len() < MAX_BUFFERED_LINE_BYTES {
                 line.push(byte);
             }
         }

@@ -13,17 +13,18 @@ use hyper_util::rt::TokioIo;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 
-/// llama-server takes an address for a path only if it ends like this.
-const NAME: &str = "engine.sock";
+/// Some engines treat an address as a Unix socket only if it ends in `.sock`.
+const SOCKET_NAME: &str = "engine.sock";
 /// A socket's whole path may have 103 bytes on macOS, and 107 on Linux.
-const LONGEST_PARENT: usize = 70;
+const MAX_PARENT_PATH_BYTES: usize = 70;
 
-/// Dropping it removes the folder.
+/// A private temporary folder for one engine's socket. Dropping this removes it.
 pub(super) struct SocketFolder(TempDir);
 
 impl SocketFolder {
     pub(super) fn new() -> io::Result<Self> {
-        let usual = Some(std::env::temp_dir()).filter(|it| it.is_absolute() && it.as_os_str().len() <= LONGEST_PARENT);
+        let usual =
+            Some(std::env::temp_dir()).filter(|it| it.is_absolute() && it.as_os_str().len() <= MAX_PARENT_PATH_BYTES);
         let parent = usual.unwrap_or_else(|| "/tmp".into());
         let made = tempfile::Builder::new()
             .prefix("weightlift-")
@@ -37,7 +38,7 @@ impl SocketFolder {
     }
 
     pub(super) fn socket(&self) -> PathBuf {
-        self.path().join(NAME)
+        self.path().join(SOCKET_NAME)
     }
 }
 

@@ -1,18 +1,21 @@
-//! What /proc says about a group's processes. Where there is no /proc, it says nothing.
+//! Reads facts about processes and memory from /proc. On a system without it, there appear to be no processes.
 
 use std::fs;
 
+/// The id of a process group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct GroupId(pub(super) i32);
 
+/// A process in a group.
 pub(crate) struct Member {
     pub(crate) pid: i32,
     /// Seconds on a processor, with those of the children that it has reaped.
     pub(crate) cpu: f64,
+    /// Its resident memory in bytes.
     pub(crate) resident: u64,
 }
 
-/// The living processes of the group, apart from its keeper.
+/// The living processes of the group, apart from the watchdog shell that leads it.
 pub(crate) fn members(group: GroupId) -> Vec<Member> {
     let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()).filter(|pid| *pid != group.0);
@@ -35,12 +38,15 @@ fn member(pid: i32, group: GroupId) -> Option<Member> {
 }
 
 impl Member {
-    /// Its bytes, with each shared page divided among those that share it. The kernel walks every page to say.
+    /// Its memory in bytes, with each shared page divided among the processes that share it.
+    ///
+    /// This is slow, because the kernel visits every page.
     pub(crate) fn memory(&self) -> u64 {
         field(&format!("/proc/{}/smaps_rollup", self.pid), "Pss:").map_or(self.resident, |kib| kib << 10)
     }
 }
 
+/// The number after `name` at the start of a line of the file.
 fn field(path: &str, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())

@@ -1,4 +1,4 @@
-//! Gives up on a start that has stalled, however long a healthy one takes.
+//! Detects a start that has stalled. A start may take any time, as long as it prints something or its memory changes.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,54 +6,70 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use crate::diagnosis::Ending;
-use crate::process::{GroupId, Process, Pulse, Standby, StandbyState, members};
+use crate::process::{GroupId, OutputClock, Process, Standby, StandbyState, members};
 
 const HINT: &str = "read the evidence for what it waits on, or raise `stall_timeout`";
-/// Less of a core than this is a process that polls while it waits.
-const BUSY: f64 = 0.2;
-const GROWTH: u64 = 4 << 20;
-/// A compiler may be busy and silent for long, but so is a deadlock that spins. It gets this many timeouts.
-const SPINNING: u32 = 10;
+/// A process that uses less of a core than this is only polling while it waits.
+const MIN_BUSY_CORES: f64 = 0.2;
+/// Resident memory must change by more bytes than this to count as progress.
+const MIN_MEMORY_CHANGE: u64 = 4 << 20;
+/// A process that is busy but silent may be compiling, or spinning in a deadlock. It is allowed this many times the
+/// usual timeout.
+const BUSY_TIMEOUT_FACTOR: u32 = 10;
 
+/// Watches one start for signs of progress.
 pub(super) struct Progress {
     group: GroupId,
-    pulse: Pulse,
+    output_clock: OutputClock,
     standby: Option<Arc<Standby>>,
 }
 
 impl Progress {
     pub(super) fn of(process: &Process, standby: Option<Arc<Standby>>) -> Self {
-        Self { group: process.group(), pulse: process.output.pulse(), standby }
+        Self { group: process.group(), output_clock: process.output.clock(), standby }
     }
 
-    /// Seconds of processor time, and resident bytes.
-    fn measure(&self) -> (f64, u64) {
+    /// Measures the engine's processes, or its standby's while the engine is waiting for that to finish its imports.
+    fn measure(&self) -> Usage {
         let importing = self.standby.as_ref().filter(|standby| standby.state() == StandbyState::Starting);
-        let all = members(importing.map_or(self.group, |standby| standby.group));
-        (all.iter().map(|member| member.cpu).sum(), all.iter().map(|member| member.resident).sum())
+        let processes = members(importing.map_or(self.group, |standby| standby.group));
+        Usage {
+            cpu_seconds: processes.iter().map(|process| process.cpu).sum(),
+            resident_bytes: processes.iter().map(|process| process.resident).sum(),
+        }
     }
 
-    /// The fetch has a timeout of its own, so none runs here until that has ended.
+    /// Returns only if the start stalls. The watch begins once `fetched` is set, since the fetch has its own timeout.
     pub(super) async fn stalled(&self, timeout: Duration, fetched: &CancellationToken) -> Ending {
         fetched.cancelled().await;
-        let step = (timeout / 4).min(Duration::from_secs(1));
-        let (mut advanced, mut busy, (mut cpu, mut resident)) = (Instant::now(), Instant::now(), (0.0, 0));
+        let interval = (timeout / 4).min(Duration::from_secs(1));
+        let mut last_progress = Instant::now();
+        let mut last_busy = Instant::now();
+        let mut cpu_seconds = 0.0;
+        let mut resident_bytes = 0;
         loop {
-            tokio::time::sleep(step).await;
-            let (now, measured) = (Instant::now(), self.measure());
-            advanced = advanced.max(self.pulse.last().unwrap_or(advanced));
-            if measured.1.abs_diff(resident) > GROWTH {
-                (advanced, resident) = (now, measured.1);
+            tokio::time::sleep(interval).await;
+            let now = Instant::now();
+            let usage = self.measure();
+            last_progress = last_progress.max(self.output_clock.last_output().unwrap_or(last_progress));
+            if usage.resident_bytes.abs_diff(resident_bytes) > MIN_MEMORY_CHANGE {
+                last_progress = now;
+                resident_bytes = usage.resident_bytes;
             }
-            if measured.0 - cpu > BUSY * step.as_secs_f64() {
-                busy = now;
+            if usage.cpu_seconds - cpu_seconds > MIN_BUSY_CORES * interval.as_secs_f64() {
+                last_busy = now;
             }
-            cpu = measured.0;
-            let silence = now.saturating_duration_since(advanced);
-            if silence > timeout && (now - busy > timeout || silence > SPINNING * timeout) {
-                let why = format!("stalled: it printed nothing and loaded nothing for {} s", silence.as_secs());
-                return Ending::Abandoned(why, HINT);
+            cpu_seconds = usage.cpu_seconds;
+            let silence = now.saturating_duration_since(last_progress);
+            if silence > timeout && (now - last_busy > timeout || silence > BUSY_TIMEOUT_FACTOR * timeout) {
+                let reason = format!("stalled: it printed nothing and loaded nothing for {} s", silence.as_secs());
+                return Ending::Abandoned(reason, HINT);
             }
         }
     }
+}
+
+struct Usage {
+    cpu_seconds: f64,
+    resident_bytes: u64,
 }

@@ -1,4 +1,6 @@
-//! An engine is ready when it has made a token or an embedding. Its own `/health` says so too soon.
+//! Waits for an engine to be ready, which is when it has made a token or an embedding.
+//!
+//! Its health route is not enough, because that can answer before the model is able to.
 
 use std::time::Duration;
 
@@ -10,21 +12,22 @@ use crate::diagnosis::Ending;
 use crate::process::Endpoint;
 
 const POLL: Duration = Duration::from_millis(10);
-/// Long enough for an engine that broke the connection to be seen to end.
-const DYING: Duration = Duration::from_secs(5);
+/// After a broken connection, how long to wait for the engine to exit, which gives a better diagnosis.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 const HINT: &str = "check that the engine runs this model by itself with the same `args`";
 
-/// `None` if the connection failed.
-async fn ask(endpoint: &Endpoint, method: Method, path: &str, body: String) -> Option<(StatusCode, String)> {
+/// Returns the reply's status and body, or `None` if the connection failed.
+async fn request(endpoint: &Endpoint, method: Method, path: &str, body: String) -> Option<(StatusCode, String)> {
     let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
     let (head, body) = endpoint.send(method, path, headers, body.into()).await?.into_parts();
     let body = Limited::new(body, 4 << 20).collect().await.ok()?.to_bytes();
     Some((head.status, String::from_utf8_lossy(&body).into()))
 }
 
+/// Waits until the engine's HTTP server is up.
 pub(super) async fn listening(endpoint: &Endpoint) {
     let is_up = |(status, _): (StatusCode, _)| status != StatusCode::SERVICE_UNAVAILABLE;
-    while !ask(endpoint, Method::GET, endpoint.engine.driver().api().health_route, String::new())
+    while !request(endpoint, Method::GET, endpoint.engine.driver().api().health_route, String::new())
         .await
         .is_some_and(is_up)
     {
@@ -32,6 +35,7 @@ pub(super) async fn listening(endpoint: &Endpoint) {
     }
 }
 
+/// Sends a small request to each kind of route until one succeeds. With `embeds`, it tries embeddings first.
 pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -> Result<(), Ending> {
     let mut probes = [
         ("/v1/completions", json!({"model": name, "prompt": "Hello", "max_tokens": 1, "temperature": 0})),
@@ -42,11 +46,11 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
     let mut refusal = None;
     for (path, body) in probes {
         let (status, reply) = loop {
-            match ask(endpoint, Method::POST, path, body.to_string()).await {
+            match request(endpoint, Method::POST, path, body.to_string()).await {
                 Some((StatusCode::SERVICE_UNAVAILABLE, _)) => tokio::time::sleep(10 * POLL).await,
                 Some(answer) => break answer,
                 None => {
-                    tokio::time::sleep(DYING).await;
+                    tokio::time::sleep(EXIT_TIMEOUT).await;
                     return Err(Ending::Abandoned("broke the connection instead of making a token".into(), HINT));
                 }
             }
@@ -65,5 +69,5 @@ pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -
         }
     }
     // An engine that omits all three routes has a model of another kind, such as one for speech, and counts as ready.
-    refusal.map_or(Ok(()), |why| Err(Ending::Abandoned(why, HINT)))
+    refusal.map_or(Ok(()), |reason| Err(Ending::Abandoned(reason, HINT)))
 }

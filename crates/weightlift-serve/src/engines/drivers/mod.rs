@@ -1,8 +1,8 @@
 //! One driver for each engine, and the list of them.
 
-pub(crate) mod llama_cpp;
+mod llama_cpp;
 pub(crate) mod openvino;
-pub(crate) mod transformers;
+mod transformers;
 pub(crate) mod vllm;
 
 use super::Engine;

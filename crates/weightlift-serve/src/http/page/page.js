@@ -14,7 +14,7 @@ let key = sessionStorage.getItem("key");
 let signedIn = () => {};
 
 function call(path, method = "GET") {
-  // A header takes bytes, and a key may hold any character.
+  // A header can hold only bytes, so the key is sent as UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));
   return fetch(path, { method, headers: key ? { Authorization: `Bearer ${bytes}` } : {} });
 }
@@ -75,7 +75,7 @@ function addCard(name) {
   for (const action of ["load", "unload"]) {
     const button = element.querySelector(`button.${action}`);
     button.setAttribute("aria-label", `${button.textContent} ${name}`);
-    // The outcome comes as an event, and so does the loss of the server.
+    // The event stream reports the outcome, and also shows when the server cannot be reached.
     button.onclick = () => call(`api/models/${encodeURIComponent(name)}/${action}`, "POST").catch(() => {});
   }
   const next = [...cards.keys()].sort().find((other) => other > name);
@@ -94,7 +94,7 @@ const handlers = {
     part("button.load").disabled = ["starting", "ready"].includes(model.state);
     part("button.unload").disabled = ["stopped", "draining"].includes(model.state);
     part("dl").replaceChildren(...facts(model));
-    // Drawing it again would close the log that the user is reading.
+    // Redraw only on a change, since that closes any log that the user has opened.
     if (card.error !== (card.error = JSON.stringify(model.last_error))) {
       part(".failure").replaceChildren(...(model.last_error ? [errorBox(model.last_error, "Last error, ")] : []));
     }
@@ -109,7 +109,7 @@ const handlers = {
   },
 };
 
-// EventSource cannot send a key.
+// This uses fetch, because EventSource cannot send the header with the key.
 async function follow() {
   const response = await call("api/events");
   [...cards.keys()].forEach((name) => handlers.removed({ name }));

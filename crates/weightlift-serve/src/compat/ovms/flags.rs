@@ -1,4 +1,4 @@
-//! OVMS's command line, and the graph that its flags stand for.
+//! OVMS's command line, and the graph that it describes for a model that has no graph.pbtxt.
 
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -69,10 +69,10 @@ pub struct OvmsFlags {
     #[command(flatten)]
     pub(super) graph: GraphFlags,
     #[command(flatten)]
-    unused: Unused,
+    ignored: IgnoredFlags,
 }
 
-/// Declares flags that take one value. `given` lists those that were, by name.
+/// Declares a group of flags that each take one value. Its method `given` lists the names and values of those in use.
 macro_rules! flags {
     ($group:ident, $heading:literal, $($flag:ident)*) => {
         #[derive(Args, Default, PartialEq)]
@@ -94,9 +94,10 @@ macro_rules! flags {
 flags!(GraphFlags, "For a model with no graph.pbtxt, as in OVMS",
     task target_device plugin_config pipeline_type cache_size max_num_seqs max_num_batched_tokens enable_prefix_caching
     dynamic_split_fuse cache_interval_multiplier tool_parser reasoning_parser enable_tool_guided_generation
-    draft_source_model kv_cache_precision max_prompt_len model_distribution_policy num_streams normalize truncate pooling
+    draft_source_model kv_cache_precision max_prompt_len model_distribution_policy num_streams normalize truncate
+    pooling
 );
-flags!(Unused, "Accepted with a warning",
+flags!(IgnoredFlags, "Accepted with a warning",
     port grpc_bind_address grpc_workers grpc_max_threads grpc_memory_quota grpc_channel_arguments rest_workers
     metrics_list verbose_response allow_credentials allowed_origins allowed_methods allowed_headers
 );
@@ -123,19 +124,19 @@ impl OvmsFlags {
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        let why = |name: &str| match name {
+        let reason = |name: &str| match name {
             "rest_workers" => "the number of threads follows the cores",
             "verbose_response" => "replies have no such part",
             "metrics_list" => "/metrics has weightlift's own metrics",
             _ if name.starts_with("allow") => "weightlift sends no CORS headers; put a proxy in front",
             _ => "weightlift has no gRPC",
         };
-        self.unused.given().map(|(name, _)| format!("--{name} is ignored: {}", why(name))).collect()
+        self.ignored.given().map(|(name, _)| format!("--{name} is ignored: {}", reason(name))).collect()
     }
 }
 
 impl GraphFlags {
-    /// The text of a graph.pbtxt, less the wiring that only OVMS needs.
+    /// The text of a graph.pbtxt for these flags. It leaves out the input and output streams, which only OVMS needs.
     pub(super) fn render(&self, models_path: &str, draft_path: Option<&str>) -> Result<String> {
         let kind = match self.task.as_deref().map(|task| task.trim().to_ascii_lowercase()).as_deref() {
             Some("text_generation") => &LLM,
@@ -149,7 +150,8 @@ impl GraphFlags {
         };
         let mut properties: Map<String, Value> = serde_json::from_str(self.plugin_config.as_deref().unwrap_or("{}"))
             .map_err(|error| invalid(format!("--plugin_config is not a JSON object: {error}"), "write '{\"A\": 1}'"))?;
-        let (quoted, is_llm) = (|text: &str| Value::from(text).to_string(), kind.calculator == LLM.calculator);
+        let quoted = |text: &str| Value::from(text).to_string();
+        let is_llm = kind.name == LLM.name;
         let mut fields = vec![("models_path", quoted(models_path))];
         fields.extend(draft_path.map(|path| ("draft_models_path", quoted(path))));
         fields
@@ -176,7 +178,7 @@ impl GraphFlags {
             (!properties.is_empty()).then(|| ("plugin_config", quoted(&Value::Object(properties).to_string()))),
         );
 
-        let mut text = format!("node {{\n  calculator: \"{}\"\n", kind.calculator);
+        let mut text = format!("node {{\n  calculator: \"{}\"\n", kind.name);
         let _ = writeln!(text, "  node_options {{\n    [type.googleapis.com/mediapipe.{}] {{", kind.options);
         fields.iter().for_each(|(name, value)| _ = writeln!(text, "      {name}: {value}"));
         Ok(text + "    }\n  }\n}\n")

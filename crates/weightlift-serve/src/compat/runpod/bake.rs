@@ -1,4 +1,4 @@
-//! `weightlift runpod bake`: puts a model into an image.
+//! `weightlift runpod bake`: copies a model into a container image while that is being built.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,40 +11,46 @@ use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result}
 use super::layers::{Layers, baked_path};
 use crate::config::default_name;
 
-/// The contents of the baked file.
+/// The settings that point a worker to the baked copy. They are saved in a file that the worker reads at its start.
 #[derive(Serialize)]
 pub struct Baked(BTreeMap<&'static str, String>);
 
 pub(super) async fn bake(root: &Path) -> Result<Baked> {
     let mut layers = Layers::default();
-    layers.environment();
-    let mut take = |name| layers.variables.take(name).map(|given| given.value);
+    layers.add_environment();
+    let mut take = |name| layers.variables.take(name).map(|setting| setting.value);
     let missing = || Error::new(ErrorCode::BadConfig, "MODEL_NAME is not set", "set it to the model to bake");
-    let (model, revision, token) = (take("MODEL").ok_or_else(missing)?, take("REVISION"), take("HF_TOKEN"));
-    let (tokenizer, tokenizer_revision) = (take("TOKENIZER"), take("TOKENIZER_REVISION"));
+    let model = take("MODEL").ok_or_else(missing)?;
+    let revision = take("REVISION");
+    let token = take("HF_TOKEN");
+    let tokenizer = take("TOKENIZER");
+    let tokenizer_revision = take("TOKENIZER_REVISION");
 
     let pull = async |source: &str, revision: Option<String>, kind: &str| {
-        let (mut options, weights) = (OpenOptions::default(), kind == "models");
-        let source = super::model::here(source);
-        (options.revision, options.weightless) = (revision, !weights);
+        let weights = kind == "models";
+        let mut options = OpenOptions::default();
+        let source = super::model::resolve_model(source);
+        options.revision = revision;
+        options.weightless = !weights;
         let token = token.clone().filter(|_| super::model::is_on_hub(&source));
         options.storage_options.extend(token.map(|token| ("token".into(), token)));
-        // Named as in the Hub's cache, which tells a worker what clients call the model.
+        // The folder is named as in the Hub's cache, so that a worker can tell the model's id from it.
         let folder =
             crate::config::resolve_path(&format!("{kind}--{}", default_name(&source).replace('/', "--")), root);
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let (opened, how) =
-            (Checkpoint::open_async(&source, &options).await?, PullOptions { weights, ..PullOptions::careful(false) });
-        if opened.pull(&folder, how, &LoadOptions::default()).await?.files.is_empty() {
+        let opened = Checkpoint::open_async(&source, &options).await?;
+        let pull_options = PullOptions { weights, ..PullOptions::careful(false) };
+        if opened.pull(&folder, pull_options, &LoadOptions::default()).await?.files.is_empty() {
             let message = format!("{} has no tokenizer", crate::secrets::hide_in_urls(&source));
             return Err(Error::new(ErrorCode::NotFound, message, "check TOKENIZER_NAME"));
         }
         Ok(folder.to_string_lossy().into_owned())
     };
     let folder = pull(&model, revision.clone(), "models").await?;
-    let own = |name: &String| *name == model && (tokenizer_revision.is_none() || tokenizer_revision == revision);
+    let is_models_own =
+        |name: &String| *name == model && (tokenizer_revision.is_none() || tokenizer_revision == revision);
     let tokenizer = match tokenizer.unwrap_or(model.clone()) {
-        name if own(&name) => folder.clone(),
+        name if is_models_own(&name) => folder.clone(),
         name => pull(&name, tokenizer_revision.clone(), "tokenizers").await?,
     };
     let quantization = take("QUANTIZATION").map(|name| ("QUANTIZATION", name));
@@ -52,7 +58,7 @@ pub(super) async fn bake(root: &Path) -> Result<Baked> {
 }
 
 impl Baked {
-    pub(super) fn file(&self) -> String {
+    pub(super) fn to_json(&self) -> String {
         serde_json::to_string_pretty(&self.0).unwrap_or_default() + "\n"
     }
 }

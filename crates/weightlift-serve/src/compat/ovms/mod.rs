@@ -1,4 +1,4 @@
-//! `weightlift ovms`: OpenVINO Model Server's flags, files and routes, translated onto the manager's.
+//! `weightlift ovms`: a replacement for OpenVINO Model Server (OVMS), with the same flags, files and routes.
 
 mod config;
 mod flags;
@@ -15,6 +15,7 @@ use std::time::Duration;
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::config::{default_server, read_text};
+use crate::http::App;
 use crate::reload::Provider;
 use crate::server::{self, Front};
 use crate::spec::{Server, Setup};
@@ -22,9 +23,11 @@ use crate::{block_on, env, log};
 pub use flags::OvmsFlags;
 use graph::Servable;
 
-enum Models {
+/// Where the models to serve are listed.
+enum ModelList {
+    /// In the config.json at this path.
     Config(PathBuf),
-    /// With the graph that the flags stand for, if it has none of its own.
+    /// On the command line. The text is a graph made from the flags, to use in place of the model's graph.pbtxt.
     One(Servable, Option<String>),
 }
 
@@ -38,56 +41,60 @@ async fn run(flags: OvmsFlags) -> Result<()> {
     flags.check()?;
     flags.warnings().iter().for_each(|warning| log::warn("", warning));
     let models = match (&flags.config_path, &flags.source_model) {
-        (Some(path), _) => Models::Config(absolute(path)),
-        (None, Some(source)) => repository::pull(source, &flags).await.map(|(it, graph)| Models::One(it, graph))?,
+        (Some(path), _) => ModelList::Config(absolute(path)),
+        (None, Some(source)) => repository::pull(source, &flags).await.map(|(it, graph)| ModelList::One(it, graph))?,
         (None, None) => one_model(&flags)?,
     };
     if flags.pull {
         return Ok(());
     }
-    let (server, cache) = (server(&flags)?, flags.cache_dir.as_deref().map(absolute));
+    let server = server_settings(&flags)?;
+    let cache = flags.cache_dir.as_deref().map(absolute);
+    let config_path = flags.config_path.as_deref().map(absolute);
     let has_metrics = match &models {
-        Models::Config(path) => config::read(path)?.has_metrics,
-        Models::One(..) => false,
+        ModelList::Config(path) => config::read(path)?.has_metrics,
+        ModelList::One(..) => false,
     };
     let provider: Provider = Arc::new(move || {
         let (models, warnings) = match &models {
-            Models::Config(path) => config::read(path)?.into_models(cache.as_deref()),
-            Models::One(servable, graph) => (vec![servable.model(graph.as_deref(), cache.as_deref())], Vec::new()),
+            ModelList::Config(path) => config::read(path)?.into_models(cache.as_deref()),
+            ModelList::One(servable, graph) => (vec![servable.model(graph.as_deref(), cache.as_deref())], Vec::new()),
         };
         Ok(Setup { server: server.clone(), models, warnings })
     });
-    let (has_metrics, poll) = (has_metrics || flags.metrics_enable, flags.file_system_poll_wait_seconds);
-    let poll = (poll > 0).then(|| Duration::from_secs(poll.into()));
-    server::serve(provider, Front { routes: Box::new(move |app| routes::routes(app, has_metrics, poll)), poll }).await
+    let has_metrics = has_metrics || flags.metrics_enable;
+    let poll = Some(Duration::from_secs(flags.file_system_poll_wait_seconds.into())).filter(|poll| !poll.is_zero());
+    let routes = Box::new(move |app: &App| routes::routes(app, config_path, has_metrics, poll));
+    server::serve(provider, Front { routes, poll }).await
 }
 
 fn absolute(path: &Path) -> PathBuf {
     crate::config::resolve_path(&path.to_string_lossy(), &std::env::current_dir().unwrap_or_default())
 }
 
-fn one_model(flags: &OvmsFlags) -> Result<Models> {
+/// The model that `--model_name` and `--model_path` give.
+fn one_model(flags: &OvmsFlags) -> Result<ModelList> {
     let (Some(name), Some(path)) = (&flags.model_name, &flags.model_path) else {
         let hint = "give --config_path, --source_model, or --model_name with --model_path";
         return Err(Error::new(ErrorCode::InvalidArgument, "no model is given", hint));
     };
-    let servable = Servable::new(name, graph::base(path, &absolute(Path::new(""))), None);
+    let servable = Servable::new(name, graph::resolve_location(path, &absolute(Path::new(""))), None);
     if servable.graph_file().is_none() || flags.graph.task.is_some() {
-        return Ok(Models::One(servable, Some(flags.graph.render("./", None)?)));
+        return Ok(ModelList::One(servable, Some(flags.graph.render("./", None)?)));
     }
     if flags.graph != Default::default() {
         log::warn(name, "its graph.pbtxt stands, and the flags for a graph are ignored; give --task to use them");
     }
-    Ok(Models::One(servable, None))
+    Ok(ModelList::One(servable, None))
 }
 
-fn server(flags: &OvmsFlags) -> Result<Server> {
-    if let Some((name, fault)) =
+fn server_settings(flags: &OvmsFlags) -> Result<Server> {
+    if let Some((name, problem)) =
         flags.model_name.as_ref().and_then(|name| Some((name, crate::spec::name_problem(name)?)))
     {
         return Err(Error::new(
             ErrorCode::InvalidArgument,
-            format!("--model_name `{name}` {fault}"),
+            format!("--model_name `{name}` {problem}"),
             "give another name",
         ));
     }

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use weightlift::{Error, ErrorCode, Result};
 
-use super::plan::{Jobs, Mode, Plan};
+use super::plan::{Mode, Plan, QueueSettings};
 use crate::config::default_server;
 use crate::engines::drivers::vllm;
 use crate::engines::{Environment, Job, python_with};
@@ -47,7 +47,7 @@ pub(super) async fn run(
         }
         Mode::Queue(jobs) => {
             let python = python_with("runpod", vllm::ENGINE).await?;
-            // A job names its own route, so the routes that administer are not there to be named.
+            // A job may name any route, so the administration routes are left out in this mode.
             let routes = Box::new(|app: &App| with_ping(http::public(app), app, "/ping".into()));
             let server = Server { port: 0, api_keys: Vec::new(), admin_key: None, max_queue: 100_000, ..server };
             let mut running = Running::start(provider(server), Front { routes, poll: None }).await?;
@@ -58,7 +58,7 @@ pub(super) async fn run(
     }
 }
 
-/// The path is the user's text, so it is compared and never made a pattern.
+/// Adds RunPod's health check at `path`. It is middleware, since a route would read the user's text as a pattern.
 fn with_ping(routes: Router<App>, app: &App, path: String) -> Router<App> {
     let answer = async |State((app, path)): State<(App, Arc<str>)>, request: Request, next: Next| {
         if request.uri().path() == &*path { ping(&app) } else { next.run(request).await }
@@ -66,6 +66,7 @@ fn with_ping(routes: Router<App>, app: &App, path: String) -> Router<App> {
     routes.layer(from_fn_with_state((app.clone(), path.into()), answer))
 }
 
+/// Answers as RunPod expects: 200 once the model has served, 204 while it first starts, and an error if it has failed.
 fn ping(app: &App) -> Response {
     match app.scheduler.views().pop().map(|view| (view.has_served, view.last_error)) {
         Some((true, _)) if !app.scheduler.is_ready() => Refusal::closing().into_response(),
@@ -75,10 +76,17 @@ fn ping(app: &App) -> Response {
     }
 }
 
-async fn take_jobs(running: &mut Running, python: &Path, name: &str, jobs: &Jobs, sdk_args: Vec<String>) -> Result<()> {
+/// Runs RunPod's SDK, which takes jobs from the queue and posts them to the manager, until it ends or is stopped.
+async fn take_jobs(
+    running: &mut Running,
+    python: &Path,
+    name: &str,
+    jobs: &QueueSettings,
+    sdk_args: Vec<String>,
+) -> Result<()> {
     let settings = json!({"url": format!("http://{}", running.address), "model": name, "jobs": jobs}).to_string();
     let boot = "import sys; sys.path[:] = filter(None, sys.path); from weightlift._serve.runpod import main; main()";
-    let job = Job { args: ["-c".into(), boot.into(), settings].into_iter().chain(sdk_args).collect(), folder: None };
+    let job = Job::new(["-c".into(), boot.into(), settings].into_iter().chain(sdk_args).collect());
     let environment = Environment([("PYTHONUNBUFFERED".into(), "1".into())].into());
     let refused = |error| os_failure("start RunPod's SDK", &error);
     let mut process = Process::new("runpod", &environment).map_err(refused)?;

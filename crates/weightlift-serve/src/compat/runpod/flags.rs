@@ -5,16 +5,17 @@
 use serde_json::Value;
 use weightlift::Result;
 
-use super::variables::Given;
-use Kind::*;
+use super::variables::Setting;
+use VariableKind::*;
 
+/// What a variable holds, which decides how it is checked and passed to vLLM.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    /// It has a `--no-` form.
+pub(super) enum VariableKind {
+    /// A boolean whose flag has a `--no-` form.
     Switch,
-    /// It has none.
-    Lone,
-    Whole,
+    /// A boolean whose flag has no `--no-` form, so false is passed as nothing.
+    SwitchWithoutNegation,
+    Integer,
     /// A whole number, perhaps with a unit as in `8k`, or `auto`.
     Length,
     Number,
@@ -24,12 +25,13 @@ pub(super) enum Kind {
     List,
     Text,
     /// weightlift reads it, and vLLM does not get it as it is.
-    Own,
-    /// With the reason.
+    Internal,
+    /// It is ignored, for this reason.
     Unused(&'static str),
 }
 
-const NAMES: &[(Kind, &str)] = &[
+/// Each kind, with the names of the variables of that kind, divided by spaces.
+const VARIABLES: &[(VariableKind, &str)] = &[
     (
         Switch,
         "ALLOW_CREDENTIALS ALLOW_DEPRECATED_QUANTIZATION ASYNC_SCHEDULING DATA_PARALLEL_HYBRID_LB DISABLE_CASCADE_ATTN \
@@ -43,9 +45,9 @@ const NAMES: &[(Kind, &str)] = &[
          RETURN_TOKENS_AS_TOKEN_IDS SKIP_MM_PROFILING SKIP_TOKENIZER_INIT TRUST_REMOTE_CODE \
          TRUST_REQUEST_CHAT_TEMPLATE USE_TQDM_ON_LOAD",
     ),
-    (Lone, "DISABLE_LOG_STATS"),
+    (SwitchWithoutNegation, "DISABLE_LOG_STATS"),
     (
-        Whole,
+        Integer,
         "API_SERVER_COUNT BLOCK_SIZE DATA_PARALLEL_RANK DATA_PARALLEL_RPC_PORT DATA_PARALLEL_SIZE \
          DATA_PARALLEL_SIZE_LOCAL DATA_PARALLEL_START_RANK DBO_DECODE_TOKEN_THRESHOLD DBO_PREFILL_TOKEN_THRESHOLD \
          DECODE_CONTEXT_PARALLEL_SIZE H11_MAX_HEADER_COUNT H11_MAX_INCOMPLETE_EVENT_SIZE LONG_PREFILL_TOKEN_THRESHOLD \
@@ -81,7 +83,7 @@ const NAMES: &[(Kind, &str)] = &[
          WORKER_EXTENSION_CLS REASONING_PARSER REASONING_PARSER_PLUGIN TOOL_CALL_PARSER",
     ),
     (
-        Own,
+        Internal,
         "BASE_PATH BATCH_SIZE_GROWTH_FACTOR DEFAULT_BATCH_SIZE DOWNLOAD_DIR HEALTH_CHECK_PATH HF_TOKEN LORA_MODULES \
          MAX_CONCURRENCY MIN_BATCH_SIZE MODEL NGRAM_PROMPT_LOOKUP_MAX NGRAM_PROMPT_LOOKUP_MIN NUM_SPECULATIVE_TOKENS \
          PORT PORT_HEALTH RAW_OPENAI_OUTPUT REQUEST_TIMEOUT S3_ACCESS_KEY_ID S3_ENDPOINT_URL S3_SECRET_ACCESS_KEY \
@@ -128,7 +130,7 @@ const NAMES: &[(Kind, &str)] = &[
     ),
 ];
 
-/// Other names of a setting. One that comes later wins over an earlier one, and over the setting's own name.
+/// Pairs of an alias and a setting's own name. An alias overrides that name, and any alias earlier in this list.
 pub(super) const ALIASES: [(&str, &str); 8] = [
     ("MODEL_NAME", "MODEL"),
     ("MODEL_REVISION", "REVISION"),
@@ -140,11 +142,11 @@ pub(super) const ALIASES: [(&str, &str); 8] = [
     ("DEFAULT_BATCH_SIZE_GROWTH_FACTOR", "BATCH_SIZE_GROWTH_FACTOR"),
 ];
 
-pub(super) fn all() -> impl Iterator<Item = (&'static str, Kind)> {
-    NAMES.iter().flat_map(|(kind, names)| names.split(' ').map(move |name| (name, *kind)))
+pub(super) fn all() -> impl Iterator<Item = (&'static str, VariableKind)> {
+    VARIABLES.iter().flat_map(|(kind, names)| names.split(' ').map(move |name| (name, *kind)))
 }
 
-pub(super) fn kind_of(name: &str) -> Option<Kind> {
+pub(super) fn kind_of(name: &str) -> Option<VariableKind> {
     all().find(|(known, _)| *known == name).map(|(_, kind)| kind)
 }
 
@@ -159,33 +161,35 @@ pub(super) fn items(text: &str) -> Vec<String> {
 }
 
 /// The arguments that pass a setting to vLLM.
-pub(super) fn words(name: &str, kind: Kind, given: &Given) -> Result<Vec<String>> {
-    let (flag, text) = (flag_of(name), &given.value);
+pub(super) fn to_args(name: &str, kind: VariableKind, setting: &Setting) -> Result<Vec<String>> {
+    let flag = flag_of(name);
+    let text = &setting.value;
     let value = match kind {
-        Switch | Lone if given.switch()? => return Ok(vec![flag]),
+        Switch | SwitchWithoutNegation if setting.boolean()? => return Ok(vec![flag]),
         Switch => return Ok(vec![format!("--no-{}", &flag[2..])]),
-        Lone | Own | Unused(_) => return Ok(Vec::new()),
+        SwitchWithoutNegation | Internal | Unused(_) => return Ok(Vec::new()),
         List => return Ok([flag].into_iter().chain(items(text)).collect()),
         Length if text.eq_ignore_ascii_case("auto") => "auto".into(),
         Length if text.strip_suffix(['k', 'K', 'm', 'M', 'g', 'G']).is_some_and(|n| n.parse::<f64>().is_ok()) => {
             text.clone()
         }
-        Whole | Length => given.whole()?.to_string(),
-        Number => given.number()?.to_string(),
-        Json if name == "LIMIT_MM_PER_PROMPT" && !text.starts_with('{') => limits(given)?.to_string(),
-        Json => given.json().map(|_| text.clone())?,
+        Integer | Length => setting.integer()?.to_string(),
+        Number => setting.number()?.to_string(),
+        Json if name == "LIMIT_MM_PER_PROMPT" && !text.starts_with('{') => limits(setting)?.to_string(),
+        Json => setting.json().map(|_| text.clone())?,
         Word => text.to_ascii_lowercase(),
         Text => text.clone(),
     };
-    // vLLM would take a value that starts like a flag for one.
+    // As a separate argument, a value that starts with `--` would be read as a flag.
     Ok(if value.starts_with("--") { vec![format!("{flag}={value}")] } else { vec![flag, value] })
 }
 
-fn limits(given: &Given) -> Result<Value> {
+/// Converts the older form of LIMIT_MM_PER_PROMPT, as in `image=1,video=0`, to JSON.
+fn limits(setting: &Setting) -> Result<Value> {
     let limit = |pair: &str| {
         let (kind, most) = pair.split_once('=')?;
         Some((kind.trim().to_owned(), Value::from(most.trim().parse::<u32>().ok()?)))
     };
-    let found = given.value.split(',').map(limit).collect::<Option<_>>();
-    found.map(Value::Object).ok_or_else(|| given.is_not("a list of limits", "write it like image=1,video=0"))
+    let found = setting.value.split(',').map(limit).collect::<Option<_>>();
+    found.map(Value::Object).ok_or_else(|| setting.invalid("a list of limits", "write it like image=1,video=0"))
 }

@@ -1,4 +1,4 @@
-//! Turns a graph into a model for the OpenVINO worker.
+//! Translates an OVMS graph.pbtxt into the settings of a model that the `openvino` engine serves.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,22 +7,24 @@ use serde_json::Value as Json;
 use weightlift::internal::short_digest;
 use weightlift::{Error, ErrorCode, Result};
 
-use super::options::{self, Options, Schema};
+use super::options::{self, OptionValues, Schema};
 use super::pbtxt::{self, Field};
 use crate::config::{Document, read_text};
 use crate::engines::drivers::openvino;
 use crate::spec::{Launch, ModelSpec, Source};
 
+/// A kind of node in a graph, which MediaPipe calls a calculator.
 pub(super) struct Calculator {
-    pub(super) calculator: &'static str,
+    pub(super) name: &'static str,
+    /// The name of the protobuf message that holds its options.
     pub(super) options: &'static str,
     schema: Schema,
 }
 
 pub(super) const LLM: Calculator =
-    Calculator { calculator: "HttpLLMCalculator", options: "LLMCalculatorOptions", schema: options::LLM };
+    Calculator { name: "HttpLLMCalculator", options: "LLMCalculatorOptions", schema: options::LLM };
 pub(super) const EMBEDDINGS: Calculator = Calculator {
-    calculator: "EmbeddingsCalculatorOV",
+    name: "EmbeddingsCalculatorOV",
     options: "EmbeddingsCalculatorOVOptions",
     schema: options::EMBEDDINGS,
 };
@@ -30,11 +32,12 @@ pub(super) const EMBEDDINGS: Calculator = Calculator {
 const TOOL_PARSERS: [&str; 8] = ["none", "devstral", "hermes3", "lfm2", "llama3", "mistral", "phi4", "qwen3coder"];
 const REASONING_PARSERS: [&str; 4] = ["none", "gemma4", "lfm2", "qwen3"];
 
-/// One entry of the config.
+/// One model, as OVMS's config or flags describe it.
 pub(super) struct Servable {
     pub(super) name: String,
-    /// A folder, or a URL.
+    /// The model's folder, or a URL.
     base: PathBuf,
+    /// The path of its graph, from `base`.
     graph: PathBuf,
     pub(super) idle: Option<Duration>,
     pub(super) warnings: Vec<String>,
@@ -50,25 +53,28 @@ impl Servable {
         &self.base
     }
 
+    /// The graph's file, which OVMS looks for in the model's folder and then in the folder of version 1.
     pub(super) fn graph_file(&self) -> Option<PathBuf> {
         [self.base.join(&self.graph), self.base.join("1").join(&self.graph)].into_iter().find(|path| path.is_file())
     }
 
     /// A model that fails with `error` whenever it is started.
-    pub(super) fn broken(&self, error: Error) -> ModelSpec {
+    pub(super) fn failing_spec(&self, error: Error) -> ModelSpec {
         let source = Source { uri: self.base.to_string_lossy().into(), ..Source::default() };
         self.spec(Launch { source, config_error: Some(error.into()), ..Launch::default() }, Vec::new())
     }
 
-    fn spec(&self, launch: Launch, more: Vec<String>) -> ModelSpec {
-        let warnings = self.warnings.iter().cloned().chain(more).collect();
+    fn spec(&self, launch: Launch, more_warnings: Vec<String>) -> ModelSpec {
+        let warnings = self.warnings.iter().cloned().chain(more_warnings).collect();
         ModelSpec { name: self.name.clone(), idle: self.idle, preload: true, launch, warnings }
     }
 
-    /// `given` stands in for its graph file. `compiled` is where compiled models are kept.
-    pub(super) fn model(&self, given: Option<&str>, compiled: Option<&Path>) -> ModelSpec {
+    /// Reads the graph, or `graph_text` in its place. If that is wrong, the result is a model whose starts say why.
+    ///
+    /// `compile_cache` is where OpenVINO is to keep compiled models.
+    pub(super) fn model(&self, graph_text: Option<&str>, compile_cache: Option<&Path>) -> ModelSpec {
         let translate = || {
-            let (name, text) = match (given, self.graph_file()) {
+            let (name, text) = match (graph_text, self.graph_file()) {
                 (Some(text), _) => ("the graph made from the flags".into(), text.into()),
                 (None, Some(path)) => (path.to_string_lossy().into_owned(), read_text(&path)?),
                 (None, None) => {
@@ -77,38 +83,39 @@ impl Servable {
                     return Err(Error::new(ErrorCode::NotFound, message, hint));
                 }
             };
-            let (launch, warnings) = self.translate(Document { name: &name, text: &text }, compiled)?;
+            let (launch, warnings) = self.translate(Document { name: &name, text: &text }, compile_cache)?;
             Ok(self.spec(Launch { restart_key: short_digest(&text), ..launch }, warnings))
         };
-        translate().unwrap_or_else(|error| self.broken(error))
+        translate().unwrap_or_else(|error| self.failing_spec(error))
     }
 
-    fn translate(&self, document: Document<'_>, compiled: Option<&Path>) -> Result<(Launch, Vec<String>)> {
+    /// Also returns a warning for each option that is ignored.
+    fn translate(&self, document: Document<'_>, compile_cache: Option<&Path>) -> Result<(Launch, Vec<String>)> {
         let graph = pbtxt::parse(document)?;
         let (calculator, fields) = find_options(document, &graph)?;
         let mut options = options::read(document, fields, calculator.schema)?;
-        let path = |value: Json| base(value.as_str().unwrap_or_default(), &self.base);
+        let path = |value: Json| resolve_location(value.as_str().unwrap_or_default(), &self.base);
         let models_path = options.remove("models_path").map(path).unwrap_or_default();
         refuse_vision(&options, &models_path)?;
         if let Some(Json::Object(properties)) = options.get_mut("plugin_config") {
-            *properties = std::mem::take(properties).into_iter().map(modernise).collect();
+            *properties = std::mem::take(properties).into_iter().map(modernise_property).collect();
         }
-        if let Some(folder) = compiled {
-            let properties = options.entry("plugin_config").or_insert(Json::Object(Options::new()));
+        if let Some(folder) = compile_cache {
+            let properties = options.entry("plugin_config").or_insert(Json::Object(OptionValues::new()));
             properties["CACHE_DIR"] = properties.get("CACHE_DIR").cloned().unwrap_or(folder.to_string_lossy().into());
         }
         if let Some(draft) = options.get_mut("draft_models_path") {
             *draft = path(draft.take()).to_string_lossy().into();
         }
-        let (args, warnings) = arguments(options, calculator.calculator == LLM.calculator);
+        let (args, warnings) = arguments(options, calculator.name == LLM.name);
         let source = Source { uri: models_path.to_string_lossy().into(), ..Source::default() };
         let warnings = warnings.into_iter().map(|warning| format!("{}: {warning}", document.name)).collect();
         Ok((Launch { source, engine: Some(openvino::ENGINE), args, ..Launch::default() }, warnings))
     }
 }
 
-/// A path from `folder`. A URL stays as it is.
-pub(super) fn base(text: &str, folder: &Path) -> PathBuf {
+/// Resolves a path in one of OVMS's files against `folder`. A URL is left as it is.
+pub(super) fn resolve_location(text: &str, folder: &Path) -> PathBuf {
     match text.trim() {
         url if url.contains("://") => url.into(),
         _ if folder.to_string_lossy().contains("://") => folder.into(),
@@ -121,13 +128,12 @@ fn named<'a>(fields: &'a [Field], names: &'a [&str]) -> impl Iterator<Item = &'a
     fields.iter().filter(|field| names.contains(&field.name.as_str()))
 }
 
-/// The one node that runs a model, and the field that holds its options.
+/// The kind of the graph's only node, and the field that holds its options. Any other graph is refused.
 fn find_options<'a>(document: Document<'_>, graph: &'a [Field]) -> Result<(&'static Calculator, &'a Field)> {
     let calculator = |node: &'a Field| named(node.fields(), &["calculator"]).next().and_then(Field::scalar);
     let nodes: Vec<_> = named(graph, &["node"]).collect();
     let known = |node: &'a Field| {
-        let is_named =
-            |known: &&Calculator| calculator(node).is_some_and(|it| it.eq_ignore_ascii_case(known.calculator));
+        let is_named = |known: &&Calculator| calculator(node).is_some_and(|it| it.eq_ignore_ascii_case(known.name));
         [&LLM, &EMBEDDINGS].into_iter().find(is_named)
     };
     let (node, kind) = match nodes[..] {
@@ -136,7 +142,7 @@ fn find_options<'a>(document: Document<'_>, graph: &'a [Field]) -> Result<(&'sta
         _ => {
             let all: Vec<_> = nodes.iter().take(5).map(|node| calculator(node).unwrap_or("no calculator")).collect();
             let message = format!("{} runs {}", document.name, all.join(" and "));
-            let hint = format!("only a graph of one {} or {} is served", LLM.calculator, EMBEDDINGS.calculator);
+            let hint = format!("only a graph of one {} or {} is served", LLM.name, EMBEDDINGS.name);
             return Err(Error::new(ErrorCode::Unsupported, message, hint));
         }
     };
@@ -147,39 +153,44 @@ fn find_options<'a>(document: Document<'_>, graph: &'a [Field]) -> Result<(&'sta
             "add node_options {{ [type.googleapis.com/mediapipe.{}] {{ models_path: \"./\" }} }}",
             kind.options
         );
-        document.error(node.name_at, format!("the node has no {}", kind.options), hint)
+        document.error(node.name_offset, format!("the node has no {}", kind.options), hint)
     })
 }
 
-/// OVMS still takes OpenVINO's older names. A GPU takes the number of streams only as text.
-fn modernise((name, value): (String, Json)) -> (String, Json) {
+/// Renames a property that OVMS accepts and OpenVINO no longer does. The number of streams also becomes text, which is
+/// the only form that OpenVINO's GPU plugin takes.
+fn modernise_property((name, value): (String, Json)) -> (String, Json) {
     match (name.as_str(), &value) {
         ("CPU_THROUGHPUT_STREAMS" | "GPU_THROUGHPUT_STREAMS" | "NUM_STREAMS", _) => match value.as_str() {
             Some(text) if text.ends_with("_THROUGHPUT_AUTO") => ("PERFORMANCE_HINT".into(), "THROUGHPUT".into()),
             text => ("NUM_STREAMS".into(), text.map_or(value.to_string(), String::from).into()),
         },
         ("CPU_THREADS_NUM", _) => ("INFERENCE_NUM_THREADS".into(), value),
-        (_, Json::Object(inner)) => (name, Json::Object(inner.clone().into_iter().map(modernise).collect())),
+        (_, Json::Object(inner)) => (name, Json::Object(inner.clone().into_iter().map(modernise_property).collect())),
         _ => (name, value),
     }
 }
 
-fn refuse_vision(options: &Options, folder: &Path) -> Result<()> {
-    let is_asked = options.get("pipeline_type").is_some_and(|kind| kind == "VLM" || kind == "VLM_CB" || kind == "OMNI");
-    if is_asked || folder.join("openvino_text_embeddings_model.xml").exists() {
+fn refuse_vision(options: &OptionValues, folder: &Path) -> Result<()> {
+    let is_requested =
+        options.get("pipeline_type").is_some_and(|kind| kind == "VLM" || kind == "VLM_CB" || kind == "OMNI");
+    if is_requested || folder.join("openvino_text_embeddings_model.xml").exists() {
         let message = format!("{} is set up as a vision model, and only text is served", folder.display());
         return Err(Error::new(ErrorCode::Unsupported, message, "serve it with OVMS, or its safetensors with vllm"));
     }
     Ok(())
 }
 
-/// The worker's arguments, and a warning for each option that it cannot honour.
-fn arguments(mut options: Options, is_llm: bool) -> (Vec<String>, Vec<String>) {
+/// The engine's arguments, and a warning for each option that it cannot honour.
+fn arguments(mut options: OptionValues, is_llm: bool) -> (Vec<String>, Vec<String>) {
     let device = options.remove("device").or(options.remove("target_device"));
     let device = device.as_ref().and_then(Json::as_str).map_or("auto".into(), str::to_ascii_uppercase);
-    let own = if is_llm { "--default-top-k=40 --default-max-tokens=0" } else { "--embeddings" };
-    let mut args: Vec<String> = ["--device", &device].into_iter().chain(own.split(' ')).map(String::from).collect();
-    let (mut scheduler, mut draft, mut warnings) = (Options::new(), Options::new(), Vec::new());
+    let task_flags = if is_llm { "--default-top-k=40 --default-max-tokens=0" } else { "--embeddings" };
+    let mut args: Vec<String> =
+        ["--device", &device].into_iter().chain(task_flags.split(' ')).map(String::from).collect();
+    let mut scheduler = OptionValues::new();
+    let mut draft = OptionValues::new();
+    let mut warnings = Vec::new();
     for (name, value) in options {
         let text = value.as_str().map_or_else(|| value.to_string(), String::from);
         let flag = format!("--{}", name.replace('_', "-"));

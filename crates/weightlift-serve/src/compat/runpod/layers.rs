@@ -1,4 +1,5 @@
-//! Gathers the settings from, lowest first: vLLM's YAML file, the environment, the baked file and VLLM_EXTRA_ARGS.
+//! Gathers the settings from four places, each of which overrides those before it: vLLM's YAML file, the environment,
+//! the file that `weightlift runpod bake` wrote into the image, and VLLM_EXTRA_ARGS.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,17 +7,17 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 use weightlift::{Error, ErrorCode, Result};
 
-use super::flags::{self, ALIASES, Kind};
+use super::flags::{self, ALIASES, VariableKind};
 use super::variables::{Variables, cleaned};
 use crate::config::read_text;
 use crate::engines::check_argument;
 use crate::env;
 
-const YAML: &str = "VLLM_CONFIG_FILE";
-const BAKED: &str = "WEIGHTLIFT_RUNPOD_BAKED";
-const EXTRA: &str = "VLLM_EXTRA_ARGS";
+const YAML_FILE_VARIABLE: &str = "VLLM_CONFIG_FILE";
+const BAKED_FILE_VARIABLE: &str = "WEIGHTLIFT_RUNPOD_BAKED";
+const EXTRA_ARGS_VARIABLE: &str = "VLLM_EXTRA_ARGS";
 /// Flags whose variable does not follow from their name.
-const SHORT: [(&str, &str); 5] = [
+const IRREGULAR_FLAGS: [(&str, &str); 5] = [
     ("--api-key", "VLLM_API_KEY"),
     ("-tp", "TENSOR_PARALLEL_SIZE"),
     ("-pp", "PIPELINE_PARALLEL_SIZE"),
@@ -28,26 +29,31 @@ const SHORT: [(&str, &str); 5] = [
 pub(super) struct Layers {
     pub(super) variables: Variables,
     /// Flags that weightlift does not know, which vLLM gets as they are, each with its origin.
-    pub(super) others: Vec<(Vec<String>, String)>,
+    pub(super) unknown_flags: Vec<(Vec<String>, String)>,
     /// The model as it was named, if a baked copy has taken its place.
-    pub(super) unbaked: Option<String>,
+    pub(super) name_before_baking: Option<String>,
 }
 
 pub(super) fn baked_path() -> PathBuf {
-    setting(BAKED).unwrap_or("/local_model_args.json".into()).into()
+    read_variable(BAKED_FILE_VARIABLE).unwrap_or("/local_model_args.json".into()).into()
 }
 
-fn setting(name: &str) -> Option<String> {
+/// The cleaned value of an environment variable.
+fn read_variable(name: &str) -> Option<String> {
     cleaned(&env::text(name)?).map(String::from)
 }
 
-fn canonical(name: &str) -> String {
+/// The setting's own name in upper case, given an alias or any spelling of it.
+fn canonical_name(name: &str) -> String {
     let upper = name.trim().trim_start_matches(['-', '\u{feff}']).to_ascii_uppercase().replace('-', "_");
     ALIASES.iter().find(|(alias, _)| *alias == upper).map_or(upper, |(_, name)| (*name).into())
 }
 
-fn name_of(flag: &str) -> String {
-    SHORT.iter().find(|(short, _)| *short == flag).map_or_else(|| canonical(flag), |(_, name)| (*name).into())
+fn variable_of_flag(flag: &str) -> String {
+    IRREGULAR_FLAGS
+        .iter()
+        .find(|(short, _)| *short == flag)
+        .map_or_else(|| canonical_name(flag), |(_, name)| (*name).into())
 }
 
 fn text_of(value: &Value) -> String {
@@ -58,73 +64,75 @@ impl Layers {
     pub(super) fn read() -> Result<Self> {
         let mut layers = Self::default();
         let usual = || Some("/vllm_config.yaml".to_owned()).filter(|path| Path::new(path).is_file());
-        if let Some(path) = setting(YAML).or_else(usual) {
-            layers.yaml(&path)?;
+        if let Some(path) = read_variable(YAML_FILE_VARIABLE).or_else(usual) {
+            layers.add_yaml(&path)?;
         }
-        layers.environment();
-        layers.baked(&baked_path());
-        layers.extra(&env::text(EXTRA).unwrap_or_default())?;
+        layers.add_environment();
+        layers.add_baked(&baked_path());
+        layers.add_extra_args(&env::text(EXTRA_ARGS_VARIABLE).unwrap_or_default())?;
         Ok(layers)
     }
 
-    fn yaml(&mut self, path: &str) -> Result<()> {
+    fn add_yaml(&mut self, path: &str) -> Result<()> {
         let text = read_text(Path::new(path))?;
         let settings: Option<Map<String, Value>> = serde_saphyr::from_str(&text).map_err(|error| {
-            // Its whole message quotes the file, which may hold a token.
+            // The parser's own message quotes the file, which may hold a token, so only its position is used.
             let place = error.location().map(|at| format!(":{}:{}", at.line(), at.column())).unwrap_or_default();
             let hint = "write one `flag: value` on each line, each flag once, with spaces and no tabs before them";
             Error::new(ErrorCode::BadConfig, format!("{path}{place}: this is not YAML that names vLLM's flags"), hint)
         })?;
         for (key, value) in settings.unwrap_or_default() {
-            let flag = flags::flag_of(&canonical(&key));
-            let name = name_of(&flag);
+            let flag = flags::flag_of(&canonical_name(&key));
+            let name = variable_of_flag(&flag);
             let origin = format!("{key} in {path}");
             match (flags::kind_of(&name), &value) {
                 (Some(_), _) => self.variables.set(&name, &text_of(&value), &origin),
                 (None, Value::Null) => self.variables.ignore(&origin, "it is empty"),
-                (None, Value::Bool(true)) => self.pass(vec![flag], origin)?,
+                (None, Value::Bool(true)) => self.pass_through(vec![flag], origin)?,
                 (None, Value::Bool(false)) => self.variables.ignore(&origin, "it is false"),
                 (None, Value::Array(items)) => {
-                    self.pass([flag].into_iter().chain(items.iter().map(text_of)).collect(), origin)?
+                    self.pass_through([flag].into_iter().chain(items.iter().map(text_of)).collect(), origin)?
                 }
-                (None, _) => self.pass(vec![flag, text_of(&value)], origin)?,
+                (None, _) => self.pass_through(vec![flag, text_of(&value)], origin)?,
             }
         }
         Ok(())
     }
 
-    fn pass(&mut self, words: Vec<String>, origin: String) -> Result<()> {
+    /// Keeps a flag that weightlift does not know, and its values, for vLLM.
+    fn pass_through(&mut self, words: Vec<String>, origin: String) -> Result<()> {
         if let Err(error) = check_argument(&words[0]) {
-            let what = error.message();
-            let hint = error.hint();
-            return Err(Error::new(ErrorCode::BadConfig, format!("{origin}: {what}"), hint));
+            return Err(Error::new(ErrorCode::BadConfig, format!("{origin}: {}", error.message()), error.hint()));
         }
-        self.others.push((words, origin));
+        self.unknown_flags.push((words, origin));
         Ok(())
     }
 
-    /// The 2024 worker read names in lower case, so any case will do. Upper case wins, and so does an alias.
-    pub(super) fn environment(&mut self) {
+    /// Names may be in any case, since the 2024 worker read them in lower case. Where one setting is given twice, an
+    /// alias overrides its own name, and upper case overrides lower.
+    pub(super) fn add_environment(&mut self) {
         let all =
             std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
         let mut all: Vec<(String, String)> = all.collect::<BTreeMap<_, _>>().into_iter().rev().collect();
         all.sort_by_key(|(name, _)| ALIASES.iter().position(|(alias, _)| name.trim().eq_ignore_ascii_case(alias)));
-        for (given, value) in all {
-            let name = canonical(&given);
-            if given == "MODEL" {
-                self.variables.ignore(&given, "the model is given in MODEL_NAME");
+        for (spelling, value) in all {
+            let name = canonical_name(&spelling);
+            if spelling == "MODEL" {
+                self.variables.ignore(&spelling, "the model is given in MODEL_NAME");
             } else if flags::kind_of(&name).is_some() {
-                self.variables.set(&name, &value, &given);
-            } else if let Some(near) = misspelt(&name).filter(|_| ![YAML, BAKED, EXTRA].contains(&given.as_str())) {
-                self.variables.ignore(&given, format!("it is not a setting; did you mean {near}?"));
+                self.variables.set(&name, &value, &spelling);
+            } else if let Some(near) = likely_intended(&name).filter(|_| {
+                ![YAML_FILE_VARIABLE, BAKED_FILE_VARIABLE, EXTRA_ARGS_VARIABLE].contains(&spelling.as_str())
+            }) {
+                self.variables.ignore(&spelling, format!("it is not a setting; did you mean {near}?"));
             }
         }
     }
 
-    /// A fault here leaves the model to be fetched, as it would be from an image with nothing baked.
-    fn baked(&mut self, path: &Path) {
+    /// A problem with the baked file is not an error. The model is then fetched, as for an image with nothing baked.
+    fn add_baked(&mut self, path: &Path) {
         let file = path.to_string_lossy();
-        if !path.exists() && setting(BAKED).is_none() {
+        if !path.exists() && read_variable(BAKED_FILE_VARIABLE).is_none() {
             return;
         }
         let parse = |text: String| {
@@ -132,26 +140,28 @@ impl Layers {
         };
         let settings = match read_text(path).map_err(|error| error.message().to_owned()).and_then(parse) {
             Ok(settings) => settings,
-            Err(why) => return self.variables.ignore(&file, why),
+            Err(reason) => return self.variables.ignore(&file, reason),
         };
         for (key, value) in settings {
-            let (name, origin, value) = (canonical(&key), format!("{key} in {file}"), text_of(&value));
-            let is_hidden = value.trim().starts_with('/') && !Path::new(value.trim()).exists();
+            let name = canonical_name(&key);
+            let origin = format!("{key} in {file}");
+            let value = text_of(&value);
+            let is_missing_path = value.trim().starts_with('/') && !Path::new(value.trim()).exists();
             if flags::kind_of(&name).is_none() {
                 self.variables.ignore(&origin, "it is not a setting");
-            } else if is_hidden && (name != "MODEL" || self.variables.get(&name).is_some()) {
+            } else if is_missing_path && (name != "MODEL" || self.variables.get(&name).is_some()) {
                 self.variables.ignore(&origin, format!("{value} is not there; a volume may be mounted over it"));
             } else {
                 if name == "MODEL" && cleaned(&value).is_some() {
-                    self.unbaked = self.variables.take(&name).map(|given| given.value);
+                    self.name_before_baking = self.variables.take(&name).map(|setting| setting.value);
                 }
                 self.variables.set(&name, &value, &origin);
             }
         }
     }
 
-    fn extra(&mut self, text: &str) -> Result<()> {
-        let refuse = |what: &str, hint| Error::new(ErrorCode::BadConfig, format!("{EXTRA} {what}"), hint);
+    fn add_extra_args(&mut self, text: &str) -> Result<()> {
+        let refuse = |what: &str, hint| Error::new(ErrorCode::BadConfig, format!("{EXTRA_ARGS_VARIABLE} {what}"), hint);
         let words = shlex::split(cleaned(text).unwrap_or_default());
         let words = words.ok_or_else(|| refuse("has a quote that is never closed", "quote its words as in a shell"))?;
         let is_flag = |word: &str| {
@@ -164,7 +174,7 @@ impl Layers {
             let (flag, joined) =
                 words[0].split_once('=').map_or((&*words[0], None), |(flag, value)| (flag, Some(value)));
             let values: Vec<_> = joined.into_iter().chain(words[1..].iter().map(String::as_str)).collect();
-            let name = name_of(flag);
+            let name = variable_of_flag(flag);
             let negated = name.strip_prefix("NO_").filter(|name| flags::kind_of(name).is_some());
             let (value, name) = match (negated, &values[..]) {
                 (Some(name), _) => ("false".into(), name),
@@ -172,23 +182,26 @@ impl Layers {
                 (None, [one]) => ((*one).into(), &*name),
                 (None, many) => (Value::from(many).to_string(), &*name),
             };
-            let origin = format!("{name} in {EXTRA}");
+            let origin = format!("{name} in {EXTRA_ARGS_VARIABLE}");
             match flags::kind_of(name) {
-                Some(Kind::Switch | Kind::Lone | Kind::Unused(_)) => self.variables.set(name, &value, &origin),
+                Some(VariableKind::Switch | VariableKind::SwitchWithoutNegation | VariableKind::Unused(_)) => {
+                    self.variables.set(name, &value, &origin)
+                }
                 Some(_) if values.is_empty() => return Err(refuse(&format!("has no value after {flag}"), "add one")),
-                Some(_) if name == "MIDDLEWARE" => self.pass(words.to_vec(), EXTRA.into())?,
+                Some(_) if name == "MIDDLEWARE" => self.pass_through(words.to_vec(), EXTRA_ARGS_VARIABLE.into())?,
                 Some(_) if name == "PORT" => self.variables.ignore(&origin, "vLLM listens on a private socket"),
                 Some(_) => self.variables.set(name, &value, &origin),
-                None => self.pass(words.to_vec(), EXTRA.into())?,
+                None => self.pass_through(words.to_vec(), EXTRA_ARGS_VARIABLE.into())?,
             }
         }
         Ok(())
     }
 }
 
-/// The setting that a name is nearly, by a bar that other programs' variables do not pass.
-fn misspelt(name: &str) -> Option<&'static str> {
-    let known = flags::all().filter(|(_, kind)| !matches!(kind, Kind::Unused(_))).map(|(known, _)| known);
+/// The setting of which `name` is probably a misspelling. Only long names and close matches count, so that other
+/// programs' variables are not reported.
+fn likely_intended(name: &str) -> Option<&'static str> {
+    let known = flags::all().filter(|(_, kind)| !matches!(kind, VariableKind::Unused(_))).map(|(known, _)| known);
     let known = known.chain(ALIASES.map(|(alias, _)| alias)).filter(|known| known.len() >= 10);
     let distances =
         known.map(|known| (strsim::damerau_levenshtein(&name[..name.floor_char_boundary(80)], known), known));

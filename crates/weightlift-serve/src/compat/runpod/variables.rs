@@ -1,0 +1,116 @@
+//! Holds the worker's settings by their upper-case names, with the origin of each, and a list of those ignored.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use weightlift::{Error, ErrorCode, Result};
+
+/// The value of one setting.
+#[derive(Clone)]
+pub(super) struct Setting {
+    pub(super) value: String,
+    /// Where it was given, in words for a message, such as `MAX_MODEL_LEN` or `dtype in /vllm_config.yaml`.
+    pub(super) origin: String,
+}
+
+#[derive(Clone, Serialize)]
+pub(super) struct IgnoredSetting {
+    pub(super) name: String,
+    pub(super) reason: String,
+}
+
+#[derive(Default)]
+pub(super) struct Variables {
+    values: BTreeMap<String, Setting>,
+    pub(super) ignored: Vec<IgnoredSetting>,
+}
+
+/// Removes the space and the quotes that env files and web forms leave around a value.
+///
+/// Returns `None` for a value that means unset: nothing, `None` or `null`.
+pub(super) fn cleaned(value: &str) -> Option<&str> {
+    let value = value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    let inside = |(open, close)| value.strip_prefix(open)?.strip_suffix(close).filter(|it: &&str| !it.contains(close));
+    let value = [('"', '"'), ('\'', '\''), ('“', '”')].into_iter().find_map(inside).map_or(value, str::trim);
+    Some(value).filter(|value| !["", "none", "null"].contains(&value.to_ascii_lowercase().as_str()))
+}
+
+impl Setting {
+    pub(super) fn new(value: impl Into<String>, origin: impl Into<String>) -> Self {
+        Self { value: value.into(), origin: origin.into() }
+    }
+
+    /// The error for a value that is not what was `expected`. It quotes the value only if too short to be a secret.
+    pub(super) fn invalid(&self, expected: &str, hint: impl AsRef<str>) -> Error {
+        let shown = if self.value.len() <= 12 { format!(" `{}`, which is", self.value) } else { String::new() };
+        Error::new(ErrorCode::BadConfig, format!("{} is{shown} not {expected}", self.origin), hint)
+    }
+
+    pub(super) fn boolean(&self) -> Result<bool> {
+        match self.value.to_ascii_lowercase().as_str() {
+            "true" | "1" | "yes" | "on" => Ok(true),
+            "false" | "0" | "no" | "off" => Ok(false),
+            _ => Err(self.invalid("true or false", "write true, 1, yes or on, or false, 0, no or off")),
+        }
+    }
+
+    pub(super) fn number(&self) -> Result<f64> {
+        let number = self.value.parse::<f64>().ok().filter(|number| number.is_finite());
+        number.ok_or_else(|| self.invalid("a number", "write it like 0.9, with a point"))
+    }
+
+    /// Also accepts 4096.0, which is how a web form may store 4096.
+    pub(super) fn integer(&self) -> Result<i64> {
+        let digits = self.value.strip_suffix(".0").unwrap_or(&self.value);
+        digits.parse().map_err(|_| self.invalid("a whole number", "write only digits, as in 4096"))
+    }
+
+    pub(super) fn json(&self) -> Result<serde_json::Value> {
+        serde_json::from_str(&self.value).map_err(|error| {
+            let what = format!("JSON (see its column {})", error.column());
+            self.invalid(&what, "write it like {\"name\": \"value\"}, with double quotes")
+        })
+    }
+}
+
+impl Variables {
+    /// Sets a value. Any different one that it replaces is listed as ignored.
+    pub(super) fn set(&mut self, name: &str, value: &str, origin: &str) {
+        let Some(value) = cleaned(value) else { return self.ignore(origin, "it is empty or None, and so unset") };
+        if let Some(old) = self.values.insert(name.into(), Setting::new(value, origin)).filter(|old| old.value != value)
+        {
+            self.ignore(&old.origin, format!("{origin} overrides it"));
+        }
+    }
+
+    /// Records, for the user, that what was given at `origin` has no effect.
+    pub(super) fn ignore(&mut self, origin: &str, reason: impl Into<String>) {
+        self.ignored.push(IgnoredSetting { name: origin.into(), reason: reason.into() });
+    }
+
+    /// Removes the setting, if it is there, and lists it as ignored.
+    pub(super) fn ignore_setting(&mut self, name: &str, reason: &str) {
+        if let Some(setting) = self.take(name) {
+            self.ignore(&setting.origin, reason);
+        }
+    }
+
+    /// Ignores the setting if it is zero, which RunPod's templates write where they mean no value.
+    pub(super) fn ignore_if_zero(&mut self, name: &str) {
+        if self.get(name).is_some_and(|setting| setting.integer().is_ok_and(|number| number == 0)) {
+            self.ignore_setting(name, "0 means unset here");
+        }
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Setting> {
+        self.values.get(name)
+    }
+
+    pub(super) fn take(&mut self, name: &str) -> Option<Setting> {
+        self.values.remove(name)
+    }
+
+    pub(super) fn take_rest(&mut self) -> BTreeMap<String, Setting> {
+        std::mem::take(&mut self.values)
+    }
+}
