@@ -1,21 +1,25 @@
-"""Starts, stops, queues and swaps."""
+"""The scheduler's wiring: requests, signals and timers reach it, and its decisions reach real processes.
+
+The decisions themselves, and all that depends on how much time has passed, are tested in Rust with the time passed in
+(crates/weightlift-serve/src/scheduler/policy/tests). A test here holds an engine at a known point and waits for a
+condition, so it passes however slow the machine is.
+"""
 
 import os
 import signal
-import threading
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+import socket
 
 import pytest
 from serve.managed import descendants, finish, is_alive
-from support import eventually
+from servers import free_port
+from support import command, eventually
 
 ONE_FITS = {"memory": "1500MiB"}
 TWO_FIT = {"memory": "2500MiB"}
 
 
 def sized(*names):
+    """Models that each reserve 1 GiB."""
     return {name: {"memory": "1GiB"} for name in names}
 
 
@@ -49,18 +53,6 @@ def test_an_idle_model_scales_to_zero_although_it_is_probed(manager):
     assert manager.chat("a").json["pid"] != pid
 
 
-def test_a_stream_holds_its_model_past_the_idle_time(manager):
-    manager.serve({"a": {"idle": 0}, "b": {"idle": "300ms"}})
-    with manager.holding("stream"):
-        stream = manager.begin_chat("a", stream=True)
-        manager.wait_event("request", "a")
-        manager.chat("b")
-        manager.wait_for("b", state="stopped")
-        assert manager.states()["a"] == "ready"
-    assert finish(stream).text.endswith("data: [DONE]\n\n")
-    manager.wait_for("a", state="stopped")
-
-
 def test_the_server_is_not_ready_until_it_has_preloaded(manager):
     with manager.holding("start"):
         manager.serve({"a": {"preload": True}, "b": {}})
@@ -71,7 +63,7 @@ def test_the_server_is_not_ready_until_it_has_preloaded(manager):
     assert manager.states() == {"a": "ready", "b": "stopped"}
 
 
-def test_a_server_whose_every_model_has_failed_is_not_ready_until_one_is_mended(manager):
+def test_a_server_whose_every_model_has_failed_is_not_ready_until_one_is_repaired(manager):
     broken = {"source": manager.folder / "late.gguf", "preload": True}
     manager.serve({"a": broken, "b": {}})
     manager.wait_for("a", state="failed")
@@ -102,9 +94,12 @@ def test_the_queue_and_the_wait_are_bounded(manager):
     assert len(manager.events("start")) == len(manager.events("request")) == 1
 
 
-def test_the_least_recently_used_model_makes_way(manager):
+def test_the_least_recently_used_model_is_evicted(manager):
     manager.serve(sized("a", "b", "c"), **TWO_FIT)
-    pids = {name: manager.chat(name).json["pid"] for name in "aba"}
+    pids = {}
+    for name in "aba":
+        pids[name] = manager.chat(name).json["pid"]
+        manager.wait_for(name, running=0)
     with manager.holding("start"):
         waiting = manager.begin_chat("c")
         manager.wait_event("start", "c")
@@ -129,51 +124,22 @@ def test_a_swap_waits_for_the_stream_and_lets_nobody_else_in(manager):
     assert [event["tag"] for event in manager.events("request")] == ["first", "second", "third"]
 
 
-def test_a_busy_model_takes_requests_during_the_grace_period(manager):
-    manager.serve(sized("a", "b"), swap_grace="1h", **ONE_FITS)
-    with manager.holding("stream"):
-        stream = manager.begin_chat("a", stream=True)
-        manager.wait_event("request", "a")
-        other = manager.begin_chat("b")
-        eventually(
-            lambda: any(span["phase"] == "memory" for span in manager.wait_for("b", queued=1)["starts"][0]["phases"])
-        )
-        assert manager.chat("a").status == 200
-    assert finish(stream).status == finish(other).status == 200
-    assert [event["model"] for event in manager.events("start")] == ["a", "b"]
-
-
-@pytest.mark.parametrize("max_queue", [256, 20])
-def test_200_clients_of_three_models_that_do_not_fit_are_all_answered(manager, max_queue):
-    """Clients that have had their answers keep their model busy until every other client has had its own."""
-    manager.serve(sized("a", "b", "c"), swap_grace="200ms", max_queue=max_queue, **ONE_FITS)
-    answered, statuses, done, most_alive = Counter(), Counter(), threading.Event(), [0]
-    lock, deadline = threading.Lock(), time.monotonic() + 200
-
-    def client(number):
-        name = "abc"[number % 3]
-        while not done.is_set() and time.monotonic() < deadline:
-            reply = manager.chat(name, user=str(number), pause=0.02)
-            if reply.status == 200:
-                assert reply.json["choices"][0]["message"]["content"] == f"{name} to {number}"
-            else:
-                time.sleep(0.2)
-            with lock:
-                statuses[reply.status] += 1
-                answered[number] += reply.status == 200
-                if len(answered) == 200 and min(answered.values()) >= 2:
-                    done.set()
-
-    with ThreadPoolExecutor(200) as pool:
-        clients = [pool.submit(client, number) for number in range(200)]
-        while not all(future.done() for future in clients):
-            most_alive.append(sum(is_alive(event["pid"]) for event in manager.events("start")[-3:]))
-            time.sleep(0.2)
-    for future in clients:
-        future.result()
-    assert done.is_set() and max(most_alive) == 1
-    assert set(statuses) == ({200} if max_queue == 256 else {200, 429})
-    assert len(manager.events("request")) == statuses[200]
+def test_200_clients_of_three_models_that_do_not_fit_together_are_all_answered(manager):
+    manager.serve(sized("a", "b", "c"), **ONE_FITS)
+    names = ["abc"[number % 3] for number in range(200)]
+    with manager.holding("start"):
+        waiting = [manager.begin_chat(name, user=str(number)) for number, name in enumerate(names)]
+        for name in "abc":
+            manager.wait_for(name, queued=names.count(name))
+        first = manager.wait_event("start")
+        assert sum(bool(model["memory"]["reserved"]) for model in manager.models().values()) == 1
+    second = manager.wait_event("start", count=2)
+    assert not is_alive(first["pid"])
+    manager.wait_event("start", count=3)
+    assert not is_alive(second["pid"])
+    answers = [finish(connection).json["choices"][0]["message"]["content"] for connection in waiting]
+    assert answers == [f"{name} to {number}" for number, name in enumerate(names)]
+    assert len(manager.events("start")) == 3 and len(manager.events("request")) == 200
 
 
 def test_the_measured_peak_replaces_the_estimate(manager):
@@ -238,7 +204,7 @@ def test_a_crashed_engine_is_started_again_and_its_children_are_ended(manager):
 
 
 def test_sigterm_answers_what_was_accepted_and_refuses_the_rest(manager):
-    manager.serve({"a": {"args": ["--child"]}, "b": {}})
+    manager.serve({"a": {"args": ["--child"]}, "b": {}}, drain_timeout="1h")
     with manager.holding("stream"):
         stream = manager.begin_chat("a", stream=True)
         manager.wait_event("request")
@@ -255,7 +221,7 @@ def test_sigterm_answers_what_was_accepted_and_refuses_the_rest(manager):
     assert len(processes) >= 3 and not any(map(is_alive, processes))
 
 
-def test_a_drain_has_an_end(manager):
+def test_a_shutdown_waits_no_longer_than_drain_timeout(manager):
     manager.serve({"a": {}}, drain_timeout="100ms")
     with manager.holding("reply"):
         waiting = manager.begin_chat("a")
@@ -263,6 +229,22 @@ def test_a_drain_has_an_end(manager):
         manager.process.terminate()
         finish(waiting).error(502, "cancelled", "drain_timeout")
         assert manager.process.wait(60) == 0
+
+
+def test_a_manager_that_fails_while_it_preloads_exits_with_only_that_error(manager):
+    """`runpod` opens the port for health checks after its model has begun to start."""
+    manager.install("vllm", "1.0+cpu")
+    with socket.create_server(("127.0.0.1", 0)) as taken, manager.holding("start"):
+        variables = {
+            "PYTHONPATH": os.pathsep.join([str(manager.site), os.environ.get("PYTHONPATH", "")]),
+            "BASE_PATH": manager.folder / "volume",
+            "MODEL_NAME": manager.safetensors(),
+            "PORT": free_port(),
+            "PORT_HEALTH": taken.getsockname()[1],
+        }
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        done = command("runpod", "--host", "127.0.0.1", env=environment, timeout=200)
+    assert done.returncode == 1 and done.stderr.count("error[") == 1 and "cannot listen" in done.stderr, done.stderr
 
 
 def test_after_sigkill_of_the_manager_no_process_is_left(manager):

@@ -1,67 +1,81 @@
-//! Follows changes to the config. A bad one leaves the running models alone.
+//! Reads the config again, and passes its changes to the scheduler. A bad config leaves the running models alone.
 
 use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::sync::Mutex;
 
 use crate::failure::{Failure, Result};
 use crate::log;
 use crate::scheduler::Scheduler;
 use crate::spec::Setup;
 
-/// Reads the setup as it is now. It may block.
+/// A function that reads the config as it is now. It may block.
 pub(crate) type Provider = Arc<dyn Fn() -> weightlift::Result<Setup> + Send + Sync>;
 
 pub(crate) struct Reloader {
     provider: Provider,
     scheduler: Arc<Scheduler>,
-    applied: tokio::sync::Mutex<Setup>,
+    /// The config that the scheduler has. It is locked during a read, so that an older read never follows a newer one.
+    applied: Mutex<Setup>,
 }
 
 impl Reloader {
+    /// `applied` is the config with which the scheduler was started.
     pub(crate) fn new(provider: Provider, scheduler: Arc<Scheduler>, applied: Setup) -> Arc<Self> {
-        applied.warnings.iter().for_each(|warning| log::warn("", warning));
-        Arc::new(Self { provider, scheduler, applied: applied.into() })
-    }
-
-    async fn read(&self) -> Result<Setup> {
-        let provider = Arc::clone(&self.provider);
-        let read = tokio::task::spawn_blocking(move || provider()).await;
-        Ok(read.map_err(|error| Failure::bug(format!("reading the config failed: {error}")))??)
-    }
-
-    fn follow(&self, applied: &mut Setup, read: Result<Setup>) -> Result<bool> {
-        self.scheduler.set_config_error(read.as_ref().err().cloned());
-        let setup = read?;
-        let has_changed = setup != *applied;
-        if has_changed {
-            let fresh = setup.warnings.iter().filter(|warning| !applied.warnings.contains(warning));
-            fresh.for_each(|warning| log::warn("", warning));
-            if (&setup.server.host, setup.server.port) != (&applied.server.host, applied.server.port) {
-                log::warn("", "a new `host` or `port` takes effect only after a restart");
-            }
-            log::info("", "the config was reloaded");
-            self.scheduler.apply(setup.clone());
-            *applied = setup;
+        for warning in &applied.warnings {
+            log::warn("", warning);
         }
-        Ok(has_changed)
+        Arc::new(Self { provider, scheduler, applied: Mutex::new(applied) })
     }
 
-    /// Returns whether anything had changed.
+    /// Reads and applies the config now. Returns whether it had changed.
     pub(crate) async fn reload(&self) -> Result<bool> {
         let mut applied = self.applied.lock().await;
-        self.follow(&mut applied, self.read().await)
+        self.apply(self.read().await, &mut applied)
     }
 
-    /// Acts only on what it has read twice, so as not to take a file that is half written.
+    /// Applies each change to the config within `period`, and never returns.
+    ///
+    /// A change is applied only after two reads in a row have agreed, so that a file that is half written is not used.
     pub(crate) async fn watch(self: Arc<Self>, period: Duration) {
-        let mut before = None;
+        let mut previous_read = None;
         loop {
             tokio::time::sleep(period / 2).await;
             let mut applied = self.applied.lock().await;
             let read = self.read().await;
-            if before.replace(read.clone()).is_some_and(|before| before == read) {
-                let _ = self.follow(&mut applied, read);
+            if previous_read.as_ref() == Some(&read) {
+                // The scheduler logs the error, and keeps it for the API.
+                let _ = self.apply(read.clone(), &mut applied);
             }
+            previous_read = Some(read);
         }
+    }
+
+    async fn read(&self) -> Result<Setup> {
+        let provider = Arc::clone(&self.provider);
+        match tokio::task::spawn_blocking(move || provider()).await {
+            Ok(read) => Ok(read?),
+            Err(error) => Err(Failure::bug(format!("reading the config failed: {error}"))),
+        }
+    }
+
+    /// Gives the scheduler the config that was read, or the error. Returns whether the config had changed.
+    fn apply(&self, read: Result<Setup>, applied: &mut Setup) -> Result<bool> {
+        self.scheduler.set_config_error(read.as_ref().err().cloned());
+        let setup = read?;
+        if setup == *applied {
+            return Ok(false);
+        }
+        for warning in setup.warnings.iter().filter(|warning| !applied.warnings.contains(warning)) {
+            log::warn("", warning);
+        }
+        if setup.server.host != applied.server.host || setup.server.port != applied.server.port {
+            log::warn("", "a new `host` or `port` takes effect only after a restart");
+        }
+        log::info("", "the config was reloaded");
+        self.scheduler.apply(setup.clone());
+        *applied = setup;
+        Ok(true)
     }
 }

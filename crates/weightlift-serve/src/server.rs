@@ -1,4 +1,4 @@
-//! The life of the manager itself: listen, follow signals, drain, and leave nothing behind.
+//! Starts the manager, handles its signals, and shuts it down.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,45 +16,41 @@ use weightlift::Result;
 use crate::http::{self, App};
 use crate::reload::{Provider, Reloader};
 use crate::scheduler::Scheduler;
+use crate::spec::Setup;
 use crate::{env, log, os_failure, run};
 
-type Routes = Box<dyn FnOnce(&App) -> Router<App> + Send>;
+/// Each request takes two file descriptors, and the usual limit is only 1024.
+const WANTED_FILE_LIMIT: u64 = 65_536;
+/// How long a shutdown waits for the engines to exit. Any that are left are killed as the runtime drops their tasks.
+const ENGINE_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long it then waits for the last replies to be sent.
+const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What differs between `serve`, `ovms` and `runpod`, once they have a setup.
+type BuildRoutes = Box<dyn FnOnce(&App) -> Router<App> + Send>;
+
+/// What differs between the commands `serve`, `ovms` and `runpod`, apart from where their config comes from.
 pub(crate) struct Front {
-    pub(crate) routes: Routes,
-    /// Within what time a change to the config is followed.
+    pub(crate) routes: BuildRoutes,
+    /// The time within which a change to the config is applied, or `None` to reload only when asked to.
     pub(crate) poll: Option<Duration>,
 }
 
+/// A manager that is serving. Dropping it stops every model at once, where `shut_down` lets requests finish.
 pub(crate) struct Running {
     pub(crate) app: App,
+    /// The first of the addresses on which it listens.
     pub(crate) address: SocketAddr,
     signals: mpsc::UnboundedReceiver<i32>,
-    front: JoinHandle<Vec<()>>,
-    watcher: Option<JoinHandle<()>>,
+    http_servers: JoinHandle<Vec<()>>,
+    config_watcher: Option<JoinHandle<()>>,
 }
 
-fn signals() -> Result<mpsc::UnboundedReceiver<i32>> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(|error| os_failure("take signals", &error))?;
-    let (sender, receiver) = mpsc::unbounded_channel();
-    std::thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
-    Ok(receiver)
-}
-
-/// Each request takes two files, and the usual limit is 1024.
-fn raise_file_limit() {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let wanted = maximum.unwrap_or(u64::MAX).min(65_536);
-    if current.is_some_and(|current| current < wanted) {
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
-    }
-}
-
+/// Serves until SIGTERM or SIGINT, and then shuts down.
 pub(crate) async fn serve(provider: Provider, front: Front) -> Result<()> {
     until_stopped(Running::start(provider, front).await?).await
 }
 
+/// Waits for SIGTERM or SIGINT, and then shuts down.
 pub(crate) async fn until_stopped(mut running: Running) -> Result<()> {
     running.stopped().await;
     running.shut_down().await;
@@ -62,55 +58,85 @@ pub(crate) async fn until_stopped(mut running: Running) -> Result<()> {
 }
 
 impl Running {
-    pub(crate) async fn start(provider: Provider, Front { routes, poll }: Front) -> Result<Self> {
+    pub(crate) async fn start(provider: Provider, front: Front) -> Result<Self> {
         let setup = provider()?;
         raise_file_limit();
         crate::model::make_private(&setup.server.cache_dir)?;
-        let (signals, mut listeners, mut addresses) = (signals()?, Vec::new(), Vec::new());
+        let signals = receive_signals()?;
+        let mut listeners = Vec::new();
+        let mut addresses = Vec::new();
         for host in setup.server.host.split(',') {
             let listener = http::listen(host.trim(), setup.server.port).await?;
             addresses.push(listener.local_addr().map_err(|error| os_failure("listen", &error))?);
             listeners.push(listener);
         }
-        let names: Vec<_> = setup.models.iter().map(|model| model.name.as_str()).collect();
-        for address in &addresses {
-            log::info("", format!("listening on http://{address} for {}", names.join(", ")));
-            if !address.ip().is_loopback() && setup.server.api_keys.is_empty() {
-                log::warn("", format!("anyone who can reach that address can use the models; set {}", env::API_KEY));
-            }
-        }
+        log_addresses(&addresses, &setup);
 
         let scheduler = Scheduler::start(setup.clone(), run::RUNNER).await;
         let reloader = Reloader::new(provider, Arc::clone(&scheduler), setup);
-        let watcher = poll.map(|poll| tokio::spawn(Arc::clone(&reloader).watch(poll)));
+        let config_watcher = front.poll.map(|period| tokio::spawn(Arc::clone(&reloader).watch(period)));
         let app = App { scheduler, reloader, closed: CancellationToken::new() };
-        let routes = routes(&app);
-        let serve = |listener| http::serve(listener, app.clone(), routes.clone());
-        let front = tokio::spawn(futures_util::future::join_all(listeners.into_iter().map(serve)));
-        Ok(Self { app, address: addresses[0], signals, front, watcher })
+        let routes = (front.routes)(&app);
+        let servers = listeners.into_iter().map(|listener| http::serve(listener, app.clone(), routes.clone()));
+        let http_servers = tokio::spawn(futures_util::future::join_all(servers));
+        Ok(Self { app, address: addresses[0], signals, http_servers, config_watcher })
     }
 
-    /// Waits for SIGTERM or SIGINT, and reloads on SIGHUP meanwhile.
+    /// Waits for SIGTERM or SIGINT, and reloads the config on each SIGHUP meanwhile.
     pub(crate) async fn stopped(&mut self) {
         while self.signals.recv().await == Some(SIGHUP) {
             let _ = self.app.reloader.reload().await;
         }
     }
 
+    /// Lets the requests under way finish, until `drain_timeout` or a second signal, and then stops every model.
     pub(crate) async fn shut_down(mut self) {
         log::info("", "shutting down once the requests under way are answered; a second signal ends them");
-        self.watcher.iter().for_each(JoinHandle::abort);
+        if let Some(watcher) = &self.config_watcher {
+            watcher.abort();
+        }
         let scheduler = Arc::clone(&self.app.scheduler);
         scheduler.close();
         tokio::select! {
-            () = scheduler.emptied() => {}
+            () = scheduler.wait_until_empty() => {}
             () = tokio::time::sleep(scheduler.server().drain_timeout) => {}
             () = self.stopped() => {}
         }
         scheduler.abort();
-        // Whatever is left after this is killed as the runtime drops it.
-        let _ = tokio::time::timeout(Duration::from_secs(5), scheduler.emptied()).await;
+        let _ = tokio::time::timeout(ENGINE_EXIT_TIMEOUT, scheduler.wait_until_empty()).await;
         self.app.closed.cancel();
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.front).await;
+        let _ = tokio::time::timeout(LAST_REPLIES_TIMEOUT, &mut self.http_servers).await;
+    }
+}
+
+impl Drop for Running {
+    /// Without this, the scheduler would take each run that the ending runtime drops for a failure, and start another.
+    fn drop(&mut self) {
+        self.app.scheduler.abort();
+    }
+}
+
+fn receive_signals() -> Result<mpsc::UnboundedReceiver<i32>> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(|error| os_failure("take signals", &error))?;
+    let (sender, receiver) = mpsc::unbounded_channel();
+    std::thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    Ok(receiver)
+}
+
+fn raise_file_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(WANTED_FILE_LIMIT);
+    if current.is_some_and(|current| current < wanted) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
+}
+
+fn log_addresses(addresses: &[SocketAddr], setup: &Setup) {
+    let names: Vec<_> = setup.models.iter().map(|model| model.name.as_str()).collect();
+    for address in addresses {
+        log::info("", format!("listening on http://{address} for {}", names.join(", ")));
+        if !address.ip().is_loopback() && setup.server.api_keys.is_empty() {
+            log::warn("", format!("anyone who can reach that address can use the models; set {}", env::API_KEY));
+        }
     }
 }

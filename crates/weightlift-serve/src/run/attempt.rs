@@ -1,5 +1,6 @@
-//! One try at bringing an engine to its first token, and the watch on it after that.
+//! Makes one attempt to bring an engine to its first token, and then watches the engine until it dies.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,159 +11,190 @@ use weightlift::ErrorCode;
 use super::progress::Progress;
 use super::readiness;
 use crate::diagnosis::{Diagnosis, Ending, Facts, diagnose};
-use crate::engines::{Context, Environment, Install, Model};
+use crate::engines::{Context, Engine, Environment, Install, Model};
 use crate::failure::{Failure, Phase};
 use crate::process::{Endpoint, Process, Standby, oom_kills};
-use crate::scheduler::Handle;
-use crate::spec::Engine;
+use crate::scheduler::RunHandle;
 
-/// An engine that has run for long has logged errors that did it no harm.
-const RECENT: Duration = Duration::from_secs(15);
+/// The cause of a crash is looked for only in this last part of the log. Earlier errors did the engine no harm.
+const CRASH_LOG_WINDOW: Duration = Duration::from_secs(15);
 
+/// Everything that is needed to start an engine, once its memory has been granted.
 pub(super) struct Attempt<'a> {
-    pub(super) handle: &'a Handle,
+    pub(super) handle: &'a RunHandle,
     pub(super) model: &'a Model,
     pub(super) environment: Environment,
+    /// The fraction of each of its GPUs that the engine may take, if it takes a fixed one.
     pub(super) gpu_share: Option<f64>,
+    /// Whether all its memory was reserved on the host.
     pub(super) is_on_host: bool,
+    /// The bytes that were reserved for its KV cache.
     pub(super) kv_cache: u64,
-    /// Set when the fetch has ended.
+    /// This is cancelled when the weights have been fetched.
     pub(super) fetched: &'a CancellationToken,
+    /// Whether the engine can load the model only after the fetch has ended.
     pub(super) waits_for_fetch: bool,
 }
 
-enum Stop {
-    Refused(Failure),
+enum StartError {
+    /// The engine could not be started, for a reason that is known.
+    NotStarted(Failure),
+    /// The engine exited or was given up on, and the cause has to be found in its log.
     Ended(Ending),
 }
 
-pub(super) struct Running {
+/// An engine that has made its first token.
+pub(super) struct ReadyEngine {
     endpoint: Arc<Endpoint>,
-    death: watch::Sender<Option<Failure>>,
-    oom_kills: u64,
-}
-
-async fn explain(engine: Engine, process: &mut Process, ending: Ending, oom_before: u64, from: Instant) -> Diagnosis {
-    process.end(Duration::ZERO).await;
-    diagnose(Facts { engine, ending, oom_killed: oom_kills() > oom_before, log: process.output.since(from) })
+    /// Tells the requests under way why the engine died. Dropping it tells them that it was stopped.
+    cause_of_death: watch::Sender<Option<Failure>>,
+    /// How many processes the kernel had killed for lack of memory before the engine started.
+    earlier_oom_kills: u64,
 }
 
 impl Attempt<'_> {
-    pub(super) async fn make(
+    /// Starts the engine, forked from `standby` if there is one, and stores its process in `process`.
+    pub(super) async fn start(
         &self,
         standby: Option<Arc<Standby>>,
-        slot: &mut Option<Process>,
-    ) -> Result<Running, Diagnosis> {
-        let (handle, install, began, oom_kills) = (self.handle, &self.model.install, Instant::now(), oom_kills());
-        let certain = |failure: Failure| Diagnosis { failure: failure.during(Phase::Load), is_certain: true };
-        let process = Process::new(&handle.spec.name, &self.environment).map_err(|error| {
-            let message = format!("cannot prepare a process for {}: {error}", install.engine);
-            let hint =
-                "set TMPDIR to a folder that this user may write to, check that /bin/sh exists, or raise `ulimit -n`";
-            certain(Failure::new(ErrorCode::Io, message, hint).passing())
-        })?;
-        let process = slot.insert(process);
-        handle.launched(process.group(), standby.is_some());
+        process: &mut Option<Process>,
+    ) -> Result<ReadyEngine, Diagnosis> {
+        let engine = self.model.install.engine;
+        let began = Instant::now();
+        let earlier_oom_kills = oom_kills();
+        let known = |failure: Failure| Diagnosis { failure, is_certain: true };
+        let prepared = Process::new(&self.handle.spec.name, &self.environment);
+        let process = process.insert(prepared.map_err(|error| known(cannot_prepare(engine, &error)))?);
+        self.handle.launched(process.group(), standby.is_some());
 
         let adapters = self.model.adapters.iter().map(|adapter| adapter.name.clone()).collect();
-        let (endpoint, death) = Endpoint::new(install.engine, process, adapters);
-        let (progress, mut phase) = (Progress::of(process, standby.clone()), Phase::Imports);
+        let (endpoint, cause_of_death) = Endpoint::new(engine, process, adapters);
+        let progress = Progress::of(process, standby.clone());
+        let mut phase = Phase::Imports;
         let outcome = tokio::select! {
-            outcome = self.bring_up(process, standby, &endpoint, &mut phase) => outcome,
-            ending = progress.stalled(handle.server.stall_timeout, self.fetched) => Err(Stop::Ended(ending)),
+            outcome = self.reach_first_token(process, standby, &endpoint, &mut phase) => outcome,
+            ending = progress.stalled(self.handle.server.stall_timeout, self.fetched) => Err(StartError::Ended(ending)),
         };
-        match outcome {
-            Ok(()) => Ok(Running { endpoint: Arc::new(endpoint), death, oom_kills }),
-            Err(Stop::Refused(failure)) => Err(certain(failure.during(phase))),
-            Err(Stop::Ended(ending)) => {
-                let Diagnosis { failure, is_certain } =
-                    explain(install.engine, process, ending, oom_kills, began).await;
-                Err(Diagnosis { failure: failure.during(phase), is_certain })
+        let diagnosis = match outcome {
+            Ok(()) => return Ok(ReadyEngine { endpoint: Arc::new(endpoint), cause_of_death, earlier_oom_kills }),
+            Err(StartError::NotStarted(failure)) => known(failure),
+            Err(StartError::Ended(ending)) => {
+                kill_and_diagnose(engine, process, ending, earlier_oom_kills, began).await
             }
-        }
+        };
+        Err(Diagnosis { failure: diagnosis.failure.during(phase), ..diagnosis })
     }
 
-    async fn bring_up(
+    /// Keeps `phase` up to date, so that the caller knows in which phase the start failed or stalled.
+    async fn reach_first_token(
         &self,
         process: &mut Process,
         standby: Option<Arc<Standby>>,
         endpoint: &Endpoint,
         phase: &mut Phase,
-    ) -> Result<(), Stop> {
-        let Self { handle, model, environment, gpu_share, kv_cache, .. } = self;
-        let (name, launch, install) = (&handle.spec.name, &handle.spec.launch, &model.install);
-        let refused = |error| Stop::Refused(refusal(install, &error));
+    ) -> Result<(), StartError> {
+        let install = &self.model.install;
         if install.engine.is_python() {
-            let _span = handle.span(Phase::Imports);
-            match standby {
-                Some(standby) => process.fork(standby).map_err(|_| Stop::Ended(Ending::Exited(None)))?,
-                None => process.begin(install, environment).map_err(refused)?,
-            }
-            if !process.imported().await {
-                return Err(Stop::Ended(Ending::Exited(process.ended().await)));
-            }
+            self.import(process, standby).await?;
         }
         if self.waits_for_fetch {
             tokio::select! {
                 () = self.fetched.cancelled() => {}
-                status = process.ended() => return Err(Stop::Ended(Ending::Exited(status))),
+                status = process.ended() => return Err(StartError::Ended(Ending::Exited(status))),
             }
         }
 
         *phase = Phase::Load;
-        let (span, cache) = (handle.span(Phase::Load), &handle.server.cache_dir);
+        let loading = self.handle.begin_phase(Phase::Load);
         let context = Context {
-            name,
-            launch,
-            model,
-            cache,
+            name: &self.handle.spec.name,
+            launch: &self.handle.spec.launch,
+            model: self.model,
+            cache: &self.handle.server.cache_dir,
             socket: &endpoint.socket,
-            gpu_share: *gpu_share,
+            gpu_share: self.gpu_share,
             is_on_host: self.is_on_host,
-            kv_cache: *kv_cache,
+            kv_cache: self.kv_cache,
         };
-        let job = install.engine.job(&context).map_err(Stop::Refused)?;
-        process.run(&install.program, environment, &job).await.map_err(refused)?;
+        let job = install.engine.job(&context).map_err(StartError::NotStarted)?;
+        process.run(&install.program, &self.environment, &job).await.map_err(|error| cannot_run(install, &error))?;
         let probe = async {
             readiness::listening(endpoint).await;
-            drop(span);
+            drop(loading);
             *phase = Phase::FirstToken;
-            let _span = handle.span(Phase::FirstToken);
-            readiness::first_token(endpoint, name, model.shape.embeds).await
+            let _first_token = self.handle.begin_phase(Phase::FirstToken);
+            readiness::first_token(endpoint, &self.handle.spec.name, self.model.shape.embeds).await
         };
         tokio::select! {
-            outcome = probe => outcome.map_err(Stop::Ended),
-            status = process.ended() => Err(Stop::Ended(Ending::Exited(status))),
+            outcome = probe => outcome.map_err(StartError::Ended),
+            status = process.ended() => Err(StartError::Ended(Ending::Exited(status))),
+        }
+    }
+
+    /// Starts a Python engine's process, and waits until it has done its imports.
+    async fn import(&self, process: &mut Process, standby: Option<Arc<Standby>>) -> Result<(), StartError> {
+        let install = &self.model.install;
+        let _importing = self.handle.begin_phase(Phase::Imports);
+        match standby {
+            Some(standby) => process.fork(standby).map_err(|_| StartError::Ended(Ending::Exited(None)))?,
+            None => process.begin(install, &self.environment).map_err(|error| cannot_run(install, &error))?,
+        }
+        match process.imported().await {
+            true => Ok(()),
+            false => Err(StartError::Ended(Ending::Exited(process.ended().await))),
         }
     }
 }
 
-impl Running {
-    /// Lets requests in, and returns only if the engine dies.
-    pub(super) async fn serve(self, handle: &Handle, process: &mut Process) -> Failure {
-        let ready = Instant::now();
+impl ReadyEngine {
+    /// Tells the scheduler that the engine takes requests. Returns only if the engine dies, and then with the cause.
+    pub(super) async fn serve(self, handle: &RunHandle, process: &mut Process) -> Failure {
+        let ready_at = Instant::now();
         handle.ready(Arc::clone(&self.endpoint));
         let ending = Ending::Exited(process.ended().await);
-        handle.dying();
-        let from = Instant::now().checked_sub(RECENT).map_or(ready, |recent| recent.max(ready));
-        let failure = explain(self.endpoint.engine, process, ending, self.oom_kills, from).await.failure;
-        let failure = failure.during(Phase::Serving).passing();
-        self.death.send_replace(Some(failure.clone()));
+        handle.crashed();
+        let log_since = Instant::now().checked_sub(CRASH_LOG_WINDOW).map_or(ready_at, |recent| recent.max(ready_at));
+        let diagnosis =
+            kill_and_diagnose(self.endpoint.engine, process, ending, self.earlier_oom_kills, log_since).await;
+        // The engine has worked on these files, so another start may well succeed, whatever the cause was.
+        let failure = diagnosis.failure.during(Phase::Serving).passing();
+        self.cause_of_death.send_replace(Some(failure.clone()));
         failure
     }
 }
 
-/// For a process that the system refused to start.
-fn refusal(install: &Install, error: &std::io::Error) -> Failure {
+/// Kills what is left of the engine, so that its log is complete, and looks for the cause of its end.
+async fn kill_and_diagnose(
+    engine: Engine,
+    process: &mut Process,
+    ending: Ending,
+    earlier_oom_kills: u64,
+    log_since: Instant,
+) -> Diagnosis {
+    process.end(Duration::ZERO).await;
+    let oom_killed = oom_kills() > earlier_oom_kills;
+    diagnose(Facts { engine, ending, oom_killed, log: process.output.since(log_since) })
+}
+
+/// Describes a failure to make the socket's folder, the output's pipe or the process group.
+fn cannot_prepare(engine: Engine, error: &io::Error) -> Failure {
+    let message = format!("cannot prepare a process for {engine}: {error}");
+    let hint = "set TMPDIR to a folder that this user may write to, check that /bin/sh exists, or raise `ulimit -n`";
+    Failure::new(ErrorCode::Io, message, hint).during(Phase::Load).passing()
+}
+
+/// Describes the system's refusal to start the engine's program.
+fn cannot_run(install: &Install, error: &io::Error) -> StartError {
     let message = format!("cannot start {}: {error}", install.program.display());
-    match error.kind() {
-        std::io::ErrorKind::NotFound | std::io::ErrorKind::PermissionDenied => {
+    let failure = match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
             let hint = "check that it is a program for this machine and may be run";
-            Failure::new(ErrorCode::EngineMissing, message, hint).passing()
+            Failure::new(ErrorCode::EngineMissing, message, hint)
         }
         _ => {
             let hint = "check that it is a program for this machine, or raise `ulimit -n` and `ulimit -u`";
-            Failure::new(ErrorCode::EngineFailed, message, hint).passing()
+            Failure::new(ErrorCode::EngineFailed, message, hint)
         }
-    }
+    };
+    StartError::NotStarted(failure.passing())
 }

@@ -1,6 +1,8 @@
-//! One life of one model: from the opening of its files, through its start, to the end of its last process.
+//! Carries out one run of a model: opens its files, gets memory, starts its engine, and ends the engine's processes
+//! when it fails or the scheduler says so.
 
 mod attempt;
+mod gpu_memory;
 mod progress;
 mod readiness;
 mod standby;
@@ -10,139 +12,134 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::engines::{Engine, GpuAllocation, environment};
+use crate::engines::{Model, environment};
 use crate::failure::{Phase, Result};
 use crate::log;
-use crate::memory::{self, Claim, Gpu, GpuMemory, Pool};
+use crate::memory::{self, Claim};
 use crate::model::Opened;
-use crate::process::{Process, physical_memory};
-use crate::scheduler::{Handle, Runner};
-use attempt::{Attempt, Running};
+use crate::process::Process;
+use crate::scheduler::{RunCommand, RunCommands, RunHandle, Runner};
+use attempt::{Attempt, ReadyEngine};
 use standby::{stand_by, wants_standby};
 
-/// An engine that is stopped has no requests left, so it needs little time.
-const GRACE: Duration = Duration::from_secs(3);
-const RELEASE: Duration = Duration::from_secs(2);
+/// How long an engine has between SIGTERM and SIGKILL. It has no requests left by then, so it needs little time.
+const EXIT_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) const RUNNER: Runner = Runner {
-    run: |handle| drop(tokio::spawn(run(handle))),
-    stand_by: |scheduler, spec| drop(tokio::spawn(stand_by(scheduler, spec))),
+    run: |handle, commands| drop(tokio::spawn(run(handle, commands))),
+    prepare_standby: |scheduler, spec| drop(tokio::spawn(stand_by(scheduler, spec))),
 };
 
-async fn run(handle: Handle) {
+async fn run(handle: RunHandle, mut commands: RunCommands) {
     let mut process = None;
-    let living = async {
+    let serve_until_failure = async {
         match start(&handle, &mut process).await {
-            Ok(running) => running.serve(&handle, process.as_mut().expect("a start leaves its process")).await,
+            Ok(engine) => engine.serve(&handle, process.as_mut().expect("a ready engine has a process")).await,
             Err(failure) => failure,
         }
     };
-    tokio::select! {
+    let gpu_memory_to_await = tokio::select! {
         biased;
-        () = handle.stop.cancelled() => {}
-        failure = living => handle.failed(failure),
-    }
-    if let Some(process) = &mut process {
-        let gpus = handle.gpus();
-        let before = free_on(&gpus).await;
-        process.end(GRACE).await;
-        let _ = tokio::time::timeout(RELEASE, released(&gpus, before)).await;
-    }
-}
-
-async fn free_on(gpus: &Claim) -> Option<u64> {
-    if gpus.is_empty() {
-        return None;
-    }
-    let all = memory::gpus().await?;
-    let free = |gpu: &Gpu| if let GpuMemory::Own { free, .. } = gpu.memory { free } else { 0 };
-    Some(memory::gpus_in(gpus).filter_map(|number| all.get(number as usize)).map(free).sum())
-}
-
-/// A driver frees a GPU's memory some time after its process has gone. This waits until no more comes back.
-async fn released(gpus: &Claim, before: Option<u64>) {
-    let mut last = before;
-    while let Some(free) = free_on(gpus).await {
-        if last == Some(free) && last != before {
-            return;
+        Some(command) = commands.recv() => match command {
+            RunCommand::Stop { gpu_memory_to_await } => gpu_memory_to_await,
+        },
+        failure = serve_until_failure => {
+            handle.failed(failure);
+            Claim::new()
         }
-        last = Some(free);
-        tokio::time::sleep(Duration::from_millis(50)).await;
+    };
+    if let Some(process) = &mut process {
+        let free_before = gpu_memory::free_bytes(&gpu_memory_to_await).await;
+        process.end(EXIT_GRACE).await;
+        gpu_memory::wait_for_release(&gpu_memory_to_await, free_before).await;
     }
 }
 
-/// The process is left in `slot`, so that it is ended properly however this ends.
-async fn start(handle: &Handle, slot: &mut Option<Process>) -> Result<Running> {
-    let (name, launch, cache) = (&handle.spec.name, &handle.spec.launch, &handle.server.cache_dir);
+/// Brings the engine to its first token, while the weights are fetched.
+///
+/// The engine's process is stored in `process`, so that the caller can end it even if this fails or is cancelled.
+async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<ReadyEngine> {
+    let name = &handle.spec.name;
+    let launch = &handle.spec.launch;
+    let cache = &handle.server.cache_dir;
     let open = async {
         let opened = Opened::new(launch, cache, handle.last_engine()).await?;
         memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.rooms())?;
-        // The engine cannot start without the small files, which the weights would crowd off a slow link.
+        // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link
+        // they would be delayed by the weights.
         let model = opened.describe(launch, cache).await?;
         Ok((opened, model))
     };
     let (opened, model) = handle.during(Phase::Open, open).await?;
-    handle.described(model.install.engine, model.fingerprint.clone())?;
+    handle.opened(model.install.engine, model.fingerprint.clone()).await;
     opened.warnings().for_each(|warning| log::warn(name, warning));
 
     let fetched = CancellationToken::new();
+    // This completes only if the fetch fails. If the engine is ready first, the rest of the fetch is dropped.
     let fetch = async {
         handle.during(Phase::Fetch, opened.fetch(name)).await?;
         fetched.cancel();
         std::future::pending().await
     };
-    let rest = async {
-        let reserve = async {
-            let (is_only, peak) = handle.history();
-            let estimate = memory::estimate(&model, launch, &handle.scheduler.rooms(), is_only, &peak)?;
-            Ok((handle.reserve(estimate.need, estimate.floor).await?, estimate.kv_cache))
-        };
-        let (claim, kv_cache) = handle.during(Phase::Memory, reserve).await?;
-        let gpus = handle.scheduler.visible_gpus(launch, &memory::gpus_in(&claim).collect::<Vec<_>>());
+    let start_engine = async {
+        let reservation = handle.during(Phase::Memory, reserve_memory(handle, &model)).await?;
+        let gpus: Vec<_> = memory::gpus_in(&reservation.claim).collect();
         let attempt = Attempt {
             handle,
             model: &model,
-            environment: environment(&model.install, launch, cache, gpus),
-            gpu_share: gpu_share(handle, model.install.engine, &claim).filter(|_| model.install.uses_gpus()),
-            is_on_host: memory::gpus_in(&claim).next().is_none(),
-            kv_cache,
+            environment: environment(&model.install, launch, cache, handle.scheduler.visible_gpus(launch, &gpus)),
+            gpu_share: gpu_memory::share(handle, &model.install, &reservation.claim),
+            is_on_host: gpus.is_empty(),
+            kv_cache: reservation.kv_cache,
             fetched: &fetched,
             waits_for_fetch: opened.is_awaited(),
         };
-        let wanted = wants_standby(&model.install, launch);
-        let standby = wanted.then(|| handle.standby(&model.install, &attempt.environment)).flatten();
-        let Some(standby) = standby.filter(|standby| standby.is_alive()) else {
-            return attempt.make(None, slot).await.map_err(|diagnosis| diagnosis.failure);
-        };
-        match attempt.make(Some(Arc::clone(&standby)), slot).await {
-            Err(diagnosis) if !diagnosis.is_certain => {
-                log::warn(name, format!("starting again without the standby: {}", diagnosis.failure.message));
-                let running = attempt.make(None, slot).await.map_err(|diagnosis| diagnosis.failure)?;
-                if standby.is_alive() {
-                    handle.distrust_standby();
-                }
-                Ok(running)
-            }
-            outcome => outcome.map_err(|diagnosis| diagnosis.failure),
-        }
+        start_from_standby_or_plainly(&attempt, process).await
     };
     tokio::select! {
         biased;
         failure = fetch => failure,
-        running = rest => running,
+        engine = start_engine => engine,
     }
 }
 
-fn gpu_share(handle: &Handle, engine: Engine, claim: &Claim) -> Option<f64> {
-    let GpuAllocation::Preallocated(plan) = engine.driver().gpu_allocation(&handle.spec.launch) else { return None };
+struct Reservation {
+    claim: Claim,
+    /// How many of its bytes are meant for the KV cache.
+    kv_cache: u64,
+}
+
+/// Estimates the model's memory, and waits until the scheduler grants it.
+async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<Reservation> {
     let rooms = handle.scheduler.rooms();
-    let share = |pool: Pool| {
-        let lacking = plan.outside_share.saturating_sub(handle.scheduler.unclaimed(pool));
-        rooms.get(&pool).map(|room| claim[&pool].saturating_sub(lacking) as f64 / room.total as f64)
+    let estimate = memory::estimate(model, &handle.spec.launch, &rooms, handle.is_only_model(), &handle.peak_memory())?;
+    let claim = handle.reserve_memory(estimate.need, estimate.floor).await;
+    Ok(Reservation { claim, kv_cache: estimate.kv_cache })
+}
+
+/// Forks the engine from a standby if there is one. If that start fails with no known cause, the fork may be to
+/// blame, so the engine is started once more as a new process.
+async fn start_from_standby_or_plainly(attempt: &Attempt<'_>, process: &mut Option<Process>) -> Result<ReadyEngine> {
+    let handle = attempt.handle;
+    let install = &attempt.model.install;
+    let standby = match wants_standby(install, &handle.spec.launch) {
+        true => handle.standby(install, &attempt.environment).filter(|standby| standby.is_alive()),
+        false => None,
     };
-    memory::gpus_in(claim).filter_map(|number| share(Pool::Gpu(number))).reduce(f64::min).or_else(|| {
-        // Such a GPU's size is that of the machine, whatever limits the engines.
-        let size = physical_memory().filter(|_| handle.scheduler.has_unified_gpu())?;
-        Some((*claim.get(&Pool::Host)? as f64 / size as f64).min(plan.default_share))
-    })
+    if let Some(standby) = &standby {
+        match attempt.start(Some(Arc::clone(standby)), process).await {
+            Ok(engine) => return Ok(engine),
+            Err(diagnosis) if diagnosis.is_certain => return Err(diagnosis.failure),
+            Err(diagnosis) => {
+                let message = format!("starting again without the standby: {}", diagnosis.failure.message);
+                log::warn(&handle.spec.name, message);
+            }
+        }
+    }
+    let engine = attempt.start(None, process).await.map_err(|diagnosis| diagnosis.failure)?;
+    // If the standby has died, that explains the failure, and another standby may work.
+    if standby.is_some_and(|standby| standby.is_alive()) {
+        handle.disable_standby();
+    }
+    Ok(engine)
 }

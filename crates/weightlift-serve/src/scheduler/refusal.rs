@@ -1,4 +1,4 @@
-//! A failure, as an HTTP reply.
+//! Why a request is not served: a failure, with the HTTP status to reply with.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::failure::Failure;
 pub(crate) struct Refusal {
     pub(crate) status: StatusCode,
     pub(crate) failure: Failure,
-    /// When it may be worth trying again, if it is retryable.
+    /// How long the client should wait before it tries again. It is told so only if the failure is retryable.
     pub(crate) retry_after: Duration,
 }
 
@@ -20,6 +20,7 @@ impl Refusal {
         Self { status, failure, retry_after: Duration::from_secs(1) }
     }
 
+    /// Returns the refusal for a request that comes during a shutdown.
     pub(crate) fn closing() -> Self {
         let hint = "send the request to another server, or again after the restart";
         Failure::new(ErrorCode::Unavailable, "the server is shutting down", hint).into()

@@ -1,69 +1,131 @@
-//! When each phase of one start began and ended.
+//! Records when each phase of a model's recent starts began and ended. The time is always passed in.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Instant;
 
 use serde::Serialize;
 
+use super::policy::{RunId, Time};
 use crate::failure::Phase;
 
+/// How many starts of each model are shown.
+const STARTS_KEPT: usize = 10;
+
+/// The phases of one start.
 #[derive(Clone, Serialize)]
 pub(crate) struct Timeline {
     #[serde(skip)]
     origin: Instant,
-    /// Seconds since 1970.
+    /// When the start began, in seconds since 1970.
     began: f64,
-    /// So far, while it has no outcome.
+    /// How long the start took, or has taken so far.
     pub(crate) seconds: f64,
-    /// `ready`, `failed` or `cancelled`.
+    /// `ready`, `failed` or `cancelled`, or `None` while the start goes on.
     pub(crate) outcome: Option<&'static str>,
-    pub(super) standby: bool,
-    phases: Vec<Span>,
+    /// Whether the engine was forked from a standby.
+    standby: bool,
+    phases: Vec<PhaseTimes>,
 }
 
-/// In seconds from the start's beginning.
+/// Both times are in seconds since the start began.
 #[derive(Clone, Serialize)]
-struct Span {
+struct PhaseTimes {
     phase: Phase,
     start: f64,
     end: Option<f64>,
 }
 
+pub(super) enum Outcome {
+    Ready,
+    Failed,
+    Cancelled,
+}
+
+/// The timelines of a model's latest starts. One that has an outcome no longer changes.
+#[derive(Default)]
+pub(super) struct StartHistory(BTreeMap<RunId, Timeline>);
+
+impl StartHistory {
+    pub(super) fn begin(&mut self, run: RunId, time: Time) {
+        // One more is stored than is shown, so that a start that is discarded pushes no other out.
+        if self.0.len() > STARTS_KEPT {
+            self.0.pop_first();
+        }
+        let timeline = Timeline {
+            origin: time.monotonic,
+            began: time.unix_seconds,
+            seconds: 0.0,
+            outcome: None,
+            standby: false,
+            phases: Vec::new(),
+        };
+        self.0.insert(run, timeline);
+    }
+
+    fn unfinished(&mut self, run: RunId) -> Option<&mut Timeline> {
+        self.0.get_mut(&run).filter(|timeline| timeline.outcome.is_none())
+    }
+
+    pub(super) fn begin_phase(&mut self, run: RunId, phase: Phase, now: Instant) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.phases.push(PhaseTimes { phase, start: timeline.seconds_at(now), end: None });
+        }
+    }
+
+    pub(super) fn end_phase(&mut self, run: RunId, phase: Phase, now: Instant) {
+        let Some(timeline) = self.unfinished(run) else { return };
+        let seconds = timeline.seconds_at(now);
+        for times in timeline.phases.iter_mut().filter(|times| times.phase == phase) {
+            times.end.get_or_insert(seconds);
+        }
+    }
+
+    pub(super) fn set_from_standby(&mut self, run: RunId, from_standby: bool) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.standby = from_standby;
+        }
+    }
+
+    /// Ends the start and all its phases. Returns `None` if it had ended before.
+    pub(super) fn finish(&mut self, run: RunId, outcome: Outcome, now: Instant) -> Option<&Timeline> {
+        let timeline = self.unfinished(run)?;
+        timeline.seconds = timeline.seconds_at(now);
+        timeline.outcome = Some(match outcome {
+            Outcome::Ready => "ready",
+            Outcome::Failed => "failed",
+            Outcome::Cancelled => "cancelled",
+        });
+        for times in &mut timeline.phases {
+            times.end.get_or_insert(timeline.seconds);
+        }
+        Some(timeline)
+    }
+
+    pub(super) fn discard(&mut self, run: RunId) {
+        self.0.remove(&run);
+    }
+
+    /// Returns the timelines as they are at `now`, the oldest first.
+    pub(super) fn snapshot(&self, now: Instant) -> Vec<Timeline> {
+        let hidden = self.0.len().saturating_sub(STARTS_KEPT);
+        let mut timelines: Vec<_> = self.0.values().skip(hidden).cloned().collect();
+        for timeline in timelines.iter_mut().filter(|timeline| timeline.outcome.is_none()) {
+            timeline.seconds = timeline.seconds_at(now);
+        }
+        timelines
+    }
+}
+
 impl Timeline {
-    pub(super) fn new() -> Self {
-        let began = crate::log::now();
-        Self { origin: Instant::now(), began, seconds: 0.0, outcome: None, standby: false, phases: Vec::new() }
+    /// Returns the time since the start began, cut to whole milliseconds.
+    fn seconds_at(&self, now: Instant) -> f64 {
+        now.saturating_duration_since(self.origin).as_millis() as f64 / 1000.0
     }
 
-    fn elapsed(&self) -> f64 {
-        self.origin.elapsed().as_millis() as f64 / 1000.0
-    }
-
-    pub(super) fn begin(&mut self, phase: Phase) {
-        if self.outcome.is_none() {
-            self.phases.push(Span { phase, start: self.elapsed(), end: None });
-        }
-    }
-
-    pub(super) fn end(&mut self, phase: Phase) {
-        let now = self.elapsed();
-        self.phases.iter_mut().filter(|span| span.phase == phase).for_each(|span| _ = span.end.get_or_insert(now));
-    }
-
-    pub(super) fn finish(&mut self, outcome: &'static str) {
-        if self.outcome.is_none() {
-            (self.outcome, self.seconds) = (Some(outcome), self.elapsed());
-            self.phases.iter_mut().for_each(|span| _ = span.end.get_or_insert(self.seconds));
-        }
-    }
-
-    pub(super) fn so_far(&self) -> Self {
-        Self { seconds: if self.outcome.is_some() { self.seconds } else { self.elapsed() }, ..self.clone() }
-    }
-
-    /// Each phase that has ended, with its seconds.
+    /// Returns the name of each phase that has ended, with the seconds that it took.
     pub(crate) fn phases(&self) -> impl Iterator<Item = (&'static str, f64)> {
-        self.phases.iter().filter_map(|span| Some((span.phase.into(), span.end? - span.start)))
+        self.phases.iter().filter_map(|times| Some((times.phase.into(), times.end? - times.start)))
     }
 }
 

@@ -1,21 +1,19 @@
-//! What the API, the events and the metrics show of the state. Looking wakes nothing and resets no timer.
+//! What the API, the events and the metrics show of a model. Taking a view starts no model and resets no timer.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
-use tokio::sync::broadcast;
 
-use super::entry::{Counts, Entry, Stage};
 use super::timeline::Timeline;
-use super::{Scheduler, State};
+use crate::engines::Engine;
 use crate::failure::Failure;
-use crate::lock;
-use crate::memory::{Claim, Rooms};
+use crate::memory::Claim;
 use crate::process::StandbyState;
-use crate::spec::Engine;
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(into = "&str")]
 pub(crate) enum ModelState {
     Stopped,
@@ -31,47 +29,82 @@ impl ModelState {
 
 impl From<ModelState> for &str {
     fn from(state: ModelState) -> Self {
-        ["stopped", "starting", "ready", "draining", "failed"][state as usize]
+        match state {
+            ModelState::Stopped => "stopped",
+            ModelState::Starting => "starting",
+            ModelState::Ready => "ready",
+            ModelState::Draining => "draining",
+            ModelState::Failed => "failed",
+        }
     }
 }
 
+/// A snapshot of one model. Its JSON form is an item of `GET /api/models`.
 #[derive(Serialize)]
 pub(crate) struct View {
     pub(crate) name: String,
     pub(crate) state: ModelState,
-    source: String,
-    engine: Option<Engine>,
+    /// The source's address, with its secrets hidden.
+    pub(super) source: String,
+    pub(super) engine: Option<Engine>,
     pub(crate) adapters: Vec<String>,
+    /// The requests that wait for the model.
     pub(crate) queued: usize,
+    /// The requests that its engine is answering.
     pub(crate) running: usize,
-    pub(crate) memory: Memory,
+    pub(crate) memory: MemoryView,
     pub(crate) standby: Option<StandbyView>,
     pub(crate) last_error: Option<Failure>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
-    /// The latest comes last.
+    /// The most recent starts, the oldest first.
     pub(crate) starts: Vec<Timeline>,
     #[serde(skip)]
     pub(crate) counts: Counts,
+    /// Whether the model has left the config, and stays only until its requests have ended.
     #[serde(skip)]
     pub(crate) is_removed: bool,
+    /// Whether it has been ready since its config last changed, and has not failed since.
     #[serde(skip)]
     pub(crate) has_served: bool,
 }
 
 #[derive(Default, Serialize)]
-pub(crate) struct Memory {
+pub(crate) struct MemoryView {
     pub(crate) reserved: Claim,
+    /// The latest measurement.
     pub(crate) used: Claim,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub(crate) struct StandbyView {
-    state: StandbyState,
+    pub(super) state: StandbyState,
+    /// The bytes of host memory that the standby process holds.
     pub(crate) memory: u64,
 }
 
-/// One server-sent event, as it goes on the wire.
+/// A model's counters for the metrics, since it was added to the config.
+#[derive(Clone, Default)]
+pub(crate) struct Counts {
+    /// The requests that have ended, by HTTP status.
+    pub(crate) requests: BTreeMap<u16, u64>,
+    /// The time that those requests spent in the queue.
+    pub(crate) wait_seconds: f64,
+    /// The engine processes that were started.
+    pub(crate) starts: u64,
+    pub(crate) evictions: u64,
+    /// The failed starts and crashes, by error code.
+    pub(crate) failures: BTreeMap<String, u64>,
+}
+
+impl Counts {
+    pub(super) fn add_request(&mut self, status: u16, waited: Duration) {
+        *self.requests.entry(status).or_default() += 1;
+        self.wait_seconds += waited.as_secs_f64();
+    }
+}
+
+/// The text of one server-sent event.
 #[derive(Clone)]
 pub(crate) struct Event(pub(crate) Arc<str>);
 
@@ -87,62 +120,8 @@ impl Event {
     pub(super) fn removed(name: &str) -> Self {
         Self::new("removed", &json!({"name": name}))
     }
-}
 
-impl Entry {
-    pub(super) fn view(&self) -> View {
-        let run = self.run.as_ref();
-        let state = match run.map(|run| &run.stage) {
-            // While a failed model's files are looked at again, nothing has changed yet.
-            None | Some(Stage::Opening | Stage::Stopping) if self.setback.is_some() => ModelState::Failed,
-            None => ModelState::Stopped,
-            Some(Stage::Opening | Stage::Queued { .. } | Stage::Launching) => ModelState::Starting,
-            Some(Stage::Ready(_)) => ModelState::Ready,
-            Some(Stage::Draining | Stage::Stopping) => ModelState::Draining,
-        };
-        View {
-            name: self.spec.name.clone(),
-            state,
-            source: crate::secrets::hide_in_urls(&self.spec.launch.source.uri),
-            engine: self.engine,
-            adapters: self.spec.launch.adapters.keys().cloned().collect(),
-            queued: self.waiters.len(),
-            running: self.holders.len(),
-            memory: run.map(|run| Memory { reserved: run.claim.clone(), used: run.used.clone() }).unwrap_or_default(),
-            standby: self.standby.as_ref().map(|it| StandbyView { state: it.state(), memory: self.standby_memory }),
-            last_error: self.last_error.clone(),
-            starts: self.starts.iter().map(Timeline::so_far).collect(),
-            counts: self.counts.clone(),
-            is_removed: self.is_removed,
-            has_served: self.has_served,
-            warnings: self.spec.warnings.clone(),
-        }
-    }
-}
-
-impl State {
-    pub(super) fn config_event(&self) -> Event {
-        Event::new("config", &json!({"error": self.config_error}))
-    }
-}
-
-impl Scheduler {
-    pub(crate) fn views(&self) -> Vec<View> {
-        lock(&self.state).models.values().map(Entry::view).collect()
-    }
-
-    pub(crate) fn view(&self, name: &str) -> Option<View> {
-        lock(&self.state).models.get(name).map(Entry::view)
-    }
-
-    pub(crate) fn rooms(&self) -> Rooms {
-        lock(&self.state).rooms.clone()
-    }
-
-    /// Events that tell the whole state, and the source of those that follow them.
-    pub(crate) fn subscribe(&self) -> (Vec<Event>, broadcast::Receiver<Event>) {
-        let state = lock(&self.state);
-        let models = state.models.values().map(|entry| Event::model(&entry.view()));
-        (models.chain([state.config_event()]).collect(), self.events.subscribe())
+    pub(super) fn config(error: Option<&Failure>) -> Self {
+        Self::new("config", &json!({"error": error}))
     }
 }

@@ -1,0 +1,162 @@
+//! Gives memory to the runs that wait for it, in the order in which they asked, and evicts other runs to make room.
+//!
+//! The ledger decides where one run goes and which runs leave for it. This file adds what depends on time and order.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use weightlift::ErrorCode;
+use weightlift::internal::Size;
+
+use super::model::ManagedModel;
+use super::run::{MemoryRequest, Run, RunState, StopReason};
+use super::{Action, Policy, RunId, Step, has_elapsed};
+use crate::failure::{Failure, Phase};
+use crate::memory::{Claim, Pool, Standing, Tenant, Verdict, gpus_in, place};
+
+/// How long other programs must leave too little memory before a start fails. One measurement may be out of date.
+const SHORTAGE_TIMEOUT: Duration = Duration::from_secs(3);
+/// For this long after an engine has ended, memory that seems to be another program's may still be that engine's.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What is kept for the runs that have waited longer, so that later ones cannot overtake them for ever.
+#[derive(Default)]
+struct KeptForEarlierRuns {
+    memory: Claim,
+    /// The GPUs on which an earlier run is to be the next to start. Only one engine at a time may start on a GPU.
+    gpus: BTreeSet<u32>,
+}
+
+impl Policy {
+    pub(super) fn allocate_memory(&mut self, step: &mut Step) {
+        let mut waiting: Vec<_> =
+            self.all_runs().filter_map(|run| Some((run.memory_request()?.since, run.id))).collect();
+        waiting.sort();
+        let mut kept = KeptForEarlierRuns::default();
+        for (_, id) in waiting {
+            self.allocate_to(id, &mut kept, step);
+        }
+    }
+
+    fn allocate_to(&mut self, id: RunId, kept: &mut KeptForEarlierRuns, step: &mut Step) {
+        let Some(run) = self.all_runs().find(|run| run.id == id) else { return };
+        let Some(request) = run.memory_request() else { return };
+        let spec = Arc::clone(&run.spec);
+
+        let mut holders: Vec<_> = self.all_runs().filter(|run| !run.memory.reserved.is_empty()).collect();
+        holders.sort_by_key(|holder| holder.last_used);
+        let tenants: Vec<_> = holders
+            .iter()
+            .map(|holder| Tenant {
+                claim: &holder.memory.reserved,
+                standing: self.standing(holder, request, step.now()),
+            })
+            .collect();
+
+        let (claim, evicted) = match place(&request.need, self.rooms(), &tenants, &kept.memory) {
+            Verdict::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
+            Verdict::Go(claim) if gpus_in(&claim).all(|gpu| !kept.gpus.contains(&gpu)) => {
+                return self.grant(id, claim, step);
+            }
+            Verdict::Go(claim) => (claim, Vec::new()),
+            Verdict::Wait(claim, leaving) => (claim, leaving.into_iter().map(|index| holders[index].id).collect()),
+        };
+
+        // A run whose memory is free already waits only for its turn to start.
+        let is_free =
+            |(pool, bytes): (&Pool, &u64)| bytes + kept.memory.get(pool).unwrap_or(&0) <= self.unreserved(*pool);
+        if claim.iter().all(is_free) {
+            kept.gpus.extend(gpus_in(&claim));
+        }
+        for (pool, bytes) in claim {
+            *kept.memory.entry(pool).or_default() += bytes;
+        }
+        if let Some(request) = self.memory_request_mut(id) {
+            request.short_since = None;
+        }
+        for run in evicted {
+            if let Some(model) = self.model_with_run(run) {
+                model.counts.evictions += 1;
+                model.drain(run, StopReason::EvictedFor(&spec.name), step);
+            }
+        }
+    }
+
+    /// Returns whether `holder` may be evicted for `request`, in the ledger's terms.
+    fn standing(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> Standing {
+        match holder.state {
+            RunState::Opening | RunState::WaitingForMemory(_) | RunState::Launching => Standing::Starting,
+            RunState::Ready { .. } if holder.requests == 0 => Standing::Idle,
+            // The grace does not run during the holder's own start, so that each start is followed by some service.
+            RunState::Ready { since } if has_elapsed(self.server.swap_grace, since.max(request.since), now) => {
+                Standing::Overdue
+            }
+            RunState::Ready { .. } => Standing::Busy,
+            RunState::Draining { .. } | RunState::Crashed { .. } | RunState::Stopping => Standing::Leaving,
+        }
+    }
+
+    fn grant(&mut self, id: RunId, claim: Claim, step: &mut Step) {
+        let Some(run) = self.model_with_run(id).and_then(|model| model.runs.get_mut(&id)) else { return };
+        run.state = RunState::Launching;
+        run.memory.reserved = claim.clone();
+        step.act(Action::GrantMemory { run: id, claim });
+        step.model_changed(&run.spec.name);
+    }
+
+    /// Fails a start that needs more of `pool` than other programs leave, once that is sure to be so.
+    fn wait_out_shortage(&mut self, id: RunId, pool: Pool, bytes: u64, step: &mut Step) {
+        let now = step.now();
+        let Some(request) = self.memory_request_mut(id) else { return };
+        let short_since = *request.short_since.get_or_insert(now);
+        // On a busy server some engine has always just ended, so the wait for its memory needs a limit of its own.
+        let awaits_release = self.capacity.last_release().is_some_and(|release| {
+            !has_elapsed(RELEASE_TIMEOUT, release, now) && !has_elapsed(RELEASE_TIMEOUT, short_since, now)
+        });
+        if !has_elapsed(SHORTAGE_TIMEOUT, short_since, now) || awaits_release || !self.capacity.is_certain(pool) {
+            return;
+        }
+        let room = self.rooms().get(&pool).copied().unwrap_or_default();
+        let message = format!(
+            "the model needs {} on {pool}, where other programs leave {} of {}",
+            Size(bytes),
+            Size(room.usable),
+            Size(room.total)
+        );
+        let failure = Failure::new(ErrorCode::OutOfMemory, message, "stop those programs, or choose a smaller model");
+        if let Some(model) = self.model_with_run(id) {
+            model.fail_start(id, failure.during(Phase::Memory).passing(), step);
+        }
+    }
+
+    /// Returns how many bytes of a pool neither a run nor another program has.
+    pub(in crate::scheduler) fn unreserved(&self, pool: Pool) -> u64 {
+        let reserved = self.all_runs().filter_map(|run| run.memory.reserved.get(&pool)).sum();
+        self.rooms().get(&pool).map_or(0, |room| room.usable.saturating_sub(reserved))
+    }
+
+    pub(super) fn all_runs(&self) -> impl Iterator<Item = &Run> {
+        self.models.values().flat_map(|model| model.runs.values())
+    }
+
+    fn model_with_run(&mut self, id: RunId) -> Option<&mut ManagedModel> {
+        self.models.values_mut().find(|model| model.runs.contains_key(&id))
+    }
+
+    fn memory_request_mut(&mut self, id: RunId) -> Option<&mut MemoryRequest> {
+        match &mut self.model_with_run(id)?.runs.get_mut(&id)?.state {
+            RunState::WaitingForMemory(request) => Some(request),
+            _ => None,
+        }
+    }
+}
+
+impl Run {
+    fn memory_request(&self) -> Option<&MemoryRequest> {
+        match &self.state {
+            RunState::WaitingForMemory(request) => Some(request),
+            _ => None,
+        }
+    }
+}

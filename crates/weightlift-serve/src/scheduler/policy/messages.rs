@@ -1,0 +1,203 @@
+//! What goes into a step of the policy, and what comes out.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Measurement;
+use crate::engines::Engine;
+use crate::failure::{Failure, Phase};
+use crate::memory::{Claim, Need};
+use crate::scheduler::Refusal;
+use crate::spec::{ModelSpec, Server};
+
+/// A moment, on both of the system's clocks.
+#[derive(Clone, Copy)]
+pub(crate) struct Time {
+    /// Every decision uses this clock, which never jumps.
+    pub(crate) monotonic: Instant,
+    /// Seconds since 1970, which are only shown to users.
+    pub(crate) unix_seconds: f64,
+}
+
+/// No two requests have the same id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RequestId(pub(crate) u64);
+
+/// No two runs have the same id, and a later run has a greater one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RunId(pub(super) u64);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RequestKind {
+    Inference,
+    /// An operator's request to start the model, whatever its last failure was.
+    Load,
+}
+
+/// Something that has happened outside the policy.
+pub(crate) enum Input {
+    /// Time has passed. The interval between ticks bounds how late a timeout is noticed.
+    Tick,
+    /// This is now the whole config.
+    Configure {
+        server: Box<Server>,
+        models: Vec<ModelSpec>,
+    },
+    /// The config was read again, and this is what was wrong with it, if anything.
+    ConfigError(Option<Failure>),
+    /// The engine for a model whose config names none was worked out ahead of its first start.
+    EngineChosen {
+        spec: Arc<ModelSpec>,
+        engine: Engine,
+    },
+    /// The policy answers with one `Admit` or one `Refuse`, unless the request ends first.
+    RequestArrived {
+        request: RequestId,
+        model: String,
+        kind: RequestKind,
+    },
+    /// The reply is complete, or the client has gone. This follows every `RequestArrived` once.
+    RequestEnded {
+        request: RequestId,
+        model: String,
+        /// The HTTP status to count in the metrics, or `None` for a request that is not counted.
+        status: Option<u16>,
+        /// How long it was queued.
+        waited: Duration,
+    },
+    Run(RunId, RunReport),
+    Measured(Measurement),
+    /// An operator asks to stop this model once its admitted requests have ended, and to forget its failure.
+    Unload(String),
+    /// Each preloaded model that has failed is to be tried again.
+    RetryFailed,
+    /// A shutdown begins. Requests that have arrived are still served, and new ones are refused.
+    Close,
+    /// The shutdown waits no longer. Every run is stopped at once.
+    Abort,
+}
+
+/// What a run tells the policy about itself.
+///
+/// A start that succeeds reports `Opened`, `NeedsMemory`, `Launched` and `Ready`, in that order. `Failed` can come at
+/// any point, and `Ended` always comes last.
+pub(crate) enum RunReport {
+    PhaseBegan(Phase),
+    PhaseEnded(Phase),
+    /// The model's files are open. The fingerprint changes whenever they do, and is `None` if they have no version.
+    Opened {
+        engine: Engine,
+        fingerprint: Option<String>,
+    },
+    /// The run waits for `GrantMemory`. `floor` is what stays reserved even if the engine is measured at less.
+    NeedsMemory {
+        need: Need,
+        floor: Claim,
+    },
+    /// An engine process was started. A start that fails from a standby reports this again for its second attempt.
+    Launched {
+        from_standby: bool,
+    },
+    /// The engine has made a token, and takes requests.
+    Ready,
+    /// The engine has died. `Failed` follows, once the cause has been found in its log.
+    Crashed,
+    /// The run stops by itself after this.
+    Failed(Failure),
+    /// Its last process has exited, and its memory is free.
+    Ended,
+}
+
+/// Something that the policy wants done.
+pub(crate) enum Action {
+    StartRun {
+        run: RunId,
+        spec: Arc<ModelSpec>,
+    },
+    /// Answers `NeedsMemory`. A run that is to get none is told to stop instead.
+    GrantMemory {
+        run: RunId,
+        claim: Claim,
+    },
+    Command(RunId, RunCommand),
+    /// Forward the request to this run's engine.
+    Admit {
+        request: RequestId,
+        run: RunId,
+    },
+    Refuse {
+        request: RequestId,
+        refusal: Refusal,
+    },
+    /// The model is new or starts differently now, so get a standby process ready for it.
+    PrepareStandby(Arc<ModelSpec>),
+    /// The model has left the config, and needs its standby no longer.
+    ReleaseStandby(String),
+    /// Send a `Measured` input soon.
+    MeasureMemory,
+    /// `model` is empty for what concerns the whole server.
+    Log {
+        model: String,
+        entry: LogEntry,
+    },
+    /// Tell the subscribers to events that this model's view has changed.
+    PublishModel(String),
+    /// Tell them that this model is gone.
+    PublishRemoval(String),
+    /// Tell them that the config's error has changed.
+    PublishConfig,
+}
+
+/// An order to a run, which can come at any point in its life.
+#[derive(Debug, PartialEq)]
+pub(crate) enum RunCommand {
+    /// End the engine's processes, or call the start off.
+    Stop {
+        /// The GPU memory that the next engine may need. A driver frees it some time after the processes have gone,
+        /// and the run waits for that before it ends.
+        gpu_memory_to_await: Claim,
+    },
+}
+
+pub(crate) enum LogEntry {
+    Info(String),
+    Warning(String),
+    Failure(Failure),
+}
+
+/// The time of the step that is under way, and the actions that it has produced so far.
+pub(super) struct Step {
+    pub(super) time: Time,
+    actions: Vec<Action>,
+    changed_models: Vec<String>,
+}
+
+impl Step {
+    pub(super) fn at(time: Time) -> Self {
+        Self { time, actions: Vec::new(), changed_models: Vec::new() }
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        self.time.monotonic
+    }
+
+    pub(super) fn act(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    pub(super) fn log(&mut self, model: &str, entry: LogEntry) {
+        self.act(Action::Log { model: model.into(), entry });
+    }
+
+    /// Publishes the model's view at the end of the step, once however often this is called.
+    pub(super) fn model_changed(&mut self, name: &str) {
+        if self.changed_models.iter().all(|changed| changed != name) {
+            self.changed_models.push(name.into());
+        }
+    }
+
+    pub(super) fn into_actions(mut self) -> Vec<Action> {
+        self.actions.extend(self.changed_models.into_iter().map(Action::PublishModel));
+        self.actions
+    }
+}

@@ -1,0 +1,66 @@
+//! Tests of the policy. They pass the time in, so none of them waits.
+//!
+//! `requests`, `failures` and `memory` each follow a short script. `properties` runs random scripts in `simulation`.
+
+mod failures;
+mod memory;
+mod properties;
+mod requests;
+mod script;
+mod simulation;
+
+use std::time::{Duration, Instant};
+
+use weightlift::ErrorCode;
+
+use super::Time;
+use crate::engines::Engine;
+use crate::failure::{Failure, Phase};
+use crate::memory::{Amount, Need};
+use crate::spec::{Launch, ModelSpec, Server};
+
+/// The size of every memory pool.
+const POOL_BYTES: u64 = 100;
+
+fn seconds(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds)
+}
+
+fn time_at(now: Instant) -> Time {
+    Time { monotonic: now, unix_seconds: 0.0 }
+}
+
+fn default_server() -> Server {
+    Server::new("cache".into())
+}
+
+/// Returns a model that starts on demand and is never stopped for being idle.
+fn model(name: &str) -> ModelSpec {
+    ModelSpec { name: name.into(), idle: None, preload: false, launch: Launch::default(), warnings: Vec::new() }
+}
+
+/// The policy treats every engine alike.
+fn any_engine() -> Engine {
+    Engine::all().next().expect("there is an engine")
+}
+
+fn exactly(bytes: u64) -> Amount {
+    Amount { least: bytes, wanted: bytes }
+}
+
+fn on_host(bytes: u64) -> Need {
+    Need { host: exactly(bytes), gpus: Default::default(), count: 0 }
+}
+
+/// Returns a need for `bytes` on each of these GPUs.
+fn on_gpus(gpus: &[u32], bytes: u64) -> Need {
+    Need { host: exactly(0), gpus: gpus.iter().map(|gpu| (*gpu, exactly(bytes))).collect(), count: gpus.len() }
+}
+
+fn permanent_failure() -> Failure {
+    Failure::new(ErrorCode::BadConfig, "an argument is wrong", "correct it").during(Phase::Load)
+}
+
+fn retryable_failure() -> Failure {
+    Failure::new(ErrorCode::EngineFailed, "the engine was killed", "try again").during(Phase::Load).passing()
+}

@@ -1,0 +1,160 @@
+//! Simulated runs, whose starts succeed, fail or hang, and whose engines take memory and may crash.
+
+use super::clients::Answer;
+use super::{LONGEST_EXIT, LONGEST_LAUNCH, LONGEST_OPEN, Millis, Occurrence, World};
+use crate::memory::{Claim, Pool, gpus_in};
+use crate::scheduler::policy::tests::{any_engine, permanent_failure, retryable_failure};
+use crate::scheduler::policy::{Input, RunId, RunReport};
+use crate::spec::ModelSpec;
+
+/// The policy's longest pause before it restarts an engine that has crashed.
+const LONGEST_BACKOFF: Millis = 60_000;
+
+pub(super) struct SimulatedRun {
+    pub(super) model: usize,
+    pub(super) stage: RunStage,
+    /// What the engine holds when it has loaded. This is never more than it was granted.
+    full_size: Claim,
+    /// What it holds now.
+    pub(super) held: Claim,
+}
+
+/// A run only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum RunStage {
+    Opening,
+    WaitingForMemory,
+    Launching,
+    /// The engine has taken its memory, but is not ready.
+    Loaded,
+    Serving,
+    Crashed,
+    Failed,
+    /// It was told to stop.
+    Stopping,
+    /// Its memory is free, but it has not said so yet.
+    Exited,
+    Ended,
+}
+
+impl World {
+    pub(super) fn start_run(&mut self, id: RunId, spec: &ModelSpec) {
+        let model = self.models.iter().position(|model| model.spec.name == spec.name).expect("an unknown model");
+        let run = SimulatedRun { model, stage: RunStage::Opening, full_size: Claim::new(), held: Claim::new() };
+        assert!(self.runs.insert(id, run).is_none(), "a run's id was used twice");
+        let next = if self.has_trouble() { RunStage::Failed } else { RunStage::WaitingForMemory };
+        self.plan(0..=LONGEST_OPEN, Occurrence::RunAdvances(id, next));
+    }
+
+    pub(super) fn launch_run(&mut self, id: RunId, mut claim: Claim) {
+        assert_eq!(self.runs[&id].stage, RunStage::WaitingForMemory, "memory was granted to a run that asked for none");
+        let is_starting = |run: &&SimulatedRun| matches!(run.stage, RunStage::Launching | RunStage::Loaded);
+        for other in self.runs.values().filter(is_starting) {
+            let shares_gpu = gpus_in(&claim).any(|gpu| other.full_size.contains_key(&Pool::Gpu(gpu)));
+            assert!(!shares_gpu, "two engines start on one GPU at the same time");
+        }
+        // Estimates are often too high. The policy can find that out only where it sees the engine's processes.
+        for (pool, bytes) in &mut claim {
+            if *pool == Pool::Host || self.machine.shows_gpu_processes {
+                *bytes -= self.rng.u64(..=*bytes / 4);
+            }
+        }
+        self.runs.get_mut(&id).expect("checked above").full_size = claim;
+        self.check_memory(id);
+        self.plan(0..=0, Occurrence::RunAdvances(id, RunStage::Launching));
+        self.count("grant");
+    }
+
+    /// Records an overcommitment if the engines that have been granted memory would not fit once they had all loaded.
+    fn check_memory(&mut self, granted: RunId) {
+        for pool in self.runs[&granted].full_size.keys() {
+            let alive = self.runs.values().filter(|run| run.stage < RunStage::Exited);
+            let needed: u64 = alive.filter_map(|run| run.full_size.get(pool)).sum();
+            let available = self.machine.available(*pool);
+            if needed > available {
+                let finding = format!("at {} ms, engines need {needed} of {pool}, which has {available}", self.now);
+                self.findings.overcommitments.push(finding);
+            }
+        }
+    }
+
+    pub(super) fn stop_run(&mut self, id: RunId) {
+        let has_request = self.requests.values().any(|request| request.answer == Answer::Admitted(id));
+        assert!(!has_request, "an engine was stopped in the middle of a request");
+        let run = self.runs.get_mut(&id).expect("a run was told to stop after it had ended");
+        let previous = std::mem::replace(&mut run.stage, RunStage::Stopping);
+        assert!(previous < RunStage::Crashed, "a run was told to stop while it was {previous:?}");
+        if previous < RunStage::Serving {
+            self.count("cancelled start");
+        }
+        // The run may get further with its start before it sees the command.
+        if previous == RunStage::Loaded && self.rng.bool() {
+            self.plan(0..=0, Occurrence::LateReport(id, RunReport::Ready));
+        }
+        self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Exited));
+    }
+
+    pub(super) fn advance_run(&mut self, id: RunId, stage: RunStage) {
+        let Some(run) = self.runs.get_mut(&id).filter(|run| run.stage < stage) else { return };
+        let previous = std::mem::replace(&mut run.stage, stage);
+        let model = &mut self.models[run.model];
+        match stage {
+            RunStage::Opening | RunStage::Stopping => unreachable!("only the policy's actions lead to these"),
+            RunStage::WaitingForMemory => {
+                let fingerprint = Some(model.files_version.to_string());
+                let need = model.need.clone();
+                self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), fingerprint }));
+                self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Claim::new() }));
+            }
+            RunStage::Launching => {
+                self.plan(0..=LONGEST_LAUNCH / 2, Occurrence::RunAdvances(id, RunStage::Loaded));
+                self.send(Input::Run(id, RunReport::Launched { from_standby: false }));
+            }
+            RunStage::Loaded => {
+                run.held = run.full_size.clone();
+                self.plan_end_of_start(id);
+            }
+            RunStage::Serving => {
+                if self.has_trouble() {
+                    self.plan(0..=3000, Occurrence::RunAdvances(id, RunStage::Crashed));
+                }
+                self.send(Input::Run(id, RunReport::Ready));
+            }
+            RunStage::Crashed => {
+                run.held.clear();
+                model.held_up_until = self.now + LONGEST_BACKOFF;
+                self.count("crash");
+                self.plan(0..=100, Occurrence::RunAdvances(id, RunStage::Failed));
+                self.send(Input::Run(id, RunReport::Crashed));
+            }
+            RunStage::Failed => {
+                let is_retryable = previous == RunStage::Crashed || self.rng.u8(..8) > 0;
+                self.count(if is_retryable { "retryable failure" } else { "permanent failure" });
+                self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Exited));
+                let failure = if is_retryable { retryable_failure() } else { permanent_failure() };
+                self.send(Input::Run(id, RunReport::Failed(failure)));
+            }
+            RunStage::Exited => {
+                run.held.clear();
+                self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Ended));
+            }
+            RunStage::Ended => {
+                self.runs.remove(&id);
+                self.send(Input::Run(id, RunReport::Ended));
+            }
+        }
+    }
+
+    fn plan_end_of_start(&mut self, id: RunId) {
+        let rest = LONGEST_LAUNCH / 2;
+        if self.has_trouble() {
+            self.count("hang");
+            if !self.conditions.hangs_for_ever {
+                self.plan(rest..=rest, Occurrence::RunAdvances(id, RunStage::Failed));
+            }
+        } else {
+            let outcome = if self.has_trouble() { RunStage::Failed } else { RunStage::Serving };
+            self.plan(0..=rest, Occurrence::RunAdvances(id, outcome));
+        }
+    }
+}
