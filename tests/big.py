@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ from servers import FileServer, point_aws_at
 import weightlift
 
 MIB = 1 << 20
+BLOCK, CHUNK = 8 * MIB, 64 << 10
 
 LOAD = """
 import json, sys, warnings, weightlift, zlib
@@ -61,6 +63,65 @@ def flip(path, offset):
     with path.open("r+b") as file:
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@dataclass(frozen=True)
+class CachedBlock:
+    entry: Path
+    start: int
+    end: int
+
+    @property
+    def data(self):
+        return self.entry / "data"
+
+    @property
+    def record(self):
+        return self.entry / "checksums"
+
+    @property
+    def slots(self):
+        """Where the record has the block's checksums."""
+        return slice(self.start // CHUNK * 8, -(-self.end // CHUNK) * 8)
+
+    def is_present(self):
+        slots = self.record.read_bytes()[self.slots]
+        return len(slots) == self.slots.stop - self.slots.start and np.frombuffer(slots, np.uint64).all()
+
+    def drop(self):
+        overwrite(self.record, self.slots.start, bytes(self.slots.stop - self.slots.start))
+
+
+def cached_blocks(cache, least=MIB):
+    """The whole blocks in a cache, by default only those that hold tensors."""
+    found = []
+    for record in sorted(cache.glob("weightlift-v2-*/files/*/checksums")):
+        size = (record.parent / "data").stat().st_size
+        found += [CachedBlock(record.parent, start, min(size, start + BLOCK)) for start in range(0, size, BLOCK)]
+    return [block for block in found if block.end - block.start > least and block.is_present()]
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+
+
+def du(*paths):
+    lines = subprocess.check_output(["du", "-skc", *paths], text=True).splitlines()
+    return int(lines[-1].split()[0]) << 10
+
+
+def with_mount(script, folder):
+    """The start of a command that runs in a mount namespace of its own, after `script` has mounted "$0"."""
+    words = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{script} && exec "$@"', folder]
+    if not shutil.which("unshare") or subprocess.run([*words, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not mount a disk")
+    return words
+
+
+def on_small_disk(folder, size):
+    folder.mkdir()
+    return with_mount(f'mount -t tmpfs -o size={size} none "$0"', folder)
 
 
 def is_data(request):

@@ -5,11 +5,16 @@ import os
 import random
 import signal
 import stat
+import subprocess
+import sys
+import threading
 import time
+import zlib
 
 import numpy as np
 import pytest
-from big import MIB, assert_equal, flip, is_data, save_big, wait_for, write_sums
+from big import CHUNK, MIB, assert_equal, du, flip, is_data, on_small_disk, overwrite, save_big, wait_for, write_sums
+from big import cached_blocks as blocks
 from servers import FileServer, point_aws_at, s3_error
 from support import command, fails
 
@@ -23,11 +28,6 @@ def cache(tmp_path):
 
 def load(source, cache, **options):
     return weightlift.load(source, framework="numpy", cache_dir=cache, **options)
-
-
-def blocks(cache):
-    """Those that hold tensors."""
-    return sorted(path for path in cache.rglob("*.block") if path.stat().st_size > MIB)
 
 
 def listed(cache):
@@ -53,8 +53,8 @@ def test_a_second_load_fetches_one_byte_of_each_file(big, cache):
 
 def test_blocks_that_left_the_page_cache_are_read_from_the_disk(big, cache):
     load(big.url, cache)
-    for path in blocks(cache):
-        with path.open("rb") as file:
+    for block in blocks(cache):
+        with block.data.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     big.server.reset()
@@ -134,20 +134,28 @@ def test_only_a_pinned_commit_is_not_revalidated(big, cache, hub):
         assert hub.cdn.bytes_sent == reads
 
 
+def take_over(block, other):
+    """Puts another file's first block in this one's place, with its checksums."""
+    overwrite(block.data, 0, other.data.read_bytes()[: block.end])
+    overwrite(block.record, 0, other.record.read_bytes()[other.slots])
+
+
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda path, other: flip(path, 5 * MIB),
-        lambda path, other: flip(path, path.stat().st_size - 1),
-        lambda path, other: os.truncate(path, MIB + 1),
-        lambda path, other: path.write_bytes(bytes(path.stat().st_size)),
-        lambda path, other: path.write_bytes(other.read_bytes()),
+        lambda first, last, other: flip(first.data, 5 * MIB),
+        lambda first, last, other: flip(first.record, first.slots.stop - 8),
+        lambda first, last, other: flip(first.record, first.slots.stop - 1),
+        lambda first, last, other: os.truncate(last.data, last.start + MIB + 1),
+        lambda first, last, other: overwrite(first.data, 0, bytes(first.end)),
+        lambda first, last, other: take_over(first, other),
     ],
-    ids=["a bit", "its checksum", "cut short", "zeroed", "another block's bytes"],
+    ids=["a bit", "its checksum", "its seal", "cut short", "zeroed", "another block's bytes"],
 )
 def test_a_damaged_block_is_fetched_again(big, cache, damage):
     load(big.url, cache)
-    damage(*[path for path in blocks(cache) if path.name.startswith("0-")])
+    first, _, last, other, *_ = blocks(cache)
+    damage(first, last, other)
     big.server.reset()
     with warns("damaged"):
         assert_equal(load(big.url, cache), big.tensors)
@@ -170,7 +178,7 @@ def test_only_the_owner_can_read_it_and_it_holds_no_secret(big, cache):
     finally:
         os.umask(before)
     (root,) = cache.iterdir()
-    assert root.name == f"weightlift-v1-{os.geteuid()}" and len(blocks(cache)) == 6
+    assert root.name == f"weightlift-v2-{os.geteuid()}" and len(blocks(cache)) == 6
     for path in [root, *root.rglob("*")]:
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
         assert "hunter2" not in path.name and (path.is_dir() or b"hunter2" not in path.read_bytes())
@@ -198,10 +206,13 @@ def test_a_model_past_the_limit_keeps_a_part_of_itself(big, cache):
 
 def test_prune_goes_down_to_the_limit_or_to_nothing(big, cache):
     load(big.url, cache)
-    litter = blocks(cache)[0].with_name("left.tmp")
+    litter = blocks(cache)[0].entry / "left.tmp"
     litter.write_bytes(b"x")
     os.utime(litter, (0, 0))
-    assert "s3://bucket/model/model-00002-of-00002.safetensors" in command("cache", "list", "--cache-dir", cache).stdout
+    assert (
+        "s3://bucket/model/model-00002-of-00002.safetensors"
+        in command("cache", "list", "--files", "--cache-dir", cache).stdout
+    )
     command("cache", "prune", "--cache-dir", cache, check=True)
     assert len(blocks(cache)) == 6 and not litter.exists()
     command("cache", "prune", "--cache-dir", cache, "--cache-limit", "30MiB", check=True)
@@ -212,7 +223,9 @@ def test_prune_goes_down_to_the_limit_or_to_nothing(big, cache):
 
 def test_with_no_folder_set_it_lists_the_one_that_serve_uses(big, isolated):
     load(big.url, isolated / ".cache/weightlift")
-    assert "s3://bucket/model/model-00002-of-00002.safetensors" in command("cache", "list", check=True).stdout
+    assert (
+        "s3://bucket/model/model-00002-of-00002.safetensors" in command("cache", "list", "--files", check=True).stdout
+    )
     assert "no cache folder" in command("cache", "fill", big.url).stderr
 
 
@@ -310,7 +323,209 @@ def test_a_full_disk_warns_a_load_and_fails_a_prefetch(big, cache, bad_disk):
 
 
 def test_a_cache_that_was_opened_to_others_is_closed_again(big, tmp_path):
-    (root := tmp_path / f"cache/weightlift-v1-{os.geteuid()}").mkdir(parents=True)
+    (root := tmp_path / f"cache/weightlift-v2-{os.geteuid()}").mkdir(parents=True)
     root.chmod(0o775)
     weightlift.open(big.url, cache_dir=root.parent)
     assert root.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_whole_cached_file_is_the_file_itself(big, cache):
+    load(big.url, cache)
+    stored = {block.data.read_bytes() for block in blocks(cache)}
+    assert stored == {path.read_bytes() for path in big.folder.glob("*.safetensors")}
+
+
+def test_a_part_of_a_file_takes_only_its_own_room(big, cache):
+    load(big.url, cache, select="layers.0.1")
+    assert 8 * MIB < du(cache) < 9 * MIB
+
+
+def test_a_url_that_is_signed_again_is_the_same_file(big, cache):
+    url = f"{big.server.url}/bucket/model/model-00001-of-00002.safetensors"
+    for query, fetches in (("X-Amz-Signature=1", True), ("X-Amz-Date=2&X-Amz-Signature=2", False), ("id=1", True)):
+        big.server.reset()
+        load(f"{url}?{query}", cache)
+        assert any(map(is_data, big.server.log)) == fetches
+    assert [model["name"] for model in listed(cache)["models"]] == [url]
+
+
+def test_scattered_parts_of_a_block_are_each_checked(big, cache):
+    name, wanted = "layers.0.2", ["layers.0.1", "layers.0.2"]
+    load(big.url, cache)
+    (data,) = {block.data for block in blocks(cache) if b"layers.0." in block.data.read_bytes()[:1000]}
+    flip(data, data.read_bytes().index(big.tensors[name][-100:].tobytes()) + 99)
+    assert_equal(load(big.url, cache, select="layers.0.1"), {"layers.0.1": big.tensors["layers.0.1"]})
+    with warns("damaged"):
+        assert_equal(load(big.url, cache, select=wanted), {name: big.tensors[name] for name in wanted})
+
+
+@pytest.mark.filterwarnings("ignore:a cached block")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_disk_that_lost_any_of_its_unsynced_writes_gives_no_wrong_byte(big, cache, seed):
+    chance = random.Random(seed)
+    if seed % 2:
+        write_sums(big.folder)
+    load(big.url, cache)
+    for path in sorted(path for path in cache.rglob("files/*/*")):
+        size = path.stat().st_size
+        page = chance.randrange(0, size, 4096)
+        match chance.choice(["kept", "no name", "no length", "a part", "no page", "no page"]):
+            case "no name":
+                path.unlink()
+            case "no length":
+                os.truncate(path, 0)
+            case "a part":
+                os.truncate(path, page)
+            case "no page":
+                overwrite(path, page, bytes(min(4096, size - page)))
+    assert_equal(load(big.url, cache), big.tensors)
+    big.server.reset()
+    assert_equal(load(big.url, cache), big.tensors)
+    assert not any(map(is_data, big.server.log))
+    assert [model["name"] for model in listed(cache)["models"]] == [big.url]
+
+
+def test_bytes_that_another_process_wrote_unhashed_are_not_covered_by_the_proof(big, cache):
+    write_sums(big.folder)
+    load(big.url, cache)
+    block, wrong = blocks(cache)[1], bytes(CHUNK)
+    checksum = zlib.crc32(wrong)
+    seal = zlib.crc32(block.entry.name.encode() + (block.start + CHUNK).to_bytes(8, "little"), checksum)
+    overwrite(block.data, block.start, wrong)
+    overwrite(block.record, block.slots.start, (checksum | seal << 32).to_bytes(8, "little"))
+    with pytest.warns(weightlift.LoadWarning, match="matched the file's hash"):
+        assert_equal(load(big.url, cache), big.tensors)
+
+
+SCRIBBLE = """
+import sys, threading, numpy, weightlift
+with weightlift.open(sys.argv[1], cache_dir=sys.argv[2]) as checkpoint:
+    targets = {name: numpy.zeros(info.shape, numpy.uint8) for name, info in checkpoint.tensors.items()}
+    def scribble():
+        while True:
+            for target in targets.values():
+                target[::4096] = 0
+    threading.Thread(target=scribble, daemon=True).start()
+    checkpoint.load_into(targets)
+"""
+
+
+def test_a_program_that_changes_its_tensors_during_the_load_cannot_change_the_cache(big, cache, bad_disk):
+    subprocess.run([sys.executable, "-c", SCRIBBLE, big.url, cache], env=os.environ | bad_disk(delay=5000), check=True)
+    with warns("damaged"):
+        assert_equal(load(big.url, cache), big.tensors)
+
+
+def test_the_list_has_a_row_for_each_model_and_agrees_with_du(big, cache):
+    save_big(big.folder.with_name("other"), shards=1)
+    load(big.url, cache)
+    load("s3://bucket", cache, subfolder="other", select="layers.0.1")
+    (root,) = cache.iterdir()
+    (root / "compiled/triton/kernels").mkdir(parents=True)
+    (root / "compiled/triton/kernels/one").write_bytes(bytes(MIB))
+    usage = listed(cache)
+    rows = [(model["name"], round(model["bytes"] / MIB), round(model["size"] / MIB)) for model in usage["models"]]
+    assert rows == [("(compile caches)", 1, 0), ("s3://bucket/other", 8, 20), (big.url, 40, 40)]
+    assert usage["bytes"] == du(root)
+    _, partial, whole, total = command("cache", "list", "--cache-dir", cache).stdout.splitlines()
+    assert "of 20.0 MiB" in partial and whole.endswith(big.url) and f"holds {du(root) / MIB:.1f} MiB" in total
+
+
+def test_compile_caches_count_towards_the_limit_and_are_evicted(big, cache):
+    (compiled := cache / f"weightlift-v2-{os.geteuid()}/compiled/vllm").mkdir(parents=True)
+    (compiled / "graph").write_bytes(bytes(10 * MIB))
+    load(big.url, cache, cache_limit="45MiB")
+    assert len(blocks(cache)) == 6 and not compiled.exists()
+
+
+def test_prune_removes_one_model_however_its_source_is_written(big, cache, hub):
+    hub.commit("org/model", {path.name: path.read_bytes() for path in big.folder.iterdir()})
+    save_big(big.folder.with_name("model-2"), shards=1)
+    web = f"{big.server.url}/bucket/model"
+    for source in (big.url, "s3://bucket/model-2", "hf://org/model", web):
+        load(source, cache)
+    for source in ("org/model", f"{big.url}/", f"{web}?key=hunter2"):
+        command("cache", "prune", source, "--cache-dir", cache, check=True)
+    assert [model["name"] for model in listed(cache)["models"]] == ["s3://bucket/model-2"]
+    assert len(blocks(cache)) == 3
+    refused = command("cache", "prune", f"{web}?key=hunter2", "--cache-dir", cache)
+    assert refused.returncode == 1 and f"nothing of {web}" in refused.stderr and "hunter2" not in refused.stderr
+
+
+@pytest.fixture
+def held_load(big, cache):
+    """A process that has cached the first of its two files, and goes on with the second once `release` is set."""
+    release = threading.Event()
+    is_held = lambda request: is_data(request) and "/model/model-00002" in request.path  # noqa: E731
+    big.server.hook(lambda request, reply: release.wait(60) and None, when=is_held)
+
+    def start(environment=()):
+        processes.append(big.start(environment, cache_dir=cache))
+        wait_for(lambda: len(blocks(cache)) == 3)
+        return processes[0], release
+
+    processes = []
+    yield start
+    release.set()
+    for process in processes:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+def test_what_a_load_is_using_is_neither_pruned_nor_evicted(big, cache, held_load):
+    process, release = held_load()
+    assert "kept 20." in command("cache", "prune", "--all", "--cache-dir", cache, check=True).stdout
+    assert [model["in_use"] for model in listed(cache)["models"]] == [True]
+    save_big(big.folder.with_name("other"), shards=1)
+    with warns("full"):
+        load("s3://bucket/other", cache, cache_limit="21MiB")
+    release.set()
+    assert big.finish(process) == [] and len(blocks(cache)) == 6
+
+
+def test_a_lease_ends_with_its_process(cache, held_load):
+    process, _ = held_load()
+    process.kill()
+    process.wait()
+    command("cache", "prune", "--all", "--cache-dir", cache, check=True)
+    assert listed(cache)["models"] == [] and du(cache) < MIB
+
+
+def test_a_load_outlives_the_eviction_of_its_files_where_locks_do_not_work(big, cache, held_load, bad_disk):
+    process, release = held_load(bad_disk(locks=1))
+    command("cache", "prune", "--all", "--cache-dir", cache, check=True)
+    assert not blocks(cache)
+    release.set()
+    assert big.finish(process) == []
+    assert_equal(load(big.url, cache), big.tensors)
+
+
+def test_a_prune_that_is_killed_leaves_nothing_that_the_next_look_does_not_clear(big, cache, bad_disk):
+    load(big.url, cache)
+    killed = command("cache", "prune", "--all", "--cache-dir", cache, env=os.environ | bad_disk(kill=3))
+    assert killed.returncode == -signal.SIGKILL and any(cache.glob("*/trash/*"))
+    assert listed(cache)["bytes"] == du(*cache.iterdir()) and not any(cache.glob("*/trash/*"))
+    assert_equal(load(big.url, cache), big.tensors)
+
+
+FILL_THE_DISK = """
+import os, sys, warnings, weightlift
+warnings.simplefilter("error")
+options = {"framework": "numpy", "cache_dir": sys.argv[1], "cache_limit": "1TiB"}
+weightlift.load("s3://bucket/other", **options)
+with open(f"{sys.argv[1]}/ballast", "wb", buffering=0) as ballast:
+    ballast.write(bytes(200 << 20))
+assert os.statvfs(sys.argv[1]).f_bavail == 0
+for _ in range(2):
+    with weightlift.open("s3://bucket/model", **options) as checkpoint:
+        checkpoint.load()
+assert checkpoint.report.bytes_read == 2
+"""
+
+
+def test_a_full_disk_evicts_whatever_the_limit_is(big, tmp_path):
+    save_big(big.folder.with_name("other"), shards=3)
+    subprocess.run(
+        [*on_small_disk(tmp_path / "disk", "100m"), sys.executable, "-c", FILL_THE_DISK, tmp_path / "disk"], check=True
+    )

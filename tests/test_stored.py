@@ -36,7 +36,7 @@ def test_a_cache_of_version_1_serves_a_load(store, tmp_path, source):
     with weightlift.open(source, cache_dir=tmp_path / "cache") as checkpoint:
         assert_same(checkpoint.load(), load_file(MODEL / WEIGHTS))
     assert checkpoint.report.bytes_read == 1
-    assert WEIGHTS in command("cache", "list", "--cache-dir", tmp_path / "cache", check=True).stdout
+    assert WEIGHTS in command("cache", "list", "--files", "--cache-dir", tmp_path / "cache", check=True).stdout
 
 
 def test_a_pull_of_version_1_is_not_fetched_again(store, tmp_path):

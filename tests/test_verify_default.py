@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from big import MIB, assert_equal, flip, is_data, save_big, write_sums
+from big import MIB, assert_equal, cached_blocks, flip, is_data, save_big, write_sums
 from safetensors.torch import load_file, save_file
 from servers import Reply
 from support import assert_same, command, fails, noise
@@ -206,7 +206,7 @@ def test_bytes_that_a_partial_load_cached_are_not_taken_as_proved(big, tmp_path)
 def test_a_block_of_a_proved_file_that_is_fetched_again_is_checked(big, tmp_path):
     write_sums(big.folder)
     load(big.url, cache_dir=tmp_path / "cache")
-    next(tmp_path.glob(f"cache/*/files/*/{8 * MIB}-*.block")).unlink()
+    next(block for block in cached_blocks(tmp_path / "cache") if block.start == 8 * MIB).drop()
     flip_on_the_way(big.server)
     with fails("corrupt", "differ from those that matched"):
         load(big.url, cache_dir=tmp_path / "cache")

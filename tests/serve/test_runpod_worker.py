@@ -125,7 +125,7 @@ def test_a_load_balancer_is_told_starting_healthy_or_why_not(worker, manager, se
         start = manager.wait_event("start")
         assert manager.get("/ping").status == urllib.request.urlopen(f"http://127.0.0.1:{health}/ping").status == 204
         # The weights are fetched to the volume while the engine starts.
-        eventually(lambda: any((manager.folder / "volume/weightlift").rglob("*.block")))
+        eventually(lambda: any((manager.folder / "volume/weightlift").rglob("checksums")))
     eventually(lambda: manager.get("/ping").status == 200)
     assert [manager.chat("chat", headers={"Authorization": f"Bearer {key}"}).status for key in ("sesame", "")] == [
         200,

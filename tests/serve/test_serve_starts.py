@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from big import cached_blocks
 from serve.managed import finish, is_alive
 from servers import point_aws_at
 from support import eventually
@@ -161,7 +162,7 @@ def test_vllm_starts_on_the_small_files_while_the_weights_reach_the_cache(manage
     with manager.holding("import"):
         waiting = manager.begin_chat("tuned")
         weights = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-        eventually(lambda: sum(path.stat().st_size for path in cache.rglob("*.block")) >= weights)
+        eventually(lambda: sum(block.end - block.start for block in cached_blocks(cache, least=0)) >= weights)
     assert finish(waiting).json["body"]["model"] == "tuned"
     start = manager.wait_event("start")
     assert {path.name for path in Path(start["args"][1]).glob("[!.S]*")} == {"config.json"}

@@ -52,18 +52,32 @@ pub(crate) enum Command {
 
 #[derive(Subcommand)]
 pub(crate) enum CacheCommand {
-    /// Show the cached files, the most recently used first
-    List(CacheArgs),
-    /// Remove the least recently used files until the cache is within its limit
-    Prune {
-        #[command(flatten)]
-        cache: CacheArgs,
-        /// Remove every file
-        #[arg(long)]
-        all: bool,
-    },
+    /// Show the cached models, the most recently used first
+    List(ListArgs),
+    /// Remove one model, or the least recently used files until the cache is within its limit
+    Prune(PruneArgs),
     /// Fetch a model's weights into the cache ahead of a load
     Fill(Box<FillArgs>),
+}
+
+#[derive(Args)]
+pub(crate) struct ListArgs {
+    #[command(flatten)]
+    pub(crate) cache: CacheArgs,
+    /// Show a row for each file instead
+    #[arg(long)]
+    pub(crate) files: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct PruneArgs {
+    /// The model to remove, as it was loaded or as `cache list` shows it
+    pub(crate) source: Option<OsString>,
+    #[command(flatten)]
+    pub(crate) cache: CacheArgs,
+    /// Remove everything that is not in use
+    #[arg(long, conflicts_with = "source")]
+    pub(crate) all: bool,
 }
 
 #[derive(Args)]

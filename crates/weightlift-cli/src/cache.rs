@@ -1,35 +1,56 @@
 //! `weightlift cache`.
 
+use std::ffi::OsStr;
 use std::fmt;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde::Serialize;
-use weightlift::internal::{CachedFile, Size, Usage, block_on, count, printable};
-use weightlift::{OpenOptions, Result};
+use serde::{Serialize, Serializer};
+use weightlift::internal::{FileUsage, ModelUsage, Prune, Size, Usage, block_on, count, printable};
+use weightlift::{Checkpoint, OpenOptions, Result};
 
-use crate::args::{CacheArgs, FillArgs};
+use crate::args::{CacheArgs, FillArgs, ListArgs, PruneArgs};
 use crate::report::Figures;
 
 #[derive(Serialize)]
-pub(crate) struct Contents {
+pub(crate) struct CacheListing {
     folder: String,
     limit: u64,
     bytes: u64,
-    files: Vec<Row>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    removed: Option<Vec<Row>>,
+    models: Vec<ModelRow>,
+    files: Vec<FileRow>,
+    #[serde(skip)]
+    shows_files: bool,
 }
 
 #[derive(Serialize)]
-struct Row {
+pub(crate) struct Pruned {
+    #[serde(flatten)]
+    left: CacheListing,
+    removed: Vec<FileRow>,
+    removed_models: Vec<ModelRow>,
+    /// The bytes that stay only because they are in use.
+    in_use: u64,
+}
+
+#[derive(Serialize)]
+struct ModelRow {
+    name: String,
+    size: u64,
+    bytes: u64,
+    used: LastUse,
+    in_use: bool,
+}
+
+#[derive(Serialize)]
+struct FileRow {
     url: String,
     size: u64,
     bytes: u64,
-    /// Seconds since 1970.
-    used: u64,
-    #[serde(skip)]
-    age: u64,
+    used: LastUse,
 }
+
+/// People see how long ago it was, and JSON has the seconds since 1970.
+struct LastUse(SystemTime);
 
 fn usage(args: &CacheArgs) -> Result<Usage> {
     let mut options = args.add_to(OpenOptions::default())?;
@@ -37,58 +58,121 @@ fn usage(args: &CacheArgs) -> Result<Usage> {
     Usage::of(&options)
 }
 
-pub(crate) fn list(args: &CacheArgs) -> Result<Contents> {
-    Ok(Contents::new(&usage(args)?, None))
+pub(crate) fn list(args: &ListArgs) -> Result<CacheListing> {
+    Ok(CacheListing { shows_files: args.files, ..CacheListing::new(&usage(&args.cache)?) })
 }
 
-pub(crate) fn prune(args: &CacheArgs, all: bool) -> Result<Contents> {
-    let mut usage = usage(args)?;
-    let removed = usage.prune(if all { 0 } else { usage.limit })?;
-    Ok(Contents::new(&usage, Some(&removed)))
+pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
+    let what = match &args.source {
+        Some(source) => Prune::Model(names_of(source)),
+        None if args.all => Prune::All,
+        None => Prune::ToLimit,
+    };
+    let mut usage = usage(&args.cache)?;
+    let removed = usage.prune(&what)?;
+    Ok(Pruned {
+        left: CacheListing::new(&usage),
+        removed: removed.files.into_iter().map(FileRow::from).collect(),
+        removed_models: removed.models.into_iter().map(ModelRow::from).collect(),
+        in_use: removed.spared,
+    })
 }
 
-impl Contents {
-    fn new(usage: &Usage, removed: Option<&[CachedFile]>) -> Self {
-        let row = |file: &CachedFile| Row {
-            url: file.url.clone(),
-            size: file.size,
-            bytes: file.stored,
-            used: file.used.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
-            age: file.used.elapsed().unwrap_or_default().as_secs(),
-        };
+/// The names that a model from this source may be listed under. A message shows the first, so it holds no secret.
+fn names_of(source: &OsStr) -> Vec<String> {
+    let text = source.to_string_lossy();
+    let usual = block_on(Checkpoint::cached_name(source, &OpenOptions::default()));
+    // A store that this machine is not set up for can still be named exactly as it is listed.
+    let usual = usual.unwrap_or_else(|_| "that source".into());
+    vec![usual, text.trim_end_matches('/').into()]
+}
+
+impl CacheListing {
+    fn new(usage: &Usage) -> Self {
         Self {
             folder: usage.folder.to_string_lossy().into(),
             limit: usage.limit,
             bytes: usage.stored(),
-            files: usage.files.iter().map(row).collect(),
-            removed: removed.map(|removed| removed.iter().map(row).collect()),
+            models: usage.models().into_iter().map(ModelRow::from).collect(),
+            files: usage.files().into_iter().map(FileRow::from).collect(),
+            shows_files: false,
         }
+    }
+
+    fn write_total(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} holds {} of at most {}", printable(&self.folder), Size(self.bytes), Size(self.limit))
     }
 }
 
-impl fmt::Display for Contents {
+impl From<ModelUsage> for ModelRow {
+    fn from(ModelUsage { name, size, stored, used, in_use }: ModelUsage) -> Self {
+        Self { name, size, bytes: stored, used: LastUse(used), in_use }
+    }
+}
+
+impl From<FileUsage> for FileRow {
+    fn from(FileUsage { url, size, stored, used }: FileUsage) -> Self {
+        Self { url, size, bytes: stored, used: LastUse(used) }
+    }
+}
+
+impl Serialize for LastUse {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.serialize_u64(self.0.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs())
+    }
+}
+
+impl fmt::Display for LastUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(removed) = &self.removed {
+        let age = self.0.elapsed().unwrap_or_default().as_secs();
+        let units = [(86_400, "d"), (3600, "h"), (60, "min")];
+        let (seconds, unit) = units.into_iter().find(|(seconds, _)| age >= *seconds).unwrap_or((1, "s"));
+        f.pad(&format!("used {} {unit} ago", age / seconds))
+    }
+}
+
+/// `size` is shown only if less than that is stored.
+fn write_row(
+    f: &mut fmt::Formatter<'_>,
+    bytes: u64,
+    size: u64,
+    last_use: &dyn fmt::Display,
+    name: &str,
+) -> fmt::Result {
+    let of = if bytes < size { format!("of {}", Size(size)) } else { String::new() };
+    writeln!(f, "  {:>10} {of:<13}  {last_use:<16}  {name}", Size(bytes))
+}
+
+impl fmt::Display for ModelRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_row(f, self.bytes, self.size, if self.in_use { &"in use" } else { &self.used }, &self.name)
+    }
+}
+
+impl fmt::Display for CacheListing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.shows_files {
+            self.files.iter().try_for_each(|file| write_row(f, file.bytes, file.size, &file.used, &file.url))?;
+        } else {
+            self.models.iter().try_for_each(|model| model.fmt(f))?;
+        }
+        self.write_total(f)
+    }
+}
+
+impl fmt::Display for Pruned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let freed = self.removed_models.iter().map(|model| model.bytes).sum();
+        writeln!(f, "removed {}, {}", count(self.removed.len(), "file"), Size(freed))?;
+        self.removed_models.iter().try_for_each(|model| model.fmt(f))?;
+        if self.in_use > 0 {
             writeln!(
                 f,
-                "removed {}, {}",
-                count(removed.len(), "file"),
-                Size(removed.iter().map(|row| row.bytes).sum())
+                "kept {} that a load or an engine is using; prune again once that has ended",
+                Size(self.in_use)
             )?;
         }
-        for Row { url, size, bytes, age, .. } in self.removed.as_ref().unwrap_or(&self.files) {
-            let (seconds, unit) =
-                [(86_400, "d"), (3600, "h"), (60, "min")].into_iter().find(|(unit, _)| age >= unit).unwrap_or((1, "s"));
-            writeln!(
-                f,
-                "  {:>10} of {:<10}  used {:>3} {unit:<3} ago  {url}",
-                Size(*bytes.min(size)),
-                Size(*size),
-                age / seconds
-            )?;
-        }
-        let (files, folder) = (count(self.files.len(), "file"), printable(&self.folder));
-        writeln!(f, "{folder} holds {files}, {} of at most {}", Size(self.bytes), Size(self.limit))
+        self.left.write_total(f)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::pull::companions;
 use crate::store::{Medium, Object};
 use crate::text::rows;
 use crate::transfer::{self, Transfer};
-use crate::verify::{Offers, Verifier};
+use crate::verify::{ExpectedHashes, Verifier};
 use crate::{Error, Result};
 
 /// A file that was read to its end, and matched whatever hashes there are for it.
@@ -27,12 +27,15 @@ pub struct Checked {
 }
 
 /// The files of the model: its weights, then what lies beside them.
-pub(crate) async fn files(transfer: &Arc<Transfer>, origin: &Origin) -> Result<(Vec<(String, Arc<Object>)>, Offers)> {
+pub(crate) async fn files(
+    transfer: &Arc<Transfer>,
+    origin: &Origin,
+) -> Result<(Vec<(String, Arc<Object>)>, ExpectedHashes)> {
     let weights = origin.files.iter().map(|file| (file.name.clone(), Arc::clone(&file.object)));
     let beside = companions::find(transfer, origin).await?;
     let files: Vec<_> = weights.chain(beside.projector).chain(beside.needed).collect();
     let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
-    Ok((files, Offers::gather(transfer, &origin.root, &objects).await?))
+    Ok((files, ExpectedHashes::gather(transfer, &origin.root, &objects).await?))
 }
 
 /// How many files to read at once, and in how much memory.
@@ -44,7 +47,7 @@ pub(crate) fn room(settings: &LoadSettings) -> (usize, u64) {
 pub(crate) async fn read(
     transfer: &Arc<Transfer>,
     origin: &Origin,
-    (objects, offers): (&[Arc<Object>], &Offers),
+    (objects, offers): (&[Arc<Object>], &ExpectedHashes),
     (at_once, memory): (usize, u64),
 ) -> Vec<Error> {
     let sequential = match objects.first() {
@@ -57,7 +60,7 @@ pub(crate) async fn read(
         let object: &Arc<Object> = object;
         transfer::readable(object)?;
         let verifier =
-            Verifier::new(transfer, object, offers.of(&object.path), &origin.glimpses, memory / sharing as u64);
+            Verifier::new(transfer, object, offers.of(&object.path), &origin.header_checksums, memory / sharing as u64);
         transfer::finish(verifier.finish(transfer.medium(object, 0..object.size).await).await?).await
     };
     let outcomes: Vec<_> = stream::iter(objects.iter().map(one).collect::<Vec<_>>()).buffered(at_once).collect().await;

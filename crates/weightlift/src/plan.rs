@@ -236,7 +236,8 @@ mod tests {
         let entry = |(row, (start, len, nbytes)): (usize, (u64, u64, Option<u64>))| {
             Entry::of_bytes(format!("{name}{row}"), nbytes.unwrap_or(len), start..start + len)
         };
-        let object = Arc::new(Object { path: name.into(), size: u64::MAX, version: Version::Commit(String::new()) });
+        let object =
+            Arc::new(Object { path: name.into(), size: u64::MAX, version: Version::Commit(Default::default()) });
         let entries = tensors.into_iter().enumerate().map(entry).collect();
         TensorInfo::all_in(&Arc::new(FileTable { name: name.into(), object, entries })).collect()
     }

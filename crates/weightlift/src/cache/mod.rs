@@ -1,150 +1,163 @@
-//! The node cache: checksummed blocks of remote files, shared by the processes of one user.
+//! The node cache: remote files, model folders and compile caches, shared by the processes of one user.
 //!
-//! A block is only ever whole or absent, since it is committed by rename, and is checked each time that it is read.
-//! Locks only save work, so nothing goes wrong where they do not exclude.
+//! `layout.rs` shows what is where. A remote file is one sparse file, which is fetched in *blocks* of 8 MiB and has a
+//! checksum for each *chunk* of 64 KiB. Every read compares the bytes with those checksums, and nothing else is trusted:
+//! locks only save work and keep entries in place, so no kill, power cut or mount without locks can give a wrong byte.
 
 mod block;
+mod checked_read;
 mod claim;
-mod folder;
+mod eviction;
+mod fetched;
+mod file;
+mod inventory;
+mod layout;
+mod lease;
+mod legacy;
+mod model_folder;
 mod proof;
-mod space;
+mod record;
+mod usage;
 mod writer;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::memory::{Sink, lock};
+use crate::memory::lock;
 use crate::options::CacheSettings;
 use crate::session::blocking;
-use crate::store::{Medium, Object, Store};
-use crate::{Result, Warning};
-pub(crate) use block::{BLOCK, Block};
-pub(crate) use claim::Standing;
-use folder::Folder;
-pub(crate) use folder::Shelf;
+use crate::store::{Object, Store};
+use crate::{Error, Result};
+pub(crate) use block::{BLOCK, CacheBlock, Lookup};
+pub(crate) use claim::{BlockClaim, ClaimStatus};
+pub(crate) use fetched::FetchedBlock;
+pub(crate) use file::CachedFile;
+use layout::About;
+pub(crate) use layout::unique_name;
+pub use lease::Lease;
+pub use model_folder::compile_cache_path;
+pub(crate) use model_folder::{FolderDescription, FolderEntry};
 pub(crate) use proof::Proof;
-pub(crate) use space::no_cache;
-pub use space::{CachedFile, Usage};
-pub(crate) use writer::{Fetched, Writer};
+pub use usage::{FileUsage, ModelUsage, Prune, Removed, Usage};
+use writer::BlockWriter;
 
-/// Of the reads that wait for other processes, only the earliest look for their blocks.
-const WATCHERS: usize = 16;
+/// Of the reads that wait for other processes' fetches, only this many poll at a time.
+const POLLING_READS: usize = 16;
 
 /// How one load uses the cache.
-pub(crate) struct Terms {
-    /// Loads of the same source keep each other company.
-    pub(crate) source: String,
+pub(crate) struct CachePolicy {
+    /// The model's source, without secrets. `cache list` shows the files under it, and loads that give the same one
+    /// wait for a slow disk so that they can share their fetches.
+    pub(crate) model: String,
     /// The most bytes in memory on their way to the disk.
     pub(crate) memory: u64,
+    /// How long the disk may go without finishing a write.
     pub(crate) timeout: Duration,
-    /// Whether it waits for a slow disk even when alone.
-    pub(crate) patient: bool,
-}
-
-/// What a read found on the disk.
-pub(crate) enum Found {
-    Sound,
-    Absent,
-    /// The block has been removed.
-    Damaged(Warning),
+    /// Whether it waits for a slow disk even when no other load needs its blocks.
+    pub(crate) always_waits: bool,
 }
 
 /// What became of a block that was not on the disk.
-pub(crate) enum Outcome {
-    Fetched(Arc<Fetched>),
-    /// Another process put it there.
+pub(crate) enum FetchOutcome {
+    Fetched(Arc<FetchedBlock>),
+    /// Another process put it on the disk.
     Stored,
-    /// The disk lags, is full or has failed.
+    /// It was not fetched for the cache, because the disk lags, is full or has failed.
     Skipped,
 }
 
-pub(crate) type Flight = OnceCell<Outcome>;
+/// The one fetch of a block that all the reads of a load share.
+pub(crate) type SharedFetch = OnceCell<FetchOutcome>;
 
-/// One load's hold on the cache.
+#[derive(PartialEq, Eq, Hash)]
+struct BlockId {
+    key: String,
+    range: Range<u64>,
+}
+
+/// One load's use of the cache. Every file that it touches is leased until it is dropped.
 pub(crate) struct Cache {
-    folder: Arc<Folder>,
-    pub(crate) writer: Writer,
-    /// So that neighbouring reads share a block without waiting for the disk.
-    flights: Mutex<HashMap<PathBuf, Weak<Flight>>>,
-    watchers: Semaphore,
-    /// They wait until every block is on the disk, or another process could put unchecked bytes in its place.
-    proofs: Mutex<Vec<(Arc<Shelf>, Proof)>>,
+    lease: Arc<Lease>,
+    model: String,
+    /// By key.
+    files: Mutex<HashMap<String, Arc<CachedFile>>>,
+    pub(crate) writer: BlockWriter,
+    fetches: Mutex<HashMap<BlockId, Weak<SharedFetch>>>,
+    polling: Semaphore,
+    /// These are stored once their files' blocks are on the disk.
+    proofs: Mutex<Vec<(Arc<CachedFile>, Proof)>>,
 }
 
 impl Cache {
-    pub(crate) async fn open(settings: CacheSettings, terms: Terms) -> Result<Self> {
-        let source = terms.source.clone();
-        let folder = Arc::new(blocking(move || Folder::join(&settings, &source)).await?);
-        let writer = Writer::new(Arc::clone(&folder), &terms);
+    pub(crate) async fn open(settings: CacheSettings, policy: CachePolicy) -> Result<Self> {
+        let model = policy.model.clone();
+        let lease = Arc::new(blocking(move || Lease::for_load(&settings, &model)).await?);
+        // A cache that cannot be written to is of use only if something is there to read.
+        if let Err(error) = lease.check_writable() {
+            let root = lease.root.clone();
+            blocking(move || if root.version_1.is_some() || root.path.is_dir() { Ok(()) } else { Err(error) }).await?;
+        }
         Ok(Self {
-            folder,
-            writer,
-            flights: Mutex::default(),
-            watchers: Semaphore::new(WATCHERS),
+            writer: BlockWriter::new(Arc::clone(&lease), &policy),
+            lease,
+            model: policy.model,
+            files: Mutex::default(),
+            fetches: Mutex::default(),
+            polling: Semaphore::new(POLLING_READS),
             proofs: Mutex::default(),
         })
     }
 
-    /// The place of this file's blocks, unless its store cannot tell one version of it from another.
-    pub(crate) fn shelf(&self, store: &dyn Store, object: &Object) -> Option<Arc<Shelf>> {
-        Some(self.folder.shelf(&store.identity(object)?, store.url(&object.path), object.size))
+    /// The place of this file in the cache, unless its store cannot tell one version of it from another.
+    pub(crate) fn file(&self, store: &dyn Store, object: &Object) -> Option<Arc<CachedFile>> {
+        let mut files = lock(&self.files);
+        let file = files.entry(store.identity(object)?.cache_key()).or_insert_with_key(|key| {
+            let about = About {
+                model: self.model.clone(),
+                url: store.url(&object.path),
+                size: object.size,
+                ..About::default()
+            };
+            Arc::new(CachedFile::new(&self.lease, key.clone(), about))
+        });
+        Some(Arc::clone(file))
     }
 
-    /// Marks the files as just used.
-    pub(crate) async fn touch(shelves: Vec<Arc<Shelf>>) -> Result<()> {
+    /// Leases the files ahead of their first read, so that making room for one does not evict the next.
+    pub(crate) async fn mark_in_use(files: Vec<Arc<CachedFile>>) -> Result<()> {
         blocking(move || {
-            shelves.iter().for_each(|shelf| shelf.touch());
+            files.iter().for_each(|file| _ = file.folder());
             Ok(())
         })
         .await
     }
 
-    /// Where the block would be read from, if it is there.
-    pub(crate) async fn medium(&self, block: &Block) -> Option<Medium> {
-        let block = block.clone();
-        blocking(move || Ok(block.medium())).await.ok()?
-    }
-
-    /// Fills the sink, which lies within the block, if the block is there and sound.
-    pub(crate) async fn read(&self, block: &Block, sink: &Arc<Sink>, medium: Medium) -> Result<Found> {
-        let (block, sink) = (block.clone(), Arc::clone(sink));
-        blocking(move || match sink.fill(|parts| block.read(parts, medium)) {
-            Ok(()) => Ok(Found::Sound),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Found::Absent),
-            Err(error) => {
-                let _ = std::fs::remove_file(block.path());
-                let message = format!("a cached block of {} is fetched again: {error}", block.shelf.url);
-                Ok(Found::Damaged(Warning::new("cache_damaged", message)))
-            }
-        })
-        .await
-    }
-
-    pub(crate) fn flight(&self, block: &Block) -> Arc<Flight> {
-        let mut flights = lock(&self.flights);
-        if flights.len() == flights.capacity() {
-            flights.retain(|_, flight| flight.strong_count() > 0);
+    /// Lets the reads that need the same block share its fetch, without waiting for the disk.
+    pub(crate) fn shared_fetch(&self, block: &CacheBlock) -> Arc<SharedFetch> {
+        let mut fetches = lock(&self.fetches);
+        if fetches.len() == fetches.capacity() {
+            fetches.retain(|_, fetch| fetch.strong_count() > 0);
         }
-        let known = flights.entry(block.path()).or_default();
+        let known = fetches.entry(BlockId { key: block.file.key.clone(), range: block.range.clone() }).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let flight = Arc::default();
-            *known = Arc::downgrade(&flight);
-            flight
+            let fetch = Arc::default();
+            *known = Arc::downgrade(&fetch);
+            fetch
         })
     }
 
-    /// Waits while another process fetches the block. Returns whether that one still showed signs of life.
-    pub(crate) async fn watch(&self, block: &Block) -> Result<bool> {
-        let _turn = self.watchers.acquire().await;
-        claim::watch(block).await
+    /// Waits while another process fetches the block. Returns false if that process seems to be stopped.
+    pub(crate) async fn wait_for_other_process(&self, block: &CacheBlock) -> Result<bool> {
+        let _turn = self.polling.acquire().await;
+        claim::wait_for_release(block).await
     }
 
-    pub(crate) fn add_proof(&self, shelf: Arc<Shelf>, proof: Proof) {
-        lock(&self.proofs).push((shelf, proof));
+    pub(crate) fn add_proof(&self, file: Arc<CachedFile>, proof: Proof) {
+        lock(&self.proofs).push((file, proof));
     }
 
     pub(crate) async fn store_proofs(&self) -> Result<()> {
@@ -153,15 +166,23 @@ impl Cache {
             return Ok(());
         }
         blocking(move || {
-            proofs.iter().for_each(|(shelf, proof)| shelf.store_proof(proof));
+            proofs.iter().for_each(|(file, proof)| file.store_proof(proof));
             Ok(())
         })
         .await
     }
 
-    /// Drops a file's blocks, which have turned out to be wrong, and caches no more.
-    pub(crate) async fn forget(&self, shelf: Arc<Shelf>) {
-        self.writer.abandon().await;
-        let _ = blocking(move || Ok(std::fs::remove_dir_all(&shelf.path))).await;
+    /// Removes a file whose bytes have turned out to be wrong. This load then caches nothing more.
+    pub(crate) async fn discard(&self, file: Arc<CachedFile>) {
+        self.writer.stop().await;
+        let discard = move || {
+            file.discard();
+            Ok(())
+        };
+        let _ = blocking(discard).await;
     }
+}
+
+pub(crate) fn no_cache() -> Error {
+    Error::invalid("no cache folder is set", "give --cache-dir, or set WEIGHTLIFT_CACHE_DIR")
 }

@@ -1,7 +1,6 @@
-//! Takes fetched blocks to the disk behind the load's back, and decides when not to wait for that.
+//! Writes fetched blocks to the disk in the background, and decides when a load stops waiting for that.
 
-use std::io::ErrorKind;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::Duration;
 
@@ -9,163 +8,194 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::claim::Claim;
-use super::folder::Folder;
-use super::space::Room;
-use super::{BLOCK, Block, Terms};
-use crate::memory::{self, Arena, Request, lock};
+use super::claim::BlockClaim;
+use super::eviction::{Oversized, WriteAllowance};
+use super::fetched::{FetchedBlock, PendingBlock};
+use super::lease::Lease;
+use super::{BLOCK, CacheBlock, CachePolicy};
+use crate::memory::{Arena, Part, Request, lock};
 use crate::session::blocking;
 use crate::{Error, ErrorCode, Result};
 
 /// How long in all a lone load waits for the disk before it skips blocks.
-const PATIENCE: Duration = Duration::from_secs(1);
-const TICK: Duration = Duration::from_millis(20);
+const MOST_WAIT: Duration = Duration::from_secs(1);
+/// How long a read lends its memory to a write, before the bytes are copied so that the read can end.
+const LONGEST_LOAN: Duration = Duration::from_millis(250);
+/// The page cache takes a block in a few milliseconds. A write that takes this long is waiting for the disk itself.
+const SLOW_WRITE: Duration = Duration::from_millis(50);
+const POLL: Duration = Duration::from_millis(20);
 const THREADS: usize = 4;
 
-/// A block's bytes in memory.
-pub(crate) struct Fetched {
-    pub(crate) bytes: memory::Block,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl AsMut<[u8]> for Fetched {
-    fn as_mut(&mut self) -> &mut [u8] {
-        self.bytes.as_mut()
-    }
-}
-
-pub(crate) struct Writer {
-    disk: Arc<Disk>,
+pub(crate) struct BlockWriter {
+    shared: Arc<WriteState>,
+    /// The most blocks that may be in memory at once.
     capacity: usize,
     buffers: Arc<Semaphore>,
     arena: Mutex<Arena>,
     writes: Mutex<JoinSet<()>>,
-    /// Held by one waiter at a time, so that it adds up to time on the clock.
+    /// How long the load has waited for the disk. One waiter holds it at a time, so that it is time on the clock.
     waited: tokio::sync::Mutex<Duration>,
-    patient: bool,
+    always_waits: bool,
     skipped: AtomicU64,
 }
 
-struct Disk {
-    folder: Arc<Folder>,
+/// What the writing threads share.
+struct WriteState {
+    lease: Arc<Lease>,
     threads: Arc<Semaphore>,
-    room: Mutex<Room>,
-    /// Shared by the writes under way. A look at the cache waits for them, or it would miss their bytes.
+    allowance: Mutex<WriteAllowance>,
+    oversized: Mutex<Oversized>,
+    /// Read-locked by each write under way. Measuring the cache waits for them, or it would miss their bytes.
     writing: RwLock<()>,
+    /// The blocks that are queued or being written.
     backlog: AtomicUsize,
     /// When a write last ended, or the backlog began.
-    moved: Mutex<Instant>,
+    last_progress: Mutex<Instant>,
+    /// Whether the last block that was written, or waited for, took long.
+    is_slow: AtomicBool,
     timeout: Duration,
     /// Why nothing more is written.
     stopped: OnceLock<Error>,
 }
 
-impl Writer {
-    pub(super) fn new(folder: Arc<Folder>, terms: &Terms) -> Self {
-        let capacity = (terms.memory / BLOCK).clamp(2, 256) as usize;
-        let disk = Disk {
-            stopped: folder.presence.as_ref().err().map_or_else(OnceLock::new, |error| error.clone().into()),
-            folder,
+impl BlockWriter {
+    pub(super) fn new(lease: Arc<Lease>, policy: &CachePolicy) -> Self {
+        let capacity = (policy.memory / BLOCK).clamp(2, 256) as usize;
+        let shared = WriteState {
+            stopped: lease.check_writable().map_or_else(OnceLock::from, |()| OnceLock::new()),
+            lease,
             threads: Arc::new(Semaphore::new(THREADS)),
-            room: Mutex::default(),
+            allowance: Mutex::default(),
+            oversized: Mutex::new(Oversized::KeepPart),
             writing: RwLock::default(),
             backlog: AtomicUsize::new(0),
-            moved: Mutex::new(Instant::now()),
-            timeout: terms.timeout,
+            last_progress: Mutex::new(Instant::now()),
+            is_slow: false.into(),
+            timeout: policy.timeout,
         };
         Self {
-            disk: Arc::new(disk),
+            shared: Arc::new(shared),
             capacity,
             buffers: Arc::new(Semaphore::new(capacity)),
             arena: Mutex::new(Arena::new(0)),
             writes: Mutex::default(),
             waited: Duration::ZERO.into(),
-            patient: terms.patient,
+            always_waits: policy.always_waits,
             skipped: AtomicU64::new(0),
         }
     }
 
-    /// Waits for the right to hold one more block in memory. `None` means that the block is to be skipped.
+    /// From now on, blocks are written even if the cache then passes its limit.
+    pub(crate) fn allow_past_limit(&self) {
+        *lock(&self.shared.oversized) = Oversized::KeepWhole;
+    }
+
+    pub(crate) fn always_waits(&self) -> bool {
+        self.always_waits
+    }
+
+    /// Whether a read that lends its memory to a write can expect it back soon.
+    pub(crate) fn is_keeping_up(&self) -> bool {
+        !self.shared.is_slow.load(Relaxed)
+    }
+
+    /// Waits for the right to hold one more block in memory. `None` means that the block is not to be cached.
     pub(crate) async fn admit(&self) -> Option<OwnedSemaphorePermit> {
         let mut waited = self.waited.lock().await;
-        while self.disk.stopped.get().is_none() {
+        while self.shared.stopped.get().is_none() {
             if let Ok(permit) = Arc::clone(&self.buffers).try_acquire_owned() {
                 return Some(permit);
             }
-            // Otherwise the buffers are out with reads, and the network is what holds things up.
-            let disk_lags = 2 * self.disk.backlog.load(Relaxed) >= self.capacity;
+            // Otherwise most buffers are being fetched into, and it is the network that holds things up.
+            let disk_lags = 2 * self.shared.backlog.load(Relaxed) >= self.capacity;
             if disk_lags && !self.will_wait(*waited).await {
                 break;
             }
             let began = Instant::now();
-            let freed = timeout(TICK, self.buffers.acquire()).await;
-            drop(freed);
+            drop(timeout(POLL, self.buffers.acquire()).await);
             *waited += if disk_lags { began.elapsed() } else { Duration::ZERO };
         }
         self.skipped.fetch_add(1, Relaxed);
         None
     }
 
-    pub(crate) fn is_patient(&self) -> bool {
-        self.patient
-    }
-
     async fn will_wait(&self, waited: Duration) -> bool {
-        if lock(&self.disk.moved).elapsed() > self.disk.timeout {
-            let stuck = std::io::Error::other(format!("no write ended in {:?}", self.disk.timeout));
-            let _ = self.disk.stopped.set(self.disk.folder.settings.failure(&stuck));
+        if lock(&self.shared.last_progress).elapsed() > self.shared.timeout {
+            let stuck = std::io::Error::other(format!("no write ended in {:?}", self.shared.timeout));
+            let _ = self.shared.stopped.set(self.shared.lease.root.failure(&stuck));
             return false;
         }
-        let folder = Arc::clone(&self.disk.folder);
-        let company = move || Ok(folder.presence.as_ref().is_ok_and(|presence| presence.has_company()));
-        self.patient || waited < PATIENCE || matches!(timeout(PATIENCE, blocking(company)).await, Ok(Ok(true)))
+        if self.always_waits || waited < MOST_WAIT {
+            return true;
+        }
+        // A block that is skipped would be fetched again by each of the other loads.
+        let lease = Arc::clone(&self.shared.lease);
+        matches!(timeout(MOST_WAIT, blocking(move || Ok(lease.has_concurrent_load()))).await, Ok(Ok(true)))
     }
 
-    pub(crate) fn buffer(&self, block: &Block, permit: OwnedSemaphorePermit) -> Result<Fetched> {
-        let (request, spare) =
-            (Request { len: block.len() as usize, mirror: None }, self.buffers.available_permits() + 1);
-        let bytes = lock(&self.arena).allocate(&[request], spare as u64 * BLOCK)?.remove(0);
-        Ok(Fetched { bytes, _permit: permit })
+    /// Returns the block's memory and the parts to fetch it into, of which `borrowed` are a read's own.
+    pub(crate) fn allocate(
+        &self,
+        block: &CacheBlock,
+        borrowed: Vec<Part>,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<(PendingBlock, Vec<Part>)> {
+        let request = Request { len: block.len() as usize, mirror: None };
+        let spare = (self.buffers.available_permits() as u64 + 1) * BLOCK;
+        let buffer = lock(&self.arena).allocate(&[request], spare)?.remove(0);
+        Ok(PendingBlock::new(block.range.start, buffer, borrowed, permit))
     }
 
-    /// Queues the block. `keep` is dropped once it is on the disk, or has been given up.
-    pub(crate) fn store(&self, block: Block, fetched: Arc<Fetched>, claim: Claim, keep: impl Send + 'static) {
-        let disk = Arc::clone(&self.disk);
-        if disk.backlog.fetch_add(1, Relaxed) == 0 {
-            *lock(&disk.moved) = Instant::now();
+    /// Queues the block. `keep_alive` is dropped once it is on the disk, or has been given up.
+    pub(crate) fn queue(
+        &self,
+        block: CacheBlock,
+        fetched: Arc<FetchedBlock>,
+        claim: BlockClaim,
+        keep_alive: impl Send + 'static,
+    ) {
+        let shared = Arc::clone(&self.shared);
+        if shared.backlog.fetch_add(1, Relaxed) == 0 {
+            *lock(&shared.last_progress) = Instant::now();
         }
         let mut writes = lock(&self.writes);
         while writes.try_join_next().is_some() {}
         writes.spawn(async move {
-            let write = async {
-                let (turn, writing) = (Arc::clone(&disk.threads).acquire_owned().await, Arc::clone(&disk));
-                blocking(move || writing.write(&block, fetched.bytes.as_ref()).map(|()| drop(turn))).await
-            };
-            let mut write = std::pin::pin!(write);
-            // After that long, others had better fetch it themselves.
-            let outcome = match timeout(disk.timeout, claim.during(&mut write)).await {
+            let written = fetched.written.clone();
+            let mut write = std::pin::pin!(Arc::clone(&shared).write_when_free(block, fetched));
+            // Once the heartbeat ends, other processes fetch the block themselves.
+            let outcome = match timeout(shared.timeout, claim.with_heartbeat(&mut write)).await {
                 Ok(outcome) => outcome,
                 Err(_) => write.await,
             };
-            let _ = outcome.map_err(|error| disk.stopped.set(error));
-            drop((claim, keep));
-            *lock(&disk.moved) = Instant::now();
-            disk.backlog.fetch_sub(1, Relaxed);
+            let _ = outcome.map_err(|error| shared.stopped.set(error));
+            drop(claim);
+            drop(keep_alive);
+            *lock(&shared.last_progress) = Instant::now();
+            shared.backlog.fetch_sub(1, Relaxed);
+            written.cancel();
         });
+    }
+
+    /// Waits for a queued block's write, but not for long.
+    pub(crate) async fn wait_briefly_for(&self, fetched: &FetchedBlock) {
+        if timeout(LONGEST_LOAN, fetched.written.cancelled()).await.is_err() {
+            self.shared.is_slow.store(true, Relaxed);
+        }
     }
 
     /// Waits for the queued blocks as long as it would for a buffer. Fails if any block was left out.
     pub(crate) async fn flush(&self) -> Result<()> {
         let mut waited = self.waited.lock().await;
-        while self.disk.backlog.load(Relaxed) > 0 && self.will_wait(*waited).await {
+        while self.shared.backlog.load(Relaxed) > 0 && self.will_wait(*waited).await {
             let began = Instant::now();
-            sleep(TICK / 10).await;
+            sleep(POLL / 10).await;
             *waited += began.elapsed();
         }
-        let left_out = self.skipped.load(Relaxed) + self.disk.backlog.load(Relaxed) as u64;
-        match self.disk.stopped.get() {
+        let left_out = self.skipped.load(Relaxed) + self.shared.backlog.load(Relaxed) as u64;
+        match self.shared.stopped.get() {
             // A cache that can only be read is no fault while it has everything.
-            Some(_) if left_out == 0 && self.disk.folder.presence.is_err() => Ok(()),
+            Some(_) if left_out == 0 && self.shared.lease.check_writable().is_err() => Ok(()),
             Some(error) => Err(error.clone()),
             None if left_out == 0 => Ok(()),
             None => Err(Error::new(
@@ -177,25 +207,39 @@ impl Writer {
     }
 
     /// Writes nothing more, and waits for the writes under way.
-    pub(super) async fn abandon(&self) {
-        let _ = self.disk.stopped.set(Error::new(ErrorCode::Cancelled, "caching was stopped", "load the model again"));
-        let _ = timeout(self.disk.timeout, self.disk.threads.acquire_many(THREADS as u32)).await;
+    pub(super) async fn stop(&self) {
+        let _ =
+            self.shared.stopped.set(Error::new(ErrorCode::Cancelled, "caching was stopped", "load the model again"));
+        let _ = timeout(self.shared.timeout, self.shared.threads.acquire_many(THREADS as u32)).await;
     }
 }
 
-impl Disk {
-    fn write(&self, block: &Block, bytes: &[u8]) -> Result<()> {
+impl WriteState {
+    async fn write_when_free(self: Arc<Self>, block: CacheBlock, fetched: Arc<FetchedBlock>) -> Result<()> {
+        let thread = Arc::clone(&self.threads).acquire_owned().await;
+        blocking(move || {
+            let _thread = thread;
+            self.write(&block, &fetched)
+        })
+        .await
+    }
+
+    fn write(&self, block: &CacheBlock, fetched: &FetchedBlock) -> Result<()> {
         if self.stopped.get().is_some() {
             return Ok(());
         }
         let _writing = {
-            let mut room = lock(&self.room);
-            room.take(&self.folder, block.stored_len(), || drop(self.writing.write()))?;
+            let mut allowance = lock(&self.allowance);
+            let oversized = *lock(&self.oversized);
+            allowance.take(&self.lease, block.len(), oversized, || drop(self.writing.write()))?;
             self.writing.read()
         };
-        // Another process may evict the file's folder in the middle.
-        let outcome =
-            block.write(bytes).or_else(|e| if e.kind() == ErrorKind::NotFound { block.write(bytes) } else { Err(e) });
-        outcome.map_err(|error| self.folder.settings.failure(&error))
+        let began = Instant::now();
+        // Every byte is still in memory, since borrowed memory is given back without a copy only below.
+        let write = || block.write(&fetched.checksums, |offset, piece| _ = fetched.copy_out(offset, piece));
+        self.lease.evict_if_full(block.len(), write).map_err(|error| self.lease.root.failure(&error))?;
+        fetched.give_back();
+        self.is_slow.store(began.elapsed() > SLOW_WRITE, Relaxed);
+        Ok(())
     }
 }

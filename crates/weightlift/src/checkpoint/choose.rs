@@ -90,7 +90,7 @@ impl Checkpoint {
                 is_most(elements(file), totals[file[0].file()])
             }
         };
-        let has_hashes = self.origin.offers.as_ref().is_ok_and(|offers| !offers.is_empty());
+        let has_hashes = self.origin.hashes.as_ref().is_ok_and(|offers| !offers.is_empty());
         by_file(tensors).map(|file| (Arc::clone(file[0].object()), has_hashes && is_whole(file))).collect()
     }
 

@@ -6,18 +6,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Caching, Checkpoint, Session, start_threads};
+use crate::cache::Lease;
 use crate::check::{self, Checked};
 use crate::digest::short_digest;
 use crate::format::Format;
 use crate::load::{Progress, Purpose};
 use crate::open::Origin;
-use crate::pull::{Pull, PullOptions, PullOutcome, companions};
+use crate::options::LoadSettings;
+use crate::pull::{ModelFolder, Pull, PullOptions, PullOutcome, companions};
 use crate::resolve::WeightFile;
+use crate::session::blocking;
 use crate::source::Source;
-use crate::store::{self, Object, Version};
+use crate::store::{self, Object};
 use crate::text::some_of;
-use crate::verify::{Offers, Plan, Verify};
-use crate::{Error, ErrorCode, LoadOptions, OpenOptions, Result, Select, cache, open};
+use crate::transfer::Transfer;
+use crate::verify::{ExpectedHashes, Plan, Verify};
+use crate::{Error, ErrorCode, LoadOptions, OpenOptions, Report, Result, Select, Warning, cache, open};
+
+/// How often a model's files are fetched and checked before the cache's disk is taken to be faulty.
+const MOST_REPAIRS: usize = 3;
 
 #[doc(hidden)]
 impl Checkpoint {
@@ -28,6 +35,11 @@ impl Checkpoint {
         self.origin.files.first().and_then(|file| file.format).unwrap_or(guess)
     }
 
+    /// What the cache lists the model as: its source, without secrets.
+    pub fn name(&self) -> &str {
+        &self.origin.name
+    }
+
     /// The folder of the chosen files, if they are on this machine.
     pub fn local_folder(&self) -> Option<PathBuf> {
         self.connection.get()?.store.local_path(&self.origin.folder)
@@ -36,10 +48,7 @@ impl Checkpoint {
     /// Text that changes whenever a chosen file does, local ones too, if the source can tell one version from another.
     pub fn fingerprint(&self) -> Option<String> {
         let store = &self.connection.get()?.store;
-        let versions = self.origin.files.iter().map(|file| match &file.object.version {
-            Version::File(stamp) => Some(format!("{} {stamp:?}\n", file.name)),
-            _ => store.identity(&file.object),
-        });
+        let versions = self.origin.files.iter().map(|file| store.version_digest(&file.object));
         Some(short_digest(&versions.collect::<Option<String>>()?))
     }
 
@@ -47,11 +56,12 @@ impl Checkpoint {
     ///
     /// A local one gets the checks of a whole load, since nothing else reads it before the engine does.
     pub async fn projector(&self, options: &LoadOptions) -> Result<Option<(String, u64)>> {
-        let (session, origin) = (self.session(options, Caching::Off).await?, Arc::clone(&self.origin));
-        let Session { threads, transfer, settings, .. } = session;
+        let Session { threads, transfer, settings, .. } = self.session(options, Caching::Off).await?;
+        let origin = Arc::clone(&self.origin);
         let work = async move {
             let Some((name, object)) = companions::find(&transfer, &origin).await?.projector else { return Ok(None) };
-            let (size, folder) = (object.size, store::split(&object.path).0.to_owned());
+            let size = object.size;
+            let folder = store::split(&object.path).0.to_owned();
             if transfer.store.local_path(&folder).is_none() {
                 return Ok(Some((name, size)));
             }
@@ -59,7 +69,7 @@ impl Checkpoint {
             let objects = [Arc::clone(&object)];
             let mut own = Origin::clone(&origin);
             own.holes = companions::holes(&origin, &objects).await?;
-            own.offers = Offers::gather(&transfer, &origin.root, &objects).await;
+            own.hashes = ExpectedHashes::gather(&transfer, &origin.root, &objects).await;
             own.folder = folder;
             own.files =
                 vec![WeightFile { name, object: Arc::clone(&object), format: Some(Format::Gguf), extra: false }];
@@ -94,7 +104,7 @@ impl Checkpoint {
     pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
         self.cache.as_ref().ok_or_else(cache::no_cache)?;
         let session = self.session(options, Caching::Patient).await?;
-        let (transfer, objects) = (Arc::clone(&session.transfer), self.origin.objects());
+        let transfer = Arc::clone(&session.transfer);
         if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
             return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
         }
@@ -108,32 +118,97 @@ impl Checkpoint {
                 "only versioned files are cached; use `weightlift pull`",
             ));
         }
-        let total = objects.iter().map(|object| object.size).sum();
+        let total = self.origin.files.iter().map(|file| file.object.size).sum();
         let _progress =
             session.settings.progress.then(|| Progress::show(&session.threads, Arc::clone(&transfer.counters), total));
-        let (unhashed, hashing) = self.hash_files(&session).await?;
+        let origin = Arc::clone(&self.origin);
+        let outcome = session.threads.spawn(fill_cache(transfer, origin, session.settings)).await?;
+        session.meter.stop();
+        outcome
+    }
+
+    /// Makes a folder in the lease's cache for an engine that opens the model's files itself, or without weights for one
+    /// that needs only the config and the tokenizer. The checkpoint should have been opened with the same cache.
+    ///
+    /// The small files are there when it returns. [`Checkpoint::complete_folder`] adds the large ones.
+    pub async fn prepare_folder(
+        &self,
+        lease: &Arc<Lease>,
+        with_weights: bool,
+        options: &LoadOptions,
+    ) -> Result<Arc<ModelFolder>> {
+        let Session { threads, transfer, settings, .. } = self.session(options, Caching::Eager).await?;
+        let origin = Arc::clone(&self.origin);
+        let catalog = Arc::clone(&self.catalog);
+        let lease = Arc::clone(lease);
         let work = async move {
-            transfer.expect(&objects).await?;
-            // Hashing a file reads it through the cache.
-            tokio::try_join!(transfer.prefetch(&unhashed), hashing)?;
-            transfer.flush().await
+            ModelFolder::prepare(&transfer, &origin, &catalog, settings.verify, with_weights, lease).await.map(Arc::new)
+        };
+        threads.spawn(work).await?
+    }
+
+    /// Fetches what the cache lacks of the folder's large files, checks every byte of them, and links them in.
+    ///
+    /// Damaged blocks are fetched again. It returns the warnings about those.
+    pub async fn complete_folder(&self, folder: &Arc<ModelFolder>, options: &LoadOptions) -> Result<Vec<Warning>> {
+        let mut report = Report::default();
+        let making_room = Arc::clone(folder);
+        let make_room = blocking(move || {
+            // What cannot be evicted does no harm, unless it leaves too little room.
+            let _ = making_room.entry.evict_other_versions();
+            making_room.check_room()
+        });
+        self.connection().await?.threads.spawn(make_room).await??;
+        if folder.has_only_small_files() {
+            return Ok(Vec::new());
+        }
+        for _ in 0..MOST_REPAIRS {
+            let Session { threads, transfer, settings, .. } = self.session(options, Caching::Patient).await?;
+            let origin = Arc::clone(&folder.large_origin);
+            transfer.allow_past_cache_limit();
+            let revalidation = Arc::clone(&transfer).revalidate(origin.unpinned(origin.objects()));
+            let filling = fill_cache(Arc::clone(&transfer), origin, settings);
+            threads.spawn(async move { tokio::try_join!(revalidation, filling) }).await??;
+            transfer.counters.add_to(&mut report);
+
+            // A new session sees the proofs that the last one has just stored, and so compares the blocks with them.
+            let Session { threads, transfer, settings, .. } = self.session(options, Caching::Patient).await?;
+            let counters = Arc::clone(&transfer.counters);
+            let folder = Arc::clone(folder);
+            let place = async move {
+                let is_sound = transfer.check_cached(&folder.large_origin.objects()).await?;
+                if is_sound {
+                    folder.place_large_files(&transfer, &settings).await?;
+                }
+                Ok::<_, Error>(is_sound)
+            };
+            let is_placed = threads.spawn(place).await??;
+            counters.add_to(&mut report);
+            if is_placed {
+                return Ok(report.warnings);
+            }
+        }
+        let message = format!("the cache does not give back the bytes of {} that were written to it", self.origin.name);
+        Err(Error::new(ErrorCode::Io, message, "check its disk, or set `cache_dir` to a folder on another"))
+    }
+
+    /// Makes the checks of a whole load, for an engine that reads the files itself.
+    pub async fn verify_files(&self, options: &LoadOptions) -> Result<()> {
+        let session = self.session(options, Caching::Eager).await?;
+        let transfer = Arc::clone(&session.transfer);
+        let origin = Arc::clone(&self.origin);
+        let work = async move {
+            let plan = plan_whole_files(&transfer, &origin, session.settings.verify).await?;
+            hash_files(&transfer, &origin, &plan, &session.settings).await
         };
         let outcome = session.threads.spawn(work).await?;
         session.meter.stop();
         outcome
     }
 
-    /// Makes the checks of a whole load, for an engine that reads the files itself.
-    pub async fn verify_files(&self, options: &LoadOptions) -> Result<()> {
-        let session = self.session(options, Caching::Eager).await?;
-        let outcome = session.threads.spawn(self.hash_files(&session).await?.1).await?;
-        session.meter.stop();
-        outcome
-    }
-
     /// The names of the files that a load with these options would hash. It fails as that would for a hole.
     pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
-        let is_plain = self.origin.offers.as_ref().is_ok_and(Offers::is_empty) && self.origin.holes.is_empty();
+        let is_plain = self.origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty) && self.origin.holes.is_empty();
         if is_plain && options.verifies()? != Verify::Everything {
             return Ok(Vec::new());
         }
@@ -142,33 +217,18 @@ impl Checkpoint {
         Ok(self.origin.files.iter().filter(|file| plan.hashes(&file.object)).map(|file| file.name.clone()).collect())
     }
 
-    /// The weight files that need no hashing, and the work of hashing the others.
-    async fn hash_files(
-        &self,
-        session: &Session,
-    ) -> Result<(Vec<Arc<Object>>, impl Future<Output = Result<()>> + use<>)> {
-        let files = self.origin.objects().into_iter().map(|object| (object, true));
-        let plan = self.plan_hashes(session, files.collect()).await?;
-        let (hashed, unhashed): (Vec<_>, _) = self.origin.objects().into_iter().partition(|object| plan.hashes(object));
-        let (transfer, origin, room) =
-            (Arc::clone(&session.transfer), Arc::clone(&self.origin), check::room(&session.settings));
-        let hashing = async move {
-            let errors = check::read(&transfer, &origin, (&hashed, &plan.hashed), room).await;
-            // After one mismatch the cache takes no more, which stops the other files too.
-            errors.into_iter().min_by_key(|error| error.code() != ErrorCode::Corrupt).map_or(Ok(()), Err)
-        };
-        Ok((unhashed, hashing))
-    }
-
     /// Reads every file of the model from the source, and compares it with every hash that the source offers.
     pub async fn check(&self, options: &LoadOptions) -> Result<Vec<Checked>> {
         let session = self.session(options, Caching::Off).await?;
-        let (transfer, origin, settings) = (session.transfer, Arc::clone(&self.origin), session.settings);
+        let transfer = session.transfer;
+        let origin = Arc::clone(&self.origin);
+        let settings = session.settings;
         let url = transfer.store.url(&origin.folder);
         // Hashes of single tensors are checked by loading them, which checks the whole file's too.
         let with_own: HashSet<_> =
             self.tensors().iter().filter(|info| info.entry().has_hash()).map(|info| info.file().to_owned()).collect();
-        let (loaded, threads) = (with_own.clone(), Arc::clone(&session.threads));
+        let loaded = with_own.clone();
+        let threads = Arc::clone(&session.threads);
         let work = async move {
             let (files, offers) = check::files(&transfer, &origin).await?;
             let whole = files.iter().filter(|(name, _)| !loaded.contains(name)).map(|(_, object)| Arc::clone(object));
@@ -203,14 +263,21 @@ impl Checkpoint {
     /// Differs between two checkpoints of one source if a remote file was replaced between their openings.
     pub fn versions(&self) -> Option<String> {
         let store = &self.connection.get()?.store;
-        // An identity ends with the version, after an address that may differ from one machine to the next.
-        let version = |object: &Arc<Object>| Some(store.identity(object)?.rsplit('\n').next()?.to_owned());
+        let version = |object: &Arc<Object>| Some(store.identity(object)?.version().to_owned());
         Some(short_digest(&self.origin.objects().iter().map(version).collect::<Option<Vec<_>>>()?.join("\n")))
+    }
+
+    /// What the cache lists a model from this source as. It makes no request.
+    pub async fn cached_name(source: &OsStr, options: &OpenOptions) -> Result<String> {
+        let source = Source::parse(source)?;
+        let threads = start_threads(&source, options.tuning()?, None)?;
+        threads.spawn(open::model_name(source, options.clone())).await?
     }
 
     /// The names of the files, and of the folders, in a folder of a source.
     pub async fn names(source: &OsStr, folder: &str, options: &OpenOptions) -> Result<(Vec<String>, Vec<String>)> {
-        let (source, tuning) = (Source::parse(source)?, options.tuning()?);
+        let source = Source::parse(source)?;
+        let tuning = options.tuning()?;
         let mut options = options.clone();
         options.file = Some(folder.into());
         let threads = start_threads(&source, tuning, None)?;
@@ -218,10 +285,36 @@ impl Checkpoint {
     }
 
     async fn load_and_drop(&self, file: &str, options: &LoadOptions) -> Result<()> {
-        let (file, mut options) = (file.to_owned(), options.clone());
-        (options.verify, options.select) = (Some(true), Some(Select::predicate(move |info| info.file() == file)));
+        let file = file.to_owned();
+        let mut options = options.clone();
+        options.verify = Some(true);
+        options.select = Some(Select::predicate(move |info| info.file() == file));
         let mut stream = self.start(&options, Purpose::Stream, Caching::Off).await?;
         while stream.next_async().await.transpose()?.is_some() {}
         Ok(())
     }
+}
+
+/// Decides which of the origin's files are hashed, if all of them are read whole.
+async fn plan_whole_files(transfer: &Arc<Transfer>, origin: &Arc<Origin>, verify: Verify) -> Result<Plan> {
+    let files = origin.objects().into_iter().map(|object| (object, true)).collect();
+    Plan::new(Arc::clone(transfer), Arc::clone(origin), files, verify).await
+}
+
+/// Reads the files that the plan hashes, and compares them with their hashes.
+async fn hash_files(transfer: &Arc<Transfer>, origin: &Origin, plan: &Plan, settings: &LoadSettings) -> Result<()> {
+    let hashed: Vec<_> = origin.objects().into_iter().filter(|object| plan.hashes(object)).collect();
+    let errors = check::read(transfer, origin, (&hashed, &plan.hashed), check::room(settings)).await;
+    // After one mismatch the cache takes no more, which fails the other files too. The mismatch is the cause.
+    errors.into_iter().min_by_key(|error| error.code() != ErrorCode::Corrupt).map_or(Ok(()), Err)
+}
+
+/// Brings the origin's remote files into the cache, and hashes the files that a whole load would hash.
+async fn fill_cache(transfer: Arc<Transfer>, origin: Arc<Origin>, settings: LoadSettings) -> Result<()> {
+    transfer.mark_in_use(&origin.objects()).await?;
+    let plan = plan_whole_files(&transfer, &origin, settings.verify).await?;
+    // Hashing a file reads it through the cache, so only the others need a fetch of their own.
+    let unhashed: Vec<_> = origin.objects().into_iter().filter(|object| !plan.hashes(object)).collect();
+    tokio::try_join!(transfer.prefetch(&unhashed), hash_files(&transfer, &origin, &plan, &settings))?;
+    transfer.try_flush_cache().await
 }

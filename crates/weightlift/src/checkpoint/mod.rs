@@ -10,7 +10,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::cache::Terms;
+use crate::cache::CachePolicy;
 use crate::cuda::Node;
 use crate::load::{self, Load, Meter, Purpose, Reader, StreamInto};
 use crate::memory::{Borrowed, lock};
@@ -261,14 +261,14 @@ impl Checkpoint {
         reporter.add(Arc::clone(&meter));
         *lock(&self.last_load) = Some(reporter);
         let (tuning, counters) = (settings.tuning, Arc::clone(&meter.transfer));
-        let terms = Terms {
-            source: store.url(&self.origin.folder),
+        let policy = CachePolicy {
+            model: self.origin.name.clone(),
             memory: settings.memory_limit,
             timeout: tuning.timeout,
-            patient: caching == Caching::Patient,
+            always_waits: caching == Caching::Patient,
         };
         let cache = self.cache.clone().filter(|_| caching != Caching::Off);
-        let transfer = threads.spawn(Transfer::with_cache(store, tuning, counters, (cache, terms), true));
+        let transfer = threads.spawn(Transfer::with_cache(store, tuning, counters, cache, policy, true));
         Ok(Session { transfer: transfer.await?, threads, settings, meter })
     }
 

@@ -112,7 +112,7 @@ impl Load {
             let transfer = Arc::clone(&feeder.reader.transfer);
             feeder.run(spans, purpose, arenas).await?;
             let _ = all_read.await;
-            transfer.settle().await;
+            transfer.flush_cache().await;
             Ok(())
         });
         let ready = Vec::new().into_iter();

@@ -46,7 +46,7 @@ impl Reader {
 
     /// Readies the cache for a load of these files. No tensor may be handed out before the returned reads end.
     pub(super) async fn begin(&self, objects: Vec<Arc<Object>>) -> Result<Reads> {
-        self.transfer.expect(&objects).await?;
+        self.transfer.mark_in_use(&objects).await?;
         Ok(vec![spawn(Arc::clone(&self.transfer).revalidate(self.origin.unpinned(objects)))])
     }
 
@@ -62,7 +62,7 @@ impl Reader {
         if offers.is_empty() {
             return Ok(self.transfer.start(object, parts, medium, remaining).await);
         }
-        let new = || Verifier::new(&self.transfer, object, offers, &self.origin.glimpses, self.memory);
+        let new = || Verifier::new(&self.transfer, object, offers, &self.origin.header_checksums, self.memory);
         let mut verifier = self.verifier.take().unwrap_or_else(new);
         let mut reads = verifier.start(parts, medium).await?;
         if last {

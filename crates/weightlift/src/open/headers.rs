@@ -33,7 +33,8 @@ impl Headers {
     /// The table of each chosen file, or one error that names every bad file.
     pub(super) async fn finish(mut self, resolution: &Resolution) -> Result<Vec<Table>> {
         resolution.chosen.iter().for_each(|file| self.start(file));
-        let (mut tables, mut errors) = (Vec::new(), Vec::new());
+        let mut tables = Vec::new();
+        let mut errors = Vec::new();
         for task in resolution.chosen.iter().filter_map(|file| self.started.remove(&file.object.path)) {
             match task.await? {
                 Ok(table) => tables.push(table),
@@ -46,7 +47,8 @@ impl Headers {
             [] => Ok(tables),
             [first, rest @ ..] if rest.iter().all(|error| error.message() == first.message()) => Err(first.clone()),
             [first, ..] => {
-                let (folder, all) = (&resolution.url, resolution.chosen.len());
+                let folder = &resolution.url;
+                let all = resolution.chosen.len();
                 let each = rows(errors.iter().map(|error| error.message().replace(&format!("{folder}/"), "")));
                 Err(first
                     .clone()

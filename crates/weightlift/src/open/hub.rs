@@ -11,7 +11,7 @@ use crate::text::shown;
 use crate::{Error, ErrorCode, OpenOptions, Result, Warning};
 
 /// How long to keep trying the Hub when a complete cached copy could stand in.
-const PATIENCE_WITH_A_COPY: Duration = Duration::from_secs(3);
+const TIMEOUT_WITH_A_COPY: Duration = Duration::from_secs(3);
 
 /// Moves the option `revision` into the source, and returns where the user's cache has that, if it does.
 async fn look_up(source: &mut HubSource, options: &mut OpenOptions) -> Result<Option<Source>> {
@@ -31,7 +31,7 @@ async fn look_up(source: &mut HubSource, options: &mut OpenOptions) -> Result<Op
     Ok(snapshot.map(|snapshot| Source::Local(snapshot.join(&source.path))))
 }
 
-/// What came of the cached copy is all there is in offline mode.
+/// In offline mode only the cached copy counts. This explains the error if it is absent or incomplete.
 fn offline<T>(source: &HubSource, cached: Option<Result<T>>) -> Result<T> {
     let revision = source.revision.as_ref().map(|name| format!(" --revision {}", shown(name))).unwrap_or_default();
     let hint = format!("unset HF_HUB_OFFLINE, or run `hf download {}{revision}` first", source.repo);
@@ -60,11 +60,12 @@ pub(super) async fn open(mut source: HubSource, mut options: OpenOptions, tuning
     }
 
     let Some(Ok(mut cached)) = cached else { return open_in_store(Source::Hub(source), &options, tuning).await };
-    // A cache may hold a lesser set than the one that the whole repository would give.
+    // The Hub's cache may hold only some of a commit's files, from which another set of weights would be chosen than
+    // from the whole repository. So the Hub is skipped only if no other set could have won.
     if source.revision.as_deref().is_some_and(is_commit) && cached.catalog.unrivalled {
         return Ok(cached);
     }
-    let brief = Tuning { timeout: tuning.timeout.min(PATIENCE_WITH_A_COPY), ..tuning };
+    let brief = Tuning { timeout: tuning.timeout.min(TIMEOUT_WITH_A_COPY), ..tuning };
     match open_in_store(Source::Hub(source), &options, brief).await {
         // Images are often built with a token and run without one.
         Err(error) if matches!(error.code(), ErrorCode::Unavailable | ErrorCode::AccessDenied) || is_hidden(&error) => {

@@ -11,7 +11,7 @@ use std::time::Instant;
 use futures_util::future::try_join_all;
 use ring::digest::{SHA256, digest};
 
-use crate::cache::Terms;
+use crate::cache::CachePolicy;
 use crate::digest::hex;
 use crate::memory::lock;
 use crate::options::Tuning;
@@ -19,8 +19,8 @@ use crate::resolve::{self, Catalog, Choice, Fact, Folder, Index, Known, Need, Re
 use crate::session::blocking;
 use crate::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
-use crate::transfer::{Glimpses, Transfer};
-use crate::verify::Offers;
+use crate::transfer::{HeaderChecksums, Transfer};
+use crate::verify::ExpectedHashes;
 use crate::{Error, ErrorCode, OpenOptions, Report, Result};
 use headers::Headers;
 
@@ -36,6 +36,8 @@ pub(crate) struct Opened {
 /// The chosen files, as their store knows them.
 #[derive(Clone)]
 pub(crate) struct Origin {
+    /// The source with its subfolder and without secrets, which is what the cache lists the model as.
+    pub(crate) name: String,
     /// The folder that the source names. With `subfolder` or `file`, it lies above `folder`.
     pub(crate) root: String,
     /// The path that their names start from.
@@ -47,11 +49,12 @@ pub(crate) struct Origin {
     pub(crate) alone: bool,
     /// Whether the source named a commit, whose bytes never change.
     pinned: bool,
-    pub(crate) glimpses: Arc<Glimpses>,
+    /// What was read of each file while it was opened.
+    pub(crate) header_checksums: Arc<HeaderChecksums>,
     /// The hashes that lay beside the files when they were opened.
     ///
     /// The error, for a list that cannot be read or an index that does not match, matters only to a load that verifies.
-    pub(crate) offers: Result<Offers>,
+    pub(crate) hashes: Result<ExpectedHashes>,
     /// By path, the error for each local file that looks half-downloaded.
     pub(crate) holes: HashMap<String, Error>,
 }
@@ -62,8 +65,8 @@ impl Origin {
     }
 
     /// Fails if the files were chosen by an index that does not match its hash, or their list of hashes is damaged.
-    pub(crate) fn check_offers(&self) -> Result<()> {
-        self.offers.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
+    pub(crate) fn check_hash_list(&self) -> Result<()> {
+        self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
     }
 
     /// Those of the files whose cached blocks must be revalidated.
@@ -89,7 +92,7 @@ pub(crate) async fn names(
         Source::Hub(source) => hub::place(source, &mut options).await?,
         source => source,
     };
-    let (store, _, path, _) = connect(&source, &options).await?;
+    let Location { store, path, .. } = connect(&source, &options).await?;
     let Some(listing) = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false).list(&path).await?
     else {
         let message =
@@ -100,25 +103,46 @@ pub(crate) async fn names(
     Ok((listing.files.iter().map(|file| name(&file.path)).collect(), listing.folders.iter().map(name).collect()))
 }
 
-/// The store, the source's path in it, the path to open, and the subfolder that is still to be looked for there.
-async fn connect(source: &Source, options: &OpenOptions) -> Result<(Arc<dyn Store>, String, String, String)> {
-    let (store, path) = store::connect(source, &options.storage_options).await?;
+/// What the cache lists a model from this source as. It makes no request.
+pub(crate) async fn model_name(source: Source, options: OpenOptions) -> Result<String> {
+    Ok(connect(&source, &options).await?.name)
+}
+
+/// Where a source and its options point.
+struct Location {
+    store: Arc<dyn Store>,
+    /// See [`Origin::name`].
+    name: String,
+    /// The source's own path in the store.
+    given: String,
+    /// The path to open.
+    path: String,
+    /// The subfolder that is still to be looked for at `path`.
+    subfolder: String,
+}
+
+async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
+    let (store, given) = store::connect(source, &options.storage_options).await?;
     let clean = |text: &str| clean_path(text.trim_start_matches("./").trim_matches('/'));
     let subfolder = clean(options.subfolder.as_deref().unwrap_or(""))?;
+    let folder = store::join(&given, &subfolder);
+    let name = store.url(&folder);
     Ok(match &options.file {
-        Some(file) => (store, path.clone(), store::join(&store::join(&path, &subfolder), &clean(file)?), String::new()),
-        None => (store, path.clone(), path, subfolder),
+        Some(file) => {
+            Location { store, name, given, path: store::join(&folder, &clean(file)?), subfolder: String::new() }
+        }
+        None => Location { store, name, path: given.clone(), given, subfolder },
     })
 }
 
 async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
-    let (store, given, path, subfolder) = connect(&source, options).await?;
+    let Location { store, name, given, path, subfolder } = connect(&source, options).await?;
     // Headers are far smaller than blocks, so all of them may wait for the disk at once.
-    let terms = Terms { source: String::new(), memory: u64::MAX, timeout: tuning.timeout, patient: false };
-    let cache = (options.cache()?, terms);
-    let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, false).await;
+    let policy = CachePolicy { model: name.clone(), memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
+    let cache = options.cache()?;
+    let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
     let mut headers = Headers::new(&transfer);
 
     let mut known = Known::new(Arc::clone(&store));
@@ -135,7 +159,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
                 for need in needs {
                     match need {
                         Need::Header(file) => headers.start(&file),
-                        need => lookups.push(learn(&transfer, need, &indexes)),
+                        need => lookups.push(fetch_fact(&transfer, need, &indexes)),
                     }
                 }
                 try_join_all(lookups).await?.into_iter().flatten().for_each(|fact| known.add(fact));
@@ -149,10 +173,11 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
     let root = if given.len() < folder.len() { given } else { folder.clone() };
     let indexes = std::mem::take(&mut *lock(&indexes));
-    let (offers, tables) =
+    let (hashes, tables) =
         tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
     // An unfinished download explains a bad header.
-    let (offers, tables) = (offers?, tables?);
+    let hashes = hashes?;
+    let tables = tables?;
     let (tables, holes) = blocking(move || {
         let holes = objects.iter().zip(&tables).filter_map(|(object, table)| {
             Some((object.path.clone(), store::local::find_hole(object, table.boundaries())?))
@@ -162,25 +187,26 @@ async fn open_in_store(source: Source, options: &OpenOptions, tuning: Tuning) ->
     })
     .await?;
     let origin = Origin {
+        name,
         root,
-        offers,
+        hashes,
         holes,
         alone: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
         pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
-        glimpses: Arc::new(transfer.take_glimpses()),
+        header_checksums: Arc::new(transfer.take_header_checksums()),
     };
-    transfer.settle().await;
+    transfer.flush_cache().await;
     let catalog = blocking(move || Catalog::assemble(resolution, tables)).await?;
     let mut report = Report { resolve, headers: began.elapsed() - resolve, ..Report::default() };
     transfer.counters.add_to(&mut report);
     Ok(Opened { source, store, catalog, origin, report })
 }
 
-/// An index that it reads is added to `indexes`, with its SHA-256.
-async fn learn(
+/// Fetches what `resolve` needs. An index that it reads is added to `indexes`, with its SHA-256.
+async fn fetch_fact(
     transfer: &Arc<Transfer>,
     need: Need,
     indexes: &Mutex<Vec<(Arc<Object>, String)>>,
@@ -202,7 +228,8 @@ async fn learn(
         },
         Need::Text(object) => Fact::Text(object.path.clone(), transfer.whole(&object).await?),
         Need::Index(object) => {
-            let (bytes, url) = (transfer.whole(&object).await?, transfer.store.url(&object.path));
+            let bytes = transfer.whole(&object).await?;
+            let url = transfer.store.url(&object.path);
             let (index, sha256) =
                 blocking(move || Ok((Index::parse(&bytes, &url), hex(digest(&SHA256, &bytes))))).await?;
             lock(indexes).push((Arc::clone(&object), sha256));

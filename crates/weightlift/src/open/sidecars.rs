@@ -12,11 +12,11 @@ use crate::resolve::{CONTROL_SUFFIXES, Known};
 use crate::store::{self, Object};
 use crate::text::some_of;
 use crate::transfer::Transfer;
-use crate::verify::{self, Offers, sums};
+use crate::verify::{self, ExpectedHashes, sums};
 use crate::{Error, ErrorCode, Result, Warning};
 
 /// Some web servers answer every unknown path with an error that is retried, and must not hold up a load for long.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Fails if a download of one of the files has not finished. Otherwise gives their hashes, or why those cannot be read.
 /// Each of the `indexes` comes with the hash of what was read of it, and must match too.
@@ -28,10 +28,10 @@ pub(super) async fn read(
     root: &str,
     objects: &[Arc<Object>],
     indexes: &[(Arc<Object>, String)],
-) -> Result<Result<Offers>> {
+) -> Result<Result<ExpectedHashes>> {
     let all: Vec<_> = objects.iter().chain(indexes.iter().map(|(index, _)| index)).cloned().collect();
-    let mut offers = Offers::of_store(transfer, &all).await;
-    let lists = Offers::list_paths(root, objects);
+    let mut hashes = ExpectedHashes::of_store(transfer, &all).await;
+    let lists = ExpectedHashes::list_paths(root, objects);
     let mut controls = Vec::new();
     for object in objects {
         // Each look-up at a server is a request, and only aria2 is common enough for that.
@@ -39,15 +39,16 @@ pub(super) async fn read(
         let paths = CONTROL_SUFFIXES.iter().map(|suffix| format!("{}{suffix}", object.path));
         controls.extend(paths.filter(|path| is_free(path) || (objects.len() == 1 && path.ends_with(".aria2"))));
     }
-    let is_vouched_for = objects.iter().all(|object| !offers.of(&object.path).is_empty());
-    let hasty = transfer.with_timeout(PATIENCE);
+    let is_vouched_for = objects.iter().all(|object| !hashes.of(&object.path).is_empty());
+    let short_timeout = transfer.with_timeout(LOOKUP_TIMEOUT);
     let find = |path: &String| {
-        let (path, hasty) = (path.clone(), &hasty);
+        let path = path.clone();
+        let short_timeout = &short_timeout;
         async move {
             let found = match known.peek(&path) {
                 Some(found) => Ok(found),
                 None if is_vouched_for => Ok(None),
-                None => look_up(hasty, &path, objects.first()).await.map(|found| found.map(Arc::new)),
+                None => look_up(short_timeout, &path, objects.first()).await.map(|found| found.map(Arc::new)),
             };
             (path, found)
         }
@@ -56,7 +57,7 @@ pub(super) async fn read(
     for (path, found) in join_all(lists.iter().chain(&controls).map(find).collect::<Vec<_>>()).await {
         match found {
             // A server that ignores the last part of a path answers with the weights themselves.
-            Ok(Some(file)) if known.peek(&path).is_some() || !is_echo(&file, objects) => {
+            Ok(Some(file)) if known.peek(&path).is_some() || !is_same_size_as_weights(&file, objects) => {
                 drop(present.insert(path, file))
             }
             Err(error) if error.retryable() && lists.contains(&path) => {
@@ -70,11 +71,11 @@ pub(super) async fn read(
     check_finished(transfer, controls.iter().filter_map(|path| present.remove(path)).collect()).await?;
     let lists = lists.iter().filter_map(|path| present.remove(path)).collect();
     let checked = async {
-        offers.add_lists(transfer, lists, &all).await?;
+        hashes.add_lists(transfer, lists, &all).await?;
         for (index, sha256) in indexes {
-            verify::compare(transfer, index, sha256, offers.of(&index.path)).await?;
+            verify::compare(transfer, index, sha256, hashes.of(&index.path)).await?;
         }
-        Ok(offers)
+        Ok(hashes)
     };
     Ok(checked.await)
 }
@@ -103,7 +104,7 @@ pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<O
 /// made-up name too, while the server still answers for `weights`.
 async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>) -> Result<Option<Object>> {
     let Some(weights) = weights.filter(|_| transfer.store.is_web_server()) else { return transfer.probe(path).await };
-    let once = |path| timeout(PATIENCE / 2, transfer.stat_once(path));
+    let once = |path| timeout(LOOKUP_TIMEOUT / 2, transfer.stat_once(path));
     let is_fault = |error: &Error| matches!(error.fault(), Some(Fault::Passing));
     let made_up = format!("{path}.absent");
     match once(path).await {
@@ -122,6 +123,6 @@ async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>)
     transfer.probe(path).await
 }
 
-fn is_echo(file: &Object, objects: &[Arc<Object>]) -> bool {
+fn is_same_size_as_weights(file: &Object, objects: &[Arc<Object>]) -> bool {
     !file.is_file() && objects.iter().any(|object| object.size == file.size)
 }

@@ -6,27 +6,35 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::partial::{CHUNK, Partial};
-use super::target::Target;
-use crate::Result;
 use crate::digest::hex;
 use crate::memory::{Arena, Loan, Part, Request};
 use crate::session::blocking;
 use crate::store::Object;
 use crate::transfer::{self, Transfer};
+use crate::{Error, Result};
 
-/// Completes the file at `path`, holding at most `window` bytes in memory, and returns its SHA-256.
+pub(super) struct Destination<'a> {
+    pub(super) path: PathBuf,
+    /// Whether to keep the sound start of a file that an earlier run left there.
+    pub(super) resume: bool,
+    /// Explains an error in writing there.
+    pub(super) failure: &'a (dyn Fn(&std::io::Error) -> Error + Sync),
+}
+
+/// Completes the file, holding at most `window` bytes in memory, and returns its SHA-256.
 pub(super) async fn copy(
     transfer: &Arc<Transfer>,
     object: &Arc<Object>,
-    target: &Arc<Target>,
-    (path, resume): (PathBuf, bool),
+    destination: Destination<'_>,
     window: u64,
 ) -> Result<String> {
     transfer::readable(object)?;
+    let Destination { path, resume, failure } = destination;
     let size = object.size;
     let opened = blocking(move || Ok(Partial::open(&path, size, resume))).await?;
-    let (mut partial, mut sha256) = opened.map_err(|error| target.failure(&error))?;
-    let (from, (queue, mut queued)) = (partial.len, mpsc::channel((window / CHUNK).max(1) as usize));
+    let (mut partial, mut sha256) = opened.map_err(|error| failure(&error))?;
+    let from = partial.len;
+    let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);
     let read = async move {
         let mut arena = Arena::new(window.min(size - from));
         for offset in (from..size).step_by(CHUNK as usize) {
@@ -51,9 +59,9 @@ pub(super) async fn copy(
             let append = blocking(move || Ok(partial.append((*chunk).as_ref()).map(|()| partial)));
             let appended;
             (sha256, appended) = tokio::try_join!(hash, append)?;
-            partial = appended.map_err(|error| target.failure(&error))?;
+            partial = appended.map_err(|error| failure(&error))?;
         }
-        blocking(move || Ok(partial.finish())).await?.map_err(|error| target.failure(&error))?;
+        blocking(move || Ok(partial.finish())).await?.map_err(|error| failure(&error))?;
         Ok(hex(sha256.finish()))
     };
     tokio::try_join!(read, write).map(|((), sha256)| sha256)

@@ -11,8 +11,13 @@ use crate::resolve::Catalog;
 /// Engines find these by conventions of their own.
 const OTHER_CONVENTIONS: [&str; 3] = ["consolidated", "adapter_model", "diffusion_pytorch_model"];
 
-/// The name and text of an index, for a variant, an odd name, or shards whose own index is absent or out of date.
-pub(super) fn make(origin: &Origin, catalog: &Catalog) -> Option<(String, String)> {
+pub(super) struct GeneratedIndex {
+    pub(super) name: String,
+    pub(super) text: String,
+}
+
+/// Makes an index for a variant, an odd name, or shards whose own index is absent or out of date.
+pub(super) fn make(origin: &Origin, catalog: &Catalog) -> Option<GeneratedIndex> {
     let first = origin.files.first()?;
     let plain = match first.format? {
         Format::Safetensors => "model.safetensors",
@@ -32,5 +37,6 @@ pub(super) fn make(origin: &Origin, catalog: &Catalog) -> Option<(String, String
     let tensors = catalog.tensors.iter().filter(|tensor| !extras.contains(tensor.file()));
     let total_size: u64 = tensors.clone().map(|tensor| tensor.nbytes()).sum();
     let weight_map: BTreeMap<_, _> = tensors.map(|tensor| (tensor.name(), tensor.file())).collect();
-    Some((name, format!("{:#}\n", json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}))))
+    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+    Some(GeneratedIndex { name, text: format!("{index:#}\n") })
 }

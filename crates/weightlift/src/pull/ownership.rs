@@ -11,10 +11,11 @@ use std::path::Path;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{Context, SHA256, digest};
 
+use super::index::GeneratedIndex;
 use super::projector::is_projector;
 use super::record::{Entry, Record};
 use super::target::is_plain_name;
-use super::{Pull, Wanted, companions, has_weights_suffix};
+use super::{PlannedFile, Pull, companions, has_weights_suffix};
 use crate::digest::hex;
 use crate::resolve::is_for_one_rank;
 use crate::session::blocking;
@@ -24,7 +25,7 @@ use crate::text::{rows, shown};
 use crate::verify::{Verify, sums};
 use crate::{Error, Result};
 
-/// A stranger's file with no hash on offer is compared with the source's only up to this size.
+/// A file that no pull wrote, and for which the source gives no hash, is compared with the source's only up to this size.
 const COMPARED: u64 = 16 << 20;
 
 /// What is at a name in the folder.
@@ -33,11 +34,11 @@ pub(super) struct Existing {
     pub(super) version: FileVersion,
     /// Its hash, where that was worth knowing.
     pub(super) sha256: Option<String>,
-    standing: Standing,
+    provenance: Provenance,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum Provenance {
     /// As a pull wrote it.
     Pulled,
     /// Pulled, and then changed in place without growing, as a fault of the disk would change it.
@@ -99,9 +100,10 @@ fn is_adapter(name: &str) -> bool {
 
 impl Pull {
     /// Fails, naming them, if files that are not the pull's own are in the way. `index` is the one to be written.
-    pub(super) async fn changes(&self, wanted: &[Wanted], index: Option<&(String, String)>) -> Result<Changes> {
+    pub(super) async fn changes(&self, wanted: &[PlannedFile], index: Option<&GeneratedIndex>) -> Result<Changes> {
         let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size));
-        let sizes: BTreeMap<_, _> = sizes.chain(index.map(|(name, text)| (name.clone(), text.len() as u64))).collect();
+        let sizes: BTreeMap<_, _> =
+            sizes.chain(index.map(|index| (index.name.clone(), index.text.len() as u64))).collect();
         let is_model = sizes.keys().any(|name| is_loaded_unasked(name));
         let mut changes = self.look(&sizes).await?;
         let Changes { record, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
@@ -128,22 +130,24 @@ impl Pull {
 
         let mut in_the_way = Vec::new();
         for (name, found) in existing.iter() {
-            let is_same_index = index.is_some_and(|(index, text)| {
-                index == name && found.sha256 == Some(hex(digest(&SHA256, text.as_bytes())))
+            let is_same_index = index.is_some_and(|index| {
+                index.name == *name && found.sha256 == Some(hex(digest(&SHA256, index.text.as_bytes())))
             });
             if kept.contains(name) || is_same_index {
-                adopted.extend((found.standing != Standing::Pulled && !self.options.overwrite).then(|| name.clone()));
+                adopted
+                    .extend((found.provenance != Provenance::Pulled && !self.options.overwrite).then(|| name.clone()));
                 continue;
             }
-            let (is_replaced, is_stranger) = (sizes.contains_key(name), strangers.contains(name.as_str()));
+            let is_replaced = sizes.contains_key(name);
+            let is_stranger = strangers.contains(name.as_str());
             let is_rival = !is_replaced && is_rival(name);
             let is_evicted = is_mixed && neighbours.contains(&name.as_str());
             let source = |name: &str| record.0.get(name).map(|entry| &entry.source);
             // Whether it has no place in the folder any more.
-            let is_stale = match found.standing {
+            let is_stale = match found.provenance {
                 _ if is_replaced => false,
-                Standing::Edited | Standing::Foreign => false,
-                Standing::Damaged if !is_rival => false,
+                Provenance::Edited | Provenance::Foreign => false,
+                Provenance::Damaged if !is_rival => false,
                 _ if !self.options.weights => {
                     !is_loaded_unasked(name) && !stands_alone(name) && (is_stranger || self.has_left(name).await?)
                 }
@@ -156,22 +160,22 @@ impl Pull {
             };
             // An adapter and its base are two models, and neither is a new version of the other.
             let is_other_kind = is_rival && is_adapter(name) != sizes.keys().any(|name| is_adapter(name));
-            match found.standing {
+            match found.provenance {
                 _ if !(is_replaced || is_rival || is_stale || is_evicted) => continue,
                 _ if self.options.overwrite => {}
                 _ if is_evicted => {
                     in_the_way.push((name, "is of another model, whose other files would mix with this one's"))
                 }
-                Standing::Edited => in_the_way.push((name, "has been changed since it was pulled")),
-                Standing::Foreign if is_rival && !is_other_kind => {
+                Provenance::Edited => in_the_way.push((name, "has been changed since it was pulled")),
+                Provenance::Foreign if is_rival && !is_other_kind => {
                     in_the_way.push((name, "could be loaded in place of the pulled weights"))
                 }
                 _ if is_other_kind || (is_rival && !is_stale) => {
                     in_the_way.push((name, "is of another model, and could be loaded by mistake"))
                 }
-                Standing::Pulled => {}
-                Standing::Damaged => set_aside.push(name.clone()),
-                Standing::Foreign => in_the_way.push((name, "was not written by a pull")),
+                Provenance::Pulled => {}
+                Provenance::Damaged => set_aside.push(name.clone()),
+                Provenance::Foreign => in_the_way.push((name, "was not written by a pull")),
             }
             removed.extend((!is_replaced).then(|| name.clone()));
         }
@@ -195,7 +199,8 @@ impl Pull {
 
     /// Looks at every file that is wanted or recorded, or that an engine would load unasked.
     async fn look(&self, sizes: &BTreeMap<String, u64>) -> Result<Changes> {
-        let (folder, wanted) = (self.folder.clone(), sizes.clone());
+        let folder = self.folder.clone();
+        let wanted = sizes.clone();
         let (record, names) = blocking(move || {
             let mut record = Record::read_and_upgrade(&folder, |name| wanted.contains_key(name));
             // The record is a file like any other, and must not lead out of the folder.
@@ -213,8 +218,9 @@ impl Pull {
         .await?;
         let trusts = !self.options.rehash && self.settings.verify != Verify::Everything;
         let look = |name: String| {
-            let (path, entry, size) =
-                (self.folder.join(&name), record.0.get(&name).cloned(), sizes.get(&name).copied());
+            let path = self.folder.join(&name);
+            let entry = record.0.get(&name).cloned();
+            let size = sizes.get(&name).copied();
             blocking(move || Ok(examine(&path, entry.as_ref(), size, trusts).map(|found| (name, found))))
         };
         let looks = stream::iter(names.into_iter().map(look).collect::<Vec<_>>());
@@ -223,14 +229,14 @@ impl Pull {
     }
 
     /// Whether what is there has the bytes of the source's file.
-    async fn is_copy(&self, file: &Wanted, found: &Existing, entry: Option<&Entry>) -> Result<bool> {
+    async fn is_copy(&self, file: &PlannedFile, found: &Existing, entry: Option<&Entry>) -> Result<bool> {
         let Some(sha256) = found.sha256.as_ref().filter(|_| found.version.size == file.object.size) else {
             return Ok(false);
         };
-        if !file.offers.is_empty() {
-            return Ok(file.offers.iter().all(|offer| offer.sha256 == *sha256));
+        if !file.hashes.is_empty() {
+            return Ok(file.hashes.iter().all(|hash| hash.sha256 == *sha256));
         }
-        match entry.filter(|_| found.standing == Standing::Pulled) {
+        match entry.filter(|_| found.provenance == Provenance::Pulled) {
             Some(entry) => Ok(entry.version.is_some() && entry.version == file.version),
             None if file.object.size > COMPARED => Ok(false),
             None => Ok(hex(digest(&SHA256, &self.transfer.whole(&file.object).await?)) == *sha256),
@@ -265,7 +271,7 @@ impl Pull {
     async fn disturbs(
         &self,
         neighbours: &[&str],
-        wanted: &[Wanted],
+        wanted: &[PlannedFile],
         existing: &BTreeMap<String, Existing>,
         kept: &BTreeSet<String>,
     ) -> Result<bool> {
@@ -295,20 +301,22 @@ fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>, trusts: bool) 
         _ => None,
     };
     let is_small = version.size <= COMPARED;
-    let standing = match (entry, written) {
-        (None | Some(Entry { adopted: true, .. }), _) => Standing::Foreign,
-        (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Standing::Pulled,
-        (_, Some(written)) if written.inode != version.inode || written.size < version.size => Standing::Edited,
+    let provenance = match (entry, written) {
+        (None | Some(Entry { adopted: true, .. }), _) => Provenance::Foreign,
+        (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Provenance::Pulled,
+        (_, Some(written)) if written.inode != version.inode || written.size < version.size => Provenance::Edited,
         // Weights are cut short by accident, and a config on purpose.
-        (_, Some(written)) if written.size > version.size && written.size <= COMPARED => Standing::Edited,
-        (_, None) if is_small && size != Some(version.size) => Standing::Edited,
-        _ => Standing::Damaged,
+        (_, Some(written)) if written.size > version.size && written.size <= COMPARED => Provenance::Edited,
+        (_, None) if is_small && size != Some(version.size) => Provenance::Edited,
+        _ => Provenance::Damaged,
     };
-    Some(Existing { version, sha256, standing })
+    Some(Existing { version, sha256, provenance })
 }
 
 fn hash(path: &Path) -> Option<String> {
-    let (mut file, mut sha256, mut piece) = (File::open(path).ok()?, Context::new(&SHA256), vec![0; 1 << 20]);
+    let mut file = File::open(path).ok()?;
+    let mut sha256 = Context::new(&SHA256);
+    let mut piece = vec![0; 1 << 20];
     while let read @ 1.. = file.read(&mut piece).ok()? {
         sha256.update(&piece[..read]);
     }

@@ -21,10 +21,13 @@ impl Partial {
         let open = |path: &Path| {
             File::options().read(true).append(true).create(true).custom_flags(libc::O_NOFOLLOW).open(path)
         };
-        let (data, journal) = (open(path)?, open(&path.with_extension("crc"))?);
+        let data = open(path)?;
+        let journal = open(&path.with_extension("crc"))?;
         let mut sums = Vec::new();
         (&journal).take(if resume { 4 * size.div_ceil(CHUNK) } else { 0 }).read_to_end(&mut sums)?;
-        let (mut len, mut sha256, mut chunk) = (0, Context::new(&SHA256), Vec::new());
+        let mut len = 0;
+        let mut sha256 = Context::new(&SHA256);
+        let mut chunk = Vec::new();
         for sum in sums.as_chunks().0 {
             chunk.resize(CHUNK.min(size - len) as usize, 0);
             if data.read_exact_at(&mut chunk, len).is_err() || crc32fast::hash(&chunk) != u32::from_le_bytes(*sum) {

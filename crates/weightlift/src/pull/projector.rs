@@ -42,7 +42,8 @@ pub(super) fn choose<'a>(model: &str, names: impl Iterator<Item = &'a str>) -> O
         is_only_model || (!words.is_empty() && has_all(&own, &words))
     };
     let rank = |name: &&str| {
-        let (lower, words) = (name.to_ascii_lowercase(), model_words(name));
+        let lower = name.to_ascii_lowercase();
+        let words = model_words(name);
         let precision =
             ["f16", "bf16", "q8_0", "f32"].map(|wanted| !lower.split(['-', '.']).any(|word| word == wanted));
         (!has_all(&own, &words), std::cmp::Reverse(words.len()), precision)

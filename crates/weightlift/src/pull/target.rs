@@ -22,7 +22,8 @@ use crate::{Error, ErrorCode, Result};
 const STAGING: &str = ".weightlift-pull";
 pub(super) const SET_ASIDE: &str = ".weightlift-replaced";
 
-pub(super) struct Placed {
+/// A file of the model that is whole, in the staging folder or in its place.
+pub(super) struct GatheredFile {
     pub(super) file: Pulled,
     pub(super) version: Option<String>,
     /// Where it waits, unless it is in place.
@@ -40,6 +41,16 @@ pub(super) struct Target {
 pub(super) fn is_plain_name(name: &str) -> bool {
     let is_ours = [STAGING, SET_ASIDE, record::NAME, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
     !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+}
+
+/// Fails for a name that would lead out of a folder, or through another of `all` the files.
+pub(super) fn check_name_is_safe(name: &str, all: &BTreeSet<String>) -> Result<()> {
+    let clashes = name.match_indices('/').any(|(cut, _)| all.contains(&name[..cut]));
+    if clashes || !is_plain_name(name) {
+        let message = format!("the source has a file named `{}`, which cannot go into a folder", shown(name));
+        return Err(Error::new(ErrorCode::Unsupported, message, "rename it at the source"));
+    }
+    Ok(())
 }
 
 impl Target {
@@ -84,11 +95,7 @@ impl Target {
     }
 
     fn check_name(&self, name: &str, all: &BTreeSet<String>) -> Result<()> {
-        let clashes = name.match_indices('/').any(|(cut, _)| all.contains(&name[..cut]));
-        if clashes || !is_plain_name(name) {
-            let message = format!("the source has a file named `{}`, which cannot go into a folder", shown(name));
-            return Err(Error::new(ErrorCode::Unsupported, message, "rename it at the source"));
-        }
+        check_name_is_safe(name, all)?;
         if self.folder.join(name).symlink_metadata().is_ok_and(|found| found.is_dir()) {
             return Err(Error::invalid(format!("{} in {} is a folder", shown(name), self.name()), "move it away"));
         }
@@ -141,10 +148,11 @@ impl Target {
         self.folder.join(STAGING).join(short_digest(&format!("{version:?} {name}")))
     }
 
-    pub(super) fn stage_text(&self, name: String, text: &str) -> Result<Placed> {
+    pub(super) fn stage_text(&self, name: String, text: &str) -> Result<GatheredFile> {
         let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
-        let (size, sha256) = (text.len() as u64, hex(digest(&SHA256, text.as_bytes())));
-        Ok(Placed {
+        let size = text.len() as u64;
+        let sha256 = hex(digest(&SHA256, text.as_bytes()));
+        Ok(GatheredFile {
             file: Pulled { name, size, sha256, verified: false, kept: false },
             version: None,
             staged: Some(staged),
@@ -162,7 +170,7 @@ impl Target {
     /// Moves the files into place, in order. All the old ones go first, so that none is ever beside a new one.
     ///
     /// `source` stands for the folder that they come from.
-    pub(super) fn commit(&self, placed: &[Placed], changes: &Changes, source: &str) -> Result<()> {
+    pub(super) fn commit(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> Result<()> {
         let moves: Vec<_> =
             placed.iter().filter_map(|placed| Some((placed.staged.as_ref()?, &placed.file.name))).collect();
         let leaving: Vec<_> = changes.removed.iter().chain(moves.iter().rev().map(|(_, name)| *name)).collect();
@@ -222,11 +230,12 @@ impl Target {
     }
 
     /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
-    fn stage_lists(&self, placed: &[Placed], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
+    fn stage_lists(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
         let stays = |name: &String| !changes.removed.contains(name) && self.folder.join(name).exists();
-        let (mut hashes, mut record) = (BTreeMap::new(), changes.record.0.clone());
+        let mut hashes = BTreeMap::new();
+        let mut record = changes.record.0.clone();
         record.retain(|name, _| stays(name));
-        for Placed { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
+        for GatheredFile { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
             let written = match staged {
                 Some(path) => {
                     // Then any later write changes the time, however coarse the file system's clock is.
@@ -235,7 +244,8 @@ impl Target {
                 }
                 None => changes.existing.get(name).map(|found| found.version),
             };
-            let (source, adopted) = (Some(source.into()), changes.adopted.contains(name));
+            let source = Some(source.into());
+            let adopted = changes.adopted.contains(name);
             let entry = Entry { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
             record.insert(name.clone(), entry);
             hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));

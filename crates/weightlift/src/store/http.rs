@@ -11,7 +11,7 @@ use reqwest::{Method, Response};
 use url::Url;
 
 use super::net::{self, Client, Redirects, Remote, Service};
-use super::{Feed, Listing, Medium, Object, StorageOptions, Store};
+use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store};
 use crate::memory::lock;
 use crate::{ErrorCode, Result};
 
@@ -79,7 +79,7 @@ impl Store for Site {
         self.0.medium(object, range).await
     }
 
-    fn identity(&self, object: &Object) -> Option<String> {
+    fn identity(&self, object: &Object) -> Option<FileIdentity> {
         self.0.identity(object)
     }
 }

@@ -2,10 +2,12 @@
 
 #[cfg(feature = "azure")]
 mod azure;
+pub(crate) mod chunks;
 #[cfg(feature = "gcs")]
 mod gcs;
 mod http;
 pub(crate) mod hub;
+mod identity;
 pub(crate) mod local;
 mod net;
 #[cfg(any(feature = "gcs", feature = "azure"))]
@@ -19,13 +21,15 @@ mod s3;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use async_trait::async_trait;
 
-use crate::memory::{Part, Sink};
+use crate::memory::{Part, Sink, lock};
 use crate::source::Source;
 use crate::{Error, Result};
+use chunks::ChunkHasher;
+pub(crate) use identity::FileIdentity;
 use options::StorageOptions;
 
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.
@@ -62,11 +66,14 @@ pub(crate) trait Store: Send + Sync {
     /// Where these bytes would come from now.
     async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium;
 
-    /// Text that names these very bytes: their endpoint, path and version. It may hold secrets.
-    ///
     /// `None` for a local file, or where the source gives no version that is sure to change with the bytes.
-    fn identity(&self, _object: &Object) -> Option<String> {
+    fn identity(&self, _object: &Object) -> Option<FileIdentity> {
         None
+    }
+
+    /// A digest that changes whenever the file's bytes do, for a local file too. It holds no secret.
+    fn version_digest(&self, object: &Object) -> Option<String> {
+        object.stamp().map(local::Stamp::digest).or_else(|| Some(self.identity(object)?.digest()))
     }
 
     /// The SHA-256 of the whole file in lower-case hex, if the store itself vouches for one.
@@ -90,7 +97,17 @@ pub(crate) enum Version {
     Unreadable(Error),
     /// Set by the listing or, where that gives nothing, by the first reply.
     Http(OnceLock<net::Validators>),
-    Commit(String),
+    Commit(CommitVersion),
+}
+
+/// A file of a Hub repository. It is kept with the file, since a forked child reads through a store that has listed
+/// nothing.
+#[derive(Debug, Default)]
+pub(crate) struct CommitVersion {
+    /// The commit that the file was listed at.
+    commit: String,
+    /// The hash of its content as the Hub listed it. A gated repository may give stars in its place.
+    listed_hash: String,
 }
 
 impl Object {
@@ -124,7 +141,7 @@ pub(crate) struct Listing {
     pub(crate) next_page: Option<String>,
 }
 
-/// What serves a read, which decides its size, its company and the layout of its destination.
+/// What serves a read, which decides its size, how many run at once, and the layout of its destination.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Medium {
     PageCache,
@@ -137,22 +154,28 @@ pub(crate) enum Medium {
     Sequential,
 }
 
-/// One request's way into a sink.
+/// Passes the bytes of one request to a sink, and counts them.
 pub(crate) struct Feed {
     sink: Arc<Sink>,
     pub(crate) range: Range<u64>,
     pub(crate) medium: Medium,
     received: AtomicU64,
     total: Arc<AtomicU64>,
+    hasher: Option<Arc<Mutex<ChunkHasher>>>,
 }
 
 impl Feed {
     /// Asks for what the sink still lacks. Bytes that arrive are also added to `total`.
     pub(crate) fn new(sink: Arc<Sink>, medium: Medium, total: Arc<AtomicU64>) -> Self {
-        Self { range: sink.remaining(), sink, medium, received: AtomicU64::new(0), total }
+        Self { range: sink.remaining(), sink, medium, received: AtomicU64::new(0), total, hasher: None }
     }
 
-    /// The same for all the feeds of one load, and dead once that has ended.
+    /// Also hashes the bytes that `write` gives the sink. All the feeds of one sink must share the hasher.
+    pub(crate) fn hashing(self, hasher: Option<Arc<Mutex<ChunkHasher>>>) -> Self {
+        Self { hasher, ..self }
+    }
+
+    /// Identifies the load that the feed belongs to. It can no longer be upgraded once that load has ended.
     fn load(&self) -> Weak<AtomicU64> {
         Arc::downgrade(&self.total)
     }
@@ -163,7 +186,10 @@ impl Feed {
 
     /// Takes the file's bytes from `offset` on. They must follow the last ones, or start at or before the range.
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) {
+        // The lock spans both steps, so that of two racing requests the same one supplies each byte to both.
+        let mut hasher = self.hasher.as_deref().map(lock);
         self.sink.write(offset, bytes);
+        hasher.iter_mut().for_each(|hasher| hasher.update(offset, bytes));
         self.count(bytes.len() as u64);
     }
 
@@ -218,12 +244,13 @@ mod tests {
     async fn identity(source: &str, endpoint: &str, token: &str, version: &str) -> String {
         let storage = [("endpoint_url", endpoint), ("token", token)].map(|(name, value)| (name.into(), value.into()));
         let (store, path) = connect(&Source::parse(source.as_ref()).unwrap(), &storage.into()).await.unwrap();
-        store.identity(&Object { path, size: 1, version: net::Validators::listed(Some(version)) }).unwrap()
+        store.identity(&Object { path, size: 1, version: net::Validators::listed(Some(version)) }).unwrap().digest()
     }
 
     #[tokio::test]
     async fn cloud_identity_follows_the_place_and_version_but_not_the_caller() {
-        let (here, there) = ("http://127.0.0.1:1/a", "http://127.0.0.1:1/b");
+        let here = "http://127.0.0.1:1/a";
+        let there = "http://127.0.0.1:1/b";
         for scheme in ["gs", "az"] {
             let [file, other_file, other_root] = ["r/f", "r/g", "s/f"].map(|rest| format!("{scheme}://{rest}"));
             let usual = identity(&file, here, "one", "7").await;

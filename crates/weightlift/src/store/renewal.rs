@@ -61,7 +61,8 @@ impl<P: Provider> Renewing<P> {
             return Err(error.clone());
         }
         let old = current.as_ref().and_then(|current| current.credentials.clone());
-        let (outcome, now) = (self.provider.ask().await, SystemTime::now());
+        let outcome = self.provider.ask().await;
+        let now = SystemTime::now();
         let credentials = match (outcome, &old) {
             (Ok(Some(new)), _) => Some(new),
             (_, Some(old)) if old.expiry().is_some_and(|expiry| now < expiry) => Some(old.clone()),

@@ -19,10 +19,11 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
-use crate::cache::{Block, Cache};
+use crate::cache::Cache;
 use crate::memory::{Loan, Part, Sink, headroom, lock};
 use crate::options::Tuning;
 use crate::session::{Task, spawn};
+use crate::store::chunks::ChunkHasher;
 use crate::store::{Feed, Listing, Medium, Object, Store, Version};
 use crate::text::Size;
 use crate::{Error, ErrorCode, Result, limits, plan};
@@ -31,9 +32,9 @@ use gate::{Gate, Slot};
 use peers::Peers;
 use persist::Job;
 
-/// The CRC-32 of each range that was read while opening, by path. The tensors' table was made from those bytes, so they
-/// must be the ones that the hash vouches for.
-pub(crate) type Glimpses = HashMap<String, Vec<(Range<u64>, u32)>>;
+/// The CRC-32 of each range that was read while opening, by the file's path. The table of tensors was made from those
+/// bytes, so hashing the file later must find the same ones.
+pub(crate) type HeaderChecksums = HashMap<String, Vec<(Range<u64>, u32)>>;
 
 /// The requests of one load, or of opening one checkpoint.
 pub(crate) struct Transfer {
@@ -44,8 +45,8 @@ pub(crate) struct Transfer {
     peers: Peers,
     cache: Option<Cache>,
     /// Bounds the reads that go by way of the cache.
-    lanes: Arc<Semaphore>,
-    glimpses: Mutex<Glimpses>,
+    cached_reads: Arc<Semaphore>,
+    header_checksums: Mutex<HeaderChecksums>,
     /// Whether the store has ever answered. Until it has, a refused connection more likely means a wrong address.
     reached: AtomicBool,
 }
@@ -66,8 +67,8 @@ impl Transfer {
             gate: Gate::new(tuning),
             peers: Peers::default(),
             cache,
-            lanes: Arc::new(Semaphore::new(cached::LANES)),
-            glimpses: Mutex::default(),
+            cached_reads: Arc::new(Semaphore::new(cached::MOST_CACHED_READS)),
+            header_checksums: Mutex::default(),
             reached: reached.into(),
         })
     }
@@ -121,10 +122,7 @@ impl Transfer {
         if object.is_unversioned() {
             return Medium::Sequential;
         }
-        if let Some((cache, shelf)) = self.shelf(object)
-            && let Some(medium) =
-                cache.medium(&Block::at(&shelf, &(0..object.size), range.start.midpoint(range.end))).await
-        {
+        if let Some(medium) = self.cached_medium(object, range.start.midpoint(range.end)).await {
             return medium;
         }
         self.store.medium(object, range).await
@@ -133,14 +131,15 @@ impl Transfer {
     /// Reads a file that should be small.
     pub(crate) async fn whole(self: &Arc<Self>, object: &Arc<Object>) -> Result<Vec<u8>> {
         if object.size > limits::HEADER_BYTES {
-            let (url, limit) = (self.store.url(&object.path), Size(limits::HEADER_BYTES));
+            let url = self.store.url(&object.path);
+            let limit = Size(limits::HEADER_BYTES);
             let message = format!("{url} has {}, which is past the limit of {limit}", Size(object.size));
             return Err(Error::new(ErrorCode::TooLarge, message, "check that it is the file that its name says"));
         }
         self.bytes(object, 0..object.size).await
     }
 
-    /// Reads a range whose length the caller has checked. The cache keeps just that range.
+    /// Reads a range whose length the caller has checked. The cache fetches only the chunks that it touches.
     pub(crate) async fn bytes(self: &Arc<Self>, object: &Arc<Object>, range: Range<u64>) -> Result<Vec<u8>> {
         readable(object)?;
         let len = range.end - range.start;
@@ -152,19 +151,17 @@ impl Transfer {
             medium => medium,
         };
         let (loan, window) = Loan::new(vec![0; len as usize]);
-        finish(
-            self.start_within(object, range.clone(), vec![Part { offset: range.start, window }], (medium, len)).await,
-        )
-        .await?;
+        let parts = vec![Part { offset: range.start, window }];
+        finish(self.start_within(object, range.clone(), parts, medium, len).await).await?;
         let bytes = loan.reclaim()?;
-        let glimpse = (range, crc32fast::hash(&bytes));
-        lock(&self.glimpses).entry(object.path.clone()).or_default().push(glimpse);
+        let checksum = crc32fast::hash(&bytes);
+        lock(&self.header_checksums).entry(object.path.clone()).or_default().push((range, checksum));
         Ok(bytes)
     }
 
-    /// What `bytes` has read so far.
-    pub(crate) fn take_glimpses(&self) -> Glimpses {
-        std::mem::take(&mut lock(&self.glimpses))
+    /// The checksums of the ranges that `bytes` has read so far.
+    pub(crate) fn take_header_checksums(&self) -> HeaderChecksums {
+        std::mem::take(&mut lock(&self.header_checksums))
     }
 
     /// Starts the reads that fill `parts`, in order, each when there is room for it.
@@ -177,33 +174,44 @@ impl Transfer {
         medium: Medium,
         remaining: u64,
     ) -> Reads {
-        self.start_within(object, 0..object.size, parts, (medium, remaining)).await
+        self.start_within(object, 0..object.size, parts, medium, remaining).await
     }
 
-    /// `extent` is the range that the cache cuts into blocks.
+    /// The cache fetches no chunk that lies outside `extent`.
     async fn start_within(
         self: &Arc<Self>,
         object: &Arc<Object>,
         extent: Range<u64>,
         parts: Vec<Part>,
-        (medium, remaining): (Medium, u64),
+        medium: Medium,
+        remaining: u64,
     ) -> Reads {
         self.counters.asked(medium, parts.iter().map(|part| part.window.len() as u64).sum());
-        if let Some((_, shelf)) = self.shelf(object) {
-            return self.start_cached(object, (shelf, extent), parts, medium).await;
+        if let Some(file) = self.cached_file(object) {
+            return self.start_cached(object, &file, extent, parts, medium).await;
         }
         let mut reads = Vec::new();
         for parts in plan::split(parts, self.gate.read_size(medium, remaining)) {
-            let (this, object, slot) = (Arc::clone(self), Arc::clone(object), self.gate.enter(medium).await);
-            reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), slot).await }));
+            let this = Arc::clone(self);
+            let object = Arc::clone(object);
+            let slot = self.gate.enter(medium).await;
+            reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), None, slot).await }));
         }
         reads
     }
 
-    /// Fills the sink from the store itself.
-    async fn fetch(&self, object: &Arc<Object>, sink: Arc<Sink>, slot: Slot) -> Result<()> {
+    /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.
+    async fn fetch(
+        &self,
+        object: &Arc<Object>,
+        sink: Arc<Sink>,
+        hasher: Option<&Arc<Mutex<ChunkHasher>>>,
+        slot: Slot,
+    ) -> Result<()> {
         let medium = slot.medium;
-        let new_feed = || Arc::new(Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)));
+        let new_feed = || {
+            Arc::new(Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)).hashing(hasher.cloned()))
+        };
         let ask = |feed: Option<Arc<Feed>>| async { self.store.read(object, feed.expect("a read has a feed")).await };
         let mut slot = Some(slot);
         // A server may send less than it was asked for.

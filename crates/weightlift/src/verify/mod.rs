@@ -1,11 +1,11 @@
 //! Compares whole files with the SHA-256 hashes that their source offers.
 
 mod chain;
-mod offers;
+mod expected;
 mod plan;
 pub(crate) mod proved;
 pub(crate) mod sums;
 
 pub(crate) use chain::Verifier;
-pub(crate) use offers::{Offer, Offers, compare};
+pub(crate) use expected::{ExpectedHash, ExpectedHashes, compare};
 pub(crate) use plan::{Checks, Plan, Verify};

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Offers, proved};
+use super::{ExpectedHashes, proved};
 use crate::open::Origin;
 use crate::session::blocking;
 use crate::store::Object;
@@ -32,8 +32,8 @@ pub(crate) struct Checks {
 pub(crate) struct Plan {
     pub(crate) verify: Verify,
     /// The files that are hashed as they are read.
-    pub(crate) hashed: Offers,
-    /// The paths of those that need not be, since they have matched before.
+    pub(crate) hashed: ExpectedHashes,
+    /// The paths of the files that need no hashing, since they have matched before.
     proved: HashSet<String>,
 }
 
@@ -47,32 +47,33 @@ impl Plan {
         files: Vec<(Arc<Object>, bool)>,
         verify: Verify,
     ) -> Result<Self> {
-        let mut plan = Self { verify, hashed: Offers::default(), proved: HashSet::new() };
+        let mut plan = Self { verify, hashed: ExpectedHashes::default(), proved: HashSet::new() };
         match verify {
             Verify::Nothing => return Ok(plan),
             Verify::Everything => {
-                origin.check_offers()?;
-                plan.hashed = Offers::gather(&transfer, &origin.root, &origin.objects()).await?;
+                origin.check_hash_list()?;
+                plan.hashed = ExpectedHashes::gather(&transfer, &origin.root, &origin.objects()).await?;
             }
             Verify::Whole => {
-                let offers = origin.offers.as_ref().map_err(Clone::clone)?;
-                let offered = || files.iter().filter(|(object, _)| !offers.of(&object.path).is_empty());
-                // A file whose offers disagree is hashed, and fails.
-                let agreed = offered().filter_map(|(object, _)| {
-                    let (first, rest) = offers.of(&object.path).split_first()?;
+                let hashes = origin.hashes.as_ref().map_err(Clone::clone)?;
+                let with_hashes = || files.iter().filter(|(object, _)| !hashes.of(&object.path).is_empty());
+                // A file whose expected hashes disagree with each other is never taken as proved. It is hashed, and fails.
+                let agreed = with_hashes().filter_map(|(object, _)| {
+                    let (first, rest) = hashes.of(&object.path).split_first()?;
                     rest.iter()
-                        .all(|offer| offer.sha256 == first.sha256)
+                        .all(|hash| hash.sha256 == first.sha256)
                         .then(|| (Arc::clone(object), first.sha256.clone()))
                 });
                 let agreed: Vec<_> = agreed.collect();
                 if !agreed.is_empty() {
-                    let (transfer, origin) = (Arc::clone(&transfer), Arc::clone(&origin));
+                    let transfer = Arc::clone(&transfer);
+                    let origin = Arc::clone(&origin);
                     plan.proved = blocking(move || Ok(proved::among(&transfer, &origin, &agreed))).await?;
                 }
                 for (object, _) in
-                    offered().filter(|(object, is_whole)| *is_whole && !plan.proved.contains(&object.path))
+                    with_hashes().filter(|(object, is_whole)| *is_whole && !plan.proved.contains(&object.path))
                 {
-                    plan.hashed.insert(&object.path, offers.of(&object.path));
+                    plan.hashed.insert(&object.path, hashes.of(&object.path));
                 }
             }
         }

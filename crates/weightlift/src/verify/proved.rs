@@ -1,6 +1,6 @@
 //! Remembers which versions of files have matched their hashes, so that no later load pays for that again.
 //!
-//! A cached file's proof lies with its blocks, and a pulled file's in its folder's record. Any other local file leaves
+//! A cached file's proof lies beside its bytes, and a pulled file's in its folder's record. Any other local file leaves
 //! an empty marker in the user's cache folder. Losing any of these only costs another hash.
 
 use std::collections::HashSet;
@@ -30,7 +30,7 @@ pub(super) fn among(transfer: &Transfer, origin: &Origin, files: &[(Arc<Object>,
             let name = object.path[origin.folder.len()..].trim_start_matches('/');
             record.proves(name, stamp, sha256) || marker(stamp, sha256).is_some_and(|(path, _)| path.exists())
         }
-        None => transfer.has_proof(object, sha256, &origin.glimpses),
+        None => transfer.has_proof(object, sha256, &origin.header_checksums),
     };
     files.iter().filter(is_proved).map(|(object, _)| object.path.clone()).collect()
 }

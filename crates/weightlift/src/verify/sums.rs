@@ -20,7 +20,8 @@ pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>>
         )
     };
     let text = decode_text(bytes).ok_or_else(|| bad("is not text".into()))?;
-    let (mut sums, has_entries) = (BTreeMap::new(), has_entries(bytes));
+    let mut sums = BTreeMap::new();
+    let has_entries = has_entries(bytes);
     for (index, line) in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).enumerate() {
         // Publishers often sign the list in place. The signature is not checked.
         if line == SIGNATURE {
@@ -62,7 +63,8 @@ pub(crate) fn is_signed(bytes: &[u8]) -> bool {
 
 /// The lines of a list, but for the entries whose names are `dropped`. Of a signed one, only entries are left.
 pub(crate) fn without(bytes: &[u8], dropped: impl Fn(&str) -> bool) -> String {
-    let (text, is_signed) = (parse(bytes, "").ok().and_then(|_| decode_text(bytes)), is_signed(bytes));
+    let text = parse(bytes, "").ok().and_then(|_| decode_text(bytes));
+    let is_signed = is_signed(bytes);
     let stays = |line: &&str| parse_line(line.trim()).map_or(!is_signed, |(name, _)| !dropped(&name));
     let lines = text.iter().flat_map(|text| text.lines()).flat_map(|line| line.split('\r'));
     lines.filter(stays).flat_map(|line| [line, "\n"]).collect()

@@ -61,7 +61,8 @@ pub(super) async fn read(mut response: Response, prefix: &str) -> Result<Listing
 
 impl Page {
     fn listing(self, prefix: &str) -> Listing {
-        let (mut files, mut folders) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut folders = Vec::new();
         for entry in self.blobs.entries {
             match entry {
                 Entry::Blob { properties, .. } if properties.resource_type.as_deref() == Some("directory") => {}

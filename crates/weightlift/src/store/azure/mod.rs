@@ -76,7 +76,8 @@ impl Azure {
 
     /// Only the reply's code is used: its prose repeats signatures.
     fn explain(&self, response: &Response, path: &str, identity: Option<String>) -> Error {
-        let (what, code) = (self.url(path), net::header(response, "x-ms-error-code"));
+        let what = self.url(path);
+        let code = net::header(response, "x-ms-error-code");
         let hint = match (&self.access, &identity) {
             (Access::Secret(Secret::Key { origin, .. }), _) => format!(
                 "check the account key in {origin} and this machine's clock, and that the account allows shared keys \
@@ -139,7 +140,8 @@ impl Service for Azure {
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
-        let (mut url, prefix) = (self.container.clone(), net::listing::prefix(folder));
+        let mut url = self.container.clone();
+        let prefix = net::listing::prefix(folder);
         url.set_query(Some(&net::query(&[
             ("comp", "list"),
             ("delimiter", "/"),

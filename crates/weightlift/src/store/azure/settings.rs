@@ -137,7 +137,8 @@ impl Account {
             found.map(|(_, value)| value.trim().to_owned()).filter(|value| !value.is_empty())
         };
         if field("UseDevelopmentStorage").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-            let (name, endpoint) = ("devstoreaccount1", "http://127.0.0.1:10000/devstoreaccount1");
+            let name = "devstoreaccount1";
+            let endpoint = "http://127.0.0.1:10000/devstoreaccount1";
             return Self::new(origin, Some(name.into()), Some(endpoint.into()), Some(EMULATOR_KEY.into()), None);
         }
         let protocol = field("DefaultEndpointsProtocol").unwrap_or_else(|| "https".into());

@@ -116,7 +116,8 @@ impl Gcs {
 
     /// The server's prose is searched and never shown, since it may repeat what was sent.
     fn explain(&self, response: &Response, body: &[u8], path: &str, origin: Option<String>) -> Error {
-        let (what, prose) = (self.url(path), String::from_utf8_lossy(body).to_ascii_lowercase());
+        let what = self.url(path);
+        let prose = String::from_utf8_lossy(body).to_ascii_lowercase();
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let reason = json["error"]["errors"][0]["reason"].as_str();
         let hint = match (response.status().as_u16(), origin) {

@@ -110,7 +110,8 @@ impl Api {
     }
 
     fn explain(&self, response: &Response, path: &str) -> Error {
-        let (repo, page) = (&self.source.repo, net::public(&net::below(&self.endpoint, &self.source.repo)));
+        let repo = &self.source.repo;
+        let page = net::public(&net::below(&self.endpoint, &self.source.repo));
         let from_hub = response.url().origin() == self.endpoint.origin();
         let said = net::header(response, "x-error-message").filter(|_| from_hub);
         let bad_token = said.is_some_and(|said| said.starts_with("Invalid credentials") || said.contains("expired"));
@@ -192,7 +193,8 @@ impl Service for Api {
         nodes.retain(|Node { path, .. }| {
             store::split(path).0 == folder && !path.starts_with('/') && clean_path(path).is_ok()
         });
-        let (cache, commit) = (self.cache.clone(), commit.to_owned());
+        let cache = self.cache.clone();
+        let commit = commit.to_owned();
         blocking(move || {
             for Node { r#type, path, size, oid, lfs } in nodes {
                 if r#type == "directory" {
@@ -223,16 +225,14 @@ impl Service for Api {
     }
 }
 
-/// What [`pin`] reads. It lives in the object, since a forked child reads through a store that has listed nothing.
 pub(super) fn version(commit: &str, hash: &str) -> Version {
-    Version::Commit(format!("{commit} {hash}"))
+    Version::Commit(store::CommitVersion { commit: commit.into(), listed_hash: hash.into() })
 }
 
 /// The commit that a remote file was listed at, and the hash of its content if the Hub gave one.
 pub(super) fn pin(object: &Object) -> Option<(&str, Option<&str>)> {
     let Version::Commit(version) = &object.version else { return None };
-    let (commit, hash) = version.split_once(' ')?;
-    Some((commit, Some(hash).filter(|hash| settings::is_hash(hash))))
+    Some((&version.commit, Some(version.listed_hash.as_str()).filter(|hash| settings::is_hash(hash))))
 }
 
 /// Whether the Hub would not say that the repository exists.

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 
 use super::local::Local;
 use super::net::{Remote, Service};
-use super::{Feed, Listing, Medium, Object, StorageOptions, Store, Version};
+use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, Version};
 use crate::digest::is_sha256;
 use crate::source::HubSource;
 use crate::{ErrorCode, Result};
@@ -69,10 +69,14 @@ impl Store for Hub {
         self.holder(object).medium(object, range).await
     }
 
-    fn identity(&self, object: &Object) -> Option<String> {
+    fn identity(&self, object: &Object) -> Option<FileIdentity> {
         match api::pin(object)? {
             // A file that commits leave alone keeps its identity.
-            (_, Some(hash)) => Some(format!("{}\n{}\n{hash}", self.remote.service.address("")?, object.size)),
+            (_, Some(hash)) => Some(FileIdentity {
+                address: self.remote.service.address("")?,
+                size: object.size,
+                version: hash.into(),
+            }),
             (_, None) => self.remote.identity(object),
         }
     }
@@ -100,8 +104,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_file_is_known_by_its_hash_or_else_by_its_commit() {
-        let (hub, sha, git, masked) = (hub(), "a".repeat(64), "a".repeat(40), "*".repeat(64));
-        let identity = |commit, hash| hub.identity(&file(api::version(commit, hash))).unwrap();
+        let hub = hub();
+        let sha = "a".repeat(64);
+        let git = "a".repeat(40);
+        let masked = "*".repeat(64);
+        let identity = |commit, hash| hub.identity(&file(api::version(commit, hash))).unwrap().digest();
         assert_eq!(identity("1", &sha), identity("2", &sha));
         assert_ne!(identity("1", &sha), identity("1", &git));
         assert_ne!(identity("1", &masked), identity("2", &masked));
@@ -112,10 +119,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_cached_copy_that_is_no_link_has_the_listed_hash() {
-        let (cache, sha) = (tempfile::tempdir().unwrap(), "a".repeat(64));
+        let cache = tempfile::tempdir().unwrap();
+        let sha = "a".repeat(64);
         std::fs::create_dir_all(cache.path().join("snapshots/1")).unwrap();
         std::fs::write(cache.path().join("snapshots/1/model"), "x").unwrap();
         let copy = file(settings::cached_file(cache.path(), "1", "model", &sha, 1).unwrap());
-        assert_eq!((hub().sha256(&copy).await, hub().identity(&copy)), (Some(sha), None));
+        assert_eq!((hub().sha256(&copy).await, hub().identity(&copy).is_none()), (Some(sha), true));
     }
 }

@@ -70,7 +70,8 @@ pub(super) fn cached_file(cache: &Path, commit: &str, path: &str, hash: &str, si
 
 /// The cache's folder for the source's revision as it was last seen, if there is one.
 pub(crate) fn cached_snapshot(source: &HubSource) -> Option<PathBuf> {
-    let (cache, revision) = (repo_cache(&source.repo), source.revision.as_deref().unwrap_or("main"));
+    let cache = repo_cache(&source.repo);
+    let revision = source.revision.as_deref().unwrap_or("main");
     let commit = if is_commit(revision) { revision.into() } else { read_word(cache.join("refs").join(revision))? };
     Some(cache.join("snapshots").join(&commit)).filter(|folder| is_commit(&commit) && folder.is_dir())
 }

@@ -26,7 +26,8 @@ mod tests {
     fn the_hash_is_the_name_of_the_repositorys_own_blob() {
         let cache = tempfile::tempdir().unwrap();
         let at = |path: &str| cache.path().join(path);
-        let (sha, xet) = ("a".repeat(64), "b".repeat(64));
+        let sha = "a".repeat(64);
+        let xet = "b".repeat(64);
         for folder in ["blobs/bb", "repo/blobs", "repo/snapshots/c"] {
             fs::create_dir_all(at(folder)).unwrap();
         }

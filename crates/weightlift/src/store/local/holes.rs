@@ -49,7 +49,8 @@ fn zeros_around(file: &File, at: u64, within: &Range<u64>) -> Range<u64> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         file.read_exact_at(&mut bytes, range.start).is_ok() && bytes.iter().all(|&byte| byte == 0)
     };
-    let (first, last) = (within.start.max(at.saturating_sub(LEAST)), within.end.min(at + LEAST));
+    let first = within.start.max(at.saturating_sub(LEAST));
+    let last = within.end.min(at + LEAST);
     let mut zeros = at..at;
     while zeros.end < last && is_zero(zeros.end..last.min(zeros.end + STEP)) {
         zeros.end = last.min(zeros.end + STEP);
@@ -62,7 +63,8 @@ fn zeros_around(file: &File, at: u64, within: &Range<u64>) -> Range<u64> {
 
 /// The ranges that have no room on the disk. A file system that cannot tell reports none.
 fn sparse(file: &File, size: u64) -> Vec<Range<u64>> {
-    let (mut holes, mut at) = (Vec::new(), 0);
+    let mut holes = Vec::new();
+    let mut at = 0;
     while let Ok(start) = seek(file, SeekFrom::Hole(at))
         && (at..size).contains(&start)
     {
@@ -102,7 +104,8 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
     const FS_IOC_FIEMAP: rustix::ioctl::Opcode = opcode::read_write::<[u64; 4]>(b'f', 11);
     const UNWRITTEN: u32 = 0x800;
 
-    let (mut found, mut at) = (Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut at = 0;
     loop {
         let mut map = Map { start: at, length: u64::MAX - at, capacity: 32, ..Map::default() };
         // SAFETY: the layout is the kernel's, and there is room for as many extents as `capacity` says.

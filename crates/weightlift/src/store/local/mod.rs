@@ -4,6 +4,7 @@ mod blob;
 mod holes;
 mod read;
 mod residency;
+mod stamp_digest;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};

@@ -48,7 +48,8 @@ fn by_mincore(file: &File, size: u64, samples: &[u64]) -> Option<usize> {
 fn by_reading(file: &File, samples: &[u64]) -> Option<usize> {
     use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-    let (mut cached, blocks) = (0, blocks_read());
+    let mut cached = 0;
+    let blocks = blocks_read();
     for &offset in samples {
         match preadv2(file, &mut [std::io::IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
             // A miss starts read-ahead, which a fast disk can finish before the call returns.

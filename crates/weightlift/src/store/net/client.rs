@@ -87,7 +87,8 @@ pub(crate) async fn body(response: &mut Response) -> Result<Bytes> {
 }
 
 fn failure(url: &url::Url, error: reqwest::Error) -> Error {
-    let (server, error) = (url.origin().ascii_serialization(), error.without_url());
+    let server = url.origin().ascii_serialization();
+    let error = error.without_url();
     if let Some(refused) = tls::explain(&server, &error).filter(|_| error.is_connect()) {
         return refused;
     }

@@ -16,7 +16,7 @@ use super::unversioned::{Comparison, History, PIECE};
 use super::{Service, header};
 use crate::error::Fault;
 use crate::memory::lock;
-use crate::store::{Feed, Listing, Medium, Object, Store, Version};
+use crate::store::{Feed, FileIdentity, Listing, Medium, Object, Store, Version};
 use crate::{Error, ErrorCode, Result};
 
 /// What tells one version of a remote file from another.
@@ -86,7 +86,7 @@ struct Parked {
 /// A load reads its files in order, so it seldom comes back to an older reply.
 const MOST_PARKED: usize = 16;
 /// A server that takes longer to answer may serve one reply at a time, and be waiting for a parked one to be read.
-const PATIENCE: Duration = Duration::from_secs(2);
+const PARKED_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Remote<S> {
     pub(crate) service: S,
@@ -111,7 +111,7 @@ impl<S: Service> Remote<S> {
         let by_blocks = feed.medium == Medium::Sequential && object.is_unversioned();
         let range = if by_blocks { self.history.provable(object, &feed.range) } else { feed.range.clone() };
         let mut request = pin!(self.request(object, &range));
-        let mut body = match tokio::time::timeout(PATIENCE, &mut request).await {
+        let mut body = match tokio::time::timeout(PARKED_REPLY_TIMEOUT, &mut request).await {
             Ok(body) => body,
             Err(_) => {
                 lock(&self.parked).retain(|parked| parked.load.strong_count() > 0);
@@ -119,7 +119,7 @@ impl<S: Service> Remote<S> {
             }
         }?;
         if by_blocks && !body.is_whole && body.range != range {
-            return Err(misbehaves(
+            return Err(server_fault(
                 &self.url(&object.path),
                 "gives no ETag or date, and will not send it in one reply",
             ));
@@ -174,18 +174,19 @@ impl<S: Service> Remote<S> {
             outcome => outcome,
         }?;
 
-        let (sent, size) = extent(&response).ok_or_else(|| misbehaves(&name(), "sent a range that makes no sense"))?;
+        let (sent, size) =
+            extent(&response).ok_or_else(|| server_fault(&name(), "sent a range that makes no sense"))?;
         let mut seen = Validators::of(&response);
         let vouched = pinned.and_then(|pinned| pinned.get()?.agree(&seen));
-        if let Some(how) = impostor(&response, range, object.size, vouched) {
-            return Err(misbehaves(&name(), how));
+        if let Some(how) = describe_wrong_body(&response, range, object.size, vouched) {
+            return Err(server_fault(&name(), how));
         }
         if size.is_some_and(|size| size != object.size) {
             return Err(Error::changed(name()));
         }
         let sent = sent.unwrap_or(0..object.size);
         if !sent.contains(&range.start) || sent.end > object.size {
-            return Err(misbehaves(&name(), &format!("sent bytes {sent:?} when asked for {range:?}")));
+            return Err(server_fault(&name(), &format!("sent bytes {sent:?} when asked for {range:?}")));
         }
         if let Some(pinned) = pinned {
             let pinned = pinned.get_or_init(|| seen.clone());
@@ -265,7 +266,7 @@ impl<S: Service> Store for Remote<S> {
                  on the Hub is hf://org/name",
             ));
         }
-        let size = size.ok_or_else(|| misbehaves(&self.url(path), "does not say how long the file is"))?;
+        let size = size.ok_or_else(|| server_fault(&self.url(path), "does not say how long the file is"))?;
         let mut validators = Validators::of(&response);
         if response.status() == StatusCode::PARTIAL_CONTENT {
             // Reading the byte keeps the connection.
@@ -298,7 +299,8 @@ impl<S: Service> Store for Remote<S> {
         // The rest of a block is not worth the place of a reply that can go on.
         if !body.range.is_empty() && (body.comparison.is_none() || body.is_whole) {
             let mut parked = lock(&self.parked);
-            let (process, object) = (std::process::id(), Arc::clone(object));
+            let process = std::process::id();
+            let object = Arc::clone(object);
             parked.insert(0, Parked { process, load: feed.load(), object, body });
             parked.truncate(MOST_PARKED);
         }
@@ -309,13 +311,13 @@ impl<S: Service> Store for Remote<S> {
         if self.ignores_ranges.load(Ordering::Relaxed) { Medium::Sequential } else { Medium::Network }
     }
 
-    fn identity(&self, object: &Object) -> Option<String> {
+    fn identity(&self, object: &Object) -> Option<FileIdentity> {
         let version = match &object.version {
-            Version::Http(pinned) => pinned.get()?.strong()?.trim_matches('"'),
-            Version::Commit(commit) => commit,
+            Version::Http(pinned) => pinned.get()?.strong()?.trim_matches('"').into(),
+            Version::Commit(version) => format!("{} {}", version.commit, version.listed_hash),
             _ => return None,
         };
-        Some(format!("{}\n{}\n{version}", self.service.address(&object.path)?, object.size))
+        Some(FileIdentity { address: self.service.address(&object.path)?, size: object.size, version })
     }
 }
 
@@ -343,7 +345,12 @@ fn is_html(response: &Response) -> bool {
 /// Says how a successful reply holds something other than the file's bytes, if it does.
 ///
 /// `vouched` is whether it names the expected version, if it names one.
-fn impostor(response: &Response, asked: &Range<u64>, size: u64, vouched: Option<bool>) -> Option<&'static str> {
+fn describe_wrong_body(
+    response: &Response,
+    asked: &Range<u64>,
+    size: u64,
+    vouched: Option<bool>,
+) -> Option<&'static str> {
     let length = header(response, "content-length").and_then(|text| text.parse::<u64>().ok());
     let whole = header(response, "content-range").is_none();
     let coding = header(response, "content-encoding").unwrap_or_default().to_ascii_lowercase();
@@ -361,7 +368,7 @@ fn impostor(response: &Response, asked: &Range<u64>, size: u64, vouched: Option<
     }
 }
 
-fn misbehaves(file: &str, how: &str) -> Error {
+fn server_fault(file: &str, how: &str) -> Error {
     Error::new(
         ErrorCode::Io,
         format!("the server of {file} {how}"),

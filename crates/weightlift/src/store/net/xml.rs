@@ -68,7 +68,8 @@ struct CommonPrefix {
 
 pub(crate) async fn listing(mut response: Response, folder: &str) -> Result<Listing> {
     let page: Page = parse_xml(&mut response).await?;
-    let (prefix, encoded) = (prefix(folder), page.encoding_type.as_deref() == Some("url"));
+    let prefix = prefix(folder);
+    let encoded = page.encoding_type.as_deref() == Some("url");
     let decode =
         |key: String| if encoded { percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into() } else { key };
     let files = page.contents.into_iter().map(|content| Object {

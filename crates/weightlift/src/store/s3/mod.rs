@@ -54,7 +54,8 @@ impl S3 {
         locate: impl Fn(&Url) -> Url,
         headers: HeaderMap,
     ) -> Result<Response> {
-        let (mut moved, mut renewed) = (false, false);
+        let mut moved = false;
+        let mut renewed = false;
         loop {
             let region = lock(&self.region).clone();
             let credentials = self.credentials.get().await?;
@@ -87,7 +88,8 @@ impl S3 {
     }
 
     fn explain(&self, response: &Response, path: &str, complaint: &xml::Complaint, signed: bool) -> Error {
-        let (what, code) = (self.url(path), complaint.code.as_deref());
+        let what = self.url(path);
+        let code = complaint.code.as_deref();
         let denied = |hint| {
             Error::new(
                 ErrorCode::AccessDenied,
@@ -185,12 +187,13 @@ mod tests {
         let options = [("endpoint_url", endpoint), ("anonymous", "true"), ("profile", "default")];
         let options = StorageOptions::new(&options.map(|(name, value)| (name.into(), value.into())).into()).unwrap();
         let object = Object { path: path.into(), size: 1, version: net::Validators::listed(etag) };
-        connect(bucket, &options).await.unwrap().identity(&object)
+        connect(bucket, &options).await.unwrap().identity(&object).map(|identity| identity.digest())
     }
 
     #[tokio::test]
     async fn an_identity_is_a_server_a_key_and_a_strong_tag() {
-        let (here, there) = ("http://127.0.0.1:1", "http://127.0.0.1:2");
+        let here = "http://127.0.0.1:1";
+        let there = "http://127.0.0.1:2";
         let first = identity(here, "b", "k", Some("1")).await.unwrap();
         assert_eq!(identity(here, "b", "k", Some("\"1\"")).await.unwrap(), first);
         for (endpoint, bucket, key, etag) in

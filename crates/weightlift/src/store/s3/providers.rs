@@ -102,13 +102,15 @@ fn given_keys(options: &StorageOptions) -> Result<Option<Credentials>> {
         (None, None) => Ok(None),
         _ => Err(Error::invalid(format!("only one of {names} is set"), "set both, or neither")),
     };
-    let (id, secret) = (options.text("access_key_id"), options.text("secret_access_key"));
+    let id = options.text("access_key_id");
+    let secret = options.text("secret_access_key");
     let given = pair("access_key_id and secret_access_key", id, secret, options.text("session_token"))?;
     // A profile named in the call wins over keys in the environment, as it does in boto3.
     match env::AWS_ACCESS_KEY_ID.text().filter(|_| given.is_none() && options.text("profile").is_none()) {
         None => Ok(given),
         id => {
-            let (secret, token) = (env::AWS_SECRET_ACCESS_KEY.text(), env::AWS_SESSION_TOKEN.text());
+            let secret = env::AWS_SECRET_ACCESS_KEY.text();
+            let token = env::AWS_SESSION_TOKEN.text();
             pair("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", id, secret, token)
         }
     }

@@ -13,36 +13,37 @@ use crate::{Error, ErrorCode, Result};
 
 /// A hash that a file should have.
 #[derive(Clone)]
-pub(crate) struct Offer {
+pub(crate) struct ExpectedHash {
     pub(crate) sha256: String,
-    /// Who says so.
+    /// Where the hash comes from, as a message names it.
     pub(crate) origin: &'static str,
-    /// The `SHA256SUMS` that says so, if it is one.
+    /// The `SHA256SUMS` file that it comes from, if it comes from one.
     pub(crate) list: Option<Arc<Object>>,
 }
 
-/// By path in the store. A file with no hash has no entry.
+/// The expected hashes of some files, by each file's path in the store. A file with no hash has no entry.
 #[derive(Default, Clone)]
-pub(crate) struct Offers(HashMap<String, Vec<Offer>>);
+pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);
 
-impl Offers {
+impl ExpectedHashes {
     /// Asks the store, and any `SHA256SUMS` on the way from the folder `root` to one of the files.
     pub(crate) async fn gather(transfer: &Arc<Transfer>, root: &str, objects: &[Arc<Object>]) -> Result<Self> {
-        let (mut offers, paths) = (Self::of_store(transfer, objects).await, Self::list_paths(root, objects));
+        let mut hashes = Self::of_store(transfer, objects).await;
+        let paths = Self::list_paths(root, objects);
         let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
-        offers.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect(), objects).await?;
-        Ok(offers)
+        hashes.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect(), objects).await?;
+        Ok(hashes)
     }
 
     /// The hashes that the store itself vouches for.
     pub(crate) async fn of_store(transfer: &Transfer, objects: &[Arc<Object>]) -> Self {
-        let mut offers = Self::default();
+        let mut hashes = Self::default();
         for object in objects {
             if let Some(sha256) = transfer.store.sha256(object).await {
-                offers.0.insert(object.path.clone(), vec![Offer { sha256, origin: "the Hub", list: None }]);
+                hashes.0.insert(object.path.clone(), vec![ExpectedHash { sha256, origin: "the Hub", list: None }]);
             }
         }
-        offers
+        hashes
     }
 
     /// Where a `SHA256SUMS` for these files may be.
@@ -67,9 +68,10 @@ impl Offers {
             let url = transfer.store.url(&list.path);
             let sums = sums::parse(&text, &url);
             if sums.is_err() {
-                transfer.forget(list).await;
+                transfer.discard_cached(list).await;
             }
-            let (sums, folder) = (sums?, store::split(&list.path).0);
+            let sums = sums?;
+            let folder = store::split(&list.path).0;
             let own_name = format!("/{}/", store::split(store::split(&url).0).1);
             for (name, sha256) in &sums {
                 let mut path = store::join(folder, name);
@@ -81,14 +83,14 @@ impl Offers {
                 {
                     path.clone_from(&meant.path);
                 }
-                let offer = Offer { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)) };
-                self.0.entry(path).or_default().push(offer);
+                let hash = ExpectedHash { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)) };
+                self.0.entry(path).or_default().push(hash);
             }
         }
         Ok(())
     }
 
-    pub(crate) fn of(&self, path: &str) -> &[Offer] {
+    pub(crate) fn of(&self, path: &str) -> &[ExpectedHash] {
         self.0.get(path).map_or(&[], Vec::as_slice)
     }
 
@@ -96,17 +98,20 @@ impl Offers {
         self.0.is_empty()
     }
 
-    pub(super) fn insert(&mut self, path: &str, offers: &[Offer]) {
-        self.0.insert(path.into(), offers.into());
+    pub(crate) fn insert(&mut self, path: &str, hashes: &[ExpectedHash]) {
+        self.0.insert(path.into(), hashes.into());
     }
 }
 
-/// Fails unless `found` is what every offer says. The cache then drops the file and its list, since either may be wrong.
-pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, offers: &[Offer]) -> Result<()> {
-    let Some(Offer { sha256, origin, list }) = offers.iter().find(|offer| offer.sha256 != found) else { return Ok(()) };
-    transfer.forget(object).await;
+/// Fails unless `found` equals every expected hash. If it does not, the cache drops both the file and its `SHA256SUMS`,
+/// since either may be wrong.
+pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, hashes: &[ExpectedHash]) -> Result<()> {
+    let Some(ExpectedHash { sha256, origin, list }) = hashes.iter().find(|hash| hash.sha256 != found) else {
+        return Ok(());
+    };
+    transfer.discard_cached(object).await;
     if let Some(list) = list {
-        transfer.forget(list).await;
+        transfer.discard_cached(list).await;
     }
     let url = transfer.store.url(&object.path);
     let first = if object.is_file() { "" } else { "try again, in case it was damaged on the way; otherwise " };
