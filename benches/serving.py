@@ -83,7 +83,7 @@ class Start:
     cache: Path
 
     def _forget_weights(self) -> None:
-        for folder in (*self.cache.glob("weightlift-v*"), self.cache / "serve/models", self.cache / "download"):
+        for folder in (*self.cache.glob("*/files"), *self.cache.glob("*/models"), self.cache / "download"):
             shutil.rmtree(folder, ignore_errors=True)
         self.cache.mkdir(exist_ok=True)
 

@@ -1,5 +1,6 @@
 """What the machine's other users, the clients and the log can get from the manager and its engines."""
 
+import os
 import stat
 from pathlib import Path
 
@@ -49,11 +50,13 @@ def test_the_ranks_of_one_machine_talk_on_loopback(manager):
 
 
 def test_copies_are_private_even_those_from_before(manager, files):
-    (earlier := manager.folder / "cache/serve/models").mkdir(parents=True)
-    earlier.parent.chmod(0o755)
+    (earlier := manager.folder / f"cache/serve/models/{'a' * 32}").mkdir(parents=True)
+    (root := manager.folder / f"cache/weightlift-v2-{os.geteuid()}").mkdir()
+    for folder in (earlier.parents[1], root):
+        folder.chmod(0o755)
     manager.serve({"m": {"source": f"{files.url}/tiny.gguf"}})
-    assert is_private(earlier.parent)
-    assert manager.chat("m").status == 200 and list(earlier.rglob("tiny.gguf"))
+    assert is_private(earlier.parents[1]) and is_private(root)
+    assert manager.chat("m").status == 200 and list(root.rglob("tiny.gguf"))
 
 
 def test_no_text_of_an_engine_carries_a_secret_out(manager, monkeypatch):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from big import cached_blocks
+from big import cached_blocks, du
 from serve.managed import finish, is_alive
 from servers import point_aws_at
 from support import eventually
@@ -146,7 +146,7 @@ def test_a_copy_is_fetched_once_and_follows_its_source(manager, bucket):
     assert start() > 4 << 20 > 2 * start()
     manager.write_gguf(source, size=5 << 20)
     assert start() > 5 << 20
-    assert sum(path.stat().st_size for path in (manager.folder / "cache").rglob("*") if path.is_file()) < 6 << 20
+    assert du(manager.folder / "cache") < 6 << 20
 
 
 def test_vllm_starts_on_the_small_files_while_the_weights_reach_the_cache(manager, bucket, monkeypatch):

@@ -54,12 +54,12 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
 impl ModelCheck {
     /// Does what a start would, short of fetching the weights and running the engine, and records what it learns.
     async fn run(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &Rooms) -> Result<()> {
-        let opened = Opened::new(launch, &setup.server.cache_dir, None).await?;
+        let opened = Opened::new(launch, &setup.server, None).await?;
         self.engine = Some(opened.install.engine);
         self.weights = Some(opened.weights());
         self.warnings.extend(opened.warnings());
         memory::check_weights(&opened.install, launch, opened.weights(), rooms)?;
-        let model = opened.describe(launch, &setup.server.cache_dir).await?;
+        let model = opened.describe(launch).await?;
         opened.check_room()?;
         let estimate = memory::estimate(&model, launch, rooms, setup.models.len() == 1, &Claim::new());
         let need = estimate.map_err(|failure| failure.during(Phase::Memory))?.need;

@@ -20,10 +20,11 @@ pub(crate) use single::default_name;
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];
-const SERVER_KEYS: [&str; 12] = [
+const SERVER_KEYS: [&str; 13] = [
     "host",
     "port",
     "cache_dir",
+    "cache_limit",
     "memory",
     "api_keys",
     "admin_key",
@@ -104,6 +105,7 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
                 is_local.map_err(|error| entry.value_error(error.message(), error.hint()))?;
                 server.cache_dir = resolve_path(entry.text()?, folder);
             }
+            "cache_limit" => server.cache_limit = Some(entry.size()?),
             "memory" => server.memory = Some(entry.size()?),
             "api_keys" => {
                 for key in entry.list("[\"one key\", \"another\"]")? {

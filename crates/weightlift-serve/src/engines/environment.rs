@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use weightlift::internal::short_digest;
+use weightlift::internal::{compile_cache_path, short_digest};
 
-use super::{Engine, Install};
+use super::{Engine, Install, Model};
 use crate::env;
 use crate::failure::{Result, disk_failure};
 use crate::spec::Launch;
@@ -41,10 +41,10 @@ pub(crate) fn environment(
     let mut defaults = install.engine.driver().default_variables(install, launch, cache);
     if install.engine.is_python() {
         defaults.push(("PYTHONUNBUFFERED", "1".into()));
-        defaults.push(("TORCHINDUCTOR_CACHE_DIR", compile_cache(cache, "inductor")));
-        defaults.push(("TRITON_CACHE_DIR", compile_cache(cache, "triton")));
+        defaults.push(("TORCHINDUCTOR_CACHE_DIR", compile_cache(cache, install.engine, "inductor")));
+        defaults.push(("TRITON_CACHE_DIR", compile_cache(cache, install.engine, "triton")));
         if install.lacks_bytecode {
-            defaults.push(("PYTHONPYCACHEPREFIX", compile_cache(cache, "bytecode")));
+            defaults.push(("PYTHONPYCACHEPREFIX", compile_cache(cache, install.engine, "bytecode")));
         }
         // A load to a GPU does not grow the process, so without the loader's progress lines it would look stalled.
         variables.insert("WEIGHTLIFT_PROGRESS".into(), "1".into());
@@ -64,14 +64,17 @@ pub(crate) fn environment(
     Environment(variables)
 }
 
-/// The folder in which `compiler` keeps its output from one start to the next.
-pub(super) fn compile_cache(cache: &Path, compiler: &str) -> String {
-    cache.join("serve/compiled").join(compiler).to_string_lossy().into_owned()
+/// The folder in which `compiler` keeps its output from one start to the next. It is part of the engine's compile
+/// cache, which is leased and evicted as a whole.
+pub(super) fn compile_cache(cache: &Path, engine: Engine, compiler: &str) -> String {
+    compile_cache_path(cache, engine.driver().name()).join(compiler).to_string_lossy().into_owned()
 }
 
-/// Makes a folder in which the relative path `name` is a symbolic link to `target`.
-pub(super) fn folder_with_link(cache: &Path, name: &str, target: &Path) -> Result<PathBuf> {
-    let folder = cache.join("serve/names").join(short_digest(&format!("{name}\n{}", target.display())));
+/// Makes a folder in which the relative path `name` is a symbolic link to the model's folder.
+pub(super) fn folder_with_link(name: &str, model: &Model) -> Result<PathBuf> {
+    let target = &model.folder;
+    let key = short_digest(&format!("link\n{name}\n{}", target.display()));
+    let folder = model.lease.scratch_folder(&key, &model.name_in_cache)?;
     let link = folder.join(name);
     let linked = std::fs::create_dir_all(link.parent().unwrap_or(&folder))
         .and_then(|()| std::os::unix::fs::symlink(target, &link));

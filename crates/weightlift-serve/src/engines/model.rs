@@ -1,8 +1,10 @@
 //! What a driver is told about a model once its files have been opened.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use weightlift::ErrorCode;
+use weightlift::internal::Lease;
 
 use super::Install;
 use crate::failure::{Failure, Result};
@@ -24,6 +26,11 @@ pub(crate) struct Model {
     pub(crate) projector: Option<String>,
     pub(crate) shape: Shape,
     pub(crate) adapters: Vec<Adapter>,
+    /// Keeps the model's files and folders, and the engine's compile cache, from being evicted. It must be held for as
+    /// long as the engine runs.
+    pub(crate) lease: Arc<Lease>,
+    /// What `weightlift cache list` shows the model as.
+    pub(crate) name_in_cache: String,
     /// A hash that changes when any of the files or the engine's installation does. It is `None` if a source gives
     /// its files no versions.
     pub(crate) fingerprint: Option<String>,

@@ -1,21 +1,21 @@
 //! Prepares a model before its engine starts: opens its files, checks them against the engine, and fetches them.
 
-mod copy;
+mod cache;
 mod open;
 mod read_ahead;
 mod shape;
 
-use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-use weightlift::internal::{short_digest, some_of};
+use weightlift::internal::{ModelFolder, short_digest, some_of};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
 use crate::engines::{Adapter, Engine, Install, Model};
 use crate::failure::{Failure, Result};
 use crate::log;
-use crate::spec::{Launch, Source};
-use copy::Copies;
-pub(crate) use copy::make_private;
+use crate::spec::{Launch, Server, Source};
+pub(crate) use cache::make_private;
+use cache::{ConfigFolder, LeasedCache};
 use open::Weights;
 pub(crate) use open::choose_engine;
 
@@ -28,8 +28,9 @@ enum WeightDelivery {
     VerifiedInPlace,
     /// The manager fills the node cache, and the engine's loader reads each block from there as it arrives.
     Cache,
-    /// The manager copies the files to a folder, and the engine starts when the copy is whole.
-    Copy,
+    /// The manager makes a folder of links to the files, in the cache or elsewhere on this machine, and the engine starts
+    /// once they are whole and have been checked.
+    Folder,
 }
 
 /// A model whose weights have valid headers, together with an installed engine that reads them.
@@ -38,7 +39,9 @@ pub(crate) struct Opened {
     pub(crate) install: Install,
     source: Source,
     delivery: WeightDelivery,
-    copies: Copies,
+    cache: LeasedCache,
+    /// With [`WeightDelivery::Folder`], `describe` sets this.
+    folder: OnceLock<Arc<ModelFolder>>,
 }
 
 /// Options for a load that prints no progress.
@@ -58,10 +61,15 @@ fn first_file(checkpoint: &Checkpoint) -> String {
 
 impl Opened {
     /// `likely_engine` is the one that the model's last start used.
-    pub(crate) async fn new(launch: &Launch, cache: &Path, likely_engine: Option<Engine>) -> Result<Self> {
+    pub(crate) async fn new(launch: &Launch, server: &Server, likely_engine: Option<Engine>) -> Result<Self> {
         launch.check_config()?;
-        make_private(cache)?;
-        let (Weights { checkpoint, source }, install) = open::open(launch, cache, likely_engine).await?;
+        let cache = LeasedCache::new(server).await?;
+        // Opening writes headers to the cache, and must not evict the compile cache that is about to be used.
+        if let Some(engine) = launch.engine.or(likely_engine) {
+            cache.hold_compile_cache(engine).await?;
+        }
+        let (Weights { checkpoint, source }, install) = open::open(launch, &cache).await?;
+        cache.hold_compile_cache(install.engine).await?;
         let uses_loader = install.engine.uses_loader(launch);
         let delivery = match checkpoint.local_folder() {
             Some(_) if uses_loader => WeightDelivery::InPlace,
@@ -73,9 +81,9 @@ impl Opened {
                 }
             }
             None if uses_loader => WeightDelivery::Cache,
-            _ => WeightDelivery::Copy,
+            _ => WeightDelivery::Folder,
         };
-        Ok(Self { copies: Copies::new(cache, &source, &checkpoint), checkpoint, install, source, delivery })
+        Ok(Self { checkpoint, install, source, delivery, cache, folder: OnceLock::new() })
     }
 
     /// The size of the weights in bytes.
@@ -85,24 +93,28 @@ impl Opened {
 
     /// Whether the engine must wait for the end of the fetch.
     pub(crate) fn is_awaited(&self) -> bool {
-        matches!(self.delivery, WeightDelivery::Copy | WeightDelivery::VerifiedInPlace)
-    }
-
-    fn is_copied(&self) -> bool {
-        self.delivery == WeightDelivery::Copy
+        matches!(self.delivery, WeightDelivery::Folder | WeightDelivery::VerifiedInPlace)
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.checkpoint.warnings().iter().map(ToString::to_string)
     }
 
-    /// Fails if a copy of the weights is needed, and would not fit on the cache's disk.
+    /// Fails if the engine needs all the weights in the cache, and they cannot fit on its disk. It follows `describe`.
     pub(crate) fn check_room(&self) -> Result<()> {
-        if self.is_copied() { self.copies.check_room(self.weights()) } else { Ok(()) }
+        Ok(self.folder.get().map_or(Ok(()), |folder| folder.check_room())?)
     }
 
-    /// Reads, verifies, copies or caches the weights, as their delivery requires. `name` is the model's, for the log.
+    /// Reads, verifies or caches the weights, as their delivery requires. It follows `describe`.
+    ///
+    /// `name` is the model's, for the log.
     pub(crate) async fn fetch(&self, name: &str) -> Result<()> {
+        self.deliver(name).await?;
+        self.cache.enforce_limit_in_background(name);
+        Ok(())
+    }
+
+    async fn deliver(&self, name: &str) -> Result<()> {
         match self.delivery {
             WeightDelivery::InPlace => {
                 let folder = self.checkpoint.local_folder().unwrap_or_default();
@@ -113,12 +125,12 @@ impl Opened {
                 Ok(())
             }
             WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.verify_files(&quietly()).await?),
-            WeightDelivery::Copy => {
-                let left_out = self.copies.whole(&self.checkpoint).await?;
-                if !left_out.is_empty() {
-                    log::info(name, format!("not copied from the source: {}", some_of(left_out)));
+            WeightDelivery::Folder => {
+                let folder = self.folder.get().expect("a model is described before it is fetched");
+                if !folder.left_out.is_empty() {
+                    log::info(name, format!("not copied from the source: {}", some_of(&folder.left_out)));
                 }
-                Ok(())
+                cache::complete(&self.checkpoint, folder, name).await
             }
             WeightDelivery::Cache => match self.checkpoint.prefetch(&quietly()).await {
                 // If the cache cannot take the weights, the engine can still read them from the source.
@@ -135,18 +147,12 @@ impl Opened {
     }
 
     /// Fetches the config, the tokenizer and the adapters, and checks that the engine can serve the model.
-    pub(crate) async fn describe(&self, launch: &Launch, cache: &Path) -> Result<Model> {
+    pub(crate) async fn describe(&self, launch: &Launch) -> Result<Model> {
         let engine = self.install.engine;
-        let small_files = async {
-            let Some(source) = &launch.config_source else { return self.copies.small(&self.checkpoint).await };
-            let mut options = source.open_options();
-            options.weightless = true;
-            let checkpoint = Checkpoint::open_async(&source.uri, &options).await?;
-            Copies::new(cache, source, &checkpoint).small(&checkpoint).await
-        };
-        let adapters = launch.adapters.iter().map(|(name, source)| fetch_adapter(name, source, engine, cache));
-        let (small_files, adapters) = tokio::try_join!(small_files, futures_util::future::try_join_all(adapters))?;
-        let (config_version, config_folder) = small_files;
+        let adapters = launch.adapters.iter().map(|(name, source)| fetch_adapter(name, source, engine, &self.cache));
+        let adapters = futures_util::future::try_join_all(adapters);
+        let (config, adapters) = tokio::try_join!(self.config_folder(launch), adapters)?;
+        let ConfigFolder { path: config_folder, version: config_version } = config;
         let (adapters, adapter_versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
         let versions: Option<Vec<_>> = adapter_versions.into_iter().chain([self.checkpoint.fingerprint()]).collect();
 
@@ -157,34 +163,68 @@ impl Opened {
             projector: projector.map(|(name, _)| name),
             install: self.install.clone(),
             display_source: crate::secrets::hide_in_urls(&self.source.uri),
-            source: if self.is_copied() { self.copies.as_source(&self.source) } else { self.source.clone() },
-            folder: if self.is_copied() && launch.config_source.is_none() {
-                self.copies.whole_folder().into()
-            } else {
-                config_folder.clone()
-            },
+            source: self.engine_source(),
+            folder: config_folder.clone(),
             first_file: first_file(&self.checkpoint),
             shape: shape::read_shape(&self.checkpoint, &config_folder, engine, launch, weight_bytes),
             config_folder,
             adapters,
+            lease: Arc::clone(&self.cache.lease),
+            name_in_cache: self.checkpoint.name().into(),
             fingerprint: versions
                 .map(|versions| short_digest(&format!("{versions:?} {config_version} {:?}", self.install))),
         };
         engine.check(launch, &model)?;
         Ok(model)
     }
+
+    /// Where the config and the tokenizer are. If the engine needs a folder of the whole model, this prepares that too.
+    async fn config_folder(&self, launch: &Launch) -> Result<ConfigFolder> {
+        if self.delivery == WeightDelivery::Folder {
+            let _ = self.folder.set(self.cache.whole_folder(&self.checkpoint).await?);
+        }
+        match (&launch.config_source, self.folder.get()) {
+            (Some(source), _) => {
+                let mut options = self.cache.open_options(source);
+                options.weightless = true;
+                self.cache.config_folder(&Checkpoint::open_async(&source.uri, &options).await?).await
+            }
+            (None, Some(folder)) => Ok(ConfigFolder::of(folder)),
+            (None, None) => self.cache.config_folder(&self.checkpoint).await,
+        }
+    }
+
+    /// Where the engine is to find the weights.
+    fn engine_source(&self) -> Source {
+        match self.folder.get() {
+            Some(folder) => Source {
+                uri: folder.path.to_string_lossy().into(),
+                format: self.source.format.clone(),
+                ..Source::default()
+            },
+            None => self.cache.with_limit(&self.source),
+        }
+    }
 }
 
 /// Puts a LoRA adapter on the local disk. Also returns the version of its files, if their source gives one.
-async fn fetch_adapter(name: &str, source: &Source, engine: Engine, cache: &Path) -> Result<(Adapter, Option<String>)> {
+async fn fetch_adapter(
+    name: &str,
+    source: &Source,
+    engine: Engine,
+    cache: &LeasedCache,
+) -> Result<(Adapter, Option<String>)> {
     let fetch = async {
-        let weights = Weights::open(source, Some(engine), None).await?;
+        let weights = Weights::open(source, Some(engine), Some(cache)).await?;
         weights.check_format(engine)?;
-        let Weights { checkpoint, source } = weights;
-        let copies = Copies::new(cache, &source, &checkpoint);
+        let checkpoint = weights.checkpoint;
         let folder = match checkpoint.local_folder() {
             Some(folder) => checkpoint.verify_files(&quietly()).await.map(|()| folder)?,
-            None => copies.whole(&checkpoint).await.map(|_| copies.whole_folder().into())?,
+            None => {
+                let folder = cache.whole_folder(&checkpoint).await?;
+                cache::complete(&checkpoint, &folder, name).await?;
+                folder.path.clone()
+            }
         };
         let rank = shape::read_json(&folder.join("adapter_config.json"))["r"].as_u64();
         Ok((Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank }, checkpoint.fingerprint()))

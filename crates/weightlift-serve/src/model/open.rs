@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex_lite::Regex;
 use weightlift::{Checkpoint, ErrorCode};
 
+use super::cache::LeasedCache;
 use crate::engines::{Engine, Install, list_names, locate};
 use crate::failure::{Failure, Result};
 use crate::spec::{Format, Launch, Source};
@@ -19,12 +20,11 @@ pub(super) struct Weights {
 
 impl Weights {
     /// Opens the files that suit `engine`, or failing that any others. They are read through `cache`, if it is given.
-    pub(super) async fn open(source: &Source, engine: Option<Engine>, cache: Option<&Path>) -> Result<Self> {
+    pub(super) async fn open(source: &Source, engine: Option<Engine>, cache: Option<&LeasedCache>) -> Result<Self> {
         let mut first_error = None;
         for format in formats_to_try(source, engine) {
-            let mut options = source.open_options();
+            let mut options = cache.map_or_else(|| source.open_options(), |cache| cache.open_options(source));
             options.format = format.map(String::from);
-            options.cache_dir = cache.map(Into::into).or(options.cache_dir);
             match Checkpoint::open_async(&source.uri, &options).await {
                 Ok(checkpoint) => {
                     return Ok(Self { checkpoint, source: Source { format: options.format, ..source.clone() } });
@@ -91,23 +91,17 @@ pub(crate) async fn choose_engine(launch: &Launch) -> Result<Install> {
     }
 }
 
-/// Opens the weights and finds their engine. A right guess in `likely_engine` saves opening them a second time.
-pub(super) async fn open(launch: &Launch, cache: &Path, likely_engine: Option<Engine>) -> Result<(Weights, Install)> {
-    // Files that will be copied bypass the node cache, or the disk would hold them twice.
-    let cache_for = |engine: Engine| engine.uses_loader(launch).then_some(cache);
+/// Opens the weights and finds their engine.
+pub(super) async fn open(launch: &Launch, cache: &LeasedCache) -> Result<(Weights, Install)> {
+    let opening = Weights::open(&launch.source, launch.engine, Some(cache));
     if let Some(engine) = launch.engine {
-        let opening = Weights::open(&launch.source, Some(engine), cache_for(engine));
         let (weights, install) = tokio::join!(opening, locate(engine, launch));
         let weights = weights?;
         weights.check_format(engine)?;
         return Ok((weights, install?));
     }
-    let guessed_cache = likely_engine.and_then(cache_for);
-    let mut weights = Weights::open(&launch.source, None, guessed_cache).await?;
+    let weights = opening.await?;
     let install = first_installed(weights.checkpoint.format(), launch).await?;
-    if cache_for(install.engine) != guessed_cache && weights.checkpoint.local_folder().is_none() {
-        weights = Weights::open(&weights.source, None, cache_for(install.engine)).await?;
-    }
     Ok((weights, install))
 }
 

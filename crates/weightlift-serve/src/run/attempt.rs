@@ -50,6 +50,8 @@ pub(super) struct ReadyEngine {
     cause_of_death: watch::Sender<Option<Failure>>,
     /// How many processes the kernel had killed for lack of memory before the engine started.
     earlier_oom_kills: u64,
+    /// Keeps the engine's files in the cache.
+    _lease: Arc<weightlift::internal::Lease>,
 }
 
 impl Attempt<'_> {
@@ -76,7 +78,10 @@ impl Attempt<'_> {
             ending = progress.stalled(self.handle.server.stall_timeout, self.fetched) => Err(StartError::Ended(ending)),
         };
         let diagnosis = match outcome {
-            Ok(()) => return Ok(ReadyEngine { endpoint: Arc::new(endpoint), cause_of_death, earlier_oom_kills }),
+            Ok(()) => {
+                let _lease = Arc::clone(&self.model.lease);
+                return Ok(ReadyEngine { endpoint: Arc::new(endpoint), cause_of_death, earlier_oom_kills, _lease });
+            }
             Err(StartError::NotStarted(failure)) => known(failure),
             Err(StartError::Ended(ending)) => {
                 kill_and_diagnose(engine, process, ending, earlier_oom_kills, began).await

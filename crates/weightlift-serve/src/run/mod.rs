@@ -63,11 +63,11 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
     let launch = &handle.spec.launch;
     let cache = &handle.server.cache_dir;
     let open = async {
-        let opened = Opened::new(launch, cache, handle.last_engine()).await?;
+        let opened = Opened::new(launch, &handle.server, handle.last_engine()).await?;
         memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.rooms())?;
         // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link
         // they would be delayed by the weights.
-        let model = opened.describe(launch, cache).await?;
+        let model = opened.describe(launch).await?;
         Ok((opened, model))
     };
     let (opened, model) = handle.during(Phase::Open, open).await?;

@@ -27,6 +27,8 @@ pub(crate) struct Server {
     pub(crate) host: String,
     pub(crate) port: u16,
     pub(crate) cache_dir: PathBuf,
+    /// The most bytes that the cache may hold. `None` leaves that to the environment, or else to the library's default.
+    pub(crate) cache_limit: Option<u64>,
     /// The most host memory for all engines together.
     pub(crate) memory: Option<u64>,
     pub(crate) api_keys: Vec<String>,
@@ -51,6 +53,7 @@ impl Server {
             host: "127.0.0.1".into(),
             port: 8000,
             cache_dir,
+            cache_limit: None,
             memory: None,
             api_keys: Vec::new(),
             admin_key: None,
@@ -109,6 +112,8 @@ pub(crate) struct Source {
     pub(crate) format: Option<String>,
     /// Storage options, such as credentials, for the manager's own reads. An engine gets its own from its environment.
     pub(crate) storage: BTreeMap<String, String>,
+    /// The server's `cache_limit`, in a source that an engine's loader is given.
+    pub(crate) cache_limit: Option<u64>,
 }
 
 impl Source {
@@ -118,7 +123,8 @@ impl Source {
         let cache = cache.to_string_lossy().into_owned();
         let chosen = [("revision", revision), ("subfolder", subfolder), ("variant", variant), ("format", format)];
         let options = [("source", Some(uri)), ("cache_dir", Some(cache))].into_iter().chain(chosen);
-        options.filter_map(|(name, value)| Some((name.into(), value?.into()))).collect()
+        let limit = self.cache_limit.map(|limit| ("cache_limit".into(), limit.into()));
+        options.filter_map(|(name, value)| Some((name.into(), value?.into()))).chain(limit).collect()
     }
 
     /// Whether it names one GGUF file, and not a folder.

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::eviction::evict_if_full;
 use super::layout::{Area, CacheRoot, EntryId, children, is_locked, private_file, unique_name};
-use super::no_cache;
+use super::{legacy, no_cache};
 use crate::digest::short_digest;
 use crate::memory::lock;
 use crate::options::CacheSettings;
@@ -54,6 +54,7 @@ impl Lease {
     pub fn new(options: &OpenOptions) -> Result<Self> {
         let mut lease = Self::with_prefix(&options.cache()?.ok_or_else(no_cache)?, "holder".into())?;
         lease.marks_use_on_drop = true;
+        legacy::close_manager_leftovers(&lease.root.settings.dir);
         Ok(lease)
     }
 

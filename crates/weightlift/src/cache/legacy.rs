@@ -110,14 +110,17 @@ pub(super) fn manager_leftovers(cache_dir: &Path) -> Vec<PathBuf> {
             .filter(|child| child.file_type().is_ok_and(|kind| kind.is_dir()))
             .map(|child| child.path())
     };
-    let leftovers: Vec<_> = folders_in("models", |name| is_hex(name, 32))
+    folders_in("models", |name| is_hex(name, 32))
         .chain(folders_in("names", |name| is_hex(name, 32)))
         .chain(folders_in("compiled", |name| MANAGER_COMPILE_CACHES.contains(&name)))
-        .collect();
-    if !leftovers.is_empty() {
-        close_to_others(&top);
+        .collect()
+}
+
+/// Makes those folders private, as that release's manager did each time that it started.
+pub(super) fn close_manager_leftovers(cache_dir: &Path) {
+    if !manager_leftovers(cache_dir).is_empty() {
+        close_to_others(&cache_dir.join(MANAGER));
     }
-    leftovers
 }
 
 /// Removes the earlier releases' own folders once nothing is left in them.

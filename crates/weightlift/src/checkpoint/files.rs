@@ -147,6 +147,16 @@ impl Checkpoint {
         threads.spawn(work).await?
     }
 
+    /// A leased folder in the cache that belongs to this version of the weights, and that the caller fills. It blocks.
+    ///
+    /// There is none without a cache that can be written to, for local weights, or for weights that have no version.
+    pub fn scratch_folder(&self) -> Option<(PathBuf, Arc<Lease>)> {
+        let version = self.fingerprint().filter(|_| self.local_folder().is_none())?;
+        let lease = Arc::new(Lease::new(&self.options).ok()?);
+        let key = short_digest(&format!("scratch\n{}\n{version}", self.name()));
+        Some((lease.scratch_folder(&key, self.name()).ok()?, lease))
+    }
+
     /// Fetches what the cache lacks of the folder's large files, checks every byte of them, and links them in.
     ///
     /// Damaged blocks are fetched again. It returns the warnings about those.

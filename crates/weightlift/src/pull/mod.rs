@@ -59,19 +59,17 @@ pub struct PullOptions {
     pub weights: bool,
     /// Whether it may replace and remove files that no pull wrote.
     pub overwrite: bool,
-    /// Whether it hashes even the files that look unchanged since the last pull, to find a disk's damage.
-    pub rehash: bool,
 }
 
 impl PullOptions {
     /// For a folder of the user's.
     pub fn careful(overwrite: bool) -> Self {
-        Self { weights: true, overwrite, rehash: true }
+        Self { weights: true, overwrite }
     }
 
     /// For a folder that only weightlift writes.
     pub fn own(weights: bool) -> Self {
-        Self { weights, overwrite: true, rehash: false }
+        Self { weights, overwrite: true }
     }
 }
 

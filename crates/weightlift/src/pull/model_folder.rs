@@ -175,7 +175,8 @@ async fn read_small_files(
         Ok::<_, Error>(file)
     };
     let reads = stream::iter(files.into_iter().map(read).collect::<Vec<_>>()).buffered(SMALL_READS_AT_ONCE);
-    let (files, ()) = tokio::try_join!(reads.try_collect(), Arc::clone(transfer).revalidate(origin.unpinned(objects)))?;
+    let files = reads.try_collect().await?;
+    Arc::clone(transfer).revalidate(origin.unpinned(objects)).await?;
     transfer.flush_cache().await;
     Ok(files)
 }

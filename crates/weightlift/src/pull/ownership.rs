@@ -22,7 +22,7 @@ use crate::session::blocking;
 use crate::store;
 use crate::store::local::FileVersion;
 use crate::text::{rows, shown};
-use crate::verify::{Verify, sums};
+use crate::verify::sums;
 use crate::{Error, Result};
 
 /// A file that no pull wrote, and for which the source gives no hash, is compared with the source's only up to this size.
@@ -216,12 +216,11 @@ impl Pull {
             Ok((record, names))
         })
         .await?;
-        let trusts = !self.options.rehash && self.settings.verify != Verify::Everything;
         let look = |name: String| {
             let path = self.folder.join(&name);
             let entry = record.0.get(&name).cloned();
             let size = sizes.get(&name).copied();
-            blocking(move || Ok(examine(&path, entry.as_ref(), size, trusts).map(|found| (name, found))))
+            blocking(move || Ok(examine(&path, entry.as_ref(), size).map(|found| (name, found))))
         };
         let looks = stream::iter(names.into_iter().map(look).collect::<Vec<_>>());
         let found: Vec<_> = looks.buffer_unordered(self.settings.tuning.cores).try_collect().await?;
@@ -289,17 +288,13 @@ impl Pull {
     }
 }
 
-/// `size` is that of the file which is wanted there. Unless it `trusts`, it hashes even a file that looks unchanged.
-fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>, trusts: bool) -> Option<Existing> {
+/// `size` is that of the file which is wanted there. Even a file that looks unchanged is hashed, to find a disk's damage.
+fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>) -> Option<Existing> {
     let metadata = path.symlink_metadata().ok()?;
     let version = FileVersion::of(&metadata);
     let written = entry.and_then(|entry| entry.written);
     let may_be_pulled = entry.is_some() && written.is_none_or(|written| written.size == version.size);
-    let sha256 = match entry {
-        Some(entry) if trusts && written == Some(version) => Some(entry.sha256.clone()),
-        _ if metadata.is_file() && (may_be_pulled || size == Some(version.size)) => hash(path),
-        _ => None,
-    };
+    let sha256 = if metadata.is_file() && (may_be_pulled || size == Some(version.size)) { hash(path) } else { None };
     let is_small = version.size <= COMPARED;
     let provenance = match (entry, written) {
         (None | Some(Entry { adopted: true, .. }), _) => Provenance::Foreign,

@@ -121,7 +121,7 @@ impl Driver for OpenVino {
         }
         job.add("--served-model-name", name);
         job.add("--loader", Value::Object(model.source.loader_options(cache)));
-        job.add("--compiled", compile_cache(cache, "openvino"));
+        job.add("--compiled", compile_cache(cache, ENGINE, "openvino"));
         if model.shape.embeds && !Args(&launch.args).has(&["--embeddings"]) {
             job.args.push("--embeddings".into());
         }

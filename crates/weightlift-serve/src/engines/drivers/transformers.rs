@@ -88,11 +88,11 @@ impl Driver for Transformers {
     }
 
     /// It serves a model only under its path. So it runs in a folder where the model's name is a link to the files.
-    fn job(&self, Context { name, launch, model, cache, socket, .. }: &Context<'_>) -> Result<Job> {
+    fn job(&self, Context { name, launch, model, socket, .. }: &Context<'_>) -> Result<Job> {
         let mut job = Job::new(vec!["serve".into(), name.to_string()]);
         job.args.extend_from_slice(&launch.args);
         job.add("--uds", socket.display());
-        job.folder = Some(folder_with_link(cache, name, &model.folder)?);
+        job.folder = Some(folder_with_link(name, model)?);
         Ok(job)
     }
 

@@ -1,0 +1,128 @@
+//! The manager's use of the node cache: the folders that engines are given, and the lease that keeps them there.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use weightlift::internal::{Lease, ModelFolder, refuse_url};
+use weightlift::{Checkpoint, OpenOptions};
+
+use super::quietly;
+use crate::engines::Engine;
+use crate::failure::Result;
+use crate::log;
+use crate::spec::{Server, Source};
+
+/// Makes this user's private root in the cache folder, before an engine can make it with a looser mode.
+///
+/// It fails if the root belongs to another user. If it merely cannot be made, whatever writes there first says so.
+pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
+    refuse_url("the cache folder", cache)?;
+    let mut options = OpenOptions::default();
+    options.cache_dir = Some(cache.into());
+    Lease::new(&options).map(drop)
+}
+
+/// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is gone.
+pub(super) struct LeasedCache {
+    dir: PathBuf,
+    limit: Option<u64>,
+    pub(super) lease: Arc<Lease>,
+}
+
+impl LeasedCache {
+    pub(super) async fn new(server: &Server) -> Result<Self> {
+        let mut options = OpenOptions::default();
+        options.cache_dir = Some(server.cache_dir.clone());
+        options.cache_limit = server.cache_limit;
+        let lease = unblock(move || Lease::new(&options)).await?;
+        Ok(Self { dir: server.cache_dir.clone(), limit: server.cache_limit, lease: Arc::new(lease) })
+    }
+
+    pub(super) async fn hold_compile_cache(&self, engine: Engine) -> Result<()> {
+        let lease = Arc::clone(&self.lease);
+        unblock(move || {
+            lease.hold_compile_cache(engine.driver().name());
+            Ok(())
+        })
+        .await
+    }
+
+    /// The options that open `source` through this cache.
+    pub(super) fn open_options(&self, source: &Source) -> OpenOptions {
+        let mut options = source.open_options();
+        options.cache_dir = Some(self.dir.clone());
+        options.cache_limit = self.limit;
+        options
+    }
+
+    /// The same source, for an engine whose loader must keep to this cache's limit too.
+    pub(super) fn with_limit(&self, source: &Source) -> Source {
+        Source { cache_limit: self.limit, ..source.clone() }
+    }
+
+    /// A folder with the config, the tokenizer and whatever else lies beside the weights.
+    pub(super) async fn config_folder(&self, checkpoint: &Checkpoint) -> Result<ConfigFolder> {
+        if let Some(path) = checkpoint.local_folder() {
+            return Ok(ConfigFolder { version: local_config_version(&path), path });
+        }
+        let folder = checkpoint.prepare_folder(&self.lease, false, &quietly()).await?;
+        checkpoint.complete_folder(&folder, &quietly()).await?;
+        Ok(ConfigFolder::of(&folder))
+    }
+
+    /// A folder for the whole model. It has only the small files until it is given to [`complete`].
+    pub(super) async fn whole_folder(&self, checkpoint: &Checkpoint) -> Result<Arc<ModelFolder>> {
+        Ok(checkpoint.prepare_folder(&self.lease, true, &quietly()).await?)
+    }
+
+    /// Evicts what no longer fits. Deleting large files takes time, so the start does not wait for it.
+    pub(super) fn enforce_limit_in_background(&self, model_name: &str) {
+        let lease = Arc::clone(&self.lease);
+        let model_name = model_name.to_owned();
+        tokio::task::spawn_blocking(move || match lease.enforce_limit() {
+            Ok(excess) => excess.into_iter().for_each(|excess| log::warn(&model_name, excess)),
+            Err(error) => log::warn(&model_name, format!("{}; {}", error.message(), error.hint())),
+        });
+    }
+}
+
+/// Fetches, checks and links the folder's weights, and logs any damage that it repairs.
+pub(super) async fn complete(checkpoint: &Checkpoint, folder: &Arc<ModelFolder>, model_name: &str) -> Result<()> {
+    for warning in checkpoint.complete_folder(folder, &quietly()).await? {
+        log::warn(model_name, warning.to_string());
+    }
+    Ok(())
+}
+
+pub(super) struct ConfigFolder {
+    pub(super) path: PathBuf,
+    /// Changes when any of the folder's small files does.
+    pub(super) version: String,
+}
+
+impl ConfigFolder {
+    pub(super) fn of(folder: &ModelFolder) -> Self {
+        Self { path: folder.path.clone(), version: folder.small_files_digest.clone() }
+    }
+}
+
+/// Text that changes when a config, a tokenizer or the like does in a folder on this machine.
+fn local_config_version(folder: &Path) -> String {
+    const KINDS: [&str; 7] = ["json", "jinja", "txt", "model", "py", "xml", "bin"];
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = files.filter(|path| path.extension().is_some_and(|suffix| KINDS.iter().any(|kind| suffix == *kind)));
+    let describe = |path: PathBuf| {
+        let found = path.metadata().ok()?;
+        Some(format!("{} {} {}.{}\n", path.display(), found.len(), found.mtime(), found.mtime_nsec()))
+    };
+    let mut lines: Vec<_> = files.filter_map(describe).collect();
+    lines.sort();
+    lines.concat()
+}
+
+/// Runs work on the cache's disk, which may be slow, without holding up the manager's other tasks.
+async fn unblock<T: Send + 'static>(work: impl FnOnce() -> weightlift::Result<T> + Send + 'static) -> Result<T> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    Ok(outcome.unwrap_or_else(|error| Err(weightlift::Error::bug(format!("a worker failed: {error}"))))?)
+}
