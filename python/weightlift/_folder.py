@@ -10,6 +10,27 @@ import tempfile
 import weakref
 from pathlib import Path
 
+from . import _native
+from ._checkpoint import Checkpoint
+from ._errors import Error
+
+
+def small_files_in_cache(checkpoint: Checkpoint) -> _native.CacheFolder | None:
+    """Puts the config, the tokenizer and the like in a folder of the node cache, and mends any that are damaged.
+
+    The folder is safe from eviction while the result lives. There is none if the cache does not keep this checkpoint's
+    weights, or cannot take the files.
+    """
+    if (folder := _native.CacheFolder.of(checkpoint._native)) is None:
+        return None
+    try:
+        checkpoint._pull_small_files(folder.path)
+    except Error as error:
+        if error.code in ("io", "access_denied"):
+            return None
+        raise
+    return folder
+
 
 class PrivateFolder:
     """A temporary folder that only this user can read, and that is removed with the last object that holds it.
@@ -42,7 +63,7 @@ def _parent() -> Path:
 
 
 def _hold(lock: Path) -> tuple[Path, int] | None:
-    """Gives nothing if another process removed the lock meanwhile."""
+    """Locks the file, and returns it with its descriptor. Returns None if another process removed it meanwhile."""
     try:
         descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, final
 
 from ._records import Report
@@ -8,6 +9,7 @@ __all__ = [
     "VERSION",
     "ArrayOwner",
     "Buffer",
+    "CacheFolder",
     "Checkpoint",
     "Reporter",
     "Stream",
@@ -39,6 +41,13 @@ class Buffer:
     def describe(self) -> tuple[str, str]: ...
     def take_array(self, item_size: int) -> ArrayOwner: ...
     def take_dlpack(self, code: int, bits: int) -> Any: ...
+
+@final
+class CacheFolder:
+    @property
+    def path(self) -> Path: ...
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> CacheFolder | None: ...
 
 @final
 class Stream:

@@ -20,7 +20,7 @@ use crate::upload::Upload;
 use crate::wait::wait;
 
 #[pyclass(frozen, module = "weightlift._native")]
-pub(crate) struct Checkpoint(weightlift::Checkpoint);
+pub(crate) struct Checkpoint(pub(crate) weightlift::Checkpoint);
 
 #[pyfunction]
 pub(crate) fn open(py: Python<'_>, source: OsString, request: OpenRequest) -> PyResult<Checkpoint> {

@@ -2,6 +2,7 @@
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 mod buffer;
+mod cache_folder;
 mod checkpoint;
 mod destination;
 mod dlpack;
@@ -25,9 +26,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        buffer::ArrayOwner, buffer::Buffer, checkpoint::Checkpoint, checkpoint::open, report::Reporter,
-        source::is_on_hub, source::names, source::without_secrets, stream::Stream, stream_into::StreamInto,
-        upload::Upload,
+        buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,
+        report::Reporter, source::is_on_hub, source::names, source::without_secrets, stream::Stream,
+        stream_into::StreamInto, upload::Upload,
     };
 
     #[pymodule_export]

@@ -79,9 +79,9 @@ pub mod internal {
     pub use crate::format::Format;
     pub use crate::load::StreamInto;
     pub use crate::memory::prefer_huge_pages;
+    pub use crate::pull::{ModelFolder, PullOptions, PullOutcome, Pulled};
     pub use crate::setting::{duration, parse_duration, parse_size, parse_switch};
     pub use crate::source::{is_on_hub, without_secrets};
-    pub use crate::pull::{ModelFolder, PullOptions, PullOutcome, Pulled};
     pub use crate::text::{Size, count, printable, some_of};
     pub use crate::{digest::short_digest, machine::memory, text::decode_text};
 }

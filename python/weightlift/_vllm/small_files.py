@@ -9,14 +9,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import _options
+from .. import _native, _options
 from .._checkpoint import Checkpoint
 from .._errors import make_error
-from .._folder import PrivateFolder
+from .._folder import PrivateFolder, small_files_in_cache
 from .files import Files, Place, locate, open_model
 from .settings import Origin, Settings
 
-_held: list[PrivateFolder] = []
+_held: list[PrivateFolder | _native.CacheFolder] = []
 """Kept until the process ends, since vLLM reads the files again at any time."""
 
 
@@ -31,15 +31,9 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
         if model != source and not os.path.isdir(model) and "://" not in model:
             return model
         first = files.checkpoints[0]
-        folder = PrivateFolder(repr((model, source, revision, first._chosen(), first._native.versions())))
+        in_cache = small_files_in_cache(first) if model == source else None
+        folder = in_cache or _temporary_folder(origin, first, settings, arguments.hf_token)
         _held.append(folder)
-        if model == source:
-            first._pull_small_files(folder.path)
-        elif os.path.isdir(model):
-            _link_small_files(Path(model), folder.path)
-        else:
-            with locate(model, settings.options, revision, arguments.hf_token).open() as other:
-                other._pull_small_files(folder.path)
         if not any((folder.path / name).exists() for name in ("config.json", "params.json")):
             if not arguments.hf_config_path:
                 hint = 'put it beside the weights, or serve a folder that has it, with {"source": ...} as extra config'
@@ -52,6 +46,19 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
         return str(folder.path)
     finally:
         files.close()
+
+
+def _temporary_folder(origin: Origin, weights: Checkpoint, settings: Settings, token: Any) -> PrivateFolder:
+    model, source, revision, _ = origin
+    folder = PrivateFolder(repr((model, source, revision, weights._chosen(), weights._native.versions())))
+    if model == source:
+        weights._pull_small_files(folder.path)
+    elif os.path.isdir(model):
+        _link_small_files(Path(model), folder.path)
+    else:
+        with locate(model, settings.options, revision, token).open() as other:
+            other._pull_small_files(folder.path)
+    return folder
 
 
 def _link_small_files(origin: Path, folder: Path) -> None:

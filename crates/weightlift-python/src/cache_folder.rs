@@ -1,0 +1,26 @@
+//! A folder in the node cache for a model's small files.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use weightlift::internal::Lease;
+
+use crate::checkpoint::Checkpoint;
+
+/// The folder cannot be evicted while this object lives.
+#[pyclass(frozen, module = "weightlift._native")]
+pub(crate) struct CacheFolder {
+    #[pyo3(get)]
+    path: PathBuf,
+    _lease: Arc<Lease>,
+}
+
+#[pymethods]
+impl CacheFolder {
+    /// The folder for this version of the checkpoint's weights, unless they are not cached.
+    #[staticmethod]
+    fn of(py: Python<'_>, checkpoint: &Checkpoint) -> Option<Self> {
+        py.detach(|| checkpoint.0.scratch_folder()).map(|(path, lease)| Self { path, _lease: lease })
+    }
+}
