@@ -39,12 +39,12 @@ def test_own_variables():
 
 def test_every_variable_that_the_library_reads_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
-    read = re.findall(r"^    ([A-Z_0-9]+),$", source("crates/weightlift/src/env.rs"), re.MULTILINE)
+    read = re.findall(r"^    ([A-Z_0-9]+),$", source("crates/weightlift/src/base/env.rs"), re.MULTILINE)
     assert read and [name for name in read if not re.search(rf"`\$?{name}\b", manual)] == []
 
 
 def test_error_codes():
-    in_rust = re.findall(r'^    \w+ = "(\w+)",$', source("crates/weightlift/src/error.rs"), re.MULTILINE)
+    in_rust = re.findall(r'^    \w+ = "(\w+)",$', source("crates/weightlift/src/base/error.rs"), re.MULTILINE)
     assert listed("## Error codes") == {*in_rust, *re.findall(r'make_error\(\s*"(\w+)"', CODE)}
 
 

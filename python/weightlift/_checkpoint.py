@@ -16,7 +16,7 @@ from . import _cuda, _frameworks, _into, _native, _options
 from ._errors import LoadWarning, invalid
 from ._options import LoadOptions, Options, ReadOptions, check_names
 from ._records import FileInfo, IncompatibleKeys, Report, TensorInfo
-from ._requests import Piece, ReadRequest, ShardRequest
+from ._requests import SliceRequest, ReadRequest, ShardRequest
 from ._slices import Array, TensorSlice
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Checkpoint:
 
     def __getitem__(self, name: str) -> TensorSlice:
         """The whole tensor of this name, unread. `checkpoint[name][:1024]` reads only those rows."""
-        return TensorSlice(self.tensors[name], lambda piece: self._load({"select": None, "shard": None}, [piece])[name])
+        return TensorSlice(self.tensors[name], lambda part: self._load({"select": None, "shard": None}, [part])[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
@@ -122,11 +122,11 @@ class Checkpoint:
         self._last_load = reporter
         return request
 
-    def _load(self, options: Mapping[str, object], pieces: Sequence[Piece] | None = None) -> dict[str, Any]:
-        """`pieces`, if given, take the place of `select` and `shard`."""
+    def _load(self, options: Mapping[str, object], slices: Sequence[SliceRequest] | None = None) -> dict[str, Any]:
+        """`slices`, if given, take the place of `select` and `shard`."""
         check_names(options, LoadOptions)
         convert, gpu = self._output(options)
-        request = replace(self._begin_load(options), pieces=pieces)
+        request = replace(self._begin_load(options), slices=slices)
         if gpu is None:
             tensors = dict(map(convert, self._native.load(request)))
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import _cuda, _frameworks, _modules, _native
 from ._errors import invalid, listed, make_error
 from ._records import IncompatibleKeys, TensorInfo
-from ._requests import Destination, Piece, ReadRequest
+from ._requests import Destination, SliceRequest, ReadRequest
 from ._slices import along, share
 
 
@@ -137,22 +137,22 @@ def _fill(
     # Of tied targets, only the last is read, whose value `load_state_dict` would leave too.
     chosen = {target.identity: name for name, target in targets.items() if name in selected}
 
-    def piece(name: str, dim: int | None) -> Piece:
+    def slice_request(name: str, dim: int | None) -> SliceRequest:
         shape = stored[name].shape
         axes = []
         if dim is not None and request.shard:
             axes = along(shape, dim, share(shape[dim], request.shard.rank, request.shard.world_size))
-        return Piece(name, axes, targets[name].conversion(stored[name].dtype))
+        return SliceRequest(name, axes, targets[name].conversion(stored[name].dtype))
 
-    pieces = {name: piece(name, dim) for name, dim in selected.items() if name in targets}
-    everything = replace(request, pieces=list(pieces.values()), reporter=None)
+    slices = {name: slice_request(name, dim) for name, dim in selected.items() if name in targets}
+    everything = replace(request, slices=list(slices.values()), reporter=None)
     parts = {name: _Part(*part) for name, part in checkpoint.selected(everything)}
-    problems = [p for name in pieces if (p := _difference(stored[name], parts[name], targets[name]))]
+    problems = [p for name in slices if (p := _difference(stored[name], parts[name], targets[name]))]
     keys = IncompatibleKeys(
         missing_keys=[name for name, target in targets.items() if name not in stored and target.identity not in chosen],
         unexpected_keys=[name for name in selected if name not in targets],
     )
-    if not pieces and (selected or targets):
+    if not slices and (selected or targets):
         ours, theirs = (f"names like {next(iter(names))!r}" if names else "none" for names in (targets, selected))
         message = f"no name matches: the target has {ours}, and the checkpoint has {theirs}"
         raise make_error("mismatch", message, "check that it is this model's checkpoint, and look for a prefix")
@@ -170,7 +170,7 @@ def _fill(
     def request_for(names: Collection[str]) -> ReadRequest:
         files = unchecked.intersection(stored[name].file for name in names)
         unchecked.difference_update(files)
-        return replace(request, pieces=[pieces[name] for name in names], whole_files=list(files))
+        return replace(request, slices=[slices[name] for name in names], whole_files=list(files))
 
     in_place = (name for name in chosen.values() if targets[name].writable_in_place)
     direct = _disjoint((targets[n].address, parts[n].nbytes, n) for n in in_place if targets[n].holds(parts[n].dtype))

@@ -15,7 +15,7 @@ class Axis(NamedTuple):
     step: int = 1
 
 
-class Piece(NamedTuple):
+class SliceRequest(NamedTuple):
     """A part of a tensor."""
 
     name: str
@@ -78,7 +78,7 @@ class ReadRequest:
     gds: str | None
     decryption_key: bytes | None = field(repr=False)
     passphrase: bytes | None = field(repr=False)
-    pieces: Sequence[Piece] | None = None
+    slices: Sequence[SliceRequest] | None = None
     """What to read in place of the selection and the shard."""
     default_memory_limit: int | None = None
     """The limit where neither the caller nor the environment sets one."""

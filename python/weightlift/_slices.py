@@ -10,7 +10,7 @@ from typing import Any
 from . import _native
 from ._errors import invalid
 from ._records import TensorInfo
-from ._requests import Axis, Piece
+from ._requests import Axis, SliceRequest
 
 Box = tuple[range, ...]
 """A part of an array: a range of indices along each of its dimensions."""
@@ -43,9 +43,9 @@ class Array:
     def nbytes_of(self, box: Box) -> int:
         return self.item_size * math.prod(map(len, box))
 
-    def piece(self, box: Box) -> Piece:
+    def slice_request(self, box: Box) -> SliceRequest:
         """What to read for `box`, which must not part a packed type's block."""
-        return Piece(self.name, _axes(box, self.shape, self.stored_shape))
+        return SliceRequest(self.name, _axes(box, self.shape, self.stored_shape))
 
 
 @functools.lru_cache(4096)
@@ -68,7 +68,7 @@ def along(shape: Sequence[int], dim: int, indices: range) -> list[Axis]:
 class TensorSlice:
     """A tensor that has not been read. Indexing it with integers, slices, `...` and `None` reads just that part."""
 
-    def __init__(self, info: TensorInfo, read: Callable[[Piece], Any]) -> None:
+    def __init__(self, info: TensorInfo, read: Callable[[SliceRequest], Any]) -> None:
         self.shape, self.dtype, self._name, self._read = info.shape, info.dtype, info.name, read
 
     def __repr__(self) -> str:
@@ -82,7 +82,7 @@ class TensorSlice:
             if item is not None:
                 axes.append(self._axis(item, len(axes)))
             rest.append(None if item is None else slice(None) if isinstance(item, slice) else 0)
-        return self._read(Piece(self._name, axes))[(*rest, ...)]
+        return self._read(SliceRequest(self._name, axes))[(*rest, ...)]
 
     def _spread(self, items: tuple[Any, ...]) -> list[Any]:
         """Replaces `...` with the slices that it stands for."""

@@ -17,7 +17,7 @@ from ._checkpoint import Checkpoint
 from ._errors import invalid, listed, make_error
 from ._folder import PrivateFolder
 from ._options import Source
-from ._requests import Piece
+from ._requests import SliceRequest
 
 __all__ = ["from_pretrained", "tokenizer"]
 
@@ -149,7 +149,7 @@ def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str
     converts = dtype in _CONVERTED and getattr(skeleton.config, "quantization_config", None) is None
     wanted = _options.dtype_name(dtype) if converts else None
     infos = checkpoint.tensors.values()
-    tensors = checkpoint._load({}, [Piece(info.name, dtype=None if info.shape in exact else wanted) for info in infos])
+    tensors = checkpoint._load({}, [SliceRequest(info.name, dtype=None if info.shape in exact else wanted) for info in infos])
     return {name: _Handover(tensor, checkpoint.tensors[name].dtype) for name, tensor in tensors.items()}
 
 

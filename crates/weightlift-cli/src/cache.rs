@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
-use weightlift::internal::{FileUsage, ModelUsage, Prune, Size, Usage, block_on, count, printable};
+use weightlift::internal::{FileUsage, ModelUsage, Prune, Size, SourceFiles, Usage, block_on, count, printable};
 use weightlift::{Checkpoint, OpenOptions, Result};
 
 use crate::args::{CacheArgs, FillArgs, ListArgs, PruneArgs};
@@ -81,7 +81,7 @@ pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
 /// The names that a model from this source may be listed under. A message shows the first, so it holds no secret.
 fn names_of(source: &OsStr) -> Vec<String> {
     let text = source.to_string_lossy();
-    let usual = block_on(Checkpoint::cached_name(source, &OpenOptions::default()));
+    let usual = block_on(SourceFiles::cached_name(source, &OpenOptions::default()));
     // A store that this machine is not set up for can still be named exactly as it is listed.
     let usual = usual.unwrap_or_else(|_| "that source".into());
     vec![usual, text.trim_end_matches('/').into()]
@@ -182,7 +182,7 @@ pub(crate) struct Filled(Figures);
 pub(crate) fn fill(args: &FillArgs) -> Result<Filled> {
     let options = args.verify.add_to(args.read.options()?);
     let checkpoint = args.source.open()?;
-    block_on(checkpoint.prefetch(&options))?;
+    block_on(checkpoint.source_files().prefetch(&options))?;
     Ok(Filled(Figures::of(&checkpoint)))
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use weightlift::Result;
-use weightlift::internal::{PullOptions, PullOutcome, Pulled, Size, block_on, count, printable, refuse_url};
+use weightlift::internal::{PullOutcome, Pulled, Size, block_on, count, printable, refuse_url};
 
 use crate::args::PullArgs;
 use crate::report::Figures;
@@ -24,8 +24,7 @@ pub(crate) fn run(args: &PullArgs) -> Result<Copied> {
     refuse_url("the folder to pull into", &args.dir)?;
     let (options, overwrite) = (args.verify.add_to(args.read.options()?), args.overwrite);
     let checkpoint = args.source.open()?;
-    let PullOutcome { files, left_out, removed } =
-        block_on(checkpoint.pull(&args.dir, PullOptions::careful(overwrite), &options))?;
+    let PullOutcome { files, left_out, removed } = block_on(checkpoint.pull(&args.dir, overwrite, &options))?;
     let (folder, bytes) = (args.dir.to_string_lossy().into(), files.iter().map(|file| file.size).sum());
     Ok(Copied { folder, files, left_out, removed, bytes, figures: Figures::of(&checkpoint) })
 }

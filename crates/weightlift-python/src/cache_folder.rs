@@ -21,6 +21,6 @@ impl CacheFolder {
     /// The folder for this version of the checkpoint's weights, unless they are not cached.
     #[staticmethod]
     fn of(py: Python<'_>, checkpoint: &Checkpoint) -> Option<Self> {
-        py.detach(|| checkpoint.0.scratch_folder()).map(|(path, lease)| Self { path, _lease: lease })
+        py.detach(|| checkpoint.0.source_files().scratch_folder()).map(|(path, lease)| Self { path, _lease: lease })
     }
 }

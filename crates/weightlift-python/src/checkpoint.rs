@@ -61,8 +61,8 @@ impl Checkpoint {
         Ok(tensors.into_iter().map(|(info, dim)| (info.name().into(), dim)).collect())
     }
 
-    fn piece_order(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<usize>> {
-        self.0.piece_order(&request.check().or_raise(py)?).or_raise(py)
+    fn slice_order(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<usize>> {
+        self.0.slice_order(&request.check().or_raise(py)?).or_raise(py)
     }
 
     fn is_cached(&self, py: Python<'_>, request: ReadRequest) -> PyResult<bool> {
@@ -74,7 +74,7 @@ impl Checkpoint {
     }
 
     fn is_local(&self) -> bool {
-        self.0.local_folder().is_some()
+        self.0.source_files().local_folder().is_some()
     }
 
     fn is_for_one_rank(&self) -> bool {
@@ -82,7 +82,7 @@ impl Checkpoint {
     }
 
     fn versions(&self) -> Option<String> {
-        self.0.versions()
+        self.0.source_files().versions()
     }
 
     fn files(&self) -> Vec<(&str, u64, bool, &str)> {
@@ -102,12 +102,13 @@ impl Checkpoint {
     }
 
     fn has_cache(&self) -> bool {
-        self.0.has_cache()
+        self.0.source_files().has_cache()
     }
 
     fn pull_small_files(&self, py: Python<'_>, folder: PathBuf, request: ReadRequest) -> PyResult<()> {
-        let how = weightlift::internal::PullOptions::own(false);
-        wait(py, self.0.pull(&folder, how, &request.check().or_raise(py)?))?.map(drop).or_raise(py)
+        let options = request.check().or_raise(py)?;
+        // Only weightlift writes in this folder, so anything there may be replaced.
+        wait(py, self.0.source_files().pull_small_files(&folder, true, &options))?.map(drop).or_raise(py)
     }
 
     fn load(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<Buffer>> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use weightlift::internal::{Piece, parse_duration, parse_size};
+use weightlift::internal::{SliceRequest, parse_duration, parse_size};
 use weightlift::{Decryption, Dtype, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
 
 use crate::report::Reporter;
@@ -54,7 +54,7 @@ impl OpenRequest {
 }
 
 #[derive(FromPyObject)]
-struct PieceRequest {
+struct SliceFields {
     name: String,
     /// The first index, the count and the step along each leading dimension.
     axes: Vec<(u64, u64, u64)>,
@@ -65,7 +65,7 @@ struct PieceRequest {
 pub(crate) struct ReadRequest {
     patterns: Option<Vec<String>>,
     names: Option<Vec<String>>,
-    pieces: Option<Vec<PieceRequest>>,
+    slices: Option<Vec<SliceFields>>,
     shard: Option<ShardRequest>,
     dtype: Option<String>,
     concurrency: Option<usize>,
@@ -88,11 +88,11 @@ impl ReadRequest {
             Select::predicate(move |tensor| names.contains(tensor.name()))
         };
         let dtype = |name: Option<String>| Dtype::from_name(&name?);
-        let piece = |piece: PieceRequest| Piece { name: piece.name, axes: piece.axes, dtype: dtype(piece.dtype) };
+        let slice = |slice: SliceFields| SliceRequest { name: slice.name, axes: slice.axes, dtype: dtype(slice.dtype) };
 
         let mut options = LoadOptions::default();
         options.select = self.patterns.map(Select::patterns).or(self.names.map(exactly));
-        options.pieces = self.pieces.map(|pieces| pieces.into_iter().map(piece).collect());
+        options.slices = self.slices.map(|slices| slices.into_iter().map(slice).collect());
         if let Some(ShardRequest { rank, world_size, dims }) = self.shard {
             let shard = Shard::new(rank, world_size)?;
             options.shard = Some(dims.into_iter().fold(shard, |shard, (pattern, dim)| shard.split(pattern, dim)));

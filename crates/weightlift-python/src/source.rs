@@ -17,7 +17,7 @@ pub(crate) fn names(
     request: OpenRequest,
 ) -> PyResult<(Vec<String>, Vec<String>)> {
     let options = request.check().or_raise(py)?;
-    wait(py, weightlift::Checkpoint::names(&source, folder, &options))?.or_raise(py)
+    wait(py, weightlift::internal::SourceFiles::names(&source, folder, &options))?.or_raise(py)
 }
 
 #[pyfunction]

@@ -1,7 +1,7 @@
 //! The entry points of the fuzz targets. Each panics if its parser breaks a promise.
 
+use crate::discover::resolve::Index;
 use crate::format::{Format, audit};
-use crate::resolve::Index;
 
 pub fn safetensors(file: &[u8]) {
     let _ = audit::parse(Format::Safetensors, file);

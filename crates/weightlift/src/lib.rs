@@ -14,76 +14,53 @@
 //! Each call that loads to the host has an `_async` twin for any executor. Dropping its future stops the work.
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
-mod cache;
-mod check;
-mod checkpoint;
-mod convert;
-mod cuda;
-mod cut;
-mod digest;
-mod doctor;
-mod dtype;
-mod env;
-mod error;
+// docs/architecture.md gives the order of these layers. Each uses only those below it.
+mod api;
+mod base;
+mod discover;
+mod fetch;
 mod format;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
-mod layout;
-mod limits;
 mod load;
-mod machine;
-mod memory;
-mod open;
-mod options;
-mod plan;
-mod pull;
-mod report;
-mod resolve;
-mod select;
-mod session;
-mod setting;
-mod shard;
-mod source;
+mod request;
 mod store;
-mod tensor;
-mod text;
-mod transfer;
-mod value;
-mod verify;
 
-pub use checkpoint::Checkpoint;
-pub use cuda::{CudaTensor, CudaTensors};
-pub use dtype::Dtype;
-pub use error::{Error, ErrorCode, Result, Warning};
-pub use load::{Reporter, Stream};
-pub use options::{Decryption, Gds, LoadOptions, OpenOptions};
-pub use report::{Bottleneck, Report};
-pub use resolve::FileInfo;
-pub use select::Select;
-pub use shard::Shard;
-pub use tensor::{Tensor, TensorInfo};
-pub use value::Value;
+pub use api::checkpoint::Checkpoint;
+pub use base::error::{Error, ErrorCode, Result, Warning};
+pub use discover::resolve::FileInfo;
+pub use format::dtype::Dtype;
+pub use format::value::Value;
+pub use load::cuda::{CudaTensor, CudaTensors};
+pub use load::pipeline::Stream;
+pub use request::options::{Decryption, Gds, LoadOptions, OpenOptions};
+pub use request::report::{Bottleneck, Report, Reporter};
+pub use request::select::Select;
+pub use request::shard::Shard;
+pub use request::tensor::{Tensor, TensorInfo};
 
 /// Shared with the command and the Python bindings. No part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
     pub use pollster::block_on;
 
-    pub use crate::cache::{FileUsage, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path};
-    pub use crate::check::Checked;
-    pub use crate::cuda::Upload;
-    pub use crate::cut::Piece;
-    pub use crate::doctor::{Finding, diagnose};
-    pub use crate::env::{expand_home, refuse_url, user_cache};
+    pub use crate::api::doctor::{Finding, diagnose};
+    pub use crate::api::files::SourceFiles;
+    pub use crate::api::files::check::Checked;
+    pub use crate::api::files::pull::{ModelFolder, PullOutcome, Pulled};
+    pub use crate::base::digest::short_digest;
+    pub use crate::base::env::{expand_home, refuse_url, user_cache};
+    pub use crate::base::machine::memory;
+    pub use crate::base::memory::prefer_huge_pages;
+    pub use crate::base::setting::{duration, parse_duration, parse_size, parse_switch};
+    pub use crate::base::text::{Size, count, decode_text, printable, some_of};
+    pub use crate::fetch::cache::{FileUsage, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path};
     pub use crate::format::Format;
-    pub use crate::load::StreamInto;
-    pub use crate::memory::prefer_huge_pages;
-    pub use crate::pull::{ModelFolder, PullOptions, PullOutcome, Pulled};
-    pub use crate::setting::{duration, parse_duration, parse_size, parse_switch};
-    pub use crate::source::{is_on_hub, without_secrets};
-    pub use crate::text::{Size, count, printable, some_of};
-    pub use crate::{digest::short_digest, machine::memory, text::decode_text};
+    pub use crate::load::cuda::Upload;
+    pub use crate::load::pipeline::StreamInto;
+    pub use crate::request::select::SliceRequest;
+    pub use crate::store::source::{is_on_hub, without_secrets};
 }
 
 /// Settings for a property test that tries the same cases on every run.

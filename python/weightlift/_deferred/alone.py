@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from .. import _cuda, _frameworks
 from .._checkpoint import Checkpoint, raise_warnings
-from .._requests import Destination, Piece, ReadRequest
+from .._requests import Destination, SliceRequest, ReadRequest
 from .replay import Read
 
 
-def _pieces(reads: list[Read]) -> list[Piece]:
-    return [read.source.array.piece(read.box) for read in reads]
+def _slices(reads: list[Read]) -> list[SliceRequest]:
+    return [read.source.array.slice_request(read.box) for read in reads]
 
 
 def is_on_this_machine(checkpoint: Checkpoint, reads: list[Read]) -> bool:
     native = checkpoint._native
-    return native.is_local() or native.is_cached(replace(checkpoint._request({}), pieces=_pieces(reads)))
+    return native.is_local() or native.is_cached(replace(checkpoint._request({}), slices=_slices(reads)))
 
 
 def read(checkpoint: Checkpoint, reads: list[Read], gpu: int | None, whole_files: list[str], shared: bool) -> None:
     """Delivers the reads in file order. `gpu` is the one that holds the model, and the rest is as in `ReadRequest`."""
-    request = replace(checkpoint._begin_load({}), pieces=_pieces(reads), whole_files=whole_files, shared=shared)
-    reads = [reads[index] for index in checkpoint._native.piece_order(request)]
+    request = replace(checkpoint._begin_load({}), slices=_slices(reads), whole_files=whole_files, shared=shared)
+    reads = [reads[index] for index in checkpoint._native.slice_order(request)]
     if gpu is not None and _suits_an_upload(reads, gpu):
         _to_gpu(checkpoint, reads, request, gpu)
     else:

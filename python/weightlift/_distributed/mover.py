@@ -17,22 +17,22 @@ _READ_AHEAD = 256 << 20
 
 
 class _Reader:
-    """This rank's pieces of all the rounds, read ahead as one stream."""
+    """This rank's slices of all the rounds, read ahead as one stream."""
 
     def __init__(self, checkpoint: Checkpoint, plan: list[Round], rank: int, hashed: list[str]) -> None:
-        pieces = []
+        slices = []
         for step in plan:
-            pieces += [rows.piece() for rows in step.shared[rank]]
-            pieces += [t.array.piece(box) for t in step.finished[rank] if t.is_direct for box in t.boxes[rank]]
+            slices += [rows.slice_request() for rows in step.shared[rank]]
+            slices += [t.array.slice_request(box) for t in step.finished[rank] if t.is_direct for box in t.boxes[rank]]
         request = checkpoint._begin_load({})
-        request = replace(request, pieces=pieces, whole_files=hashed, default_memory_limit=_READ_AHEAD)
-        self._order = iter(checkpoint._native.piece_order(request))
+        request = replace(request, slices=slices, whole_files=hashed, default_memory_limit=_READ_AHEAD)
+        self._order = iter(checkpoint._native.slice_order(request))
         self.stream = checkpoint._stream(request, {})
         self._early: dict[int, torch.Tensor] = {}
         self._taken = 0
 
     def take(self) -> torch.Tensor:
-        """The next piece in the plan's order."""
+        """The next slice in the plan's order."""
         while self._taken not in self._early:
             self._early[next(self._order)] = next(self.stream)[1]
         self._taken += 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .._slices import Array, Box, Piece, box_shape
+from .._slices import Array, Box, SliceRequest, box_shape
 
 _DIRECT = 1 << 20
 """A rank reads its own part if it lies in runs of this many bytes. Smaller reads would cost more than an exchange."""
@@ -84,8 +84,8 @@ class Rows:
         whole, axis = self.tensor.array.whole, self.tensor.axis
         return whole if axis is None else (*whole[:axis], self.indices, *whole[axis + 1 :])
 
-    def piece(self) -> Piece:
-        return self.tensor.array.piece(self.box)
+    def slice_request(self) -> SliceRequest:
+        return self.tensor.array.slice_request(self.box)
 
     def overlaps(self, rank: int) -> Iterator[Overlap]:
         for box in self.tensor.boxes[rank]:

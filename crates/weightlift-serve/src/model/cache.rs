@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weightlift::internal::{Lease, ModelFolder, refuse_url};
+use weightlift::internal::{Lease, ModelFolder, SourceFiles, refuse_url};
 use weightlift::{Checkpoint, OpenOptions};
 
 use super::quietly;
@@ -62,18 +62,17 @@ impl LeasedCache {
     }
 
     /// A folder with the config, the tokenizer and whatever else lies beside the weights.
-    pub(super) async fn config_folder(&self, checkpoint: &Checkpoint) -> Result<ConfigFolder> {
-        if let Some(path) = checkpoint.local_folder() {
+    pub(super) async fn config_folder(&self, files: &SourceFiles) -> Result<ConfigFolder> {
+        if let Some(path) = files.local_folder() {
             return Ok(ConfigFolder { version: local_config_version(&path), path });
         }
-        let folder = checkpoint.prepare_folder(&self.lease, false, &quietly()).await?;
-        checkpoint.complete_folder(&folder, &quietly()).await?;
+        let folder = files.small_files_folder(&self.lease, &quietly()).await?;
         Ok(ConfigFolder::of(&folder))
     }
 
     /// A folder for the whole model. It has only the small files until it is given to [`complete`].
     pub(super) async fn whole_folder(&self, checkpoint: &Checkpoint) -> Result<Arc<ModelFolder>> {
-        Ok(checkpoint.prepare_folder(&self.lease, true, &quietly()).await?)
+        Ok(checkpoint.prepare_folder(&self.lease, &quietly()).await?)
     }
 
     /// Evicts what no longer fits. Deleting large files takes time, so the start does not wait for it.
@@ -89,7 +88,7 @@ impl LeasedCache {
 
 /// Fetches, checks and links the folder's weights, and logs any damage that it repairs.
 pub(super) async fn complete(checkpoint: &Checkpoint, folder: &Arc<ModelFolder>, model_name: &str) -> Result<()> {
-    for warning in checkpoint.complete_folder(folder, &quietly()).await? {
+    for warning in checkpoint.source_files().complete_folder(folder, &quietly()).await? {
         log::warn(model_name, warning.to_string());
     }
     Ok(())

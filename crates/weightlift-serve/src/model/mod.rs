@@ -7,7 +7,7 @@ mod shape;
 
 use std::sync::{Arc, OnceLock};
 
-use weightlift::internal::{ModelFolder, short_digest, some_of};
+use weightlift::internal::{ModelFolder, SourceFiles, short_digest, some_of};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
 use crate::engines::{Adapter, Engine, Install, Model};
@@ -71,7 +71,7 @@ impl Opened {
         let (Weights { checkpoint, source }, install) = open::open(launch, &cache).await?;
         cache.hold_compile_cache(install.engine).await?;
         let uses_loader = install.engine.uses_loader(launch);
-        let delivery = match checkpoint.local_folder() {
+        let delivery = match checkpoint.source_files().local_folder() {
             Some(_) if uses_loader => WeightDelivery::InPlace,
             Some(folder) if open::engine_would_choose_same_files(&checkpoint, &source, &folder) => {
                 if checkpoint.hashed_files(&quietly()).await?.is_empty() {
@@ -117,14 +117,14 @@ impl Opened {
     async fn deliver(&self, name: &str) -> Result<()> {
         match self.delivery {
             WeightDelivery::InPlace => {
-                let folder = self.checkpoint.local_folder().unwrap_or_default();
+                let folder = self.checkpoint.source_files().local_folder().unwrap_or_default();
                 read_ahead::fill_page_cache(
                     weight_files(&self.checkpoint).map(|file| (folder.join(&file.name), file.size)).collect(),
                 )
                 .await;
                 Ok(())
             }
-            WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.verify_files(&quietly()).await?),
+            WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.source_files().verify_files(&quietly()).await?),
             WeightDelivery::Folder => {
                 let folder = self.folder.get().expect("a model is described before it is fetched");
                 if !folder.left_out.is_empty() {
@@ -132,7 +132,7 @@ impl Opened {
                 }
                 cache::complete(&self.checkpoint, folder, name).await
             }
-            WeightDelivery::Cache => match self.checkpoint.prefetch(&quietly()).await {
+            WeightDelivery::Cache => match self.checkpoint.source_files().prefetch(&quietly()).await {
                 // If the cache cannot take the weights, the engine can still read them from the source.
                 Err(error) if matches!(error.code(), ErrorCode::Io | ErrorCode::TooLarge | ErrorCode::Unsupported) => {
                     log::warn(
@@ -154,10 +154,12 @@ impl Opened {
         let (config, adapters) = tokio::try_join!(self.config_folder(launch), adapters)?;
         let ConfigFolder { path: config_folder, version: config_version } = config;
         let (adapters, adapter_versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
-        let versions: Option<Vec<_>> = adapter_versions.into_iter().chain([self.checkpoint.fingerprint()]).collect();
+        let versions: Option<Vec<_>> =
+            adapter_versions.into_iter().chain([self.checkpoint.source_files().fingerprint()]).collect();
 
         let wants_projector = engine.driver().wants_projector(launch);
-        let projector = if wants_projector { self.checkpoint.projector(&quietly()).await? } else { None };
+        let projector =
+            if wants_projector { self.checkpoint.source_files().projector(&quietly()).await? } else { None };
         let weight_bytes = self.weights() + projector.as_ref().map_or(0, |(_, size)| *size);
         let model = Model {
             projector: projector.map(|(name, _)| name),
@@ -170,7 +172,7 @@ impl Opened {
             config_folder,
             adapters,
             lease: Arc::clone(&self.cache.lease),
-            name_in_cache: self.checkpoint.name().into(),
+            name_in_cache: self.checkpoint.source_files().name().into(),
             fingerprint: versions
                 .map(|versions| short_digest(&format!("{versions:?} {config_version} {:?}", self.install))),
         };
@@ -185,12 +187,11 @@ impl Opened {
         }
         match (&launch.config_source, self.folder.get()) {
             (Some(source), _) => {
-                let mut options = self.cache.open_options(source);
-                options.weightless = true;
-                self.cache.config_folder(&Checkpoint::open_async(&source.uri, &options).await?).await
+                let options = self.cache.open_options(source);
+                self.cache.config_folder(&SourceFiles::without_weights(&source.uri, &options).await?).await
             }
             (None, Some(folder)) => Ok(ConfigFolder::of(folder)),
-            (None, None) => self.cache.config_folder(&self.checkpoint).await,
+            (None, None) => self.cache.config_folder(self.checkpoint.source_files()).await,
         }
     }
 
@@ -218,8 +219,8 @@ async fn fetch_adapter(
         let weights = Weights::open(source, Some(engine), Some(cache)).await?;
         weights.check_format(engine)?;
         let checkpoint = weights.checkpoint;
-        let folder = match checkpoint.local_folder() {
-            Some(folder) => checkpoint.verify_files(&quietly()).await.map(|()| folder)?,
+        let folder = match checkpoint.source_files().local_folder() {
+            Some(folder) => checkpoint.source_files().verify_files(&quietly()).await.map(|()| folder)?,
             None => {
                 let folder = cache.whole_folder(&checkpoint).await?;
                 cache::complete(&checkpoint, &folder, name).await?;
@@ -227,7 +228,10 @@ async fn fetch_adapter(
             }
         };
         let rank = shape::read_json(&folder.join("adapter_config.json"))["r"].as_u64();
-        Ok((Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank }, checkpoint.fingerprint()))
+        Ok((
+            Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank },
+            checkpoint.source_files().fingerprint(),
+        ))
     };
     fetch.await.map_err(|mut failure: Failure| {
         failure.message = format!("the adapter `{name}`: {}", failure.message);

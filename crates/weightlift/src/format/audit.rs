@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use super::{Entry, Format, Halt, Seal, Table, View};
-use crate::text::printable_lines;
-use crate::{Result, limits};
+use crate::base::error::Result;
+use crate::base::limits;
+use crate::base::text::printable_lines;
 
 pub(crate) fn parse(format: Format, file: &[u8]) -> Result<Table> {
     let (whole, piecemeal) = (feed(format, file, file.len()), feed(format, file, file.len().min(16)));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tensorizer::Record;
-use crate::Dtype;
+use crate::format::dtype::Dtype;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Entry {

@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::reader::{self, Reader};
-use super::{ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View};
-use super::{check_apart, check_dimensions, corrupt, foreign, nbytes, too_large, unsupported};
-use crate::memory::headroom;
-use crate::text::{count, rows, shown};
-use crate::{Dtype, Error, ErrorCode, Result, Value, limits};
+use super::{
+    ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View, check_apart, check_dimensions, corrupt,
+    foreign, nbytes, too_large, unsupported,
+};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::limits;
+use crate::base::memory::headroom;
+use crate::base::text::{count, rows, shown};
+use crate::format::dtype::Dtype;
+use crate::format::value::Value;
 
 /// A file's place in a model that is split over several.
 #[derive(Debug, Clone, Copy, PartialEq)]

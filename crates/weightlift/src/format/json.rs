@@ -7,8 +7,9 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::{Halt, VALUE_BYTES, too_large};
-use crate::memory::headroom;
-use crate::{Value, limits};
+use crate::base::limits;
+use crate::base::memory::headroom;
+use crate::format::value::Value;
 
 /// Carries the real reason for stopping past serde, whose errors are only text.
 #[derive(Default)]

@@ -2,9 +2,11 @@
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod audit;
+pub(crate) mod dtype;
 mod entry;
 mod gguf;
 mod json;
+pub(crate) mod layout;
 pub(crate) mod openvino;
 mod part;
 mod pytorch;
@@ -14,14 +16,18 @@ mod sniff;
 mod tensorizer;
 #[cfg(test)]
 mod tests;
+pub(crate) mod value;
 mod view;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 
-use crate::text::{Size, shown};
-use crate::{Dtype, Error, ErrorCode, Value, limits};
+use crate::base::error::{Error, ErrorCode};
+use crate::base::limits;
+use crate::base::text::{Size, shown};
+use crate::format::dtype::Dtype;
+use crate::format::value::Value;
 use entry::Encoding;
 pub(crate) use entry::{Entry, Seal};
 pub(crate) use gguf::check_splits;
@@ -202,4 +208,12 @@ fn nbytes(name: &str, dtype: Dtype, shape: &[u64]) -> Parsed<u64> {
     dtype
         .nbytes(shape)
         .ok_or_else(|| corrupt(format_args!("`{}` has the impossible shape {dtype} {shape:?}", shown(name))))
+}
+
+/// Whether a file's name ends as those of weight files do.
+pub(crate) fn has_weights_suffix(name: &str) -> bool {
+    const SUFFIXES: [&str; 9] =
+        [".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".tensors", ".gguf"];
+    let name = name.to_ascii_lowercase();
+    SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
 }

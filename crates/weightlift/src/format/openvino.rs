@@ -1,7 +1,8 @@
 //! The weights of an OpenVINO model, which the model manager's worker reads. Only its graph says where tensors lie.
 
 use super::{Entry, Halt, Parsed, Table, View, impostor};
-use crate::{Dtype, ErrorCode};
+use crate::base::error::ErrorCode;
+use crate::format::dtype::Dtype;
 
 pub(crate) const WEIGHTS: &str = "openvino_model.bin";
 pub(crate) const COMPANIONS: [&str; 5] = [

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::entry::{Encoding, Entry};
-use crate::Dtype;
+use crate::format::dtype::Dtype;
 
 /// The indices that are taken along one dimension.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! Reads the fields of a binary header in turn.
 
 use super::{Parsed, View, corrupt};
-use crate::text::shown;
+use crate::base::text::shown;
 
 pub(super) struct Reader<'a> {
     bytes: &'a [u8],

@@ -10,9 +10,11 @@ use super::json::Guard;
 use super::{
     ENTRY_BYTES, Entry, Format, Halt, Parsed, Table, View, corrupt, foreign, nbytes, too_large, truncated, unsupported,
 };
-use crate::memory::headroom;
-use crate::text::shown;
-use crate::{Dtype, Value, limits};
+use crate::base::limits;
+use crate::base::memory::headroom;
+use crate::base::text::shown;
+use crate::format::dtype::Dtype;
+use crate::format::value::Value;
 
 /// The most bytes of a header that are read before any of them is parsed.
 const READ_UNSEEN: u64 = 16 << 20;

@@ -1,8 +1,8 @@
 //! Says what a file is from its first bytes.
 
 use super::Format;
-use crate::text::decode_text;
-use crate::{Error, ErrorCode};
+use crate::base::error::{Error, ErrorCode};
+use crate::base::text::decode_text;
 
 pub(super) fn format_of(head: &[u8]) -> Option<Format> {
     match head {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{Halt, Parsed, header_too_large, truncated};
-use crate::limits;
+use crate::base::limits;
 
 /// Ranges this close are asked for as one.
 const GAP: u64 = 1024;

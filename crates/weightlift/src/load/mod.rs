@@ -1,27 +1,7 @@
-//! Drives a load: gives each span of the plan its memory and its reads, and hands the tensors out in order.
+//! Layer 7: reads tensors into memory, on the host or on a GPU.
 
-mod budget;
-mod decode;
-mod decrypt;
-mod feeder;
-mod into;
-mod meter;
-mod pipeline;
-mod progress;
-mod reader;
-mod recode;
-mod reporter;
-mod span;
-mod stream;
-mod stream_into;
-mod verify;
-mod workers;
-
-pub(crate) use into::{check_buffers, fill};
-pub(crate) use meter::Meter;
-pub(crate) use pipeline::{Load, Pipeline, Purpose};
-pub(crate) use progress::Progress;
-pub(crate) use reader::Reader;
-pub use reporter::Reporter;
-pub use stream::Stream;
-pub use stream_into::StreamInto;
+pub(crate) mod convert;
+pub(crate) mod cuda;
+pub(crate) mod hash_plan;
+pub(crate) mod pipeline;
+pub(crate) mod plan;

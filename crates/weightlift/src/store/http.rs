@@ -12,8 +12,8 @@ use url::Url;
 
 use super::net::{self, Client, Redirects, Remote, Service};
 use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store};
-use crate::memory::lock;
-use crate::{ErrorCode, Result};
+use crate::base::error::{ErrorCode, Result};
+use crate::base::memory::lock;
 
 const DENIED: &str =
     "give a bearer token as the storage option `token`, or user:password@ in the URL; a signed URL may have expired";

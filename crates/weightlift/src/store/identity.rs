@@ -1,6 +1,6 @@
 //! What tells one version of one remote file from every other.
 
-use crate::digest::short_digest;
+use crate::base::digest::short_digest;
 
 /// Two files with the same identity have the same bytes.
 ///

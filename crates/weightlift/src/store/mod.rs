@@ -17,6 +17,7 @@ mod options;
 mod renewal;
 #[cfg(feature = "s3")]
 mod s3;
+pub(crate) mod source;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -25,9 +26,9 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use async_trait::async_trait;
 
-use crate::memory::{Part, Sink, lock};
-use crate::source::Source;
-use crate::{Error, Result};
+use crate::base::error::{Error, Result};
+use crate::base::memory::{Part, Sink, lock};
+use crate::store::source::Source;
 use chunks::ChunkHasher;
 pub(crate) use identity::FileIdentity;
 use options::StorageOptions;
@@ -221,7 +222,7 @@ pub(crate) async fn connect(source: &Source, options: &BTreeMap<String, String>)
         Source::Hub(source) => Ok((hub::connect(source, &storage)?, source.path.clone())),
         #[allow(unreachable_patterns)]
         _ => Err(Error::new(
-            crate::ErrorCode::Unsupported,
+            crate::base::error::ErrorCode::Unsupported,
             "this build of weightlift leaves out that kind of store",
             "build it with its default features",
         )),
@@ -262,4 +263,11 @@ mod tests {
             }
         }
     }
+}
+
+/// A path from a JSON file in its plain form, unless it leaves the folder. Links are not followed: a cache's rightly do.
+pub(crate) fn inside_folder(path: &str) -> Option<String> {
+    let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
+    let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));
+    (!absolute && !parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::text::shown;
-use crate::{Error, Result};
+use crate::base::error::{Error, Result};
+use crate::base::text::shown;
 
 const NAMES: &[&str] = &[
     "access_key_id",
@@ -53,6 +53,6 @@ impl StorageOptions {
     }
 
     pub(super) fn switch(&self, name: &str) -> Result<bool> {
-        self.text(name).map_or(Ok(false), |text| crate::setting::parse_switch(name, &text))
+        self.text(name).map_or(Ok(false), |text| crate::base::setting::parse_switch(name, &text))
     }
 }

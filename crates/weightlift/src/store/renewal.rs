@@ -4,8 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Mutex;
 
-use crate::error::Fault;
-use crate::{Error, Result};
+use crate::base::error::{Error, Fault, Result};
 
 /// How long a provider's refusal stands. A provider may be a program that prompts its user each time.
 const REFUSAL_STANDS: Duration = Duration::from_secs(10);

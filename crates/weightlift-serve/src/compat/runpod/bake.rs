@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
-use weightlift::internal::{PullOptions, printable};
+use weightlift::internal::{SourceFiles, printable};
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
 use super::layers::{Layers, baked_path};
@@ -27,20 +27,22 @@ pub(super) async fn bake(root: &Path) -> Result<Baked> {
     let tokenizer_revision = take("TOKENIZER_REVISION");
 
     let pull = async |source: &str, revision: Option<String>, kind: &str| {
-        let weights = kind == "models";
         let mut options = OpenOptions::default();
         let source = super::model::resolve_model(source);
         options.revision = revision;
-        options.weightless = !weights;
         let token = token.clone().filter(|_| super::model::is_on_hub(&source));
         options.storage_options.extend(token.map(|token| ("token".into(), token)));
         // The folder is named as in the Hub's cache, so that a worker can tell the model's id from it.
         let folder =
             crate::config::resolve_path(&format!("{kind}--{}", default_name(&source).replace('/', "--")), root);
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let opened = Checkpoint::open_async(&source, &options).await?;
-        let pull_options = PullOptions { weights, ..PullOptions::careful(false) };
-        if opened.pull(&folder, pull_options, &LoadOptions::default()).await?.files.is_empty() {
+        let defaults = LoadOptions::default();
+        let pulled = if kind == "models" {
+            Checkpoint::open_async(&source, &options).await?.pull(&folder, false, &defaults).await?
+        } else {
+            SourceFiles::without_weights(&source, &options).await?.pull_small_files(&folder, false, &defaults).await?
+        };
+        if pulled.files.is_empty() {
             let message = format!("{} has no tokenizer", crate::secrets::hide_in_urls(&source));
             return Err(Error::new(ErrorCode::NotFound, message, "check TOKENIZER_NAME"));
         }

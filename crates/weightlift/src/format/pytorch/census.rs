@@ -19,7 +19,7 @@ pub(super) struct Census {
 
 impl Census {
     fn add(&mut self, sizes: &[Item<'_>]) {
-        let sizes = sizes.iter().take(crate::limits::DIMENSIONS);
+        let sizes = sizes.iter().take(crate::base::limits::DIMENSIONS);
         let sizes = sizes.map(|size| if let Item::Int(size @ 0..) = *size { size as u64 } else { 1 });
         self.tensors += 1;
         self.elements = self.elements.saturating_add(sizes.reduce(u64::saturating_mul).unwrap_or(0));

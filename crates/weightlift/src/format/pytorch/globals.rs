@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use crate::base::error::ErrorCode;
+use crate::format::dtype::Dtype;
 use crate::format::reader::lossy;
 use crate::format::{Halt, Parsed, fail};
-use crate::{Dtype, ErrorCode};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Global {

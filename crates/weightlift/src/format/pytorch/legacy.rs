@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::pickle::{self, Item, Pickle};
 use super::{Contents, Stored};
-use crate::ErrorCode;
+use crate::base::error::ErrorCode;
 use crate::format::reader::Reader;
 use crate::format::{Parsed, View, corrupt, fail, truncated, unsupported};
 

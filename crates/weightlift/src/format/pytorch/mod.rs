@@ -14,8 +14,8 @@ use std::ops::Range;
 
 use super::reader::lossy;
 use super::{Encoding, Entry, Format, Parsed, Seal, Table, View, corrupt, foreign, nbytes};
-use crate::Dtype;
-use crate::text::shown;
+use crate::base::text::shown;
+use crate::format::dtype::Dtype;
 pub(super) use globals::dtype;
 use pickle::Pickle;
 

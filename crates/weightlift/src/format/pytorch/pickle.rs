@@ -3,10 +3,12 @@
 //! Values refer to each other by position, so sharing costs no copy, and no cycle or depth can hurt.
 
 use super::globals::{self, Global, Unknown};
+use crate::base::error::ErrorCode;
+use crate::base::limits;
+use crate::base::memory::headroom;
+use crate::format::dtype::Dtype;
 use crate::format::reader::Reader;
 use crate::format::{Halt, Parsed, corrupt, too_large, unsupported};
-use crate::memory::headroom;
-use crate::{Dtype, ErrorCode, limits};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Item<'a> {

@@ -3,10 +3,12 @@
 use super::census::{Census, census};
 use super::globals::refuse_class;
 use super::pickle::{Item, Pickle, Steps, too_deep};
+use crate::base::error::ErrorCode;
+use crate::base::limits;
+use crate::base::memory::headroom;
+use crate::base::text::shown;
+use crate::format::dtype::Dtype;
 use crate::format::{Parsed, check_dimensions, corrupt, fail, header_too_large, reader, unsupported};
-use crate::memory::headroom;
-use crate::text::shown;
-use crate::{Dtype, ErrorCode, limits};
 
 /// The keys that trainers keep a model's state under, in order of preference.
 const WRAPPERS: [&[u8]; 4] = [b"state_dict", b"model", b"module", b"model_state_dict"];

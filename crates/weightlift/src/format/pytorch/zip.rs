@@ -8,10 +8,11 @@ use std::ops::Range;
 use rawzip::{CompressionMethod, ErrorKind, ReaderAt, ZipLocator};
 
 use super::{Contents, Stored, pickle};
+use crate::base::error::ErrorCode;
+use crate::base::limits;
+use crate::base::text::{Size, shown};
 use crate::format::reader::{Reader, lossy};
 use crate::format::{Halt, Parsed, View, corrupt, cut_short, fail, too_large, unsupported};
-use crate::text::{Size, shown};
-use crate::{ErrorCode, limits};
 
 /// The directory's end is within this many bytes of the file's, whatever comment follows it.
 const TAIL: u64 = 66 << 10;
@@ -158,7 +159,7 @@ fn directory(view: &View) -> Parsed<Vec<Record>> {
         if records.len() == limits::TENSORS {
             return Err(too_large("the number of records", limits::TENSORS));
         }
-        crate::memory::headroom::check_growth(records.len(), crate::format::ENTRY_BYTES)?;
+        crate::base::memory::headroom::check_growth(records.len(), crate::format::ENTRY_BYTES)?;
         records.push(Record {
             name: entry.file_path().as_ref().into(),
             header: entry.local_header_offset(),

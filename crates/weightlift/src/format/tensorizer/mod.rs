@@ -5,10 +5,13 @@ mod record;
 use std::ops::Range;
 
 use super::reader::{self, Reader, lossy};
-use super::{Encoding, Entry, Format, Parsed, Seal, Table, View};
-use super::{check_apart, corrupt, foreign, nbytes, pytorch, too_large, truncated, unsupported};
-use crate::text::shown;
-use crate::{Dtype, limits};
+use super::{
+    Encoding, Entry, Format, Parsed, Seal, Table, View, check_apart, corrupt, foreign, nbytes, pytorch, too_large,
+    truncated, unsupported,
+};
+use crate::base::limits;
+use crate::base::text::shown;
+use crate::format::dtype::Dtype;
 pub(crate) use record::{Cipher, Derivation, Hashes, Protection};
 
 const ENCRYPTED: u8 = 1;
@@ -71,7 +74,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
             return Err(super::header_too_large());
         }
         let range = start..start.saturating_add(len);
-        crate::memory::headroom::check_growth(entries.len(), 2 * super::ENTRY_BYTES)?;
+        crate::base::memory::headroom::check_growth(entries.len(), 2 * super::ENTRY_BYTES)?;
         places.push(record..range.end);
         let seal = Some(Seal::Tensorizer(Record { range: record..start, encrypted, long_sizes }));
         let encoding = Encoding { big_endian, seal, ..Encoding::default() }.boxed();

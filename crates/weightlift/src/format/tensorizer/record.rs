@@ -1,10 +1,11 @@
 //! The record before each tensor, which holds its hashes and how it was encrypted.
 
 use super::{Described, Record};
+use crate::base::error::Result;
+use crate::base::limits;
+use crate::base::text::{Size, shown};
 use crate::format::reader::Reader;
 use crate::format::{Entry, Halt, Parsed, corrupt, too_large, unsupported};
-use crate::text::{Size, shown};
-use crate::{Result, limits};
 
 #[derive(Default)]
 pub(crate) struct Protection {

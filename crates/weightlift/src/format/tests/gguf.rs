@@ -1,5 +1,5 @@
 use super::*;
-use crate::Value;
+use crate::format::value::Value;
 
 struct Writer {
     file: Vec<u8>,

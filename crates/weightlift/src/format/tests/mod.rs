@@ -9,7 +9,8 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::{Format, Halt, Table, View, audit};
-use crate::{Dtype, ErrorCode};
+use crate::base::error::ErrorCode;
+use crate::format::dtype::Dtype;
 
 /// A name, a type, a shape and the stored bytes.
 type Sample = (String, Dtype, Vec<u64>, Vec<u8>);

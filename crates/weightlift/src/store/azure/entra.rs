@@ -6,11 +6,12 @@ use reqsign_azure_storage::{
 use reqwest::StatusCode;
 use url::Url;
 
+use crate::base::env;
+use crate::base::error::{Error, ErrorCode, Result};
 use crate::store::StorageOptions;
 use crate::store::net::{self, Client};
 use crate::store::oauth::{self, Attempt, Token};
 use crate::store::renewal::Provider;
-use crate::{Error, ErrorCode, Result, env};
 
 const RESOURCE: &str = "https://storage.azure.com/";
 

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use reqwest::Response;
 use serde::Deserialize;
 
-use crate::Result;
+use crate::base::error::Result;
 use crate::store::net::Validators;
 use crate::store::net::listing::{inside, parse_xml};
 use crate::store::{Listing, Object};

@@ -16,9 +16,9 @@ use url::Url;
 use super::net::{self, Client, Remote, Service};
 use super::renewal::Renewing;
 use super::{Listing, Object, StorageOptions, Store, oauth};
-use crate::source::AzureSource;
-use crate::text::shown;
-use crate::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::text::shown;
+use crate::store::source::AzureSource;
 use entra::Entra;
 use settings::{Secret, Settings};
 

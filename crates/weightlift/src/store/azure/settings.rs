@@ -2,10 +2,11 @@
 
 use url::Url;
 
-use crate::source::AzureSource;
+use crate::base::env;
+use crate::base::error::{Error, Result};
+use crate::base::text::shown;
+use crate::store::source::AzureSource;
 use crate::store::{StorageOptions, net};
-use crate::text::shown;
-use crate::{Error, Result, env};
 
 /// The key that Microsoft publishes for its emulators' account.
 const EMULATOR_KEY: &str = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==";
@@ -156,7 +157,7 @@ impl Account {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::source::Source;
+    use crate::store::source::Source;
 
     fn chosen(source: &str, in_environment: &str) -> String {
         let Ok(Source::Azure(source)) = Source::parse(source.as_ref()) else { panic!("{source}") };

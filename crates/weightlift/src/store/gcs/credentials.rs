@@ -7,12 +7,13 @@ use reqsign_google::{
 };
 use serde_json::Value;
 
+use crate::base::env;
+use crate::base::error::{ErrorCode, Result};
+use crate::base::text::{decode_text, shown};
 use crate::store::StorageOptions;
 use crate::store::net::{self, Client};
 use crate::store::oauth::{self, Attempt, Token};
 use crate::store::renewal::Provider;
-use crate::text::{decode_text, shown};
-use crate::{ErrorCode, Result, env};
 
 const READ_ONLY: &str = "https://www.googleapis.com/auth/devstorage.read_only";
 const TOKEN_URI: &str = "https://oauth2.googleapis.com/token";

@@ -17,8 +17,9 @@ use url::Url;
 use super::net::{self, Client, Remote, Service, Validators, listing};
 use super::renewal::Renewing;
 use super::{Listing, Object, StorageOptions, Store, oauth};
-use crate::text::shown;
-use crate::{Error, ErrorCode, Result, env};
+use crate::base::env;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::text::shown;
 use credentials::Credentials;
 
 pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Arc<dyn Store>> {

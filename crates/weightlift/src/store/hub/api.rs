@@ -11,12 +11,13 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use super::settings;
-use crate::session::blocking;
-use crate::source::{HubSource, clean_path};
+use crate::base::env;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::runtime::blocking;
+use crate::base::text::shown;
 use crate::store::net::{self, Client, Redirects, Service};
+use crate::store::source::{HubSource, clean_path};
 use crate::store::{self, Listing, Object, StorageOptions, Version};
-use crate::text::shown;
-use crate::{Error, ErrorCode, Result, env};
 
 const HIDDEN: &str = "the Hub has no model";
 const LOG_IN: &str = "set HF_TOKEN or run `hf auth login`";

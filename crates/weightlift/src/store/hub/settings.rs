@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::digest::{is_hex, is_sha256};
-use crate::env;
-use crate::source::HubSource;
+use crate::base::digest::{is_hex, is_sha256};
+use crate::base::env;
+use crate::base::text::decode_text;
+use crate::store::source::HubSource;
 use crate::store::{Version, local};
-use crate::text::decode_text;
 
 pub(crate) fn is_offline() -> bool {
     env::HF_HUB_OFFLINE.text().map_or(env::TRANSFORMERS_OFFLINE, |_| env::HF_HUB_OFFLINE).is_on()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::digest::is_sha256;
+use crate::base::digest::is_sha256;
 
 /// The SHA-256 of the file at `place`, if its links go through a repository's `blobs` folder.
 ///

@@ -17,10 +17,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use async_trait::async_trait;
 
 use super::{Feed, Listing, Medium, Object, Store, Version, join};
-use crate::memory::{Part, lock};
-use crate::session::blocking;
-use crate::text::{Size, shown};
-use crate::{Error, ErrorCode, Result, limits};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::limits;
+use crate::base::memory::{Part, lock};
+use crate::base::runtime::blocking;
+use crate::base::text::{Size, shown};
 pub(crate) use read::{direct as read_direct, open_direct};
 pub(crate) use residency::is_cached;
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::path::Path;
 
-use crate::memory::{Part, SECTOR, Scratch, forks};
+use crate::base::memory::{Part, SECTOR, Scratch, forks};
 
 const BLOCK: u64 = SECTOR as u64;
 /// Copying a longer gap out of the page cache costs more than another system call.
@@ -120,7 +120,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::memory::{Arena, Loan, Request};
+    use crate::base::memory::{Arena, Loan, Request};
 
     #[test]
     fn any_mix_of_gaps_and_alignments_gets_the_files_bytes() {

@@ -1,7 +1,7 @@
 //! The stored form of a local file's version.
 
 use super::Stamp;
-use crate::digest::short_digest;
+use crate::base::digest::short_digest;
 
 impl Stamp {
     /// Changes whenever the file does. Pulled folders store it, so the text that it is made from must never change.

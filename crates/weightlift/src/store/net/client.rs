@@ -7,9 +7,9 @@ use reqwest::header::{ACCEPT_ENCODING, HeaderMap, HeaderValue};
 use reqwest::{Request, Response};
 
 use super::{public, tls};
-use crate::error::Fault;
-use crate::text::{Size, causes};
-use crate::{Error, ErrorCode, Result, limits};
+use crate::base::error::{Error, ErrorCode, Fault, Result};
+use crate::base::limits;
+use crate::base::text::{Size, causes};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Client {
@@ -21,7 +21,7 @@ pub(crate) struct Client {
 impl Client {
     /// Trusts the system's roots, and those in `ca_bundle`.
     pub(crate) fn new(ca_bundle: Option<PathBuf>) -> Result<Self> {
-        let tls = tls::config(ca_bundle.map(crate::env::expand_home))?;
+        let tls = tls::config(ca_bundle.map(crate::base::env::expand_home))?;
         let builder = || {
             reqwest::Client::builder()
                 .tls_backend_preconfigured(tls.clone())

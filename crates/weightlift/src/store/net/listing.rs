@@ -3,8 +3,8 @@
 use reqwest::Response;
 
 use super::public;
+use crate::base::error::{Error, ErrorCode};
 use crate::store::{Listing, Object};
-use crate::{Error, ErrorCode};
 
 /// The prefix of all that is inside `folder`. Its slash keeps `model` from matching `model-v2`.
 pub(crate) fn prefix(folder: &str) -> String {
@@ -30,7 +30,9 @@ pub(crate) fn inside(
 }
 
 #[cfg(any(feature = "s3", feature = "azure"))]
-pub(crate) async fn parse_xml<T: serde::de::DeserializeOwned>(response: &mut Response) -> crate::Result<T> {
+pub(crate) async fn parse_xml<T: serde::de::DeserializeOwned>(
+    response: &mut Response,
+) -> crate::base::error::Result<T> {
     let bytes = super::body(response).await?;
     quick_xml::de::from_reader(&*bytes).map_err(|error| not_a_listing(response, &error.to_string()))
 }
@@ -38,7 +40,7 @@ pub(crate) async fn parse_xml<T: serde::de::DeserializeOwned>(response: &mut Res
 pub(crate) fn not_a_listing(response: &Response, why: &str) -> Error {
     Error::new(
         ErrorCode::Io,
-        format!("{} did not answer with a bucket's listing: {}", public(response.url()), crate::text::shown(why)),
+        format!("{} did not answer with a bucket's listing: {}", public(response.url()), crate::base::text::shown(why)),
         "check that the endpoint is the store's API, not its web console",
     )
 }

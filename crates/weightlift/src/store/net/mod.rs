@@ -18,7 +18,7 @@ use reqwest::{Method, Response};
 use url::Url;
 
 use super::{Listing, Object};
-use crate::{Error, Result};
+use crate::base::error::{Error, Result};
 pub(super) use client::{Client, body};
 pub(super) use ranged::Remote;
 pub(crate) use ranged::Validators;
@@ -68,7 +68,7 @@ pub(super) fn below(base: &Url, path: &str) -> Url {
 
 /// A URL without the parts that can hold secrets.
 pub(super) fn public(url: &Url) -> String {
-    crate::text::shown(&format!("{}{}", url.origin().ascii_serialization(), url.path()))
+    crate::base::text::shown(&format!("{}{}", url.origin().ascii_serialization(), url.path()))
 }
 
 /// Reads an endpoint that the user set. One with no scheme is HTTPS.

@@ -14,10 +14,9 @@ use reqwest::{Method, Response, StatusCode};
 use super::client::next_chunk;
 use super::unversioned::{Comparison, History, PIECE};
 use super::{Service, header};
-use crate::error::Fault;
-use crate::memory::lock;
+use crate::base::error::{Error, ErrorCode, Fault, Result};
+use crate::base::memory::lock;
 use crate::store::{Feed, FileIdentity, Listing, Medium, Object, Store, Version};
-use crate::{Error, ErrorCode, Result};
 
 /// What tells one version of a remote file from another.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -9,8 +9,8 @@ use reqwest::{Method, Request, Response};
 use url::Url;
 
 use super::{Client, header, public};
-use crate::memory::lock;
-use crate::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::memory::lock;
 
 const MOST_HOPS: usize = 10;
 

@@ -5,9 +5,8 @@ use std::time::{Duration, SystemTime};
 use reqwest::Response;
 
 use super::header;
-use crate::error::Fault;
-use crate::text::shown;
-use crate::{Error, ErrorCode};
+use crate::base::error::{Error, ErrorCode, Fault};
+use crate::base::text::shown;
 
 /// The error for a reply to a request for `what` that did not succeed.
 ///

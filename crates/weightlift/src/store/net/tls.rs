@@ -11,8 +11,8 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use crate::text::{causes, shown};
-use crate::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::text::{causes, shown};
 
 const CA_HINT: &str =
     "give the server's CA as a PEM file in SSL_CERT_FILE, AWS_CA_BUNDLE or the storage option `ca_bundle`";

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crc32fast::Hasher;
 
-use crate::memory::lock;
+use crate::base::memory::lock;
 use crate::store::Object;
 
 const BLOCK: u64 = 64 << 10;

@@ -7,7 +7,7 @@ use url::Url;
 
 use super::listing::{inside, not_a_listing, parse_xml, prefix};
 use super::{Validators, encode};
-use crate::Result;
+use crate::base::error::Result;
 use crate::store::{Listing, Object};
 
 /// The parts of an error reply that are safe to use. The others may repeat keys and signatures.

@@ -9,7 +9,7 @@ use ring::{digest, hmac};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::text::decode_text;
+use crate::base::text::decode_text;
 
 /// A context with all but HTTP.
 pub(crate) fn offline_context() -> Context {

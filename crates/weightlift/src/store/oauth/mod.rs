@@ -15,10 +15,9 @@ use url::Url;
 
 use super::net::{self, Client};
 use super::renewal::{Expiring, Provider, Renewing};
-use crate::error::Fault;
-use crate::memory::lock;
-use crate::text::shown;
-use crate::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Fault, Result};
+use crate::base::memory::lock;
+use crate::base::text::shown;
 pub(super) use context::offline_context;
 
 /// Off its cloud nothing answers at a metadata address, and public data must not wait long to learn that.

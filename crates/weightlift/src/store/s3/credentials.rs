@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use aws_credential_types::Credentials;
 
 use super::Providers;
-use crate::Result;
+use crate::base::error::Result;
 use crate::store::renewal::{Expiring, Provider};
 
 /// `None` when the user asked for anonymous requests.

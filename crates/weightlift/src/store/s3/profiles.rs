@@ -6,10 +6,10 @@ use aws_config::profile::ProfileSet;
 use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_types::os_shim_internal::{Env, Fs};
 
-use crate::env::{self, Variable};
-use crate::session::blocking;
-use crate::text::{causes, decode_text, shown};
-use crate::{Error, Result};
+use crate::base::env::{self, Variable};
+use crate::base::error::{Error, Result};
+use crate::base::runtime::blocking;
+use crate::base::text::{causes, decode_text, shown};
 
 /// It has no `Debug`, since the files hold secrets.
 pub(super) struct Profiles {

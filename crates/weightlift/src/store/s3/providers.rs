@@ -21,11 +21,11 @@ use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
 
 use super::Profiles;
-use crate::error::Fault;
+use crate::base::env;
+use crate::base::error::{Error, ErrorCode, Fault, Result};
+use crate::base::text::causes;
 use crate::store::StorageOptions;
 use crate::store::net::Client;
-use crate::text::causes;
-use crate::{Error, ErrorCode, Result, env};
 
 /// Short enough that a silent credential service is named as the cause before the request that waits for it times out.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -65,7 +65,7 @@ impl Providers {
             .or_else("web identity", WebIdentityTokenCredentialsProvider::builder().configure(&config).build())
             .or_else("container", EcsCredentialsProvider::builder().configure(&config).build());
         // Off EC2 nothing answers, and a public bucket must not wait long to learn that.
-        let wait = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::setting::parse_duration)?;
+        let wait = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::base::setting::parse_duration)?;
         let metadata = imds::Client::builder().configure(&config).max_attempts(1);
         let metadata = metadata.operation_attempt_timeout(wait.unwrap_or(Duration::from_secs(1))).build();
         Ok(Some(Self {

@@ -8,9 +8,10 @@ use aws_runtime::env_config::EnvConfigValue;
 use aws_types::os_shim_internal::Env;
 use url::Url;
 
+use crate::base::env;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::text::shown;
 use crate::store::{StorageOptions, net};
-use crate::text::shown;
-use crate::{Error, ErrorCode, Result, env};
 
 pub(super) struct Settings {
     endpoint: Option<Url>,

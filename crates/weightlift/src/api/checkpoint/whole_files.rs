@@ -1,0 +1,116 @@
+//! Work on whole files that also needs the checkpoint's tensors. No part of the stable interface.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::Checkpoint;
+use crate::api::files::Caching;
+use crate::api::files::check::{self, Checked};
+use crate::api::files::pull::{ModelFolder, PullOutcome, companions};
+use crate::base::error::{Error, Result};
+use crate::fetch::cache::Lease;
+use crate::fetch::verify::ExpectedHashes;
+use crate::format::Format;
+use crate::load::pipeline::Purpose;
+use crate::request::options::{LoadOptions, Verify};
+use crate::request::report::Progress;
+use crate::request::select::Select;
+
+#[doc(hidden)]
+impl Checkpoint {
+    /// The format of the chosen files. Where their names do not say it, it is a guess.
+    pub fn format(&self) -> Format {
+        let guess =
+            if self.metadata().contains_key("general.architecture") { Format::Gguf } else { Format::Safetensors };
+        self.source_files.origin.files.first().and_then(|file| file.format).unwrap_or(guess)
+    }
+
+    /// Copies the model into `folder`. With `overwrite`, it may replace and remove files that no pull wrote.
+    pub async fn pull(&self, folder: &Path, overwrite: bool, options: &LoadOptions) -> Result<PullOutcome> {
+        self.source_files.pull(folder, Some(Arc::clone(&self.catalog)), overwrite, options).await
+    }
+
+    /// Makes a folder in the lease's cache, for an engine that opens the model's files itself. The checkpoint should
+    /// have been opened with the same cache.
+    ///
+    /// The small files are there when it returns. `SourceFiles::complete_folder` adds the large ones.
+    pub async fn prepare_folder(&self, lease: &Arc<Lease>, options: &LoadOptions) -> Result<Arc<ModelFolder>> {
+        self.source_files.prepare_folder(lease, Some(Arc::clone(&self.catalog)), options).await
+    }
+
+    /// The names of the files that a load with these options would hash. It fails as that would for a hole.
+    pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
+        let is_plain = self.source_files.origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty)
+            && self.source_files.origin.holes.is_empty();
+        if is_plain && options.verifies()? != Verify::Everything {
+            return Ok(Vec::new());
+        }
+        let files = self.files_read(&self.selected(options)?, options);
+        let plan = self
+            .source_files
+            .plan_hashes(&self.source_files.session(options, Caching::BestEffort).await?, files)
+            .await?;
+        Ok(self
+            .source_files
+            .origin
+            .files
+            .iter()
+            .filter(|file| plan.hashes(&file.object))
+            .map(|file| file.name.clone())
+            .collect())
+    }
+
+    /// Reads every file of the model from the source, and compares it with every hash that the source offers.
+    pub async fn check(&self, options: &LoadOptions) -> Result<Vec<Checked>> {
+        let session = self.source_files.session(options, Caching::Off).await?;
+        let transfer = session.transfer;
+        let origin = Arc::clone(&self.source_files.origin);
+        let settings = session.settings;
+        let url = transfer.store.url(&origin.folder);
+        // Hashes of single tensors are checked by loading them, which checks the whole file's too.
+        let with_own: HashSet<_> =
+            self.tensors().iter().filter(|info| info.entry().has_hash()).map(|info| info.file().to_owned()).collect();
+        let loaded = with_own.clone();
+        let threads = Arc::clone(&session.threads);
+        let work = async move {
+            let (files, offers) = check::files(&transfer, &origin).await?;
+            let whole = files.iter().filter(|(name, _)| !loaded.contains(name)).map(|(_, object)| Arc::clone(object));
+            let whole: Vec<_> = whole.collect();
+            let total = whole.iter().map(|object| object.size).sum();
+            let _progress = settings.progress.then(|| Progress::show(&threads, Arc::clone(&transfer.counters), total));
+            let mut errors = check::read(&transfer, &origin, (&whole, &offers), check::room(&settings)).await;
+            let holes = companions::holes(&origin, &whole).await?;
+            let unhashed = whole.iter().filter(|object| offers.of(&object.path).is_empty());
+            errors.extend(unhashed.filter_map(|object| holes.get(&object.path)).cloned());
+            let checked = files.into_iter().enumerate().map(|(position, (name, object))| {
+                let hashes = offers.of(&object.path).iter().map(|offer| offer.origin).collect();
+                Checked { name, size: object.size, weights: position < origin.files.len(), hashes }
+            });
+            Ok::<_, Error>((checked.collect::<Vec<_>>(), errors))
+        };
+        let (mut files, mut errors) = session.threads.spawn(work).await??;
+        session.meter.stop();
+        for file in files.iter_mut().filter(|file| with_own.contains(&file.name)) {
+            errors.extend(self.load_and_drop(&file.name, options).await.err());
+            if self
+                .tensors()
+                .iter()
+                .all(|info| info.file() != file.name || info.nbytes() == 0 || info.entry().has_hash())
+            {
+                file.hashes.push("the hashes inside it");
+            }
+        }
+        check::verdict(errors, files.len(), &url).map(|()| files)
+    }
+
+    async fn load_and_drop(&self, file: &str, options: &LoadOptions) -> Result<()> {
+        let file = file.to_owned();
+        let mut options = options.clone();
+        options.verify = Some(true);
+        options.select = Some(Select::predicate(move |info| info.file() == file));
+        let mut stream = self.start(&options, Purpose::Stream, Caching::Off).await?;
+        while stream.next_async().await.transpose()?.is_some() {}
+        Ok(())
+    }
+}

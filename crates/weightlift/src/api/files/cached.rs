@@ -1,0 +1,138 @@
+//! Brings whole files into the node cache, and into the folders there that engines are given.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::pull::ModelFolder;
+use super::verified::{hash_files, plan_whole_files};
+use super::{Caching, Session, SourceFiles};
+use crate::base::digest::short_digest;
+use crate::base::error::{Error, ErrorCode, Result, Warning};
+use crate::base::runtime::blocking;
+use crate::base::text::some_of;
+use crate::discover::open::Origin;
+use crate::discover::resolve::Catalog;
+use crate::fetch::cache::{self, Lease};
+use crate::fetch::transfer::Transfer;
+use crate::request::options::{LoadOptions, LoadSettings};
+use crate::request::report::{Progress, Report};
+
+/// How often a model's files are fetched and checked before the cache's disk is taken to be faulty.
+const MOST_REPAIRS: usize = 3;
+
+impl SourceFiles {
+    /// Makes a folder in the lease's cache with the config, the tokenizer and whatever else lies beside the weights.
+    pub async fn small_files_folder(&self, lease: &Arc<Lease>, options: &LoadOptions) -> Result<Arc<ModelFolder>> {
+        let folder = self.prepare_folder(lease, None, options).await?;
+        self.complete_folder(&folder, options).await?;
+        Ok(folder)
+    }
+
+    /// Makes the folder with its small files. It is to hold the weights too if their catalog is given.
+    pub(crate) async fn prepare_folder(
+        &self,
+        lease: &Arc<Lease>,
+        weights: Option<Arc<Catalog>>,
+        options: &LoadOptions,
+    ) -> Result<Arc<ModelFolder>> {
+        let Session { threads, transfer, settings, .. } = self.session(options, Caching::BestEffort).await?;
+        let origin = Arc::clone(&self.origin);
+        let lease = Arc::clone(lease);
+        let work = async move {
+            ModelFolder::prepare(&transfer, &origin, weights.as_deref(), settings.verify, lease).await.map(Arc::new)
+        };
+        threads.spawn(work).await?
+    }
+
+    /// Brings the weights into the node cache, however slow its disk. Other processes can read each block at once.
+    pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
+        self.cache.as_ref().ok_or_else(cache::no_cache)?;
+        let session = self.session(options, Caching::Required).await?;
+        let transfer = Arc::clone(&session.transfer);
+        if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
+            return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
+        }
+        let unfit: Vec<_> = self.origin.files.iter().filter(|file| !transfer.caches(&file.object)).collect();
+        if unfit.iter().any(|file| file.object.usual_medium() == crate::store::Medium::Network) {
+            let message =
+                format!("the server gives no strong ETag for {}", some_of(unfit.iter().map(|file| &file.name)));
+            return Err(Error::new(
+                ErrorCode::Unsupported,
+                message,
+                "only versioned files are cached; use `weightlift pull`",
+            ));
+        }
+        let total = self.origin.files.iter().map(|file| file.object.size).sum();
+        let _progress =
+            session.settings.progress.then(|| Progress::show(&session.threads, Arc::clone(&transfer.counters), total));
+        let origin = Arc::clone(&self.origin);
+        let outcome = session.threads.spawn(fill_cache(transfer, origin, session.settings)).await?;
+        session.meter.stop();
+        outcome
+    }
+
+    /// A leased folder in the cache that belongs to this version of the weights, and that the caller fills. It blocks.
+    ///
+    /// There is none without a cache that can be written to, for local weights, or for weights that have no version.
+    pub fn scratch_folder(&self) -> Option<(PathBuf, Arc<Lease>)> {
+        let version = self.fingerprint().filter(|_| self.local_folder().is_none())?;
+        let lease = Arc::new(Lease::new(&self.options).ok()?);
+        let key = short_digest(&format!("scratch\n{}\n{version}", self.name()));
+        Some((lease.scratch_folder(&key, self.name()).ok()?, lease))
+    }
+
+    /// Fetches what the cache lacks of the folder's large files, checks every byte of them, and links them in.
+    ///
+    /// Damaged blocks are fetched again. It returns the warnings about those.
+    pub async fn complete_folder(&self, folder: &Arc<ModelFolder>, options: &LoadOptions) -> Result<Vec<Warning>> {
+        let mut report = Report::default();
+        let making_room = Arc::clone(folder);
+        let make_room = blocking(move || {
+            // What cannot be evicted does no harm, unless it leaves too little room.
+            let _ = making_room.entry.evict_other_versions();
+            making_room.check_room()
+        });
+        self.connection().await?.threads.spawn(make_room).await??;
+        if folder.has_only_small_files() {
+            return Ok(Vec::new());
+        }
+        for _ in 0..MOST_REPAIRS {
+            let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
+            let origin = Arc::clone(&folder.large_origin);
+            transfer.allow_past_cache_limit();
+            let revalidation = Arc::clone(&transfer).revalidate(origin.unpinned(origin.objects()));
+            let filling = fill_cache(Arc::clone(&transfer), origin, settings);
+            threads.spawn(async move { tokio::try_join!(revalidation, filling) }).await??;
+            transfer.counters.add_to(&mut report);
+
+            // A new session sees the proofs that the last one has just stored, and so compares the blocks with them.
+            let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
+            let counters = Arc::clone(&transfer.counters);
+            let folder = Arc::clone(folder);
+            let place = async move {
+                let is_sound = transfer.check_cached(&folder.large_origin.objects()).await?;
+                if is_sound {
+                    folder.place_large_files(&transfer, &settings).await?;
+                }
+                Ok::<_, Error>(is_sound)
+            };
+            let is_placed = threads.spawn(place).await??;
+            counters.add_to(&mut report);
+            if is_placed {
+                return Ok(report.warnings);
+            }
+        }
+        let message = format!("the cache does not give back the bytes of {} that were written to it", self.origin.name);
+        Err(Error::new(ErrorCode::Io, message, "check its disk, or set `cache_dir` to a folder on another"))
+    }
+}
+
+/// Brings the origin's remote files into the cache, and hashes the files that a whole load would hash.
+async fn fill_cache(transfer: Arc<Transfer>, origin: Arc<Origin>, settings: LoadSettings) -> Result<()> {
+    transfer.mark_in_use(&origin.objects()).await?;
+    let plan = plan_whole_files(&transfer, &origin, settings.verify).await?;
+    // Hashing a file reads it through the cache, so only the others need a fetch of their own.
+    let unhashed: Vec<_> = origin.objects().into_iter().filter(|object| !plan.hashes(object)).collect();
+    tokio::try_join!(transfer.prefetch(&unhashed), hash_files(&transfer, &origin, &plan, &settings))?;
+    transfer.try_flush_cache().await
+}

@@ -1,0 +1,160 @@
+//! A model's files at their source, and the work that treats them as whole files: pulling, checking and caching.
+
+mod cached;
+pub(crate) mod check;
+pub(crate) mod pull;
+mod session;
+mod verified;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use crate::base::digest::short_digest;
+use crate::base::env::expand_home;
+use crate::base::error::Result;
+use crate::base::memory::lock;
+use crate::base::runtime::ProcessBound;
+use crate::base::text::count;
+use crate::discover::open::{self, Opened, Origin, Search};
+use crate::discover::resolve::Catalog;
+use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, Tuning};
+use crate::request::report::{Report, Reporter};
+use crate::store::Object;
+use crate::store::source::Source;
+use pull::{Pull, PullOutcome};
+use session::start_threads;
+pub(crate) use session::{Caching, Connection, Session};
+
+/// The chosen files of a source, pinned to the versions that were found. No part of the stable interface.
+pub struct SourceFiles {
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) options: OpenOptions,
+    connection: ProcessBound<Connection>,
+    /// What a forked child needs to make a connection of its own.
+    source: Source,
+    tuning: Tuning,
+    cache: Option<CacheSettings>,
+    /// The figures of finding the files and reading their headers.
+    opening: Report,
+    last_load: Mutex<Option<Reporter>>,
+}
+
+impl SourceFiles {
+    /// Opens a folder for its config and tokenizer alone. It need not hold any weights.
+    pub async fn without_weights(source: impl AsRef<OsStr>, options: &OpenOptions) -> Result<Self> {
+        Ok(Self::open(source.as_ref(), options, Search::FolderOnly).await?.0)
+    }
+
+    /// Also returns the catalog of the tensors in the files.
+    pub(crate) async fn open(source: &OsStr, options: &OpenOptions, search: Search) -> Result<(Self, Catalog)> {
+        let source = Source::parse(source)?;
+        let tuning = options.tuning()?;
+        let cache = options.cache()?;
+        let threads = start_threads(&source, tuning, None)?;
+        let Opened { source, store, catalog, origin, report } =
+            threads.spawn(open::open(source, options.clone(), search, tuning)).await??;
+        tracing::debug!(
+            "opened {}: {} in {}",
+            store.url(&origin.folder),
+            count(catalog.tensors.len(), "tensor"),
+            count(origin.files.len(), "file"),
+        );
+        let files = Self {
+            origin: Arc::new(origin),
+            options: options.clone(),
+            connection: ProcessBound::new(Connection { store, threads }),
+            source,
+            tuning,
+            cache,
+            opening: report,
+            last_load: Mutex::default(),
+        };
+        Ok((files, catalog))
+    }
+
+    /// The figures of the work that was started last.
+    pub(crate) fn report(&self) -> Report {
+        lock(&self.last_load).as_ref().map_or_else(|| self.opening.clone(), Reporter::report)
+    }
+
+    pub(crate) fn reporter(&self) -> Reporter {
+        Reporter::new(self.opening.clone())
+    }
+
+    /// Whether a node cache is set.
+    pub fn has_cache(&self) -> bool {
+        self.cache.is_some()
+    }
+
+    /// What the cache lists the model as: its source, without secrets.
+    pub fn name(&self) -> &str {
+        &self.origin.name
+    }
+
+    /// The folder of the chosen files, if they are on this machine.
+    pub fn local_folder(&self) -> Option<PathBuf> {
+        self.connection.get()?.store.local_path(&self.origin.folder)
+    }
+
+    /// Text that changes whenever a chosen file does, local ones too, if the source can tell one version from another.
+    pub fn fingerprint(&self) -> Option<String> {
+        let store = &self.connection.get()?.store;
+        let versions = self.origin.files.iter().map(|file| store.version_digest(&file.object));
+        Some(short_digest(&versions.collect::<Option<String>>()?))
+    }
+
+    /// Differs between two checkpoints of one source if a remote file was replaced between their openings.
+    pub fn versions(&self) -> Option<String> {
+        let store = &self.connection.get()?.store;
+        let version = |object: &Arc<Object>| Some(store.identity(object)?.version().to_owned());
+        Some(short_digest(&self.origin.objects().iter().map(version).collect::<Option<Vec<_>>>()?.join("\n")))
+    }
+
+    /// What the cache lists a model from this source as. It makes no request.
+    pub async fn cached_name(source: &OsStr, options: &OpenOptions) -> Result<String> {
+        let source = Source::parse(source)?;
+        let threads = start_threads(&source, options.tuning()?, None)?;
+        threads.spawn(open::model_name(source, options.clone())).await?
+    }
+
+    /// The names of the files, and of the folders, in a folder of a source.
+    pub async fn names(source: &OsStr, folder: &str, options: &OpenOptions) -> Result<(Vec<String>, Vec<String>)> {
+        let source = Source::parse(source)?;
+        let tuning = options.tuning()?;
+        let mut options = options.clone();
+        options.file = Some(folder.into());
+        let threads = start_threads(&source, tuning, None)?;
+        threads.spawn(open::names(source, options, tuning)).await?
+    }
+
+    /// Copies the config, the tokenizer and whatever else lies beside the weights into `folder`.
+    ///
+    /// With `overwrite`, it may replace and remove files that no pull wrote.
+    pub async fn pull_small_files(&self, folder: &Path, overwrite: bool, options: &LoadOptions) -> Result<PullOutcome> {
+        self.pull(folder, None, overwrite, options).await
+    }
+
+    /// The weights are copied too if their catalog is given.
+    pub(crate) async fn pull(
+        &self,
+        folder: &Path,
+        weights: Option<Arc<Catalog>>,
+        overwrite: bool,
+        options: &LoadOptions,
+    ) -> Result<PullOutcome> {
+        let session = self.session(options, Caching::BestEffort).await?;
+        let pull = Pull {
+            threads: Arc::clone(&session.threads),
+            transfer: session.transfer,
+            origin: Arc::clone(&self.origin),
+            weights,
+            settings: session.settings,
+            folder: expand_home(folder.into()),
+            overwrite,
+        };
+        let pulled = session.threads.spawn(pull.run()).await?;
+        session.meter.stop();
+        pulled
+    }
+}

@@ -1,0 +1,271 @@
+//! The files that an engine needs beside the weights: config, tokenizer, chat template and the model's own code.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::projector;
+use super::references::{self, References};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::runtime::blocking;
+use crate::discover::open::{Origin, sidecars};
+use crate::discover::resolve::CONTROL_SUFFIXES;
+use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::sums;
+use crate::format::{Format, has_weights_suffix, openvino};
+use crate::store::{self, Listing, Object};
+
+/// Tried where a folder cannot be listed, and all that is taken from beside a file that was given alone.
+const USUAL: [&str; 25] = [
+    "adapter_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "mask_embedding.pt", // vLLM reads it for a DFlash draft.
+    "merges.txt",
+    "modules.json",
+    "params.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantize_config.json",
+    "sentence_bert_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+pub(super) const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
+const TRAINING: [&str; 6] = ["trainer_", "train_", "training_", "eval_", "all_results", "requirements"];
+/// Several times the largest tokenizer. A larger file with such a suffix is data.
+const LARGEST: u64 = 256 << 20;
+/// Tried where a folder cannot be listed: beside a GGUF model, and in a module's folder.
+const USUAL_PROJECTORS: [&str; 3] = ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"];
+const MODULE_FILES: [&str; 3] = ["config.json", "model.safetensors", "pytorch_model.bin"];
+/// The folders of a repository that hold other copies of the model, or no part of it.
+const NOT_CODE: [&str; 10] =
+    ["original", "onnx", "openvino", "coreml", "runs", "logs", "wandb", "examples", "tests", "__pycache__"];
+/// How many folders are looked into, and how deep.
+const MOST_FOLDERS: usize = 256;
+const DEEPEST: usize = 6;
+
+/// What lies beside the weights, by name from the model's folder.
+#[derive(Default)]
+pub(crate) struct Companions {
+    /// The index of the chosen files is among them.
+    pub(crate) needed: BTreeMap<String, Arc<Object>>,
+    /// The `mmproj` of a GGUF model.
+    pub(crate) projector: Option<(String, Arc<Object>)>,
+    /// The other files that were seen, and the folders that were not entered, which end with `/`.
+    pub(crate) left_out: Vec<String>,
+}
+
+/// The files and folders that have been seen so far, by name from the model's folder.
+struct Tree<'a> {
+    transfer: &'a Arc<Transfer>,
+    root: &'a str,
+    files: BTreeMap<String, Arc<Object>>,
+    /// Each with whether it has been listed.
+    folders: BTreeMap<String, bool>,
+}
+
+impl Tree<'_> {
+    /// Returns false if the store cannot be listed.
+    async fn enter(&mut self, folders: Vec<String>) -> Result<bool> {
+        let paths: Vec<_> = folders.iter().map(|folder| store::join(self.root, folder)).collect();
+        let listings = try_join_all(paths.iter().map(|path| list(self.transfer, path)).collect::<Vec<_>>()).await?;
+        let is_listed = listings.iter().all(Option::is_some);
+        self.folders.extend(folders.into_iter().map(|folder| (folder, true)));
+        for Listing { files, folders, .. } in listings.into_iter().flatten() {
+            files.into_iter().for_each(|file| self.add(file));
+            for folder in folders {
+                self.folders.entry(self.name_of(&folder)).or_insert(false);
+            }
+        }
+        Ok(is_listed)
+    }
+
+    /// Enters the folders that are `wanted`, and those of their subfolders that are too.
+    async fn descend(&mut self, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        for _ in 0..DEEPEST {
+            let room = MOST_FOLDERS.saturating_sub(self.folders.values().filter(|&&is_listed| is_listed).count());
+            let next = self.folders.iter().filter(|&(name, &is_listed)| !is_listed && wanted(name));
+            let next: Vec<_> = next.map(|(name, _)| name.clone()).take(room).collect();
+            if next.is_empty() {
+                break;
+            }
+            self.enter(next).await?;
+        }
+        Ok(())
+    }
+
+    async fn probe(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+        let paths: Vec<_> = names.into_iter().map(|name| store::join(self.root, name.as_ref())).collect();
+        let found = try_join_all(paths.iter().map(|path| self.transfer.probe(path)).collect::<Vec<_>>()).await?;
+        found.into_iter().flatten().for_each(|file| self.add(file));
+        Ok(())
+    }
+
+    fn add(&mut self, file: Object) {
+        self.files.insert(self.name_of(&file.path), Arc::new(file));
+    }
+
+    fn name_of(&self, path: &str) -> String {
+        path[self.root.len()..].trim_start_matches('/').to_owned()
+    }
+
+    fn projector(&self, model: &str) -> Option<(String, Arc<Object>)> {
+        let name = projector::choose(model, self.files.keys().map(String::as_str))?;
+        Some((name.to_owned(), Arc::clone(&self.files[name])))
+    }
+
+    /// What the configs that have been seen refer to.
+    async fn references(&self) -> Result<References> {
+        let configs = self.files.iter().filter(|(name, file)| references::is_config(name) && file.size <= 1 << 20);
+        let (names, reads): (Vec<_>, Vec<_>) = configs.map(|(name, file)| (name, self.transfer.whole(file))).unzip();
+        let mut found = References::default();
+        names.into_iter().zip(try_join_all(reads).await?).for_each(|(name, text)| found.add(name, &text));
+        Ok(found)
+    }
+}
+
+/// It fails if a download of one of them has not finished.
+pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
+    let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
+    let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
+    let usual: BTreeSet<_> = own.chain(USUAL).collect();
+    let mut tree = Tree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
+    let is_listed = tree.enter(vec![String::new()]).await?;
+    let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
+    if !is_listed {
+        tree.probe(usual.iter().chain(gguf.iter().flat_map(|_| &USUAL_PROJECTORS))).await?;
+    }
+    let mut projector = gguf.and_then(|model| tree.projector(&model.name));
+    let mut seen: Vec<_> = tree.files.values().cloned().collect();
+    let mut left_out = Vec::new();
+    if let Some(model) = gguf.filter(|_| projector.is_none() && origin.root != origin.folder) {
+        let (root, own) = store::split(&origin.folder);
+        let mut above = Tree { transfer, root, files: BTreeMap::new(), folders: BTreeMap::new() };
+        if !above.enter(vec![String::new()]).await? {
+            above.probe(USUAL_PROJECTORS).await?;
+        }
+        // Quants that each have a folder share the projector above them. Any other folder may hold another model.
+        projector = above.projector(&model.name).filter(|_| projector::names_no_model(own));
+        let is_left =
+            |name: &&String| projector::is_projector(name) && projector.as_ref().is_none_or(|(own, _)| own != *name);
+        left_out.extend(above.files.keys().filter(is_left).map(|name| format!("../{name}")));
+        seen.extend(above.files.into_values());
+    }
+    if origin.alone {
+        tree.files.retain(|name, _| usual.contains(name.as_str()));
+    }
+
+    let named = tree.references().await?;
+    let is_module = |folder: &str| named.has_folder(folder) || (!origin.alone && is_part_of_model(folder));
+    let is_code = |folder: &str| {
+        let is_other =
+            |part: &str| NOT_CODE.contains(&part) || part.starts_with('.') || part.starts_with("checkpoint-");
+        named.has_code && !origin.alone && !folder.split('/').any(is_other)
+    };
+    tree.descend(|folder| is_module(folder) || is_code(folder) || named.leads_through(folder)).await?;
+    if !is_listed || origin.alone {
+        let guessed = named
+            .folders
+            .iter()
+            .filter(|_| !is_listed)
+            .flat_map(|folder| MODULE_FILES.iter().map(move |name| store::join(folder, name)));
+        let names = named.files.iter().cloned().chain(guessed).take(MOST_FOLDERS);
+        tree.probe(names.collect::<Vec<_>>()).await?;
+    }
+
+    let has_code = |folder: &str| {
+        let top = folder.split('/').next().unwrap_or(folder);
+        tree.files.keys().any(|name| name.ends_with(".py") && name.split('/').next() == Some(top))
+    };
+    let is_needed = |name: &str, file: &Object| match store::split(name) {
+        _ if usual.contains(name) || named.files.contains(name) => true,
+        ("", _) => is_companion(file),
+        (folder, own) if is_module(folder) => {
+            // A module has weights of its own, often in both formats.
+            let has_safetensors = tree.files.contains_key(&store::join(folder, "model.safetensors"));
+            let is_weights = own.ends_with(".safetensors") || own.ends_with(".safetensors.index.json");
+            is_companion(file) || is_weights || (own.starts_with("pytorch_model") && !has_safetensors)
+        }
+        (folder, _) => is_code(folder) && is_companion(file) && has_code(folder),
+    };
+    let mut found = Companions { projector, left_out, ..Companions::default() };
+    for (name, file) in &tree.files {
+        let is_taken = origin.files.iter().any(|weights| weights.object.path == file.path)
+            || found.projector.as_ref().is_some_and(|(projector, _)| projector == name);
+        if !is_taken && is_needed(name, file) {
+            found.needed.insert(name.clone(), Arc::clone(file));
+        } else if !is_taken && !name.starts_with('.') && name != sums::NAME {
+            found.left_out.push(name.clone());
+        }
+    }
+    let holds_weights = |folder: &str| origin.files.iter().any(|file| store::split(&file.name).0 == folder);
+    let unseen = tree.folders.iter().filter(|&(name, &is_listed)| !is_listed && !name.starts_with('.'));
+    found
+        .left_out
+        .extend(unseen.filter(|(name, _)| !origin.alone && !holds_weights(name)).map(|(name, _)| format!("{name}/")));
+
+    let taken = || found.needed.values().chain(found.projector.iter().map(|(_, file)| file));
+    if !is_listed {
+        let weights = taken().filter(|file| has_weights_suffix(&file.path));
+        let paths: Vec<_> = weights.map(|file| format!("{}.aria2", file.path)).collect();
+        let controls = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
+        seen.extend(controls.into_iter().flatten().map(Arc::new));
+    }
+    let paths: BTreeSet<_> =
+        taken().flat_map(|file| CONTROL_SUFFIXES.map(|suffix| format!("{}{suffix}", file.path))).collect();
+    let seen: BTreeMap<_, _> = seen.iter().chain(tree.files.values()).map(|file| (&file.path, file)).collect();
+    let controls = paths.iter().filter_map(|path| seen.get(path).copied().cloned()).collect();
+    sidecars::check_finished(transfer, controls).await?;
+    Ok(found)
+}
+
+/// By path, the error for each of the model's files that looks half-downloaded.
+///
+/// Only the chosen weights' headers are read, so in the other `objects` any large hole counts.
+pub(crate) async fn holes(origin: &Origin, objects: &[Arc<Object>]) -> Result<HashMap<String, Error>> {
+    let is_beside = |object: &&Arc<Object>| origin.files.iter().all(|file| file.object.path != object.path);
+    let (beside, mut holes): (Vec<_>, _) = (objects.iter().filter(is_beside).cloned().collect(), origin.holes.clone());
+    blocking(move || {
+        for object in beside {
+            let hole = store::local::find_hole(&object, (0..object.size).step_by(1 << 20));
+            holes.extend(hole.map(|error| (object.path.clone(), error)));
+        }
+        Ok(holes)
+    })
+    .await
+}
+
+async fn list(transfer: &Transfer, folder: &str) -> Result<Option<Listing>> {
+    match transfer.list(folder).await {
+        Err(error) if error.code() == ErrorCode::AccessDenied => Ok(None),
+        outcome => outcome,
+    }
+}
+
+fn is_companion(file: &Object) -> bool {
+    let name = store::split(&file.path).1.to_ascii_lowercase();
+    let is_kind = SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) || name.starts_with("tokenizer.model.");
+    let is_other =
+        name.starts_with('.') || name.contains(".index.") || TRAINING.iter().any(|start| name.starts_with(start));
+    is_kind && !is_other && file.size <= LARGEST
+}
+
+/// Further chat templates, and the numbered layers of a sentence-transformers model such as `1_Pooling`.
+fn is_part_of_model(folder: &str) -> bool {
+    folder == "additional_chat_templates"
+        || folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
+}

@@ -1,0 +1,84 @@
+//! Chooses the files that make up a copy of a model.
+
+use std::sync::Arc;
+
+use super::companions::{self, Companions};
+use super::index::{self, GeneratedIndex};
+use crate::base::error::{ErrorCode, Result, Warning};
+use crate::discover::open::Origin;
+use crate::discover::resolve::Catalog;
+use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::{ExpectedHash, ExpectedHashes};
+use crate::request::options::Verify;
+use crate::store::Object;
+
+/// A file of the source that belongs in the copy.
+pub(super) struct PlannedFile {
+    /// Its path from the model's folder.
+    pub(super) name: String,
+    pub(super) object: Arc<Object>,
+    /// Whether it is one of the chosen weight files, or their projector.
+    pub(super) is_weights: bool,
+    /// A digest that changes with the file's bytes, if the source can tell one version from another.
+    pub(super) version: Option<String>,
+    pub(super) hashes: Vec<ExpectedHash>,
+    /// Whether it looks half-downloaded, with no hash to settle that.
+    pub(super) has_hole: bool,
+}
+
+pub(super) struct Contents {
+    /// Weights first.
+    pub(super) files: Vec<PlannedFile>,
+    pub(super) index: Option<GeneratedIndex>,
+    /// The source's other files, and its folders, which end with `/`.
+    pub(super) left_out: Vec<String>,
+}
+
+impl Contents {
+    /// Without the catalog of the `weights`, only what lies beside them is chosen.
+    pub(super) async fn choose(
+        transfer: &Arc<Transfer>,
+        origin: &Origin,
+        weights: Option<&Catalog>,
+        verify: Verify,
+    ) -> Result<Self> {
+        let with_weights = weights.is_some();
+        let Companions { needed: mut beside, projector, left_out } = companions::find(transfer, origin).await?;
+        let has_config = beside.contains_key("config.json");
+        let index = weights.filter(|_| has_config).and_then(|catalog| index::make(origin, catalog));
+        beside.retain(|name, _| Some(name) != origin.index.as_ref() || (with_weights && index.is_none()));
+        if beside.is_empty() && !origin.files.iter().any(|file| file.name.ends_with(".gguf")) {
+            let message =
+                format!("{} has no config or tokenizer, which an engine needs", transfer.store.url(&origin.folder));
+            transfer.counters.warn(Warning::new("no_config", message));
+        }
+        let weights = origin.files.iter().map(|file| (file.name.clone(), Arc::clone(&file.object))).chain(projector);
+        let mut files: Vec<_> = weights.filter(|_| with_weights).collect();
+        let weight_count = files.len();
+        files.extend(beside);
+
+        let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
+        let verifies = verify != Verify::Nothing;
+        if verifies {
+            origin.check_hash_list()?;
+        }
+        let hashes = match ExpectedHashes::gather(transfer, &origin.root, &objects).await {
+            Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
+            hashes => hashes?,
+        };
+        let holes = companions::holes(origin, &objects).await?;
+        let hole = |object: &Object| holes.get(&object.path).filter(|_| hashes.of(&object.path).is_empty());
+        if let Some(error) = objects.iter().filter(|_| verifies).find_map(|object| hole(object)) {
+            return Err(error.clone());
+        }
+        let files = files.into_iter().enumerate().map(|(position, (name, object))| PlannedFile {
+            name,
+            is_weights: position < weight_count,
+            version: transfer.store.version_digest(&object),
+            hashes: hashes.of(&object.path).to_vec(),
+            has_hole: hole(&object).is_some(),
+            object,
+        });
+        Ok(Self { files: files.collect(), index, left_out })
+    }
+}

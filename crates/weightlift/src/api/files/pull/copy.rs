@@ -1,0 +1,68 @@
+//! Reads one file ahead in any order, and hashes and writes it in order.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::partial::{CHUNK, Partial};
+use crate::base::digest::hex;
+use crate::base::error::{Error, Result};
+use crate::base::memory::{Arena, Loan, Part, Request};
+use crate::base::runtime::blocking;
+use crate::fetch::transfer::{self, Transfer};
+use crate::store::Object;
+
+pub(super) struct Destination<'a> {
+    pub(super) path: PathBuf,
+    /// Whether to keep the sound start of a file that an earlier run left there.
+    pub(super) resume: bool,
+    /// Explains an error in writing there.
+    pub(super) failure: &'a (dyn Fn(&std::io::Error) -> Error + Sync),
+}
+
+/// Completes the file, holding at most `window` bytes in memory, and returns its SHA-256.
+pub(super) async fn copy(
+    transfer: &Arc<Transfer>,
+    object: &Arc<Object>,
+    destination: Destination<'_>,
+    window: u64,
+) -> Result<String> {
+    transfer::readable(object)?;
+    let Destination { path, resume, failure } = destination;
+    let size = object.size;
+    let opened = blocking(move || Ok(Partial::open(&path, size, resume))).await?;
+    let (mut partial, mut sha256) = opened.map_err(|error| failure(&error))?;
+    let from = partial.len;
+    let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);
+    let read = async move {
+        let mut arena = Arena::new(window.min(size - from));
+        for offset in (from..size).step_by(CHUNK as usize) {
+            let Ok(place) = queue.reserve().await else { break };
+            let len = CHUNK.min(size - offset);
+            let medium = transfer.medium(object, offset..offset + len).await;
+            let block = arena.allocate(&[Request { len: len as usize, mirror: Some(offset) }], 4 * CHUNK)?.remove(0);
+            let (loan, window) = Loan::new(block);
+            place.send((loan, transfer.start(object, vec![Part { offset, window }], medium, size - offset).await));
+        }
+        Ok(())
+    };
+    let write = async {
+        while let Some((loan, reads)) = queued.recv().await {
+            transfer::finish(reads).await?;
+            let chunk = Arc::new(loan.reclaim()?);
+            let hashed = Arc::clone(&chunk);
+            let hash = blocking(move || {
+                sha256.update((*hashed).as_ref());
+                Ok(sha256)
+            });
+            let append = blocking(move || Ok(partial.append((*chunk).as_ref()).map(|()| partial)));
+            let appended;
+            (sha256, appended) = tokio::try_join!(hash, append)?;
+            partial = appended.map_err(|error| failure(&error))?;
+        }
+        blocking(move || Ok(partial.finish())).await?.map_err(|error| failure(&error))?;
+        Ok(hex(sha256.finish()))
+    };
+    tokio::try_join!(read, write).map(|((), sha256)| sha256)
+}

@@ -1,0 +1,177 @@
+//! Copies a model into a folder.
+//!
+//! Files are gathered in a hidden folder inside it, and move into place only when all of them are whole. So a folder
+//! never mixes two versions of a model, and an interrupted pull goes on from where it stopped.
+
+pub(crate) mod companions;
+mod contents;
+mod copy;
+mod index;
+mod model_folder;
+mod ownership;
+mod partial;
+mod projector;
+mod references;
+mod target;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::base::digest::short_digest;
+use crate::base::error::{Result, Warning};
+use crate::base::runtime::{Threads, blocking, spawn};
+use crate::base::text::some_of;
+use crate::discover::open::Origin;
+use crate::discover::resolve::Catalog;
+use crate::fetch::transfer::Transfer;
+use crate::fetch::verify;
+use crate::request::options::{LoadSettings, Verify};
+use crate::request::report::Progress;
+use crate::store::Medium;
+use contents::{Contents, PlannedFile};
+pub use model_folder::ModelFolder;
+use ownership::Changes;
+use target::{GatheredFile, Target};
+
+/// A file in the folder, after a pull.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct Pulled {
+    /// Its path from the folder.
+    pub name: String,
+    /// Its size in bytes.
+    pub size: u64,
+    /// Its hash, in hex.
+    pub sha256: String,
+    /// Whether that was compared with a hash from the source.
+    pub verified: bool,
+    /// Whether it was there already.
+    pub kept: bool,
+}
+
+/// What a pull did. No part of the stable interface.
+#[derive(Debug, Clone, serde::Serialize)]
+pub struct PullOutcome {
+    /// The model's files, weights first.
+    pub files: Vec<Pulled>,
+    /// The source's other files, and folders, which end with `/`.
+    pub left_out: Vec<String>,
+    /// The files that were in the folder, and are no longer.
+    pub removed: Vec<String>,
+}
+
+pub(crate) struct Pull {
+    pub(crate) threads: Arc<Threads>,
+    pub(crate) transfer: Arc<Transfer>,
+    pub(crate) origin: Arc<Origin>,
+    /// The catalog of the weights. Without it, only what lies beside them is copied.
+    pub(crate) weights: Option<Arc<Catalog>>,
+    pub(crate) settings: LoadSettings,
+    pub(crate) folder: PathBuf,
+    /// Whether it may replace and remove files that no pull wrote.
+    pub(crate) overwrite: bool,
+}
+
+impl Pull {
+    pub(crate) async fn run(self) -> Result<PullOutcome> {
+        let Contents { files: wanted, index, left_out } =
+            Contents::choose(&self.transfer, &self.origin, self.weights.as_deref(), self.settings.verify).await?;
+        let objects: Vec<_> = wanted.iter().map(|file| Arc::clone(&file.object)).collect();
+        let names = wanted.iter().map(|file| file.name.clone()).chain(index.iter().map(|index| index.name.clone()));
+        let source = self.transfer.store.url(&self.origin.folder);
+        let target = Arc::new(Target::enter(self.folder.clone(), names.collect(), source).await?);
+        let changes = self.changes(&wanted, index.as_ref()).await?;
+        self.transfer.mark_in_use(&objects).await?;
+        Arc::clone(&self.transfer).revalidate(self.origin.unpinned(objects.clone())).await?;
+        let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size)).collect();
+        let checked = Arc::clone(&target);
+        blocking(move || checked.make_staging().and_then(|()| checked.check_room(sizes))).await?;
+
+        let total = objects.iter().map(|object| object.size).sum();
+        let _progress =
+            self.settings.progress.then(|| Progress::show(&self.threads, Arc::clone(&self.transfer.counters), total));
+        let mut placed = self.gather(&target, wanted, &changes).await?;
+        self.transfer.flush_cache().await;
+        if !changes.set_aside.is_empty() {
+            let names = some_of(&changes.set_aside);
+            let place = target::SET_ASIDE;
+            let message = format!("{names} had changed since the last pull; the changed copy is now in {place}");
+            self.transfer.counters.warn(Warning::new("set_aside", message));
+        }
+        let source = self.source_key();
+        blocking(move || {
+            placed.extend(index.map(|index| target.stage_text(index.name, &index.text)).transpose()?);
+            target.commit(&placed, &changes, &source)?;
+            let files = placed.into_iter().map(|placed| placed.file).collect();
+            Ok(PullOutcome { files, left_out, removed: changes.removed })
+        })
+        .await
+    }
+
+    /// Stands for the source's folder in the record, and holds no secret.
+    fn source_key(&self) -> String {
+        short_digest(&self.transfer.store.url(&self.origin.folder))
+    }
+
+    /// Brings every file into the staging folder, unless it is in place already.
+    async fn gather(
+        &self,
+        target: &Arc<Target>,
+        wanted: Vec<PlannedFile>,
+        changes: &Changes,
+    ) -> Result<Vec<GatheredFile>> {
+        let large: Vec<_> = wanted.iter().filter(|file| file.object.size > partial::CHUNK).collect();
+        // Each file is hashed and written in order, so several at once are what keeps the cores busy.
+        let (at_once, sharing) = match large.first() {
+            Some(file) if self.transfer.medium(&file.object, 0..1).await == Medium::Sequential => (1, 1),
+            _ => {
+                let sharing = large.len().clamp(1, (2 * self.settings.tuning.cores).min(16));
+                (if large.len() > sharing { sharing } else { 16 }, sharing)
+            }
+        };
+        let window = self.settings.memory_limit / 4 * 3 / sharing as u64;
+        let start = |(position, file): (usize, PlannedFile)| {
+            let kept = changes.kept.get(&file.name).and_then(|name| changes.existing[name].sha256.clone());
+            let placing =
+                place(Arc::clone(&self.transfer), Arc::clone(target), file, kept, window, self.settings.verify);
+            async move { Ok::<_, crate::base::error::Error>((position, spawn(placing).await??)) }
+        };
+        let placing: Vec<_> = wanted.into_iter().enumerate().map(start).collect();
+        let placed: BTreeMap<_, _> = stream::iter(placing).buffer_unordered(at_once).try_collect().await?;
+        Ok(placed.into_values().collect())
+    }
+}
+
+/// `kept` is the file's hash, if it is in place already.
+async fn place(
+    transfer: Arc<Transfer>,
+    target: Arc<Target>,
+    wanted: PlannedFile,
+    kept: Option<String>,
+    window: u64,
+    verify: Verify,
+) -> Result<GatheredFile> {
+    let PlannedFile { name, object, version, hashes, has_hole, .. } = wanted;
+    let path = target.staged(&name, version.as_deref());
+    let (sha256, staged) = match kept {
+        Some(sha256) => (sha256, None),
+        None => {
+            let failure = &|error: &_| target.failure(error);
+            let destination = copy::Destination { path: path.clone(), resume: version.is_some(), failure };
+            let sha256 = copy::copy(&transfer, &object, destination, window).await?;
+            (sha256, Some(path.clone()))
+        }
+    };
+    let matches = match verify::compare(&transfer, &object, &sha256, &hashes).await {
+        Err(mismatch) if verify != Verify::Nothing => {
+            blocking(move || Ok(std::fs::remove_file(path))).await?.ok();
+            return Err(mismatch);
+        }
+        outcome => outcome.is_ok(),
+    };
+    let file =
+        Pulled { name, size: object.size, sha256, verified: matches && !hashes.is_empty(), kept: staged.is_none() };
+    Ok(GatheredFile { file, version, staged, is_sound: matches && !has_hole })
+}

@@ -1,0 +1,267 @@
+//! The folder that a pull fills. Nothing is written outside it, whatever the names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use ring::digest::{SHA256, digest};
+
+use super::Pulled;
+use super::ownership::Changes;
+use crate::base::digest::{hex, short_digest};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::runtime::blocking;
+use crate::base::text::{Size, shown};
+use crate::fetch::verify::pull_record::{self, Entry};
+use crate::fetch::verify::sums;
+use crate::store::local::FileVersion;
+
+const STAGING: &str = ".weightlift-pull";
+pub(super) const SET_ASIDE: &str = ".weightlift-replaced";
+
+/// A file of the model that is whole, in the staging folder or in its place.
+pub(super) struct GatheredFile {
+    pub(super) file: Pulled,
+    pub(super) version: Option<String>,
+    /// Where it waits, unless it is in place.
+    pub(super) staged: Option<PathBuf>,
+    /// Whether its hash goes in `SHA256SUMS`. That of a doubtful file would make it look sound.
+    pub(super) is_sound: bool,
+}
+
+pub(super) struct Target {
+    folder: PathBuf,
+    lock: Option<File>,
+}
+
+/// Whether a file of this name lies inside a folder, and is none of a pull's own.
+pub(super) fn is_plain_name(name: &str) -> bool {
+    let is_ours =
+        [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
+    !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+}
+
+/// Fails for a name that would lead out of a folder, or through another of `all` the files.
+pub(super) fn check_name_is_safe(name: &str, all: &BTreeSet<String>) -> Result<()> {
+    let clashes = name.match_indices('/').any(|(cut, _)| all.contains(&name[..cut]));
+    if clashes || !is_plain_name(name) {
+        let message = format!("the source has a file named `{}`, which cannot go into a folder", shown(name));
+        return Err(Error::new(ErrorCode::Unsupported, message, "rename it at the source"));
+    }
+    Ok(())
+}
+
+impl Target {
+    /// Checks that files of these names can go in, and waits for any other pull into the folder.
+    pub(super) async fn enter(folder: PathBuf, names: BTreeSet<String>, source: String) -> Result<Self> {
+        let mut target = Self { folder, lock: None };
+        while target.lock.is_none() {
+            target = blocking(move || target.try_lock().map(|lock| Self { lock, ..target })).await?;
+            tokio::time::sleep(Duration::from_millis(if target.lock.is_none() { 100 } else { 0 })).await;
+        }
+        blocking(move || {
+            if fs::canonicalize(&source)
+                .is_ok_and(|source| fs::canonicalize(&target.folder).is_ok_and(|folder| folder == source))
+            {
+                return Err(Error::invalid(format!("{} is the source itself", target.name()), "give another folder"));
+            }
+            names.iter().map(String::as_str).try_for_each(|name| target.check_name(name, &names))?;
+            Ok(target)
+        })
+        .await
+    }
+
+    fn try_lock(&self) -> Result<Option<File>> {
+        let folder = fs::create_dir_all(&self.folder).and_then(|()| File::open(&self.folder));
+        let folder = folder.map_err(|error| self.failure(&error))?;
+        Ok((!matches!(folder.try_lock(), Err(TryLockError::WouldBlock))).then_some(folder))
+    }
+
+    fn name(&self) -> String {
+        shown(&self.folder.to_string_lossy())
+    }
+
+    pub(super) fn failure(&self, error: &io::Error) -> Error {
+        let (code, hint) = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                (ErrorCode::Io, "free some space; the pull then goes on from here")
+            }
+            ErrorKind::PermissionDenied => (ErrorCode::AccessDenied, "give a folder that this user may write to"),
+            _ => (ErrorCode::Io, "give a folder that can be written to"),
+        };
+        Error::new(code, format!("cannot write in {}: {error}", self.name()), hint)
+    }
+
+    fn check_name(&self, name: &str, all: &BTreeSet<String>) -> Result<()> {
+        check_name_is_safe(name, all)?;
+        if self.folder.join(name).symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            return Err(Error::invalid(format!("{} in {} is a folder", shown(name), self.name()), "move it away"));
+        }
+        self.check_folder(Path::new(name).parent().unwrap_or(Path::new("")))
+    }
+
+    /// Fails if the way to a folder inside this one goes through a link or a file.
+    fn check_folder(&self, inner: &Path) -> Result<()> {
+        let mut path = self.folder.clone();
+        for part in inner {
+            path.push(part);
+            if path.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+                let message = format!("{} is a link or a file, where a folder must go", shown(&path.to_string_lossy()));
+                return Err(Error::invalid(message, "move it away"));
+            }
+        }
+        Ok(())
+    }
+
+    fn make_folder(&self, inner: &Path) -> Result<()> {
+        self.check_folder(inner)?;
+        fs::create_dir_all(self.folder.join(inner)).map_err(|error| self.failure(&error))
+    }
+
+    pub(super) fn make_staging(&self) -> Result<()> {
+        self.make_folder(Path::new(STAGING))
+    }
+
+    /// Fails if the files that are certain to be needed cannot fit.
+    pub(super) fn check_room(&self, files: Vec<(String, u64)>) -> Result<()> {
+        let absent = files
+            .iter()
+            .filter(|(name, size)| !self.folder.join(name).metadata().is_ok_and(|found| found.len() == *size));
+        let staged = fs::read_dir(self.folder.join(STAGING)).into_iter().flatten().flatten();
+        let staged: u64 = staged.filter_map(|entry| entry.metadata().ok()).map(|found| found.size()).sum();
+        let needed = absent.map(|(_, size)| size).sum::<u64>().saturating_sub(staged);
+        // Some mounts report no size at all.
+        let disk = rustix::fs::statvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0);
+        match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
+            Some(free) if free < needed => {
+                let message =
+                    format!("the model needs {} more in {}, where {} is free", Size(needed), self.name(), Size(free));
+                Err(Error::new(ErrorCode::Io, message, "free some space, or give a folder on another disk"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn staged(&self, name: &str, version: Option<&str>) -> PathBuf {
+        self.folder.join(STAGING).join(short_digest(&format!("{version:?} {name}")))
+    }
+
+    pub(super) fn stage_text(&self, name: String, text: &str) -> Result<GatheredFile> {
+        let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
+        let size = text.len() as u64;
+        let sha256 = hex(digest(&SHA256, text.as_bytes()));
+        Ok(GatheredFile {
+            file: Pulled { name, size, sha256, verified: false, kept: false },
+            version: None,
+            staged: Some(staged),
+            is_sound: true,
+        })
+    }
+
+    fn write_staged(&self, name: &str, bytes: &[u8]) -> io::Result<PathBuf> {
+        let path = self.staged(name, None);
+        remove(&path)?;
+        let mut file = File::create_new(&path)?;
+        file.write_all(bytes).and_then(|()| file.sync_data()).map(|()| path)
+    }
+
+    /// Moves the files into place, in order. All the old ones go first, so that none is ever beside a new one.
+    ///
+    /// `source` stands for the folder that they come from.
+    pub(super) fn commit(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> Result<()> {
+        let moves: Vec<_> =
+            placed.iter().filter_map(|placed| Some((placed.staged.as_ref()?, &placed.file.name))).collect();
+        let leaving: Vec<_> = changes.removed.iter().chain(moves.iter().rev().map(|(_, name)| *name)).collect();
+        for name in &leaving {
+            let now = self.folder.join(name).symlink_metadata().ok().map(|found| FileVersion::of(&found));
+            if now.is_some() && now != changes.existing.get(*name).map(|found| found.version) {
+                let message = format!("{} in {} was written while the pull ran", shown(name), self.name());
+                return Err(Error::new(ErrorCode::Changed, message, "pull again; what was fetched is kept for that"));
+            }
+        }
+        let is_listed_otherwise =
+            |file: &&Pulled| changes.listed.get(&file.name).is_some_and(|hash| *hash != file.sha256);
+        if let Some(file) = placed.iter().map(|placed| &placed.file).find(is_listed_otherwise) {
+            let message = format!(
+                "{} in {} has another hash for {}, which no pull wrote",
+                sums::NAME,
+                self.name(),
+                shown(&file.name)
+            );
+            return Err(Error::invalid(
+                message,
+                "check the source; then remove that line, or give --overwrite to lose it",
+            ));
+        }
+        for (_, name) in &moves {
+            self.make_folder(Path::new(name).parent().unwrap_or(Path::new("")))?;
+        }
+        for name in &changes.set_aside {
+            self.set_aside(name)?;
+        }
+        let commit = || {
+            let (list, record) = self.stage_lists(placed, changes, source)?;
+            leaving.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
+            // Whenever this is cut short, every file in the folder that is the pull's own is in the record there.
+            fs::rename(record, self.folder.join(pull_record::NAME))?;
+            fs::rename(list, self.folder.join(sums::NAME))?;
+            moves.iter().try_for_each(|(from, name)| fs::rename(from, self.folder.join(name)))?;
+            fs::remove_dir_all(self.folder.join(STAGING))
+        };
+        commit().map_err(|error| self.failure(&error))?;
+        for name in &changes.removed {
+            let folders = Path::new(name).ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty());
+            // Only an empty folder can be removed.
+            folders.for_each(|folder| drop(fs::remove_dir(self.folder.join(folder))));
+        }
+        // Not every mount can sync a folder.
+        let _ = self.lock.as_ref().map(File::sync_all);
+        Ok(())
+    }
+
+    fn set_aside(&self, name: &str) -> Result<()> {
+        self.make_folder(Path::new(SET_ASIDE))?;
+        let places =
+            (1..).map(|number| self.folder.join(SET_ASIDE).join(format!("{number}-{}", name.replace('/', "-"))));
+        let free = places.into_iter().find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
+        fs::rename(self.folder.join(name), free).map_err(|error| self.failure(&error))
+    }
+
+    /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
+    fn stage_lists(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
+        let stays = |name: &String| !changes.removed.contains(name) && self.folder.join(name).exists();
+        let mut hashes = BTreeMap::new();
+        let mut record = changes.record.0.clone();
+        record.retain(|name, _| stays(name));
+        for GatheredFile { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
+            let written = match staged {
+                Some(path) => {
+                    // Then any later write changes the time, however coarse the file system's clock is.
+                    let _ = File::open(path)?.set_modified(SystemTime::now() - Duration::from_secs(2));
+                    Some(FileVersion::of(&path.metadata()?))
+                }
+                None => changes.existing.get(name).map(|found| found.version),
+            };
+            let source = Some(source.into());
+            let adopted = changes.adopted.contains(name);
+            let entry = Entry { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
+            record.insert(name.clone(), entry);
+            hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));
+        }
+        let is_outdated = |name: &str| {
+            let is_gone = changes.record.0.contains_key(name) && !record.contains_key(name);
+            is_gone
+                || changes.removed.iter().chain(placed.iter().map(|placed| &placed.file.name)).any(|own| own == name)
+        };
+        let earlier = sums::without(&fs::read(self.folder.join(sums::NAME)).unwrap_or_default(), is_outdated);
+        let list = self.write_staged(sums::NAME, (earlier + &sums::write(&hashes)).as_bytes())?;
+        Ok((list, self.write_staged(pull_record::NAME, &serde_json::to_vec(&record)?)?))
+    }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,156 @@
+//! Every environment variable that the library reads itself. The clouds' credential libraries read more.
+
+use std::path::{Path, PathBuf};
+
+use crate::base::error::{Error, Result};
+use crate::base::setting::parse_switch;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Variable(pub(crate) &'static str);
+
+macro_rules! variables {
+    ($($name:ident,)*) => { $(pub(crate) const $name: Variable = Variable(stringify!($name));)* };
+}
+
+variables! {
+    WEIGHTLIFT_CACHE_DIR,
+    WEIGHTLIFT_CACHE_LIMIT,
+    WEIGHTLIFT_CONCURRENCY,
+    WEIGHTLIFT_GDS,
+    WEIGHTLIFT_MEMORY_LIMIT,
+    WEIGHTLIFT_PASSPHRASE,
+    WEIGHTLIFT_PROGRESS,
+    WEIGHTLIFT_TIMEOUT,
+    WEIGHTLIFT_VERIFY,
+    CUFILE_FORCE_COMPAT_MODE,
+    CUFILE_USE_PCIP2PDMA,
+    HF_ENDPOINT,
+    HF_HOME,
+    HF_HUB_CACHE,
+    HF_HUB_DISABLE_IMPLICIT_TOKEN,
+    HF_HUB_OFFLINE,
+    HF_TOKEN,
+    HF_TOKEN_PATH,
+    HUGGINGFACE_HUB_CACHE,
+    HUGGING_FACE_HUB_TOKEN,
+    PYTORCH_ALLOC_CONF,
+    PYTORCH_CUDA_ALLOC_CONF,
+    TRANSFORMERS_OFFLINE,
+    XDG_CACHE_HOME,
+}
+
+#[cfg(feature = "s3")]
+variables! {
+    AWS_ACCESS_KEY_ID,
+    AWS_CA_BUNDLE,
+    AWS_CONFIG_FILE,
+    AWS_DEFAULT_PROFILE,
+    AWS_DEFAULT_REGION,
+    AWS_ENDPOINT_URL,
+    AWS_IGNORE_CONFIGURED_ENDPOINT_URLS,
+    AWS_METADATA_SERVICE_TIMEOUT,
+    AWS_PROFILE,
+    AWS_SECRET_ACCESS_KEY,
+    AWS_SESSION_TOKEN,
+    AWS_SHARED_CREDENTIALS_FILE,
+    AWS_REGION,
+}
+
+#[cfg(feature = "gcs")]
+variables! {
+    CLOUDSDK_AUTH_ACCESS_TOKEN,
+    CLOUDSDK_CONFIG,
+    CLOUD_STORAGE_EMULATOR_ENDPOINT,
+    GCE_METADATA_HOST,
+    GCE_METADATA_IP,
+    GOOGLE_APPLICATION_CREDENTIALS,
+    GOOGLE_CLOUD_PROJECT,
+    GOOGLE_CLOUD_QUOTA_PROJECT,
+    NO_GCE_CHECK,
+    RUNAI_STREAMER_GCS_CREDENTIAL_FILE,
+    RUNAI_STREAMER_GCS_USE_ANONYMOUS_CREDENTIALS,
+    STORAGE_EMULATOR_HOST,
+}
+
+#[cfg(feature = "azure")]
+variables! {
+    AZURE_AUTHORITY_HOST,
+    AZURE_CLIENT_ID,
+    AZURE_CLIENT_SECRET,
+    AZURE_FEDERATED_TOKEN_FILE,
+    AZURE_POD_IDENTITY_AUTHORITY_HOST,
+    AZURE_STORAGE_ACCOUNT,
+    AZURE_STORAGE_ACCOUNT_KEY,
+    AZURE_STORAGE_ACCOUNT_NAME,
+    AZURE_STORAGE_CONNECTION_STRING,
+    AZURE_STORAGE_ENDPOINT_SUFFIX,
+    AZURE_STORAGE_KEY,
+    AZURE_STORAGE_SAS_TOKEN,
+    AZURE_STORAGE_SERVICE_ENDPOINT,
+    AZURE_TENANT_ID,
+    IDENTITY_ENDPOINT,
+    IDENTITY_HEADER,
+    MSI_ENDPOINT,
+    MSI_SECRET,
+}
+
+impl Variable {
+    /// The value, unless it is unset or blank.
+    pub(crate) fn text(self) -> Option<String> {
+        std::env::var(self.0).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// The value exactly as it is, unless it is unset or empty.
+    pub(crate) fn bytes(self) -> Option<Vec<u8>> {
+        std::env::var_os(self.0).filter(|value| !value.is_empty()).map(std::ffi::OsString::into_encoded_bytes)
+    }
+
+    pub(crate) fn path(self) -> Option<PathBuf> {
+        std::env::var_os(self.0).filter(|value| !value.is_empty()).map(|value| expand_home(value.into()))
+    }
+
+    /// As `path`, less the space around a value that is text.
+    pub(crate) fn folder(self) -> Option<PathBuf> {
+        self.path().and_then(|path| {
+            if path.to_str().is_some() { self.text().map(|text| expand_home(text.into())) } else { Some(path) }
+        })
+    }
+
+    pub(crate) fn parse<T>(self, parse: impl FnOnce(&str, &str) -> Result<T>) -> Result<Option<T>> {
+        self.text().map(|text| parse(self.0, &text)).transpose()
+    }
+
+    /// Reads another program's switch as that program does: whatever is not true is false.
+    pub(crate) fn is_on(self) -> bool {
+        matches!(self.parse(parse_switch), Ok(Some(true)))
+    }
+}
+
+/// Puts the home folder in place of a leading `~`.
+pub fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+/// Where the user's programs keep their caches.
+pub fn user_cache() -> Option<PathBuf> {
+    XDG_CACHE_HOME.folder().or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+/// Fails for a URL where a local folder is needed, which would otherwise make a folder such as `s3:`.
+pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
+    // Python's pathlib leaves one of the two slashes.
+    let text = folder.to_string_lossy();
+    let is_scheme = |scheme: &str| {
+        scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '+' | '-' | '.'))
+    };
+    match text.trim_start().split_once(":/") {
+        Some((scheme, _)) if is_scheme(scheme) => Err(Error::invalid(
+            format!("{setting} is a URL ({scheme}://...), and must be a folder on this machine"),
+            "give a local path; a bucket can be filled from that folder with its own tools",
+        )),
+        _ => Ok(()),
+    }
+}

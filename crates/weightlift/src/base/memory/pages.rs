@@ -1,0 +1,141 @@
+//! Runs of huge pages, from the system and back to it or to a pool.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use rustix::mm::{MapFlags, ProtFlags};
+
+use super::lock;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::text::Size;
+
+pub(super) const PAGE: usize = 2 << 20;
+
+/// The sole owner of some whole, aligned pages, which are unmapped when it is dropped.
+pub(super) struct Run(Range<usize>);
+
+impl Run {
+    /// Maps at least `len` bytes. They take memory only once written.
+    pub(super) fn map(len: usize) -> Result<Self> {
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::new(
+                ErrorCode::OutOfMemory,
+                format!("cannot allocate {}: {cause}", Size(len as u64)),
+                "use `stream` or `select`, free some memory, or raise `ulimit -v`",
+            )
+        };
+        let padded = len.checked_add(2 * PAGE - 1).ok_or_else(|| failed(&"too large"))? / PAGE * PAGE;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the system chooses the address, so no existing memory is touched.
+        let mapped = unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), padded, access, MapFlags::PRIVATE) };
+        let mapped = mapped.map_err(|error| failed(&error))?.expose_provenance();
+        let start = mapped.next_multiple_of(PAGE);
+        let end = start + padded - PAGE;
+        drop((Self(mapped..start), Self(end..mapped + padded)));
+        #[cfg(target_os = "linux")]
+        {
+            use rustix::mm::Advice;
+            // A huge page for a few small tensors would be mostly waste, and some systems give one unasked.
+            let advice = if len >= PAGE / 2 { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+            // SAFETY: the range was mapped just above, and this advice changes no contents.
+            let _ = unsafe { rustix::mm::madvise(pointer(start).cast(), end - start, advice) };
+        }
+        Ok(Self(start..end))
+    }
+
+    /// # Safety
+    /// `addresses` must be whole pages that came from [`Run::into_raw`], and that nothing else owns or uses.
+    pub(super) unsafe fn from_raw(addresses: Range<usize>) -> Self {
+        Self(addresses)
+    }
+
+    pub(super) fn into_raw(mut self) -> Range<usize> {
+        std::mem::take(&mut self.0)
+    }
+
+    fn split_off(&mut self, at: usize) -> Self {
+        let (cut, end) = (self.0.start + at, self.0.end);
+        self.0.end = cut;
+        Self(cut..end)
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            // SAFETY: this run owns the range, and nothing refers to it any more.
+            let _ = unsafe { rustix::mm::munmap(pointer(self.0.start).cast(), self.0.len()) };
+        }
+    }
+}
+
+pub(super) fn pointer(address: usize) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+/// The pages of dropped tensors. Filling them again saves the system from zeroing new ones.
+#[derive(Default)]
+pub(crate) struct Pool(Mutex<Idle>);
+
+#[derive(Default)]
+struct Idle {
+    runs: BTreeMap<usize, Run>,
+    bytes: usize,
+    capacity: usize,
+}
+
+impl Pool {
+    /// Keeps as much of `run` as there is room for, joined to its neighbours.
+    pub(super) fn give(&self, mut run: Run) {
+        // Never waits: in a forked child, the lock's holder may not exist.
+        let Ok(mut idle) = self.0.try_lock() else { return };
+        let room = idle.capacity.saturating_sub(idle.bytes) / PAGE * PAGE;
+        let excess = run.split_off(room.min(run.0.len()));
+        if !run.0.is_empty() {
+            idle.bytes += run.0.len();
+            if let Some(next) = idle.runs.remove(&run.0.end) {
+                run.0.end = next.into_raw().end;
+            }
+            match idle.runs.range_mut(..run.0.start).next_back() {
+                Some((_, previous)) if previous.0.end == run.0.start => previous.0.end = run.into_raw().end,
+                _ => drop(idle.runs.insert(run.0.start, run)),
+            }
+        }
+        drop((idle, excess));
+    }
+
+    /// Takes `len` bytes from the shortest run that has them.
+    pub(super) fn take(&self, len: usize) -> Option<Run> {
+        let len = len.checked_next_multiple_of(PAGE)?;
+        let mut idle = lock(&self.0);
+        let start = idle.runs.values().filter(|run| run.0.len() >= len).min_by_key(|run| run.0.len())?.0.start;
+        let mut run = idle.runs.remove(&start)?;
+        let rest = run.split_off(len);
+        if !rest.0.is_empty() {
+            idle.runs.insert(rest.0.start, rest);
+        }
+        idle.bytes -= len;
+        Some(run)
+    }
+
+    /// Lets it hold `bytes` more, unless it may hold nothing.
+    pub(crate) fn widen(&self, bytes: u64) {
+        let mut idle = lock(&self.0);
+        if idle.capacity > 0 {
+            idle.capacity = idle.capacity.saturating_add(usize::try_from(bytes).unwrap_or(usize::MAX));
+        }
+    }
+
+    /// Sets how many bytes the pool may hold, and frees what is over.
+    pub(super) fn resize(&self, capacity: usize) {
+        let mut idle = lock(&self.0);
+        idle.capacity = capacity;
+        while idle.bytes > capacity
+            && let Some(start) = idle.runs.values().min_by_key(|run| run.0.len()).map(|run| run.0.start)
+        {
+            idle.bytes -= idle.runs.remove(&start).map_or(0, |run| run.0.len());
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Opens a source: fetches whatever `resolve` and `format` ask for, until they have a catalog or an error.
+
+mod headers;
+mod hub;
+pub(crate) mod sidecars;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use futures_util::future::try_join_all;
+use ring::digest::{SHA256, digest};
+
+use crate::base::digest::hex;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::memory::lock;
+use crate::base::runtime::blocking;
+use crate::discover::resolve::{self, Catalog, Choice, Fact, Folder, Index, Known, Need, Resolution, Step, WeightFile};
+use crate::fetch::cache::CachePolicy;
+use crate::fetch::transfer::{HeaderChecksums, Transfer};
+use crate::fetch::verify::ExpectedHashes;
+use crate::request::options::{OpenOptions, Tuning};
+use crate::request::report::Report;
+use crate::store::source::{Source, clean_path};
+use crate::store::{self, Object, Store};
+use headers::Headers;
+
+pub(crate) struct Opened {
+    /// Where the files were found, which for a Hub model may be the Hub's cache.
+    pub(crate) source: Source,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) catalog: Catalog,
+    pub(crate) origin: Origin,
+    pub(crate) report: Report,
+}
+
+/// The chosen files, as their store knows them.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    /// The source with its subfolder and without secrets, which is what the cache lists the model as.
+    pub(crate) name: String,
+    /// The folder that the source names. With `subfolder` or `file`, it lies above `folder`.
+    pub(crate) root: String,
+    /// The path that their names start from.
+    pub(crate) folder: String,
+    pub(crate) files: Vec<WeightFile>,
+    /// The name of their index.
+    pub(crate) index: Option<String>,
+    /// Whether the source named a file, so that the rest of its folder may have nothing to do with it.
+    pub(crate) alone: bool,
+    /// Whether the source named a commit, whose bytes never change.
+    pinned: bool,
+    /// What was read of each file while it was opened.
+    pub(crate) header_checksums: Arc<HeaderChecksums>,
+    /// The hashes that lay beside the files when they were opened.
+    ///
+    /// The error, for a list that cannot be read or an index that does not match, matters only to a load that verifies.
+    pub(crate) hashes: Result<ExpectedHashes>,
+    /// By path, the error for each local file that looks half-downloaded.
+    pub(crate) holes: HashMap<String, Error>,
+}
+
+impl Origin {
+    pub(crate) fn objects(&self) -> Vec<Arc<Object>> {
+        self.files.iter().map(|file| Arc::clone(&file.object)).collect()
+    }
+
+    /// Fails if the files were chosen by an index that does not match its hash, or their list of hashes is damaged.
+    pub(crate) fn check_hash_list(&self) -> Result<()> {
+        self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Those of the files whose cached blocks must be revalidated.
+    pub(crate) fn unpinned(&self, objects: Vec<Arc<Object>>) -> Vec<Arc<Object>> {
+        if self.pinned { Vec::new() } else { objects }
+    }
+}
+
+/// What opening a source looks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    Weights,
+    /// No weights are chosen, so that the small files of a folder that has none can be copied.
+    FolderOnly,
+}
+
+pub(crate) async fn open(source: Source, options: OpenOptions, search: Search, tuning: Tuning) -> Result<Opened> {
+    match source {
+        Source::Hub(source) => hub::open(source, options, search, tuning).await,
+        source => open_in_store(source, &options, search, tuning).await,
+    }
+}
+
+/// The names of the files, and of the folders, in the folder that `options.file` names.
+pub(crate) async fn names(
+    source: Source,
+    mut options: OpenOptions,
+    tuning: Tuning,
+) -> Result<(Vec<String>, Vec<String>)> {
+    let source = match source {
+        Source::Hub(source) => hub::place(source, &mut options).await?,
+        source => source,
+    };
+    let Location { store, path, .. } = connect(&source, &options).await?;
+    let Some(listing) = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false).list(&path).await?
+    else {
+        let message =
+            format!("{} cannot be listed, and this model's files are known only by a pattern", store.url(&path));
+        return Err(Error::new(ErrorCode::Unsupported, message, "keep the model on a disk, in a bucket or on the Hub"));
+    };
+    let name = |path: &String| store::split(path).1.to_owned();
+    Ok((listing.files.iter().map(|file| name(&file.path)).collect(), listing.folders.iter().map(name).collect()))
+}
+
+/// What the cache lists a model from this source as. It makes no request.
+pub(crate) async fn model_name(source: Source, options: OpenOptions) -> Result<String> {
+    Ok(connect(&source, &options).await?.name)
+}
+
+/// Where a source and its options point.
+struct Location {
+    store: Arc<dyn Store>,
+    /// See [`Origin::name`].
+    name: String,
+    /// The source's own path in the store.
+    given: String,
+    /// The path to open.
+    path: String,
+    /// The subfolder that is still to be looked for at `path`.
+    subfolder: String,
+}
+
+async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
+    let (store, given) = store::connect(source, &options.storage_options).await?;
+    let clean = |text: &str| clean_path(text.trim_start_matches("./").trim_matches('/'));
+    let subfolder = clean(options.subfolder.as_deref().unwrap_or(""))?;
+    let folder = store::join(&given, &subfolder);
+    let name = store.url(&folder);
+    Ok(match &options.file {
+        Some(file) => {
+            Location { store, name, given, path: store::join(&folder, &clean(file)?), subfolder: String::new() }
+        }
+        None => Location { store, name, path: given.clone(), given, subfolder },
+    })
+}
+
+async fn open_in_store(source: Source, options: &OpenOptions, search: Search, tuning: Tuning) -> Result<Opened> {
+    let began = Instant::now();
+    let choice = Choice::new(options)?;
+    let Location { store, name, given, path, subfolder } = connect(&source, options).await?;
+    // Headers are far smaller than blocks, so all of them may wait for the disk at once.
+    let policy = CachePolicy { model: name.clone(), memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
+    let cache = options.cache()?;
+    let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
+    let mut headers = Headers::new(&transfer);
+
+    let mut known = Known::new(Arc::clone(&store));
+    let indexes = Mutex::default();
+    let resolution: Resolution = loop {
+        if search == Search::FolderOnly {
+            break Resolution::default();
+        }
+        match resolve::resolve(&known, &path, &subfolder, &choice) {
+            Ok(resolution) => break resolution,
+            Err(Step::Fail(error)) => return Err(error),
+            Err(Step::Need(needs)) => {
+                let mut lookups = Vec::new();
+                for need in needs {
+                    match need {
+                        Need::Header(file) => headers.start(&file),
+                        need => lookups.push(fetch_fact(&transfer, need, &indexes)),
+                    }
+                }
+                try_join_all(lookups).await?.into_iter().flatten().for_each(|fact| known.add(fact));
+            }
+        }
+    };
+    let resolve = began.elapsed();
+
+    let first = resolution.chosen.first().and_then(|file| file.object.path.strip_suffix(&file.name));
+    let folder = first.unwrap_or(&path).trim_end_matches('/').to_owned();
+    let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
+    let root = if given.len() < folder.len() { given } else { folder.clone() };
+    let indexes = std::mem::take(&mut *lock(&indexes));
+    let (hashes, tables) =
+        tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
+    // An unfinished download explains a bad header.
+    let hashes = hashes?;
+    let tables = tables?;
+    let (tables, holes) = blocking(move || {
+        let holes = objects.iter().zip(&tables).filter_map(|(object, table)| {
+            Some((object.path.clone(), store::local::find_hole(object, table.boundaries())?))
+        });
+        let holes = holes.collect();
+        Ok((tables, holes))
+    })
+    .await?;
+    let origin = Origin {
+        name,
+        root,
+        hashes,
+        holes,
+        alone: path.len() > folder.len(),
+        folder,
+        files: resolution.chosen.clone(),
+        index: resolution.index_name().map(String::from),
+        pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
+        header_checksums: Arc::new(transfer.take_header_checksums()),
+    };
+    transfer.flush_cache().await;
+    let catalog = blocking(move || Catalog::assemble(resolution, tables)).await?;
+    let mut report = Report { resolve, headers: began.elapsed() - resolve, ..Report::default() };
+    transfer.counters.add_to(&mut report);
+    Ok(Opened { source, store, catalog, origin, report })
+}
+
+/// Fetches what `resolve` needs. An index that it reads is added to `indexes`, with its SHA-256.
+async fn fetch_fact(
+    transfer: &Arc<Transfer>,
+    need: Need,
+    indexes: &Mutex<Vec<(Arc<Object>, String)>>,
+) -> Result<Option<Fact>> {
+    Ok(Some(match need {
+        Need::Listing(folder) => {
+            let found = match transfer.list(&folder).await {
+                Ok(Some(listing)) => Folder::listed(listing),
+                Ok(None) => Folder::Unlistable(None),
+                Err(error) if error.code() == ErrorCode::AccessDenied => Folder::Unlistable(Some(error)),
+                Err(error) if error.code() == ErrorCode::NotFound => Folder::Absent(error),
+                Err(error) => return Err(error),
+            };
+            Fact::Folder(folder, found)
+        }
+        Need::File(path) => match transfer.stat(&path).await {
+            Err(error) if error.code() != ErrorCode::AccessDenied => return Err(error),
+            found => Fact::File(path, found.map(|found| found.map(Arc::new))),
+        },
+        Need::Text(object) => Fact::Text(object.path.clone(), transfer.whole(&object).await?),
+        Need::Index(object) => {
+            let bytes = transfer.whole(&object).await?;
+            let url = transfer.store.url(&object.path);
+            let (index, sha256) =
+                blocking(move || Ok((Index::parse(&bytes, &url), hex(digest(&SHA256, &bytes))))).await?;
+            lock(indexes).push((Arc::clone(&object), sha256));
+            Fact::Index(object.path.clone(), index.map(Arc::new))
+        }
+        Need::Header(_) => return Ok(None),
+    }))
+}

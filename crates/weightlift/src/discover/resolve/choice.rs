@@ -1,0 +1,56 @@
+//! The options that say which files to load, checked.
+
+use super::names::Family;
+use crate::base::error::{Error, Result};
+use crate::base::text::shown;
+use crate::format::Format;
+use crate::request::options::OpenOptions;
+use crate::request::shard::Shard;
+
+pub(crate) struct Choice {
+    pub(super) revision: Option<String>,
+    pub(super) variant: Option<String>,
+    pub(super) format: Option<Format>,
+    /// Only the `consolidated` set will do.
+    pub(super) mistral: bool,
+    pub(super) extras: bool,
+    pub(super) shard: Option<Shard>,
+}
+
+impl Choice {
+    pub(crate) fn new(options: &OpenOptions) -> Result<Self> {
+        let text = |option: &Option<String>| {
+            option.as_deref().map(str::trim).filter(|text| !text.is_empty()).map(String::from)
+        };
+        let name = text(&options.format).map(|name| name.to_ascii_lowercase());
+        let format = match name.as_deref() {
+            None => None,
+            Some("safetensors" | "mistral") => Some(Format::Safetensors),
+            Some("pytorch") => Some(Format::Pytorch),
+            Some("tensorizer") => Some(Format::Tensorizer),
+            Some("gguf") => Some(Format::Gguf),
+            // For the model manager, and no part of the stable interface.
+            Some("openvino") => Some(Format::OpenVino),
+            Some(other) => {
+                let hint = "write safetensors, mistral, pytorch, tensorizer or gguf";
+                return Err(Error::invalid(format!("`{}` is not a format", shown(other)), hint));
+            }
+        };
+        Ok(Self {
+            revision: text(&options.revision),
+            variant: text(&options.variant),
+            format,
+            mistral: name.as_deref() == Some("mistral"),
+            extras: options.extras,
+            shard: options.shard.clone(),
+        })
+    }
+
+    pub(super) fn allows_format(&self, family: &Family) -> bool {
+        self.format.is_none_or(|format| format == family.format) && (!self.mistral || family.stem == "consolidated")
+    }
+
+    pub(super) fn allows(&self, family: &Family) -> bool {
+        self.allows_format(family) && self.variant.as_ref().is_none_or(|variant| family.has_variant(variant))
+    }
+}

@@ -1,0 +1,164 @@
+//! Chooses one set of weight files from a listing and a few small files, with a reason for every file.
+//!
+//! It does no I/O: it names the facts that it lacks, and is called again once they are known.
+
+mod catalog;
+mod choice;
+mod folder;
+mod index;
+mod known;
+mod names;
+mod record;
+mod sets;
+mod survey;
+mod trainers;
+
+use std::sync::Arc;
+
+use crate::base::error::{Error, ErrorCode, Warning};
+use crate::base::text::{decode_text, shown};
+use crate::format::{Format, openvino};
+use crate::store::{self, Object};
+pub(crate) use catalog::Catalog;
+pub(crate) use choice::Choice;
+pub(crate) use index::{Index, from_json, text_of};
+pub(crate) use known::{Fact, Folder, Known, Need};
+pub(crate) use names::CONTROL_SUFFIXES;
+use names::Kind;
+pub use record::FileInfo;
+use survey::{Set, Survey};
+
+/// Why `resolve` stopped.
+pub(crate) enum Step {
+    Need(Vec<Need>),
+    Fail(Error),
+}
+
+impl From<Error> for Step {
+    fn from(error: Error) -> Self {
+        Self::Fail(error)
+    }
+}
+
+type Resolved<T> = Result<T, Step>;
+
+#[derive(Clone)]
+pub(crate) struct WeightFile {
+    /// Its path from the source's folder.
+    pub(crate) name: String,
+    pub(crate) object: Arc<Object>,
+    /// `None` if its name does not say.
+    pub(crate) format: Option<Format>,
+    pub(crate) extra: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Resolution {
+    /// The folder, as messages name it.
+    pub(crate) url: String,
+    pub(crate) chosen: Vec<WeightFile>,
+    /// The index that decides for each tensor, and its name.
+    index: Option<(String, Arc<Index>)>,
+    files: Vec<FileInfo>,
+    warnings: Vec<Warning>,
+    /// Whether config.json says that `lm_head.weight` is not tied to the embeddings.
+    untied: bool,
+    /// Whether no further files could have changed the choice.
+    unrivalled: bool,
+}
+
+impl Resolution {
+    /// The name of the index that decides for each tensor.
+    pub(crate) fn index_name(&self) -> Option<&str> {
+        self.index.as_ref().map(|(name, _)| name.as_str())
+    }
+}
+
+/// Whether a weight file's name says that it was saved for one rank.
+pub(crate) fn is_for_one_rank(name: &str) -> bool {
+    matches!(names::parse(name), Kind::Weights(names::Name { piece: names::Piece::Rank { .. }, .. }))
+}
+
+/// Resolves the file or folder at `path`.
+pub(crate) fn resolve(known: &Known, path: &str, subfolder: &str, choice: &Choice) -> Resolved<Resolution> {
+    let could_be_file = subfolder.is_empty() && !path.is_empty();
+    let looks_like_file = matches!(names::parse(store::split(path).1), Kind::Weights(_) | Kind::Index(_));
+    if could_be_file
+        && looks_like_file
+        && let Some(object) = known.file(path)?
+    {
+        return given_file(known, object, choice);
+    }
+    let root = match &choice.revision {
+        Some(_) => snapshot(known, path, choice)?.ok_or_else(|| {
+            let message = format!("`revision` is given, but {} is not on the Hub or in its cache", known.url(path));
+            Error::invalid(message, "leave `revision` out")
+        })?,
+        None if store::split(&known.url(path)).1.starts_with("models--") || subfolder.is_empty() => {
+            snapshot(known, path, choice)?.unwrap_or_else(|| path.into())
+        }
+        None => path.into(),
+    };
+    let folder = store::join(&root, subfolder);
+    if choice.format == Some(Format::OpenVino) {
+        return openvino_weights(known, &folder);
+    }
+    if let Some(survey) = Survey::of(known, &folder, choice)? {
+        return folder::resolve(survey, choice);
+    }
+    match if could_be_file { known.file(path)? } else { None } {
+        Some(object) => given_file(known, object, choice),
+        None => Err(known.why_absent(&folder).into()),
+    }
+}
+
+/// A weight file is used as given. An index, or one GGUF split, means its whole set.
+fn given_file(known: &Known, object: Arc<Object>, choice: &Choice) -> Resolved<Resolution> {
+    let (folder, name) = store::split(&object.path);
+    let url = known.url(&object.path);
+    if let Some(whole) = names::whole_of(name).filter(|_| choice.format.is_none()) {
+        let message = format!("{url} is one part of {}, which was cut in pieces", shown(whole));
+        return Err(Error::new(ErrorCode::Unsupported, message, survey::join_hint(whole)).into());
+    }
+    if let Some(layout @ trainers::Layout::Dcp) = trainers::layout_of(name) {
+        let message = format!("{url} belongs to {}", layout.description());
+        return Err(Error::new(ErrorCode::Unsupported, message, layout.hint()).into());
+    }
+    let mut survey = Survey::bare(known, folder);
+    survey.add(Arc::clone(&object));
+    let set = sets::named(&survey, name, choice.format)?;
+    Ok(survey.conclude(set, "given as the source", true))
+}
+
+fn openvino_weights(known: &Known, folder: &str) -> Resolved<Resolution> {
+    let Some(object) = known.file(&store::join(folder, openvino::WEIGHTS))? else {
+        let message = format!("{} has no {}", known.url(folder), openvino::WEIGHTS);
+        return Err(Error::new(ErrorCode::NoWeights, message, "export the model with optimum-cli").into());
+    };
+    let file = WeightFile { name: openvino::WEIGHTS.into(), object, format: Some(Format::OpenVino), extra: false };
+    let set = Set { files: vec![file], ..Default::default() };
+    Ok(Survey::bare(known, folder).conclude(set, "the weights of an OpenVINO model", true))
+}
+
+/// If `path` is a repository's folder in the Hub's cache, the snapshot that the revision names.
+fn snapshot(known: &Known, path: &str, choice: &Choice) -> Resolved<Option<String>> {
+    let Folder::Listed { folders, .. } = known.folder(path)? else { return Ok(None) };
+    let has = |name| folders.contains(&store::join(path, name));
+    if !has("snapshots") || !(has("refs") || has("blobs")) {
+        return Ok(None);
+    }
+    let revision = crate::store::source::clean_path(choice.revision.as_deref().unwrap_or("main"))?;
+    let commit = match known.file(&store::join(path, &format!("refs/{revision}")))? {
+        Some(reference) => decode_text(known.text(&reference)?).unwrap_or_default().trim().to_owned(),
+        None => revision.clone(),
+    };
+    let snapshot = store::join(path, &format!("snapshots/{commit}"));
+    let Folder::Listed { folders: all, .. } = known.folder(&store::join(path, "snapshots"))? else { return Ok(None) };
+    if all.contains(&snapshot) {
+        return Ok(Some(snapshot));
+    }
+    let message = format!("the cache folder {} has no snapshot for `{}`", known.url(path), shown(&revision));
+    let hint =
+        format!("set `revision` to one of {}", crate::base::text::some_of(all.iter().map(|path| store::split(path).1)));
+    Err(Error::new(ErrorCode::NotFound, message, hint).into())
+}

@@ -1,0 +1,251 @@
+//! Finds the one complete set of files in a family.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::names::{self, Family, Kind, Piece, Tier};
+use super::survey::{Members, Set, Survey};
+use super::{Choice, Resolved, Step, WeightFile};
+use crate::base::error::{Error, ErrorCode, Warning};
+use crate::base::text::{count, shown, some_of};
+use crate::format::Format;
+use crate::store::Object;
+
+/// No real GGUF set has more splits, since its count is stored in 16 bits.
+const MOST_SPLITS: u32 = u16::MAX as u32;
+
+pub(super) fn weight_file(name: &str, object: &Arc<Object>, otherwise: Option<Format>) -> WeightFile {
+    let format = match names::parse(name) {
+        Kind::Weights(weights) => Some(weights.family.format),
+        _ => otherwise,
+    };
+    WeightFile { name: name.into(), object: Arc::clone(object), format, extra: false }
+}
+
+/// The set that one existing file stands for.
+pub(super) fn named(survey: &Survey<'_>, name: &str, format: Option<Format>) -> Resolved<Set> {
+    let object = survey.file(name).expect("the caller found the file");
+    match names::parse(name) {
+        Kind::Index(family) => {
+            indexed(survey, name, family.format)?.map_err(|all| missing(survey, name, &all, all.len()))
+        }
+        Kind::Weights(names::Name {
+            family: Family { format: Format::Gguf, .. },
+            piece: Piece::Shard { count, .. },
+        }) if (1..=MOST_SPLITS).contains(&count) => {
+            let splits: Vec<_> = (1..=count).map(|number| names::sibling(name, number)).collect();
+            let files =
+                gather(survey, name, &splits, Format::Gguf)?.map_err(|all| missing(survey, name, &all, all.len()))?;
+            Ok(Set { files, ..Set::default() })
+        }
+        _ => Ok(Set { files: vec![weight_file(name, object, format)], ..Set::default() }),
+    }
+}
+
+/// The files that `listed_by` calls for. If every one is absent, their names.
+fn gather(
+    survey: &Survey<'_>,
+    listed_by: &str,
+    names: &[String],
+    format: Format,
+) -> Resolved<Result<Vec<WeightFile>, Vec<String>>> {
+    let (mut files, mut absent) = (Vec::new(), Vec::new());
+    for (name, found) in names.iter().zip(survey.find(names)?) {
+        match found {
+            Some(object) => files.push(weight_file(name, &object, Some(format))),
+            None => absent.push(name.clone()),
+        }
+    }
+    match (files.is_empty(), absent.is_empty()) {
+        (_, true) => Ok(Ok(files)),
+        (true, false) => Ok(Err(absent)),
+        (false, false) => Err(missing(survey, listed_by, &absent, names.len())),
+    }
+}
+
+fn missing(survey: &Survey<'_>, listed_by: &str, absent: &[String], all: usize) -> Step {
+    let denied = absent.iter().any(|name| survey.known.was_denied(&survey.path_of(name)));
+    let message = format!(
+        "{} calls for {}, and lacks {}{}",
+        survey.url(listed_by),
+        count(all, "file"),
+        some_of(absent),
+        if denied { " (or access is denied, which this store does not tell apart)" } else { "" },
+    );
+    survey
+        .error(
+            ErrorCode::MissingShards,
+            message,
+            "a download or upload was probably interrupted; copy the missing files",
+        )
+        .into()
+}
+
+fn indexed(survey: &Survey<'_>, name: &str, format: Format) -> Resolved<Result<Set, Vec<String>>> {
+    let index = survey.known.index(survey.file(name).expect("the survey found the index"))??;
+    let mut names = index.files.clone();
+    names.sort();
+    let why = Some(format!("named by {}", shown(name)));
+    Ok(gather(survey, name, &names, format)?.map(|files| Set {
+        files,
+        index: Some((name.into(), index)),
+        why,
+        ..Set::default()
+    }))
+}
+
+/// The set to load from a family that has been chosen.
+pub(super) fn of_family(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+    let members = &survey.families[family];
+    let Some(index) = members.index.as_deref().filter(|_| !suits_the_shard(members, choice)) else {
+        return unindexed(survey, family, choice);
+    };
+    let absent = match indexed(survey, index, family.format)? {
+        Ok(set) => return without_rival(survey, set, index, members),
+        Err(absent) => absent,
+    };
+
+    // An index none of whose files exist is left from an earlier save. Only a set with the same tensor names may stand in.
+    let if_complete = |found: Resolved<Set>| match found {
+        Err(Step::Fail(error)) if error.code() == ErrorCode::MissingShards => None,
+        found => Some(found),
+    };
+    let own = (!members.pieces.is_empty()).then(|| unindexed(survey, family, choice)).and_then(if_complete);
+    let twin = family.pytorch_twin().filter(|twin| survey.families.contains_key(twin) && choice.allows(twin));
+    let stand_in = own.or_else(|| if_complete(of_family(survey, &twin?, choice)));
+    let mut set = stand_in.ok_or_else(|| without_files(survey, family, index, &absent))??;
+    let used = some_of(set.files.iter().map(|file| &file.name));
+    let message =
+        format!("none of the files that {} names exists, so it is ignored; loading {used}", survey.url(index));
+    set.warnings = vec![Warning::new("stale_index", message)];
+    Ok(set)
+}
+
+/// Conversions to another format or variant often carry the original's index along.
+fn without_files(survey: &Survey<'_>, family: &Family, index: &str, absent: &[String]) -> Step {
+    let has_others = survey.families.iter().any(|(other, members)| other != family && !members.pieces.is_empty());
+    match missing(survey, index, absent, absent.len()) {
+        Step::Fail(error) if has_others => {
+            let hint = format!("{}; or choose other weights with `format` or `variant`", error.hint());
+            error.with_hint(hint).into()
+        }
+        step => step,
+    }
+}
+
+/// transformers takes a single file ahead of an index, and vLLM the index, so neither choice is safe.
+fn without_rival(survey: &Survey<'_>, set: Set, index: &str, members: &Members) -> Resolved<Set> {
+    let is_rival =
+        |(piece, name): &&(Piece, String)| *piece == Piece::Whole && set.files.iter().all(|file| file.name != *name);
+    let Some((_, single)) = members.pieces.iter().find(is_rival) else { return Ok(set) };
+    let message =
+        format!("{} holds both {} and the complete shards of {}", survey.url(""), shown(single), shown(index));
+    Err(survey
+        .error(ErrorCode::Ambiguous, message, "give the one that you mean as the source, or remove the older")
+        .into())
+}
+
+fn ranks(members: &Members) -> BTreeMap<u32, BTreeMap<u32, &str>> {
+    let mut ranks: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
+    for (piece, name) in &members.pieces {
+        if let Piece::Rank { rank, part } = piece {
+            ranks.entry(*rank).or_default().insert(*part, name.as_str());
+        }
+    }
+    ranks
+}
+
+/// Whether the family was saved for as many ranks as the caller's job has.
+fn suits_the_shard(members: &Members, choice: &Choice) -> bool {
+    choice.shard.as_ref().is_some_and(|shard| ranks(members).len() == shard.world_size() as usize)
+}
+
+/// The shards that share one `-of-N`.
+struct Numbered<'a> {
+    count: u32,
+    shards: Vec<(u32, &'a str)>,
+}
+
+impl<'a> Numbered<'a> {
+    /// One file of each save among the sorted shards. There are several if a number comes in several spellings.
+    fn saves(&self) -> Vec<&'a str> {
+        let most = self.shards.chunk_by(|a, b| a.0 == b.0).rev().max_by_key(|same| same.len());
+        most.unwrap_or_default().iter().map(|(_, name)| *name).collect()
+    }
+
+    /// The first absent names. The count comes from a file's name, so it may be huge.
+    fn absent(&self) -> Vec<String> {
+        let present: BTreeSet<_> = self.shards.iter().map(|(number, _)| *number).collect();
+        let absent = (1..=self.count).filter(|number| !present.contains(number)).take(1000);
+        absent.map(|number| names::sibling(self.shards[0].1, number)).collect()
+    }
+}
+
+fn unindexed(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+    let members = &survey.families[family];
+    let set_of = |names: Vec<&str>| {
+        let files = names.into_iter().filter_map(|name| Some(weight_file(name, survey.file(name)?, None))).collect();
+        Set { files, ..Set::default() }
+    };
+    let (mut singles, mut numbered) = (Vec::new(), BTreeMap::new());
+    for (piece, name) in &members.pieces {
+        match *piece {
+            Piece::Whole => singles.push(name.as_str()),
+            Piece::Shard { count, number } => {
+                numbered.entry(count).or_insert(Numbered { count, shards: Vec::new() }).shards.push((number, name));
+            }
+            Piece::Rank { .. } => {}
+        }
+    }
+    if suits_the_shard(members, choice) || (singles.is_empty() && numbered.is_empty()) {
+        return of_rank(survey, &ranks(members), choice).map(set_of);
+    }
+    if !singles.is_empty() {
+        numbered.retain(|_, group| group.absent().is_empty());
+    }
+    // Of a standard name, transformers and diffusers read only the `.bin`.
+    if family.tier() == Tier::StandardPytorch && singles.iter().any(|name| name.ends_with(".bin")) {
+        singles.retain(|name| name.ends_with(".bin"));
+    }
+    numbered.values_mut().for_each(|group| group.shards.sort_unstable());
+    let firsts: Vec<_> = singles.iter().copied().chain(numbered.values().flat_map(Numbered::saves)).collect();
+    if firsts.len() > 1 {
+        let message = format!("{} holds several saves and no index to choose by: {}", survey.url(""), some_of(firsts));
+        return Err(survey.error(ErrorCode::Ambiguous, message, "remove the older files").into());
+    }
+    let Some((_, group)) = numbered.pop_first() else { return Ok(set_of(singles)) };
+    let absent = group.absent();
+    if !absent.is_empty() {
+        return Err(missing(survey, group.shards[0].1, &absent, group.count as usize));
+    }
+    let mut set = set_of(group.shards.iter().map(|(_, name)| *name).collect());
+    if family.format != Format::Gguf {
+        let message =
+            format!("{} has no index, so all {} of the set are loaded", survey.url(""), count(set.files.len(), "file"));
+        set.warnings.push(Warning::new("no_index", message));
+    }
+    Ok(set)
+}
+
+fn of_rank<'a>(
+    survey: &Survey<'_>,
+    ranks: &BTreeMap<u32, BTreeMap<u32, &'a str>>,
+    choice: &Choice,
+) -> Result<Vec<&'a str>, Step> {
+    let world_size = ranks.last_key_value().map_or(0, |(rank, _)| u64::from(*rank) + 1);
+    let Some(shard) = choice.shard.as_ref().filter(|shard| u64::from(shard.world_size()) == world_size) else {
+        let message = format!("{} holds files saved for each of {world_size} ranks", survey.url(""));
+        let hint = format!("say which to load with `shard`, whose world size must be {world_size}");
+        return Err(survey.error(ErrorCode::Ambiguous, message, hint).into());
+    };
+    let lacks = |what: String| -> Error {
+        survey.error(ErrorCode::MissingShards, format!("{} lacks {what}", survey.url("")), "copy the missing files")
+    };
+    let parts = ranks.get(&shard.rank()).ok_or_else(|| lacks(format!("the files of rank {}", shard.rank())))?;
+    // Every rank saves the same number of parts.
+    let last = ranks.values().filter_map(|parts| parts.keys().last()).max().copied().unwrap_or(0);
+    match (0..=last).find(|part| !parts.contains_key(part)) {
+        Some(part) => Err(lacks(format!("part {part} of rank {}", shard.rank())).into()),
+        None => Ok(parts.values().copied().collect()),
+    }
+}

@@ -1,0 +1,197 @@
+//! Leases, which keep the entries that a process needs from being evicted.
+//!
+//! A lease is one file that lists entries, and that its holder keeps locked. The system drops the lock when the holder
+//! dies, so nothing stays leased after a crash. One file for all of a holder's entries costs one file descriptor, however
+//! many shards a model has.
+//!
+//! An evicting process locks `eviction.lock`, reads the leases, and moves entries to the trash. A holder adds an entry to
+//! its lease and then waits until that lock is free. So either the eviction sees the lease, or it has ended before the
+//! holder first looks at the entry.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::eviction::evict_if_full;
+use super::layout::{Area, CacheRoot, EntryId, children, is_locked, private_file, unique_name};
+use super::{legacy, no_cache};
+use crate::base::digest::short_digest;
+use crate::base::error::Result;
+use crate::base::memory::lock;
+use crate::request::options::{CacheSettings, OpenOptions};
+
+/// An eviction only renames folders while it holds its lock. One that takes this long is in a stopped process.
+const LONGEST_EVICTION: Duration = Duration::from_secs(1);
+/// Enough free space for a few folders and small files.
+pub(super) const SMALL_WRITE: u64 = 1 << 20;
+
+/// Keeps entries of the cache from being evicted until it is dropped. Its methods block.
+pub struct Lease {
+    pub(super) root: CacheRoot,
+    /// The error says why the cache can only be read.
+    file: Result<LeaseFile>,
+    /// The same list as in the file, so that a process spares its own entries even where locks do not work.
+    held: Mutex<HashSet<String>>,
+    gave_up_waiting: AtomicBool,
+    /// An engine can hold its entries for days, so they count as used when it ends. A load is too short for that to matter.
+    marks_use_on_drop: bool,
+}
+
+struct LeaseFile {
+    file: File,
+    path: PathBuf,
+    /// The start of the file's name, which the loads of one source have in common.
+    prefix: String,
+    process: u32,
+}
+
+impl Lease {
+    /// A lease on nothing yet, in the cache that the options or the environment name. That cache need not be writable.
+    pub fn new(options: &OpenOptions) -> Result<Self> {
+        let mut lease = Self::with_prefix(&options.cache()?.ok_or_else(no_cache)?, "holder".into())?;
+        lease.marks_use_on_drop = true;
+        legacy::close_manager_leftovers(&lease.root.settings.dir);
+        Ok(lease)
+    }
+
+    /// A lease that other loads of the same source can recognise.
+    pub(super) fn for_load(settings: &CacheSettings, source: &str) -> Result<Self> {
+        Self::with_prefix(settings, short_digest(source))
+    }
+
+    fn with_prefix(settings: &CacheSettings, prefix: String) -> Result<Self> {
+        let root = CacheRoot::open(settings)?;
+        let file = evict_if_full(&root, None, SMALL_WRITE, || LeaseFile::create(&root, &prefix));
+        // Another user may have made the root in the meantime.
+        root.check_owner()?;
+        let file = file.map_err(|error| root.failure(&error));
+        Ok(Self { root, file, held: Mutex::default(), gave_up_waiting: false.into(), marks_use_on_drop: false })
+    }
+
+    /// Leases the compile cache of this name. The engine that writes there makes the folder.
+    pub fn hold_compile_cache(&self, name: &str) {
+        self.hold(&EntryId::new(Area::Compiled, name));
+    }
+
+    /// Fails if nothing can be written in the cache.
+    pub(super) fn check_writable(&self) -> Result<()> {
+        self.file.as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Adds an entry, which need not exist yet, and marks it as just used.
+    ///
+    /// A failure is not reported: it only risks an eviction, which no reader can mistake for data.
+    pub(super) fn hold(&self, id: &EntryId) {
+        lock(&self.held).insert(id.relative_path());
+        if let Ok(LeaseFile { file, .. }) = &self.file {
+            // The newline comes first, so that a write that a full disk cut short cannot spoil the next line.
+            let line = format!("\n{}", id.relative_path());
+            let _ = self.evict_if_full(SMALL_WRITE, || (&*file).write_all(line.as_bytes()));
+            self.wait_for_eviction();
+        }
+        mark_used(&self.root.entry(id));
+    }
+
+    fn wait_for_eviction(&self) {
+        let began = Instant::now();
+        while !self.gave_up_waiting.load(Relaxed) && is_locked(&self.root.eviction_lock()) {
+            std::thread::sleep(Duration::from_millis(1));
+            self.gave_up_waiting.fetch_or(began.elapsed() > LONGEST_EVICTION, Relaxed);
+        }
+    }
+
+    /// Runs a write of about `bytes`. If the disk is full, it evicts entries that are not in use and tries again.
+    pub(super) fn evict_if_full<T>(&self, bytes: u64, write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        evict_if_full(&self.root, Some(self), bytes, write)
+    }
+
+    /// Whether another load of the same source is under way.
+    pub(super) fn has_concurrent_load(&self) -> bool {
+        let Ok(own) = &self.file else { return false };
+        let mut leases = children(&self.root.leases()).into_iter().flatten();
+        leases.any(|lease| {
+            let is_same_source = lease.file_name().to_string_lossy().starts_with(&own.prefix);
+            is_same_source && lease.path() != own.path && is_locked(&lease.path())
+        })
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.marks_use_on_drop {
+            lock(&self.held).iter().for_each(|entry| mark_used(&self.root.path.join(entry)));
+        }
+    }
+}
+
+fn mark_used(entry: &Path) {
+    let _ = File::open(entry).and_then(|folder| folder.set_modified(SystemTime::now()));
+}
+
+impl LeaseFile {
+    fn create(root: &CacheRoot, prefix: &str) -> io::Result<Self> {
+        root.create()?;
+        let path = root.leases().join(format!("{prefix}-{}", unique_name()));
+        let file = private_file().append(true).create_new(true).open(&path)?;
+        // Another process may be testing the lock at this very moment.
+        lock_soon(&file);
+        Ok(Self { file, path, prefix: prefix.into(), process: std::process::id() })
+    }
+}
+
+impl Drop for LeaseFile {
+    fn drop(&mut self) {
+        // A forked child must not end its parent's lease.
+        if self.process == std::process::id() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// The entries that live processes have leased.
+#[derive(Default)]
+pub(super) struct LeasedEntries(HashSet<String>);
+
+impl LeasedEntries {
+    pub(super) fn read(root: &CacheRoot, own: Option<&Lease>) -> Self {
+        let mut leased = own.map(|lease| lock(&lease.held).clone()).unwrap_or_default();
+        for lease in children(&root.leases()).into_iter().flatten().filter(|lease| is_locked(&lease.path())) {
+            let list = fs::read(lease.path()).unwrap_or_default();
+            leased.extend(String::from_utf8_lossy(&list).lines().map(String::from));
+        }
+        Self(leased)
+    }
+
+    pub(super) fn contains(&self, id: &EntryId) -> bool {
+        self.0.contains(&id.relative_path())
+    }
+}
+
+/// While it lives, new leases wait before they use their entries.
+pub(super) struct EvictionLock(Option<File>);
+
+impl EvictionLock {
+    /// Goes on without the lock if the cache has none, or a stopped process holds it.
+    pub(super) fn acquire(root: &CacheRoot) -> Self {
+        Self(private_file().create(true).open(root.eviction_lock()).ok().inspect(lock_soon))
+    }
+}
+
+impl Drop for EvictionLock {
+    fn drop(&mut self) {
+        // Closing is not enough while a forked child has the descriptor too.
+        let _ = self.0.as_ref().map(File::unlock);
+    }
+}
+
+/// Locks the file exclusively, unless another process keeps it locked for long or the mount has no locks.
+fn lock_soon(file: &File) {
+    let began = Instant::now();
+    while matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) && began.elapsed() < LONGEST_EVICTION {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

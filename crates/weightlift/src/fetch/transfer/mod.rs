@@ -1,0 +1,240 @@
+//! Runs requests to a store: how many at once, how large, and what to do when one fails or lags.
+//!
+//! Retries, timeouts and hedges live here alone.
+
+mod cached;
+mod latencies;
+mod limiter;
+mod retry;
+mod split;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::sync::Semaphore;
+
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::limits;
+use crate::base::memory::{Loan, Part, Sink, headroom, lock};
+use crate::base::runtime::{Task, spawn};
+use crate::base::text::Size;
+use crate::fetch::cache::Cache;
+use crate::request::options::Tuning;
+use crate::request::report::Counters;
+use crate::store::chunks::ChunkHasher;
+use crate::store::{Feed, Listing, Medium, Object, Store, Version};
+use latencies::RecentLatencies;
+use limiter::{ConcurrencyLimiter, RequestPermit};
+use retry::Job;
+
+/// The CRC-32 of each range that was read while opening, by the file's path. The table of tensors was made from those
+/// bytes, so hashing the file later must find the same ones.
+pub(crate) type HeaderChecksums = HashMap<String, Vec<(Range<u64>, u32)>>;
+
+/// The requests of one load, or of opening one checkpoint.
+pub(crate) struct Transfer {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) counters: Arc<Counters>,
+    tuning: Tuning,
+    limiter: ConcurrencyLimiter,
+    latencies: RecentLatencies,
+    cache: Option<Cache>,
+    /// Bounds the reads that go by way of the cache.
+    cached_reads: Arc<Semaphore>,
+    header_checksums: Mutex<HeaderChecksums>,
+    /// Whether the store has ever answered. Until it has, a refused connection more likely means a wrong address.
+    reached: AtomicBool,
+}
+
+impl Transfer {
+    /// `reached` says whether the store has answered before.
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        tuning: Tuning,
+        counters: Arc<Counters>,
+        cache: Option<Cache>,
+        reached: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            counters,
+            tuning,
+            limiter: ConcurrencyLimiter::new(tuning),
+            latencies: RecentLatencies::default(),
+            cache,
+            cached_reads: Arc::new(Semaphore::new(cached::MOST_CACHED_READS)),
+            header_checksums: Mutex::default(),
+            reached: reached.into(),
+        })
+    }
+
+    /// The same requests, but given up after `timeout` at the latest, and with no cache.
+    pub(crate) fn with_timeout(&self, timeout: Duration) -> Arc<Self> {
+        let tuning = Tuning { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
+        Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
+    }
+
+    /// Every page of a folder, or `None` if the store cannot list.
+    pub(crate) async fn list(&self, folder: &str) -> Result<Option<Listing>> {
+        let mut all = Listing::default();
+        let mut seen = HashSet::new();
+        loop {
+            let page = all.next_page.take();
+            let ask = |_| self.store.list(folder, page.as_deref());
+            let Some(listing) = self.with_retries(Job::lookup(self, folder).await, ask).await? else { return Ok(None) };
+            all.files.extend(listing.files);
+            all.folders.extend(listing.folders);
+            let Some(next) = listing.next_page else { return Ok(Some(all)) };
+            if all.files.len() + all.folders.len() + seen.len() > limits::LISTING || !seen.insert(next.clone()) {
+                let message =
+                    format!("the listing of {} goes on past {} entries", self.store.url(folder), limits::LISTING);
+                return Err(Error::new(ErrorCode::TooLarge, message, "give the model's own folder, or its file"));
+            }
+            all.next_page = Some(next);
+        }
+    }
+
+    pub(crate) async fn stat(&self, path: &str) -> Result<Option<Object>> {
+        self.with_retries(Job::lookup(self, path).await, |_| self.store.stat(path)).await
+    }
+
+    /// As `stat`, with one attempt and no time limit.
+    pub(crate) async fn stat_once(&self, path: &str) -> Result<Option<Object>> {
+        self.counters.requests.fetch_add(1, Ordering::Relaxed);
+        self.store.stat(path).await
+    }
+
+    /// As `stat`, for a file that need not exist. A store that hides its listing denies what is absent.
+    pub(crate) async fn probe(&self, path: &str) -> Result<Option<Object>> {
+        match self.stat(path).await {
+            Err(error) if error.code() == ErrorCode::AccessDenied => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Where these bytes would come from now.
+    pub(crate) async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {
+        if object.is_unversioned() {
+            return Medium::Sequential;
+        }
+        if let Some(medium) = self.cached_medium(object, range.start.midpoint(range.end)).await {
+            return medium;
+        }
+        self.store.medium(object, range).await
+    }
+
+    /// Reads a file that should be small.
+    pub(crate) async fn whole(self: &Arc<Self>, object: &Arc<Object>) -> Result<Vec<u8>> {
+        if object.size > limits::HEADER_BYTES {
+            let url = self.store.url(&object.path);
+            let limit = Size(limits::HEADER_BYTES);
+            let message = format!("{url} has {}, which is past the limit of {limit}", Size(object.size));
+            return Err(Error::new(ErrorCode::TooLarge, message, "check that it is the file that its name says"));
+        }
+        self.bytes(object, 0..object.size).await
+    }
+
+    /// Reads a range whose length the caller has checked. The cache fetches only the chunks that it touches.
+    pub(crate) async fn bytes(self: &Arc<Self>, object: &Arc<Object>, range: Range<u64>) -> Result<Vec<u8>> {
+        readable(object)?;
+        let len = range.end - range.start;
+        // Parsing copies the bytes once, and again for their names and texts.
+        headroom::check_each(len as usize / 1024, 3 * 1024)
+            .map_err(|error| error.map_message(|what| format!("{} {what}", self.store.url(&object.path))))?;
+        let medium = match object.usual_medium() {
+            Medium::Network => self.store.medium(object, range.clone()).await,
+            medium => medium,
+        };
+        let (loan, window) = Loan::new(vec![0; len as usize]);
+        let parts = vec![Part { offset: range.start, window }];
+        finish(self.start_within(object, range.clone(), parts, medium, len).await).await?;
+        let bytes = loan.reclaim()?;
+        let checksum = crc32fast::hash(&bytes);
+        lock(&self.header_checksums).entry(object.path.clone()).or_default().push((range, checksum));
+        Ok(bytes)
+    }
+
+    /// The checksums of the ranges that `bytes` has read so far.
+    pub(crate) fn take_header_checksums(&self) -> HeaderChecksums {
+        std::mem::take(&mut lock(&self.header_checksums))
+    }
+
+    /// Starts the reads that fill `parts`, in order, each when there is room for it.
+    ///
+    /// `remaining` is how many bytes the caller has yet to ask for, these included.
+    pub(crate) async fn start(
+        self: &Arc<Self>,
+        object: &Arc<Object>,
+        parts: Vec<Part>,
+        medium: Medium,
+        remaining: u64,
+    ) -> Reads {
+        self.start_within(object, 0..object.size, parts, medium, remaining).await
+    }
+
+    /// The cache fetches no chunk that lies outside `extent`.
+    async fn start_within(
+        self: &Arc<Self>,
+        object: &Arc<Object>,
+        extent: Range<u64>,
+        parts: Vec<Part>,
+        medium: Medium,
+        remaining: u64,
+    ) -> Reads {
+        self.counters.asked(medium, parts.iter().map(|part| part.window.len() as u64).sum());
+        if let Some(file) = self.cached_file(object) {
+            return self.start_cached(object, &file, extent, parts, medium).await;
+        }
+        let mut reads = Vec::new();
+        for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
+            let this = Arc::clone(self);
+            let object = Arc::clone(object);
+            let permit = self.limiter.enter(medium).await;
+            reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), None, permit).await }));
+        }
+        reads
+    }
+
+    /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.
+    async fn fetch(
+        &self,
+        object: &Arc<Object>,
+        sink: Arc<Sink>,
+        hasher: Option<&Arc<Mutex<ChunkHasher>>>,
+        permit: RequestPermit,
+    ) -> Result<()> {
+        let medium = permit.medium;
+        let new_feed = || {
+            Arc::new(Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)).hashing(hasher.cloned()))
+        };
+        let ask = |feed: Option<Arc<Feed>>| async { self.store.read(object, feed.expect("a read has a feed")).await };
+        let mut permit = Some(permit);
+        // A server may send less than it was asked for.
+        while !sink.remaining().is_empty() {
+            let permit = match permit.take() {
+                Some(permit) => permit,
+                None => self.limiter.enter(medium).await,
+            };
+            self.with_retries(Job { path: &object.path, permit, read: Some((&sink, &new_feed)) }, ask).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads under way. Dropping them stops them.
+pub(crate) type Reads = Vec<Task<Result<()>>>;
+
+pub(crate) async fn finish(reads: Reads) -> Result<()> {
+    try_join_all(reads.into_iter().map(|read| async { read.await? })).await.map(drop)
+}
+
+/// Fails for a file that was listed but is known not to open.
+pub(crate) fn readable(object: &Object) -> Result<()> {
+    if let Version::Unreadable(error) = &object.version { Err(error.clone()) } else { Ok(()) }
+}

@@ -1,0 +1,10 @@
+//! Compares whole files with the SHA-256 hashes that their source offers.
+
+mod chain;
+mod expected;
+pub(crate) mod proved;
+pub(crate) mod pull_record;
+pub(crate) mod sums;
+
+pub(crate) use chain::Verifier;
+pub(crate) use expected::{ExpectedHash, ExpectedHashes, compare};

@@ -1,0 +1,74 @@
+//! A fixed number of pinned buffers, which are made as they are first needed.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Node;
+use super::driver::{Gpu, Pinned};
+use crate::base::error::{Error, Result};
+use crate::base::memory::{Arena, Request, SECTOR, lock};
+use crate::base::runtime::blocking;
+
+/// One buffer holds one request, and S3 needs this many of this size to fill a fast link.
+const MOST_BUFFERS: u64 = 64;
+const LARGEST_BUFFER: u64 = 8 << 20;
+
+pub(super) struct Ring {
+    gpu: Arc<Gpu>,
+    node: Option<Node>,
+    /// The bytes in each buffer.
+    pub(super) size: usize,
+    turns: Arc<Semaphore>,
+    idle: Mutex<Vec<Pinned>>,
+}
+
+/// A buffer, which goes back to the ring when this is dropped.
+pub(super) struct Slot {
+    pinned: Option<Pinned>,
+    ring: Arc<Ring>,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl Ring {
+    /// The buffers take at most `bytes` together, or 128 KiB if that is more.
+    pub(super) fn new(gpu: &Arc<Gpu>, node: Option<Node>, bytes: u64) -> Arc<Self> {
+        let size = 1 << (bytes / 8).clamp(16 * SECTOR as u64, LARGEST_BUFFER).ilog2();
+        let turns = Arc::new(Semaphore::new((bytes / size).clamp(2, MOST_BUFFERS) as usize));
+        Arc::new(Self { gpu: Arc::clone(gpu), node, size: size as usize, turns, idle: Mutex::default() })
+    }
+
+    pub(super) async fn take(self: &Arc<Self>) -> Result<Slot> {
+        let _turn = Arc::clone(&self.turns).acquire_owned().await.map_err(|_| Error::cancelled())?;
+        let (idle, ring) = (lock(&self.idle).pop(), Arc::clone(self));
+        let pinned = match idle {
+            Some(pinned) => pinned,
+            None => blocking(move || ring.pin()).await?,
+        };
+        Ok(Slot { pinned: Some(pinned), ring: Arc::clone(self), _turn })
+    }
+
+    pub(super) fn pin(&self) -> Result<Pinned> {
+        let mut block = Arena::new(0).allocate(&[Request { len: self.size, mirror: Some(0) }], 0)?.remove(0);
+        self.node.iter().for_each(|node| node.prefer(block.as_mut()));
+        Pinned::new(&self.gpu, block)
+    }
+}
+
+impl Slot {
+    pub(super) fn pinned(&mut self) -> &mut Pinned {
+        self.pinned.as_mut().expect("a slot has its buffer until it is dropped")
+    }
+}
+
+impl AsMut<[u8]> for Slot {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.pinned().block.as_mut()
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        lock(&self.ring.idle).extend(self.pinned.take());
+    }
+}

@@ -1,0 +1,148 @@
+//! Turns the bytes that were read into the tensors that were asked for: decrypts, checks, gathers and converts them.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::Reader;
+use super::decrypt::Keyring;
+use super::recode::{ConvertOnRead, Recode};
+use super::span::{Fetched, Filled, Memory, Output};
+use super::verify::verify;
+use super::workers::{JOB, Workers};
+use crate::base::error::{Error, Result};
+use crate::base::memory::Block;
+use crate::fetch::transfer::Transfer;
+use crate::format::layout::Layout;
+use crate::format::{Hashes, Protection, Seal};
+use crate::load::hash_plan::HashPlan;
+use crate::request::options::{LoadSettings, Verify};
+use crate::request::tensor::TensorInfo;
+
+pub(super) struct Decoder {
+    transfer: Arc<Transfer>,
+    plan: Arc<HashPlan>,
+    keyring: Keyring,
+    workers: Workers,
+}
+
+impl Decoder {
+    /// Fails at once if one of the tensors is encrypted and there is nothing to open it with.
+    pub(super) fn new<'a>(
+        reader: &Reader,
+        settings: &LoadSettings,
+        mut wanted: impl Iterator<Item = &'a TensorInfo>,
+    ) -> Result<Self> {
+        let (keyring, workers) = (Keyring::new(settings.decryption.clone()), Workers::new(settings.tuning.cores));
+        let decoder = Self { transfer: Arc::clone(&reader.transfer), plan: Arc::clone(&reader.plan), keyring, workers };
+        if let Some(tensor) = wanted.find(|tensor| tensor.entry().is_encrypted()) {
+            decoder.keyring.secret().map_err(|error| decoder.in_file(tensor, error))?;
+        }
+        Ok(decoder)
+    }
+
+    fn in_file(&self, tensor: &TensorInfo, error: Error) -> Error {
+        error.map_message(|what| format!("{} {what}", self.transfer.store.url(&tensor.object().path)))
+    }
+
+    /// What recodes a tensor as it is read, unless its stored bytes are still needed after that.
+    pub(super) fn early(&self, info: &TensorInfo) -> Option<ConvertOnRead> {
+        let is_hashed = || self.plan.hashes(info.object()) || self.plan.checks_tensor(info);
+        ConvertOnRead::new(info, &self.transfer.counters).filter(|_| !is_hashed() && !info.entry().is_encrypted())
+    }
+
+    /// The tensors of a span's extents, in order.
+    pub(super) async fn decode(&self, extents: Vec<Fetched>) -> Result<Vec<Filled>> {
+        let needs_work = |Output { info, memory }: &Output| {
+            let entry = info.entry();
+            memory.is_some() || entry.needs_recoding() || entry.is_encrypted() || self.plan.checks_tensor(info)
+        };
+        if !extents.iter().any(|extent| !extent.is_recoded && extent.outputs.iter().any(needs_work)) {
+            let filled = |mut extent: Fetched| Some(extent.source.into_tensor(extent.outputs.pop()?.info));
+            return Ok(extents.into_iter().filter_map(filled).collect());
+        }
+        let decoded = try_join_all(extents.into_iter().map(|extent| Box::pin(self.decode_extent(extent)))).await?;
+        Ok(decoded.into_iter().flatten().collect())
+    }
+
+    async fn decode_extent(&self, extent: Fetched) -> Result<Vec<Filled>> {
+        let Fetched { start, mut source, record, mut outputs, is_recoded } = extent;
+        let mut last = None;
+        for info in outputs.iter().map(|output| output.info.clone()).collect::<Vec<_>>() {
+            // Tied tensors are neighbours, and share one seal.
+            let seal = Some((info.entry().range.clone(), info.entry().seal().cloned()));
+            if seal != last {
+                source =
+                    self.unseal(source, start, &record, &info).await.map_err(|error| self.in_file(&info, error))?;
+            }
+            last = seal;
+        }
+
+        // The caller's memory is a source only to itself.
+        if let Memory::Own(block) = source {
+            let block = Arc::new(block);
+            outputs = try_join_all(outputs.into_iter().map(|output| self.copy(&block, start, output))).await?;
+            source = Memory::Own(Arc::into_inner(block).expect("every copy has ended"));
+        }
+        let mut source = Some(source);
+        let mut tensors = Vec::new();
+        for Output { info, memory } in outputs {
+            let memory = match memory.ok_or_else(|| source.take().expect("one tensor at most is its extent's source")) {
+                Err(host) if info.entry().needs_recoding() && !is_recoded => {
+                    let recode = Recode::new(&info, &self.transfer.counters);
+                    self.workers.apply(host, move |bytes| recode.in_place(bytes)).await?
+                }
+                Ok(memory) | Err(memory) => memory,
+            };
+            tensors.push(memory.into_tensor(info));
+        }
+        Ok(tensors)
+    }
+
+    /// Decrypts and checks one tensor's bytes in `source`, which holds its file's from `start` on.
+    async fn unseal(&self, mut source: Memory, start: u64, record: &[u8], info: &TensorInfo) -> Result<Memory> {
+        let (entry, is_checked) = (info.entry(), self.plan.checks_tensor(info));
+        let Protection { mut hashes, cipher } = match entry.seal().filter(|_| is_checked || entry.is_encrypted()) {
+            None => return Ok(source),
+            Some(&Seal::Crc32(crc32)) => {
+                Protection { hashes: Hashes { crc32: Some(crc32), ..Hashes::default() }, cipher: None }
+            }
+            Some(Seal::Tensorizer(layout)) => layout.parse(record, entry.within().0)?,
+        };
+        if let Some(cipher) = cipher {
+            source = self.keyring.decrypt(source, cipher, info, &self.workers).await?;
+        }
+        if !is_checked {
+            return Ok(source);
+        }
+        if self.plan.verify != Verify::Everything && hashes.crc32.is_some() {
+            // It finds accidental damage as well, in a tenth of the time.
+            hashes.sha256 = None;
+        }
+        let range = (entry.range.start - start) as usize..(entry.range.end - start) as usize;
+        verify(source, range, hashes, info.name(), &self.workers).await
+    }
+
+    /// Fills a tensor that was not read in place.
+    async fn copy(&self, source: &Arc<Block>, start: u64, output: Output) -> Result<Output> {
+        let Output { info, memory } = output;
+        let memory = match memory {
+            None => None,
+            Some(memory) if info.entry().range.is_empty() => {
+                Some(self.workers.apply(memory, |bytes| bytes.fill(0)).await?)
+            }
+            Some(memory) => {
+                let mut jobs = Vec::new();
+                for piece in Layout::of(info.entry(), start).pieces(JOB) {
+                    let (source, recode) = (Arc::clone(source), Recode::new(&info, &self.transfer.counters));
+                    jobs.push((recode.len(&piece), move |target: &mut [u8]| {
+                        recode.copy(&piece, Block::as_ref(&source), target);
+                        Ok(())
+                    }));
+                }
+                Some(self.workers.share(memory, jobs).await?)
+            }
+        };
+        Ok(Output { info, memory })
+    }
+}

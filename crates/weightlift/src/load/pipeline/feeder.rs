@@ -1,0 +1,129 @@
+//! Starts each span in turn, as the budget and the transfer's limits allow.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::mpsc;
+
+use super::budget::Budget;
+use super::decode::Decoder;
+use super::span::{Arenas, Filled, Placed};
+use super::{Device, Purpose, Reader, StagedSpan};
+use crate::base::error::Result;
+use crate::base::memory::Part;
+use crate::base::runtime::{Task, spawn};
+use crate::fetch::transfer::{self, Reads, Transfer};
+use crate::load::plan::Span;
+use crate::request::report::Meter;
+use crate::store::{Medium, Object};
+
+/// A span that is being read, and what it took from the budget.
+pub(super) struct Pending {
+    pub(super) tensors: Task<Result<Vec<Filled>>>,
+    pub(super) charge: u64,
+}
+
+pub(super) struct Feeder {
+    pub(super) reader: Reader,
+    pub(super) decoder: Arc<Decoder>,
+    pub(super) device: Option<Arc<dyn Device>>,
+    /// Whether other processes read the same local files, and so should find them in the page cache.
+    pub(super) shared: bool,
+    pub(super) budget: Arc<Budget>,
+    pub(super) meter: Arc<Meter>,
+    pub(super) queue: mpsc::UnboundedSender<Pending>,
+}
+
+pub(super) fn total(spans: &[Span], bytes: fn(&Span) -> u64) -> u64 {
+    spans.iter().map(bytes).fold(0, u64::saturating_add)
+}
+
+/// The spans' files, and for each span whether it is its file's last.
+fn files_of(spans: &[Span]) -> (Vec<Arc<Object>>, Vec<bool>) {
+    let files = || spans.chunk_by(|a, b| Arc::ptr_eq(&a.object, &b.object));
+    let lasts = files().flat_map(|file| (1..=file.len()).map(|nth| nth == file.len()));
+    (files().map(|file| Arc::clone(&file[0].object)).collect(), lasts.collect())
+}
+
+impl Feeder {
+    pub(super) async fn run(mut self, spans: Vec<Span>, purpose: Purpose, mut arenas: Arenas) -> Result<()> {
+        let mut remaining = total(&spans, |span| span.stored);
+        let (objects, lasts) = files_of(&spans);
+        let revalidation = self.reader.begin(objects).await?;
+        self.queue(0, async { transfer::finish(revalidation).await.map(|()| Vec::new()) });
+
+        let transfer = Arc::clone(&self.reader.transfer);
+        let probe = |span: Span| {
+            let transfer = Arc::clone(&transfer);
+            spawn(async move { (transfer.medium(&span.object, span.range.clone()).await, span) })
+        };
+        let mut spans = stream::iter(spans).map(probe).buffered(8).zip(stream::iter(lasts));
+        while let Some((probed, last)) = spans.next().await {
+            let (medium, mut span) = probed?;
+            let medium = if self.shared && medium == Medium::Disk { Medium::Mount } else { medium };
+            let (object, stored, charge) = (Arc::clone(&span.object), span.stored, purpose.charge(&span));
+            let lap = self.meter.held.lap();
+            let spare = self.budget.take(charge, medium).await;
+            drop(lap);
+            let staged = match &self.device {
+                Some(device) => Some(Arc::clone(device).stage(&mut span, medium).await?),
+                None => None,
+            };
+            let (placed, parts) = arenas.place(span, medium, spare, |info| self.decoder.early(info))?;
+            let filling = Filling { placed, staged, decoder: Arc::clone(&self.decoder) };
+            if filling.staged.as_ref().is_some_and(|staged| staged.tries_direct()) {
+                self.queue(charge, filling.directly(Arc::clone(&transfer), object, parts, medium));
+            } else {
+                let reads = self.reader.start(&object, parts, (medium, remaining), last).await?;
+                self.queue(charge, filling.after(reads));
+            }
+            remaining = remaining.saturating_sub(stored);
+        }
+        Ok(())
+    }
+
+    fn queue(&self, charge: u64, tensors: impl Future<Output = Result<Vec<Filled>>> + Send + 'static) {
+        // Without a receiver, this task is about to be stopped too.
+        let _ = self.queue.send(Pending { tensors: spawn(tensors), charge });
+    }
+}
+
+/// A span that has its memory.
+struct Filling {
+    placed: Vec<Placed>,
+    /// Its way on to a GPU, if it goes to one.
+    staged: Option<Box<dyn StagedSpan>>,
+    decoder: Arc<Decoder>,
+}
+
+impl Filling {
+    async fn after(self, reads: Reads) -> Result<Vec<Filled>> {
+        transfer::finish(reads).await?;
+        let mut filled =
+            self.decoder.decode(self.placed.into_iter().map(Placed::reclaim).collect::<Result<_>>()?).await?;
+        if let Some(staged) = self.staged {
+            staged.send(filled.iter_mut().map(|chunk| chunk.block.take()).collect()).await?;
+        }
+        Ok(filled)
+    }
+
+    /// Tries GPUDirect Storage, and reads the parts only if that does not deliver.
+    async fn directly(
+        mut self,
+        transfer: Arc<Transfer>,
+        object: Arc<Object>,
+        parts: Vec<Part>,
+        medium: Medium,
+    ) -> Result<Vec<Filled>> {
+        let bytes = parts.iter().map(|part| part.window.len() as u64).sum();
+        if let Some(staged) = &self.staged
+            && staged.read_direct().await?
+        {
+            transfer.counters.read_directly(bytes);
+            drop(parts);
+            self.staged = None;
+            return self.after(Vec::new()).await;
+        }
+        self.after(transfer.start(&object, parts, medium, bytes).await).await
+    }
+}

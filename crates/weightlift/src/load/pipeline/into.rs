@@ -1,0 +1,61 @@
+//! Reads into the caller's own memory.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{Load, Purpose};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::memory::{Barrier, Loan};
+use crate::base::text::{rows, shown};
+use crate::load::plan::Wanted;
+use crate::request::tensor::TensorInfo;
+
+/// Fills each buffer with the tensor of its name. However this ends, no buffer is written afterwards.
+pub(crate) async fn fill<B>(load: Load, tensors: &[TensorInfo], buffers: Vec<(String, B)>) -> Result<Vec<(String, B)>>
+where
+    B: AsMut<[u8]> + Send + 'static,
+{
+    // Locals are dropped last to first: reads are stopped, then awaited, and only then may their threads go.
+    let _threads = std::sync::Arc::clone(&load.threads);
+    let (_barrier, buffers) = Barrier::track(buffers);
+    let lend = |(name, buffer)| {
+        let (loan, window) = Loan::new(buffer);
+        ((name, loan), window)
+    };
+    let (loans, windows): (Vec<(String, _)>, Vec<_>) = buffers.into_iter().map(lend).unzip();
+
+    let names = || loans.iter().map(|(name, _)| name.as_str());
+    check_buffers(tensors, names().zip(windows.iter().map(|window| window.len() as u64)))?;
+    let mut by_name: HashMap<_, _> = names().zip(windows).collect();
+    let wanted =
+        |info: &TensorInfo| Some(Wanted { info: info.clone(), destination: Some(by_name.remove(info.name())?) });
+    let wanted = tensors.iter().filter_map(wanted).collect();
+
+    let mut pipeline = load.start(wanted, Purpose::Fill)?;
+    while pipeline.next().await?.is_some() {}
+    loans.into_iter().map(|(name, loan)| Ok((name, loan.reclaim()?.buffer))).collect()
+}
+
+/// Fails unless each buffer, given by its name and length, is the only one of one of the tensors, and has its size.
+pub(crate) fn check_buffers<'a>(tensors: &[TensorInfo], buffers: impl Iterator<Item = (&'a str, u64)>) -> Result<()> {
+    let sizes: HashMap<_, _> = tensors.iter().map(|info| (info.name(), info.nbytes())).collect();
+    let (mut seen, mut problems) = (HashSet::new(), Vec::new());
+    for (name, len) in buffers {
+        if !seen.insert(name) {
+            return Err(Error::invalid(
+                format!("two buffers are named `{}`", shown(name)),
+                "give each tensor one buffer",
+            ));
+        }
+        match sizes.get(name) {
+            Some(&size) if size == len => {}
+            Some(size) => problems.push(format!("`{}` has {size} bytes, and its buffer {len}", shown(name))),
+            None => problems.push(format!("`{}` is not in the checkpoint", shown(name))),
+        }
+    }
+    if problems.is_empty() {
+        return Ok(());
+    }
+    problems.sort();
+    let message = format!("the buffers do not match the checkpoint{}", rows(problems));
+    Err(Error::new(ErrorCode::Mismatch, message, "size each buffer from its tensor's `nbytes`"))
+}

@@ -1,0 +1,59 @@
+//! Runs a load's computation off the async threads, on as many threads as there are cores.
+
+use futures_util::future::try_join_all;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::base::error::Result;
+use crate::base::memory::Loan;
+use crate::base::runtime::blocking;
+
+/// The bytes in one job. A job cannot be stopped, so this sets how soon a cancelled load ends.
+pub(super) const JOB: usize = 8 << 20;
+
+pub(super) struct Workers(Semaphore);
+
+impl Workers {
+    pub(super) fn new(cores: usize) -> Self {
+        Self(Semaphore::new(cores))
+    }
+
+    /// Waits for a core, for jobs that must run one after another. Those who ask first get one first.
+    pub(super) async fn reserve(&self) -> Option<SemaphorePermit<'_>> {
+        self.0.acquire().await.ok()
+    }
+
+    /// Runs jobs side by side, each on the next so many bytes of `buffer`.
+    pub(super) async fn share<B, F>(&self, buffer: B, jobs: impl IntoIterator<Item = (usize, F)>) -> Result<B>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+        F: FnOnce(&mut [u8]) -> Result<()> + Send + 'static,
+    {
+        let (loan, mut rest) = Loan::new(buffer);
+        let mut runs = Vec::new();
+        for (len, job) in jobs {
+            let mut window = rest.split_to(len);
+            runs.push(async move {
+                let _core = self.reserve().await;
+                blocking(move || job(window.as_mut())).await
+            });
+        }
+        drop(rest);
+        try_join_all(runs).await?;
+        loan.reclaim()
+    }
+
+    /// Applies `change` to all of `buffer`, in pieces of whole elements.
+    pub(super) async fn apply<B, F>(&self, mut buffer: B, change: F) -> Result<B>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+        F: Fn(&mut [u8]) + Clone + Send + 'static,
+    {
+        let len = buffer.as_mut().len();
+        let job = move |bytes: &mut [u8]| {
+            change(bytes);
+            Ok(())
+        };
+        let jobs: Vec<_> = (0..len).step_by(JOB).map(|at| (JOB.min(len - at), job.clone())).collect();
+        self.share(buffer, jobs).await
+    }
+}

@@ -1,0 +1,258 @@
+//! Groups the wanted tensors into spans, which are the units that a load reads and hands out. It does no I/O.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::base::memory::Window;
+use crate::format::Seal;
+use crate::format::layout::Layout;
+use crate::load::hash_plan::Checks;
+use crate::request::tensor::TensorInfo;
+use crate::store::Object;
+
+/// Tensors are gathered into a span until it has this many bytes.
+const SPAN: u64 = 32 << 20;
+/// A slice with runs this long is read run by run. Shorter ones are gathered from a read of all that they span.
+const RUN: usize = 32 << 10;
+/// The same for a local file, whose runs can be copied out of the page cache one by one.
+const LOCAL_RUN: usize = 1 << 10;
+
+/// A tensor to read, and the caller's memory for it if there is any.
+pub(crate) struct Wanted {
+    pub(crate) info: TensorInfo,
+    pub(crate) destination: Option<Window>,
+}
+
+/// One range of a file, which is read once, and the tensors that are made from it.
+pub(crate) struct Extent {
+    pub(crate) range: Range<u64>,
+    /// A range just before it that is needed to check or decrypt it. An extent with a record has one tensor.
+    pub(crate) record: Option<Range<u64>>,
+    /// In file order.
+    pub(crate) tensors: Vec<Wanted>,
+    nbytes: u64,
+    /// The first tensor that is the whole range as it is stored.
+    whole: Option<usize>,
+    /// Where in the file the runs of its only tensor lie, if just those are read.
+    pub(crate) runs: Option<Layout>,
+}
+
+impl Extent {
+    fn new(tensor: Wanted, checks: Checks) -> Self {
+        let entry = tensor.info.entry();
+        let record = match entry.seal() {
+            Some(Seal::Tensorizer(record)) if checks.tensors || entry.is_encrypted() => Some(record.range.clone()),
+            _ => None,
+        };
+        let (range, nbytes, whole) = (entry.range.clone(), entry.nbytes, entry.is_verbatim().then_some(0));
+        let is_hashed = checks.file || (checks.tensors && entry.has_hash());
+        let may_skip = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
+        let runs = may_skip.then(|| Layout::of(entry, 0));
+        let least = if tensor.info.object().stamp().is_some() { LOCAL_RUN } else { RUN };
+        let runs =
+            runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= least));
+        Self { range, record, tensors: vec![tensor], nbytes, whole: whole.or(runs.as_ref().map(|_| 0)), runs }
+    }
+
+    /// Takes in a tensor that shares some of its bytes, if the two then need `most` bytes of memory at most.
+    fn join(&mut self, tensor: Wanted, most: u64) -> Option<Wanted> {
+        let entry = tensor.info.entry();
+        let range = self.range.start..self.range.end.max(entry.range.end);
+        let is_whole = entry.is_verbatim() && entry.range == range;
+        // Short runs are read together with the gaps between them, so tensors that interleave should share that read.
+        let has_long_runs = self.runs.as_ref().and_then(Layout::ascending_run).is_some_and(|run| run >= RUN);
+        let whole = self
+            .whole
+            .filter(|_| range == self.range && self.runs.is_none())
+            .or(is_whole.then_some(self.tensors.len()));
+        let nbytes = self.nbytes.saturating_add(entry.nbytes);
+        let overlaps =
+            Arc::ptr_eq(self.tensors[0].info.object(), tensor.info.object()) && self.range.contains(&entry.range.start);
+        if !overlaps
+            || has_long_runs
+            || nbytes.saturating_add(if whole.is_some() { 0 } else { range.end - range.start }) > most
+        {
+            return Some(tensor);
+        }
+        (self.range, self.whole, self.nbytes, self.runs) = (range, whole, nbytes, None);
+        self.tensors.push(tensor);
+        None
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// The tensor that the range is read straight into. The others are copied from it, or from staging if there is none.
+    pub(crate) fn in_place_tensor(&self) -> Option<usize> {
+        // Several threads copy from a host at once, and the caller's memory cannot be shared between them.
+        self.whole.filter(|&whole| self.tensors.len() == 1 || self.tensors[whole].destination.is_none())
+    }
+
+    /// The memory that it needs beside its tensors, until they are decoded.
+    fn staging(&self) -> u64 {
+        self.record.as_ref().map_or(0, |record| record.end - record.start)
+            + self.in_place_tensor().map_or(self.len(), |_| 0)
+    }
+}
+
+/// Neighbours in one file, which are given memory, read and handed out together.
+pub(crate) struct Span {
+    pub(crate) object: Arc<Object>,
+    /// In file order. No two overlap.
+    pub(crate) extents: Vec<Extent>,
+    pub(crate) range: Range<u64>,
+    /// The bytes of its tensors.
+    pub(crate) nbytes: u64,
+    /// The further memory that it needs until they are decoded.
+    pub(crate) staging: u64,
+    /// The bytes that it needs from the file.
+    pub(crate) stored: u64,
+}
+
+impl Span {
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.extents.iter().flat_map(|extent| &extent.tensors).map(|tensor| &tensor.info)
+    }
+
+    /// The bytes of the tensors that the caller has given a destination.
+    pub(crate) fn in_callers_memory(&self) -> u64 {
+        let tensors = self.extents.iter().flat_map(|extent| &extent.tensors);
+        tensors.filter(|tensor| tensor.destination.is_some()).map(|tensor| tensor.info.nbytes()).sum()
+    }
+
+    pub(crate) fn memory(&self) -> u64 {
+        self.nbytes.saturating_add(self.staging)
+    }
+}
+
+/// How large spans are.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    /// A span needs at most this much memory, or else has one tensor.
+    pub(crate) most: u64,
+    /// It takes in no more once it needs this much.
+    pub(crate) gathered: u64,
+    /// An extent that needs this much shares no span.
+    pub(crate) alone: u64,
+}
+
+impl Sizes {
+    pub(crate) fn up_to(most: u64) -> Self {
+        Self { most, gathered: SPAN.min(most / 4), alone: u64::MAX }
+    }
+}
+
+/// Groups tensors, which are in file order, into spans.
+pub(crate) fn spans(
+    wanted: Vec<Wanted>,
+    Sizes { most, gathered, alone }: Sizes,
+    checks: impl Fn(&Object) -> Checks,
+) -> Vec<Span> {
+    let mut extents: Vec<Extent> = Vec::new();
+    for tensor in wanted {
+        let checks = checks(tensor.info.object());
+        let apart = match extents.last_mut() {
+            // A file is hashed once from front to back, so then no byte may be read twice.
+            Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { most }),
+            None => Some(tensor),
+        };
+        extents.extend(apart.map(|tensor| Extent::new(tensor, checks)));
+    }
+
+    let mut spans: Vec<Span> = Vec::new();
+    for extent in extents {
+        let (object, nbytes, staging) = (extent.tensors[0].info.object(), extent.nbytes, extent.staging());
+        let range = extent.record.as_ref().unwrap_or(&extent.range).start..extent.range.end;
+        let stored = if extent.runs.is_some() { nbytes } else { range.end - range.start };
+        let memory = nbytes.saturating_add(staging);
+        let has_room = |span: &Span| {
+            let is_company = memory.max(span.extents[0].nbytes) < alone;
+            is_company && span.memory() < gathered && span.memory().saturating_add(memory) <= most
+        };
+        let follows = |span: &Span| range.start >= span.range.end || range.is_empty();
+        match spans.last_mut().filter(|span| Arc::ptr_eq(&span.object, object) && has_room(span) && follows(span)) {
+            Some(span) => {
+                span.range.end = span.range.end.max(range.end);
+                span.nbytes = span.nbytes.saturating_add(nbytes);
+                span.staging += staging;
+                span.stored += stored;
+                span.extents.push(extent);
+            }
+            None => {
+                spans.push(Span { object: Arc::clone(object), extents: vec![extent], range, nbytes, staging, stored })
+            }
+        }
+    }
+    spans
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::format::Entry;
+    use crate::request::tensor::FileTable;
+    use crate::store::Version;
+
+    /// Each tensor is a start, a length in the file and, if it is not verbatim, another in memory.
+    fn file(name: &str, mut tensors: Vec<(u64, u64, Option<u64>)>) -> Vec<TensorInfo> {
+        tensors.sort();
+        let entry = |(row, (start, len, nbytes)): (usize, (u64, u64, Option<u64>))| {
+            Entry::of_bytes(format!("{name}{row}"), nbytes.unwrap_or(len), start..start + len)
+        };
+        let object =
+            Arc::new(Object { path: name.into(), size: u64::MAX, version: Version::Commit(Default::default()) });
+        let entries = tensors.into_iter().enumerate().map(entry).collect();
+        TensorInfo::all_in(&Arc::new(FileTable { name: name.into(), object, entries })).collect()
+    }
+
+    fn tensors() -> impl Strategy<Value = Vec<(u64, u64, Option<u64>)>> {
+        let tensor = (
+            (0..30u64).prop_map(|at| at * 10),
+            (0..5u64).prop_map(|len| len * 10),
+            prop::option::weighted(0.3, 0..90u64),
+        );
+        prop::collection::vec(tensor, 0..14)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(200))]
+
+        #[test]
+        fn spans_keep_the_order_and_the_limit_and_read_shared_bytes_once(
+            files in (tensors(), tensors()),
+            most in prop_oneof![Just(u64::MAX), 1..400u64],
+        ) {
+            let all = [file("a", files.0), file("b", files.1)].concat();
+            let wanted = all.iter().map(|info| Wanted { info: info.clone(), destination: None });
+            let spans = spans(wanted.collect(), Sizes::up_to(most), |_| Checks { tensors: false, file: false });
+
+            let planned = spans.iter().flat_map(|span| &span.extents).flat_map(|extent| &extent.tensors);
+            prop_assert!(planned.map(|tensor| tensor.info.name()).eq(all.iter().map(TensorInfo::name)));
+            let mut read = Vec::new();
+            for span in &spans {
+                let (first, mut memory, mut count) = (read.len(), 0, 0);
+                for extent in &span.extents {
+                    for Wanted { info, .. } in &extent.tensors {
+                        prop_assert!(Arc::ptr_eq(info.object(), &span.object));
+                        prop_assert!(info.entry().range.clone().all(|byte| extent.range.contains(&byte)));
+                        (memory, count) = (memory + info.nbytes(), count + 1);
+                    }
+                    match extent.in_place_tensor().map(|host| extent.tensors[host].info.entry()) {
+                        Some(host) => prop_assert!(host.range == extent.range && host.nbytes == extent.len()),
+                        None => memory += extent.len(),
+                    }
+                    read.extend(extent.range.clone().map(|byte| (span.object.path.as_str(), byte)));
+                }
+                prop_assert!(read[first..].is_sorted_by(|a, b| a < b));
+                prop_assert_eq!(span.memory(), memory);
+                prop_assert!(memory <= most || count == 1);
+            }
+            let bytes = all.iter().flat_map(|info| info.entry().range.clone().map(|byte| (info.file(), byte)));
+            let needed: std::collections::BTreeSet<_> = bytes.collect();
+            prop_assert!(most < u64::MAX || read.iter().eq(&needed));
+        }
+    }
+}

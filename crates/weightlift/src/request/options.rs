@@ -1,0 +1,261 @@
+//! What callers may set, and the checked settings made from that and the environment.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::io::IsTerminal;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::base::error::{Error, Result};
+use crate::base::setting::{parse_duration, parse_size, parse_switch};
+use crate::base::text::shown;
+use crate::base::{env, machine};
+use crate::format::dtype::Dtype;
+use crate::request::report::Reporter;
+use crate::request::select::{Select, SliceRequest};
+use crate::request::shard::Shard;
+
+/// Which files to open, and how to reach them.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// A branch, tag or commit of a Hub repository or of its cache folder.
+    pub revision: Option<String>,
+    /// The folder inside the source that holds the weights.
+    pub subfolder: Option<String>,
+    /// The path of one file or index inside that.
+    #[doc(hidden)]
+    pub file: Option<String>,
+    /// A variant such as `fp16`, or a GGUF quant such as `Q4_K_M`.
+    pub variant: Option<String>,
+    /// One of `safetensors`, `mistral`, `pytorch`, `tensorizer` and `gguf`.
+    pub format: Option<String>,
+    /// Also load the safetensors files that lie beside the chosen set, such as `mtp.safetensors`.
+    pub extras: bool,
+    /// This process's rank, which picks its files from a checkpoint saved for each rank, and is each load's default.
+    pub shard: Option<Shard>,
+    /// How long a request may go without progress, retries included. The default is 30 s.
+    pub timeout: Option<Duration>,
+    /// The most reads at once, for the headers and for each load that sets none. The default adapts to the source.
+    pub concurrency: Option<usize>,
+    /// A folder in which remote files are kept, so that the loads on this machine share one fetch. The default is none.
+    pub cache_dir: Option<PathBuf>,
+    /// The most bytes that the cache may hold. The default is half of the room on its disk.
+    pub cache_limit: Option<u64>,
+    /// Endpoints and credentials, by the names in docs/sources.md.
+    pub storage_options: BTreeMap<String, String>,
+}
+
+impl fmt::Debug for OpenOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OpenOptions")
+            .field("revision", &self.revision)
+            .field("subfolder", &self.subfolder)
+            .field("variant", &self.variant)
+            .field("format", &self.format)
+            .field("storage_options", &self.storage_options.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Which tensors to read, and how.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// The tensors to read. The default is all.
+    pub select: Option<Select>,
+    /// Which part of each tensor to read.
+    pub shard: Option<Shard>,
+    /// F32, F16 or BF16, to which floats of 16 bits or more are converted. The default is to convert none.
+    pub dtype: Option<Dtype>,
+    /// Takes the place of `select` and `shard`.
+    #[doc(hidden)]
+    pub slices: Option<Vec<SliceRequest>>,
+    /// The most reads at once. The default adapts to the source.
+    pub concurrency: Option<usize>,
+    /// The most bytes read ahead of the caller. The default is 1 GiB, or a quarter of free memory if that is less.
+    pub memory_limit: Option<u64>,
+    /// Whether to draw a progress bar on standard error. The default is to draw one on a terminal.
+    pub progress: Option<bool>,
+    /// By default, each file that is read whole is compared with the hash that its source offers, unless that version
+    /// has matched before. `true` compares all that is touched with every hash, and `false` nothing.
+    pub verify: Option<bool>,
+    /// The files that count as read whole, where several loads or ranks read them between them.
+    #[doc(hidden)]
+    pub whole_files: Option<Vec<String>>,
+    /// What opens an encrypted tensorizer file.
+    pub decryption: Option<Decryption>,
+    /// Whether a load to a GPU uses GPUDirect Storage.
+    pub gds: Option<Gds>,
+    /// Whether other processes read the same local files at the same time. They are then read through the page cache.
+    #[doc(hidden)]
+    pub shared: bool,
+    /// Takes the place of the default of `memory_limit`.
+    #[doc(hidden)]
+    pub default_memory_limit: Option<u64>,
+    /// Where the load's figures and warnings go, so that they stay apart from those of other loads.
+    pub reporter: Option<Reporter>,
+}
+
+/// What the option `verify` asks for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Verify {
+    Nothing,
+    /// The files and the tensors that are read whole, unless this version has matched its hash before.
+    Whole,
+    /// Every file that is touched, and the hashes of single tensors too.
+    Everything,
+}
+
+/// The secret of an encrypted file.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Decryption {
+    /// The key itself.
+    Key(Vec<u8>),
+    /// The passphrase that the key was derived from.
+    Passphrase(Vec<u8>),
+}
+
+impl fmt::Debug for Decryption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if matches!(self, Self::Key(_)) { "Key(..)" } else { "Passphrase(..)" })
+    }
+}
+
+/// Whether local files go to a GPU by GPUDirect Storage.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gds {
+    /// Where it is really available and the file is not in the page cache. If it fails, the load goes on without.
+    #[default]
+    Auto,
+    /// Always. The load fails if it is not available.
+    On,
+    /// Never.
+    Off,
+}
+
+impl Gds {
+    #[doc(hidden)]
+    pub fn parse(setting: &str, text: &str) -> Result<Self> {
+        match parse_switch(setting, text) {
+            _ if text.trim().eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            Ok(on) => Ok(if on { Self::On } else { Self::Off }),
+            Err(error) => Err(error.with_hint("write auto, on or off")),
+        }
+    }
+}
+
+/// The settings of `transfer`.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Tuning {
+    pub(crate) timeout: Duration,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) cores: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct CacheSettings {
+    pub(crate) dir: PathBuf,
+    /// The default is half of the room on its disk.
+    pub(crate) limit: Option<u64>,
+}
+
+impl OpenOptions {
+    pub(crate) fn tuning(&self) -> Result<Tuning> {
+        let timeout = or_else(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_duration))?;
+        if timeout == Some(Duration::ZERO) {
+            return Err(Error::invalid("timeout is zero", "give a number of seconds above zero"));
+        }
+        let year = Duration::from_secs(365 * 86_400);
+        Ok(Tuning {
+            timeout: timeout.unwrap_or(Duration::from_secs(30)).min(year),
+            concurrency: concurrency(self.concurrency)?,
+            cores: machine::cores(),
+        })
+    }
+
+    pub(crate) fn cache(&self) -> Result<Option<CacheSettings>> {
+        // An empty path turns off a cache that the environment sets.
+        let dir = self.cache_dir.clone().map(env::expand_home).or_else(|| env::WEIGHTLIFT_CACHE_DIR.folder());
+        let Some(dir) = dir.filter(|dir| !dir.as_os_str().is_empty()) else { return Ok(None) };
+        env::refuse_url("cache_dir", &dir)?;
+        let limit = or_else(self.cache_limit, || env::WEIGHTLIFT_CACHE_LIMIT.parse(parse_size))?;
+        Ok(Some(CacheSettings { dir: std::path::absolute(&dir).unwrap_or(dir), limit }))
+    }
+}
+
+pub(crate) struct LoadSettings {
+    pub(crate) tuning: Tuning,
+    pub(crate) memory_limit: u64,
+    pub(crate) free_memory: Option<machine::FreeMemory>,
+    pub(crate) progress: bool,
+    pub(crate) verify: Verify,
+    pub(crate) gds: Gds,
+    pub(crate) shared: bool,
+    pub(crate) decryption: Option<Decryption>,
+}
+
+impl LoadOptions {
+    pub(crate) fn for_slice(&self, name: &str, ranges: &[Range<u64>]) -> Result<Self> {
+        if let Some(range) = ranges.iter().find(|range| range.end < range.start) {
+            return Err(Error::invalid(format!("the range {range:?} ends before it starts"), "swap its ends"));
+        }
+        let axes = ranges.iter().map(|range| (range.start, range.end - range.start, 1)).collect();
+        Ok(Self { slices: Some(vec![SliceRequest { name: name.into(), axes, dtype: None }]), ..self.clone() })
+    }
+
+    pub(crate) fn for_names<'a>(&self, names: impl Iterator<Item = &'a str>) -> Self {
+        let names: HashSet<_> = names.map(String::from).collect();
+        Self { select: Some(Select::predicate(move |info| names.contains(info.name()))), ..self.clone() }
+    }
+
+    pub(crate) fn verifies(&self) -> Result<Verify> {
+        Ok(match or_else(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))? {
+            Some(false) => Verify::Nothing,
+            None => Verify::Whole,
+            Some(true) => Verify::Everything,
+        })
+    }
+
+    pub(crate) fn settings(&self, opened_with: Tuning) -> Result<LoadSettings> {
+        let free_memory = machine::free_memory();
+        let memory_limit = or_else(self.memory_limit, || env::WEIGHTLIFT_MEMORY_LIMIT.parse(parse_size))?;
+        let memory_limit = memory_limit.or(self.default_memory_limit);
+        if memory_limit == Some(0) {
+            return Err(Error::invalid("memory_limit is zero", "give a size above zero, or none for the default"));
+        }
+        let progress = or_else(self.progress, || env::WEIGHTLIFT_PROGRESS.parse(parse_switch))?;
+        Ok(LoadSettings {
+            tuning: Tuning { concurrency: concurrency(self.concurrency.or(opened_with.concurrency))?, ..opened_with },
+            memory_limit: memory_limit.unwrap_or(free_memory.map_or(u64::MAX, |free| free.bytes / 4).clamp(1, 1 << 30)),
+            free_memory,
+            progress: progress.unwrap_or_else(|| std::io::stderr().is_terminal()),
+            verify: self.verifies()?,
+            gds: or_else(self.gds, || env::WEIGHTLIFT_GDS.parse(Gds::parse))?.unwrap_or_default(),
+            shared: self.shared,
+            decryption: self
+                .decryption
+                .clone()
+                .or_else(|| env::WEIGHTLIFT_PASSPHRASE.bytes().map(Decryption::Passphrase)),
+        })
+    }
+}
+
+fn or_else<T>(given: Option<T>, variable: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+    if given.is_some() { Ok(given) } else { variable() }
+}
+
+fn concurrency(given: Option<usize>) -> Result<Option<usize>> {
+    let parse = |setting: &str, text: &str| {
+        text.parse().ok().filter(|n| (1..=1024).contains(n)).ok_or_else(|| {
+            Error::invalid(format!("{setting} is `{}`", shown(text)), "give a whole number from 1 to 1024")
+        })
+    };
+    match given {
+        Some(number) => parse("concurrency", &number.to_string()).map(Some),
+        None => env::WEIGHTLIFT_CONCURRENCY.parse(parse),
+    }
+}

@@ -1,0 +1,111 @@
+//! The running figures of one pass through the files.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::counters::{Counters, Stopwatch};
+use crate::request::report::{Bottleneck, Report};
+use crate::store::Medium;
+
+/// Less than this cannot keep enough reads under way for a disk or a network.
+const TIGHT_LIMIT: u64 = 256 << 20;
+
+pub(crate) struct Meter {
+    pub(crate) transfer: Arc<Counters>,
+    /// The caller's time waiting for tensors.
+    pub(crate) waiting: Stopwatch,
+    /// The time for which `memory_limit` held reads back.
+    pub(crate) held: Stopwatch,
+    cores: usize,
+    memory_limit: u64,
+    began: Clocks,
+    ended: OnceLock<Clocks>,
+    tensors: AtomicU64,
+    bytes: AtomicU64,
+    verified: AtomicBool,
+}
+
+#[derive(Clone, Copy)]
+struct Clocks {
+    wall: Instant,
+    cpu: Duration,
+}
+
+impl Clocks {
+    fn now() -> Self {
+        Self { wall: Instant::now(), cpu: clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default() }
+    }
+}
+
+impl Meter {
+    pub(crate) fn start(cores: usize, memory_limit: u64) -> Arc<Self> {
+        Arc::new(Self {
+            transfer: Arc::default(),
+            waiting: Stopwatch::default(),
+            held: Stopwatch::default(),
+            cores,
+            memory_limit,
+            began: Clocks::now(),
+            ended: OnceLock::new(),
+            tensors: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+            verified: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn handed_out(&self, bytes: u64) {
+        self.tensors.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub(crate) fn set_verified(&self, verified: bool) {
+        self.verified.store(verified, Relaxed);
+    }
+
+    pub(crate) fn stop(&self) {
+        self.ended.get_or_init(Clocks::now);
+    }
+
+    pub(crate) fn is_verified(&self) -> bool {
+        self.verified.load(Relaxed)
+    }
+
+    fn end(&self) -> Clocks {
+        self.ended.get().copied().unwrap_or_else(Clocks::now)
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.end().wall - self.began.wall
+    }
+
+    pub(crate) fn add_to(&self, report: &mut Report) {
+        self.transfer.add_to(report);
+        report.tensors += self.tensors.load(Relaxed);
+        report.bytes += self.bytes.load(Relaxed);
+        report.read += self.elapsed();
+    }
+
+    /// `report` is that of the load which this pass is part of.
+    pub(crate) fn bottleneck(&self, report: &Report) -> Bottleneck {
+        let cpu = self.end().cpu.saturating_sub(self.began.cpu);
+        let share = |time: Duration| time.as_secs_f64() / self.elapsed().as_secs_f64();
+        let is_common = |events: u64| events >= 4 && 10 * events > report.requests;
+        match self.transfer.main_medium() {
+            _ if report.resolve + report.headers > report.read => Bottleneck::Opening,
+            None => Bottleneck::Opening,
+            _ if share(self.waiting.total()) < 0.3 => Bottleneck::Caller,
+            _ if is_common(self.transfer.throttles()) => Bottleneck::Throttling,
+            _ if is_common(self.transfer.faults()) => Bottleneck::Faults,
+            _ if share(cpu) > 0.8 * self.cores as f64 => Bottleneck::Cpu,
+            _ if share(self.transfer.hashing.total()) > 0.7 => Bottleneck::Hashing,
+            Some(Medium::PageCache) => Bottleneck::Memory,
+            _ if self.memory_limit < TIGHT_LIMIT && share(self.held.total()) > 0.5 => Bottleneck::MemoryLimit,
+            Some(Medium::Disk | Medium::Mount) => Bottleneck::Disk,
+            Some(Medium::Network | Medium::Sequential) => Bottleneck::Network,
+        }
+    }
+}
