@@ -1,4 +1,4 @@
-//! Turns a file's header into a table of tensors. Parsers do no I/O: they name the bytes that they still need.
+//! Layer 2: turns a file's header into a table of tensors. Parsers do no I/O: they name the bytes that they still need.
 
 #[cfg(any(test, fuzzing))]
 pub(crate) mod audit;

@@ -1,4 +1,4 @@
-//! Lists folders and reads byte ranges. A store knows nothing of tensors, and makes one attempt at each request.
+//! Layer 3: lists folders and reads byte ranges. A store knows nothing of tensors, and tries each request once.
 
 #[cfg(feature = "azure")]
 mod azure;
