@@ -16,7 +16,7 @@ from . import _cuda, _frameworks, _into, _native, _options
 from ._errors import LoadWarning, invalid
 from ._options import LoadOptions, Options, ReadOptions, check_names
 from ._records import FileInfo, IncompatibleKeys, Report, TensorInfo
-from ._requests import SliceRequest, ReadRequest, ShardRequest
+from ._requests import ReadRequest, ShardRequest, SliceRequest
 from ._slices import Array, TensorSlice
 
 if TYPE_CHECKING:

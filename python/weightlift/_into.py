@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from . import _cuda, _frameworks, _modules, _native
 from ._errors import invalid, listed, make_error
 from ._records import IncompatibleKeys, TensorInfo
-from ._requests import Destination, SliceRequest, ReadRequest
+from ._requests import Destination, ReadRequest, SliceRequest
 from ._slices import along, share
 
 

@@ -149,7 +149,9 @@ def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str
     converts = dtype in _CONVERTED and getattr(skeleton.config, "quantization_config", None) is None
     wanted = _options.dtype_name(dtype) if converts else None
     infos = checkpoint.tensors.values()
-    tensors = checkpoint._load({}, [SliceRequest(info.name, dtype=None if info.shape in exact else wanted) for info in infos])
+    tensors = checkpoint._load(
+        {}, [SliceRequest(info.name, dtype=None if info.shape in exact else wanted) for info in infos]
+    )
     return {name: _Handover(tensor, checkpoint.tensors[name].dtype) for name, tensor in tensors.items()}
 
 

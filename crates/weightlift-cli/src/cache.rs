@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
 use weightlift::internal::{FileUsage, ModelUsage, Prune, Size, SourceFiles, Usage, block_on, count, printable};
-use weightlift::{Checkpoint, OpenOptions, Result};
+use weightlift::{OpenOptions, Result};
 
 use crate::args::{CacheArgs, FillArgs, ListArgs, PruneArgs};
 use crate::report::Figures;

@@ -16,9 +16,8 @@ mod verbose;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser};
-
 use args::{CacheCommand, Cli, Command};
+use clap::{CommandFactory, Parser};
 pub use verbose::own_events;
 
 /// Runs the command, whose own name comes first in `args`. Returns 0, 1 for a failure, or 2 for a wrong call.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use weightlift_serve::{Checked, Models, Options, Single, engine_names};
+use weightlift_serve::{Checked, Models, Options, SingleModel, engine_names};
 
 use crate::output;
 
@@ -46,7 +46,7 @@ pub(crate) struct ServeArgs {
 /// Returns the exit status.
 pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
     let ServeArgs { source, config, name, variant, engine, engine_path, host, port, check, engine_args: args } = args;
-    let single = Single { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
+    let single = SingleModel { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
     let options = Options { models: config.map_or(Models::Single(single), Models::File), host, port, json };
     if check {
         let checked = weightlift_serve::check(options);

@@ -23,7 +23,6 @@ mod _native {
     use pyo3::prelude::*;
 
     use crate::error::OrRaise;
-
     #[pymodule_export]
     use crate::{
         buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,

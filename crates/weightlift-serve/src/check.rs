@@ -6,10 +6,13 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use weightlift::internal::{Size, printable};
 
+use crate::engines::Engine;
 use crate::failure::{Failure, Phase, Result};
-use crate::memory::{self, Claim, Gpu, GpuMemory, Pool, Room, Rooms, Survey, Verdict, host_room};
-use crate::model::Opened;
-use crate::spec::{Engine, ModelSpec, Setup};
+use crate::memory::{
+    self, Gpu, GpuMemory, MemorySnapshot, Placement, Pool, PoolCapacities, PoolCapacity, Reservation, host_room,
+};
+use crate::model::OpenedModel;
+use crate::spec::{ModelSpec, Setup};
 
 /// The result of checking each model.
 #[derive(Serialize)]
@@ -24,7 +27,7 @@ struct ModelCheck {
     /// The size of the weights in bytes.
     weights: Option<u64>,
     /// The memory that its first start would reserve.
-    memory: Claim,
+    memory: Reservation,
     warnings: Vec<String>,
     error: Option<Failure>,
 }
@@ -37,9 +40,9 @@ impl Checked {
 }
 
 pub(crate) async fn check(setup: &Setup) -> Checked {
-    let survey = Survey::of(Vec::new()).await;
+    let survey = MemorySnapshot::of(Vec::new()).await;
     // The server may already be running and holding memory, so count all memory as free.
-    let all_free = |total| Room { total, usable: total };
+    let all_free = |total| PoolCapacity { total, usable: total };
     let size = |gpu: &Gpu| if let GpuMemory::Own { total, .. } = gpu.memory { total } else { 0 };
     let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
     let rooms = gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
@@ -53,17 +56,17 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
 
 impl ModelCheck {
     /// Does what a start would, short of fetching the weights and running the engine, and records what it learns.
-    async fn run(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &Rooms) -> Result<()> {
-        let opened = Opened::new(launch, &setup.server, None).await?;
+    async fn run(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &PoolCapacities) -> Result<()> {
+        let opened = OpenedModel::new(launch, &setup.server, None).await?;
         self.engine = Some(opened.install.engine);
         self.weights = Some(opened.weights());
         self.warnings.extend(opened.warnings());
         memory::check_weights(&opened.install, launch, opened.weights(), rooms)?;
         let model = opened.describe(launch).await?;
         opened.check_room()?;
-        let estimate = memory::estimate(&model, launch, rooms, setup.models.len() == 1, &Claim::new());
+        let estimate = memory::estimate(&model, launch, rooms, setup.models.len() == 1, &Reservation::new());
         let need = estimate.map_err(|failure| failure.during(Phase::Memory))?.need;
-        if let Verdict::Go(claim) = memory::place(&need, rooms, &[], &Claim::new()) {
+        if let Placement::Go(claim) = memory::place(&need, rooms, &[], &Reservation::new()) {
             self.memory = claim;
         }
         Ok(())

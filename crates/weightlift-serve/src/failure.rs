@@ -65,7 +65,7 @@ impl Failure {
     }
 
     /// Marks it as retryable.
-    pub(crate) fn passing(mut self) -> Self {
+    pub(crate) fn retryable(mut self) -> Self {
         self.retryable = true;
         self
     }

@@ -23,25 +23,26 @@ mod scheduler;
 mod secrets;
 mod server;
 mod spec;
+mod support;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-use weightlift::{Error, ErrorCode, Result};
+use std::sync::Arc;
 
 pub use check::Checked;
 pub use compat::ovms::{OvmsFlags, ovms};
 pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_config};
-pub use config::Single;
+pub use config::SingleModel;
 pub use env::cache_dir;
-use reload::Provider;
+use reload::ConfigReader;
+use server::block_on;
+use weightlift::Result;
 
 /// Where the models are listed.
 pub enum Models {
     /// In a TOML file, which is read again when it changes.
     File(PathBuf),
     /// On the command line.
-    Single(Single),
+    Single(SingleModel),
 }
 
 /// The options of `weightlift serve`.
@@ -58,9 +59,9 @@ pub struct Options {
 
 impl Options {
     /// A function that reads the config as it is now, and applies the command line's overrides.
-    fn provider(self) -> Result<Provider> {
+    fn config_reader(self) -> Result<ConfigReader> {
         let Self { models, host, port, .. } = self;
-        let read: Provider = match models {
+        let read: ConfigReader = match models {
             Models::File(path) if path.is_file() => Arc::new(move || config::read(&path)),
             // A pipe can be read only once.
             Models::File(path) => config::read(&path).map(|setup| Arc::new(move || Ok(setup.clone())))?,
@@ -78,8 +79,8 @@ impl Options {
 /// Serves until SIGTERM or SIGINT, and then until the requests under way are answered.
 pub fn serve(options: Options) -> Result<()> {
     log::start(options.json, log::Level::Info, None)?;
-    let front = server::Front { routes: Box::new(http::routes), poll: Some(std::time::Duration::from_secs(1)) };
-    block_on(server::serve(options.provider()?, front))?
+    let frontend = server::Frontend { routes: Box::new(http::routes), poll: Some(std::time::Duration::from_secs(1)) };
+    block_on(server::serve(options.config_reader()?, frontend))?
 }
 
 /// The engines' names as alternatives, for the command's help.
@@ -91,32 +92,5 @@ pub fn engine_names() -> String {
 ///
 /// This fails only if the config cannot be read. A model's own failure is part of the result.
 pub fn check(options: Options) -> Result<Checked> {
-    block_on(check::check(&options.provider()?()?))
-}
-
-/// Runs a command's work on a new runtime, and then flushes the log.
-fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
-    let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
-    let runtime = runtime.map_err(|error| os_failure("start its threads", &error))?;
-    let outcome = runtime.block_on(work);
-    // A read from a dead network mount may never return, so the runtime's threads are not waited for without limit.
-    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
-    log::flush();
-    Ok(outcome)
-}
-
-/// The error for a resource that the system refused. `action` follows "the manager cannot".
-fn os_failure(action: &str, error: &std::io::Error) -> Error {
-    Error::new(ErrorCode::Io, format!("the manager cannot {action}: {error}"), "raise `ulimit -n` and `ulimit -u`")
-}
-
-/// Locks `mutex` even if it is poisoned, so that one task's panic does not stop the others from serving.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Compiles a pattern that is a constant of this crate.
-fn regex(pattern: &str) -> regex_lite::Regex {
-    regex_lite::Regex::new(pattern).expect("patterns are constants")
+    block_on(check::check(&options.config_reader()?()?))
 }

@@ -11,10 +11,10 @@ use crate::scheduler::Scheduler;
 use crate::spec::Setup;
 
 /// A function that reads the config as it is now. It may block.
-pub(crate) type Provider = Arc<dyn Fn() -> weightlift::Result<Setup> + Send + Sync>;
+pub(crate) type ConfigReader = Arc<dyn Fn() -> weightlift::Result<Setup> + Send + Sync>;
 
 pub(crate) struct Reloader {
-    provider: Provider,
+    config_reader: ConfigReader,
     scheduler: Arc<Scheduler>,
     /// The config that the scheduler has. It is locked during a read, so that an older read never follows a newer one.
     applied: Mutex<Setup>,
@@ -22,11 +22,11 @@ pub(crate) struct Reloader {
 
 impl Reloader {
     /// `applied` is the config with which the scheduler was started.
-    pub(crate) fn new(provider: Provider, scheduler: Arc<Scheduler>, applied: Setup) -> Arc<Self> {
+    pub(crate) fn new(config_reader: ConfigReader, scheduler: Arc<Scheduler>, applied: Setup) -> Arc<Self> {
         for warning in &applied.warnings {
             log::warn("", warning);
         }
-        Arc::new(Self { provider, scheduler, applied: Mutex::new(applied) })
+        Arc::new(Self { config_reader, scheduler, applied: Mutex::new(applied) })
     }
 
     /// Reads and applies the config now. Returns whether it had changed.
@@ -53,8 +53,8 @@ impl Reloader {
     }
 
     async fn read(&self) -> Result<Setup> {
-        let provider = Arc::clone(&self.provider);
-        match tokio::task::spawn_blocking(move || provider()).await {
+        let config_reader = Arc::clone(&self.config_reader);
+        match tokio::task::spawn_blocking(move || config_reader()).await {
             Ok(read) => Ok(read?),
             Err(error) => Err(Failure::bug(format!("reading the config failed: {error}"))),
         }

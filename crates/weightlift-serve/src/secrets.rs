@@ -15,36 +15,37 @@ const MIN_SECRET_LENGTH: usize = 6;
 static SECRET_NAME: LazyLock<Regex> = LazyLock::new(|| {
     let word_endings = "KEYS?|TOKEN|TOKENS$|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASES?|CREDENTIALS?|\
                 CONNECTION_?STRING|AUTHORIZATION|SIGNATURE";
-    crate::regex(&format!(r"({word_endings}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
+    crate::support::regex(&format!(r"({word_endings}|(^|_)(PASS|AUTH|PAT|SAS|SIG|DSN|COOKIE)|_PWD)\d*($|_)"))
 });
 /// Names that look like a secret's, but are those of paths, numbers or special tokens, which a diagnosis may need.
 static HARMLESS_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    crate::regex(
+    crate::support::regex(
         "(_FILE|_PATH|_DIR|_SOCK|_THRESHOLD|_IDS|(MISSING|UNEXPECTED|UNKNOWN)_KEYS?|APPLICATION_CREDENTIALS|\
          (BOS|EOS|PAD|UNK)_TOKEN|(MAX|MIN|NUM|SPECIAL|ADDED|STOP)_([A-Z_]+_)?TOKENS)$",
     )
 });
 /// Whatever comes before the `@` in a web address, which may be a token with no password.
-static WEB_URL_USER: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"(?i)(https?://)[^/\s]*@"));
+static WEB_URL_USER: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r"(?i)(https?://)[^/\s]*@"));
 /// A user and password in a URL of any scheme. A user alone does not count, since `abfss://container@account` is no
 /// secret. A password may contain a slash, but digits before a slash are taken for a port.
 static URL_PASSWORD: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r#"(\w://)[^/\s:@\[]*:([^/\s]*|\d*[^\d\s/'"][^\s@'"]*)@"#));
-static WEB_URL_QUERY: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
+    LazyLock::new(|| crate::support::regex(r#"(\w://)[^/\s:@\[]*:([^/\s]*|\d*[^\d\s/'"][^\s@'"]*)@"#));
+static WEB_URL_QUERY: LazyLock<Regex> =
+    LazyLock::new(|| crate::support::regex(r#"(?i)(https?://[^\s?'"]*\?)[^\s'"]+"#));
 static AUTHORIZATION: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r#"(?i)(authorization["']?[:=]\s*["']?\w+ |\bbearer )[\w.~+/=-]{8,}"#));
+    LazyLock::new(|| crate::support::regex(r#"(?i)(authorization["']?[:=]\s*["']?\w+ |\bbearer )[\w.~+/=-]{8,}"#));
 /// The name of a variable, a flag, a keyword argument, a header or a field, up to its value.
 static NAME_BEFORE_VALUE: LazyLock<Regex> = LazyLock::new(|| {
-    crate::regex(r#"\b((?i:(?:missing|unexpected|unknown) )?[A-Za-z][\w-]*)(\\?["']:\s*|:\s*|=| = )"#)
+    crate::support::regex(r#"\b((?i:(?:missing|unexpected|unknown) )?[A-Za-z][\w-]*)(\\?["']:\s*|:\s*|=| = )"#)
 });
 /// Text in quotes, or a list of such texts whose closing bracket may be on a later line.
 static QUOTED_VALUE: LazyLock<Regex> = LazyLock::new(|| {
     let text = r#"(?:"(?:[^"\\]|\\.)*"|'[^']*'|\\".*?\\")"#;
-    crate::regex(&format!(r"^(?:{text}|[\[(]\s*(?:{text}[,\s]*)+[\])]?)"))
+    crate::support::regex(&format!(r"^(?:{text}|[\[(]\s*(?:{text}[,\s]*)+[\])]?)"))
 });
-static VALUE_AFTER_COLON: LazyLock<Regex> = LazyLock::new(|| crate::regex(r#"^[^\s'"]{5,}[^\s,'"]"#));
+static VALUE_AFTER_COLON: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r#"^[^\s'"]{5,}[^\s,'"]"#));
 static VALUE_AFTER_EQUALS: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r#"^[^\s;&'"()=][^\s;&'"()]{4,}[^\s,;&'"()]"#));
+    LazyLock::new(|| crate::support::regex(r#"^[^\s;&'"()=][^\s;&'"()]{4,}[^\s,;&'"()]"#));
 
 /// Whether `name` shows `value` to be a secret. A name such as `SPEC_TOKENS` does not, if the value is a number.
 fn is_secret(name: &str, value: &str) -> bool {

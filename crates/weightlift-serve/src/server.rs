@@ -14,10 +14,11 @@ use tokio_util::sync::CancellationToken;
 use weightlift::Result;
 
 use crate::http::{self, App};
-use crate::reload::{Provider, Reloader};
+use crate::reload::{ConfigReader, Reloader};
 use crate::scheduler::Scheduler;
 use crate::spec::Setup;
-use crate::{env, log, os_failure, run};
+use crate::support::os_failure;
+use crate::{env, log, run};
 
 /// Each request takes two file descriptors, and the usual limit is only 1024.
 const WANTED_FILE_LIMIT: u64 = 65_536;
@@ -29,14 +30,14 @@ const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(1);
 type BuildRoutes = Box<dyn FnOnce(&App) -> Router<App> + Send>;
 
 /// What differs between the commands `serve`, `ovms` and `runpod`, apart from where their config comes from.
-pub(crate) struct Front {
+pub(crate) struct Frontend {
     pub(crate) routes: BuildRoutes,
     /// The time within which a change to the config is applied, or `None` to reload only when asked to.
     pub(crate) poll: Option<Duration>,
 }
 
 /// A manager that is serving. Dropping it stops every model at once, where `shut_down` lets requests finish.
-pub(crate) struct Running {
+pub(crate) struct Manager {
     pub(crate) app: App,
     /// The first of the addresses on which it listens.
     pub(crate) address: SocketAddr,
@@ -46,20 +47,20 @@ pub(crate) struct Running {
 }
 
 /// Serves until SIGTERM or SIGINT, and then shuts down.
-pub(crate) async fn serve(provider: Provider, front: Front) -> Result<()> {
-    until_stopped(Running::start(provider, front).await?).await
+pub(crate) async fn serve(config_reader: ConfigReader, frontend: Frontend) -> Result<()> {
+    until_stopped(Manager::start(config_reader, frontend).await?).await
 }
 
 /// Waits for SIGTERM or SIGINT, and then shuts down.
-pub(crate) async fn until_stopped(mut running: Running) -> Result<()> {
-    running.stopped().await;
-    running.shut_down().await;
+pub(crate) async fn until_stopped(mut manager: Manager) -> Result<()> {
+    manager.stopped().await;
+    manager.shut_down().await;
     Ok(())
 }
 
-impl Running {
-    pub(crate) async fn start(provider: Provider, front: Front) -> Result<Self> {
-        let setup = provider()?;
+impl Manager {
+    pub(crate) async fn start(config_reader: ConfigReader, frontend: Frontend) -> Result<Self> {
+        let setup = config_reader()?;
         raise_file_limit();
         crate::model::make_private(&setup.server.cache_dir)?;
         let signals = receive_signals()?;
@@ -73,10 +74,10 @@ impl Running {
         log_addresses(&addresses, &setup);
 
         let scheduler = Scheduler::start(setup.clone(), run::RUNNER).await;
-        let reloader = Reloader::new(provider, Arc::clone(&scheduler), setup);
-        let config_watcher = front.poll.map(|period| tokio::spawn(Arc::clone(&reloader).watch(period)));
+        let reloader = Reloader::new(config_reader, Arc::clone(&scheduler), setup);
+        let config_watcher = frontend.poll.map(|period| tokio::spawn(Arc::clone(&reloader).watch(period)));
         let app = App { scheduler, reloader, closed: CancellationToken::new() };
-        let routes = (front.routes)(&app);
+        let routes = (frontend.routes)(&app);
         let servers = listeners.into_iter().map(|listener| http::serve(listener, app.clone(), routes.clone()));
         let http_servers = tokio::spawn(futures_util::future::join_all(servers));
         Ok(Self { app, address: addresses[0], signals, http_servers, config_watcher })
@@ -109,7 +110,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for Manager {
     /// Without this, the scheduler would take each run that the ending runtime drops for a failure, and start another.
     fn drop(&mut self) {
         self.app.scheduler.abort();
@@ -139,4 +140,16 @@ fn log_addresses(addresses: &[SocketAddr], setup: &Setup) {
             log::warn("", format!("anyone who can reach that address can use the models; set {}", env::API_KEY));
         }
     }
+}
+
+/// Runs a command's work on a new runtime, and then flushes the log.
+pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
+    let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    let runtime = runtime.map_err(|error| os_failure("start its threads", &error))?;
+    let outcome = runtime.block_on(work);
+    // A read from a dead network mount may never return, so the runtime's threads are not waited for without limit.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+    log::flush();
+    Ok(outcome)
 }

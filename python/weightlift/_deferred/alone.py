@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .. import _cuda, _frameworks
 from .._checkpoint import Checkpoint, raise_warnings
-from .._requests import Destination, SliceRequest, ReadRequest
+from .._requests import Destination, ReadRequest, SliceRequest
 from .replay import Read
 
 

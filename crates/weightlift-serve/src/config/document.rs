@@ -160,40 +160,13 @@ impl<'a> TomlEntry<'a> {
     }
 
     pub(super) fn duration(&self) -> Result<Duration> {
-        self.parse_scalar("a time", "\"30s\", \"5m\" or \"1h30m\"", parse_duration)
+        self.parse_scalar("a time", "\"30s\", \"5m\" or \"1h30m\"", weightlift::internal::duration)
     }
 
     pub(super) fn duration_or_never(&self) -> Result<Option<Duration>> {
-        let parse = |scalar: &str| if scalar == "never" { Some(None) } else { parse_duration(scalar).map(Some) };
+        let parse = |scalar: &str| {
+            if scalar == "never" { Some(None) } else { weightlift::internal::duration(scalar).map(Some) }
+        };
         self.parse_scalar("a time", "\"30s\", \"5m\", \"1h30m\" or \"never\"", parse)
-    }
-}
-
-/// Reads a duration such as `1.5s`, `5 min` or `1h30m`, or a bare number of seconds.
-fn parse_duration(text: &str) -> Option<Duration> {
-    /// Longer durations are cut to a year, so that adding one to the present time cannot overflow.
-    const MAX: Duration = Duration::from_secs(365 * 86_400);
-    let duration = match text.parse::<f64>() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-        Err(_) => humantime::parse_duration(text).ok()?,
-    };
-    Some(duration.min(MAX))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_read_as_people_write_them() {
-        for (text, millis) in [("30", 30_000), ("1.5s", 1500), ("5 min", 300_000), ("1h 30m", 5_400_000), ("0", 0)] {
-            assert_eq!(parse_duration(text), Some(Duration::from_millis(millis)), "{text}");
-        }
-        for (text, millis) in [("0.3s", 300), ("250ms", 250), ("1.5 days", 129_600_000), ("1h30m", 5_400_000)] {
-            assert_eq!(parse_duration(text), Some(Duration::from_millis(millis)), "{text}");
-        }
-        for text in ["", "-1", "m", "5 parsecs", "1h30", "1,5s", "inf", "nan"] {
-            assert_eq!(parse_duration(text), None, "{text}");
-        }
     }
 }

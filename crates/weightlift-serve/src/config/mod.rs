@@ -8,15 +8,15 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use document::Document;
+use document::TomlEntry;
+pub use single::SingleModel;
+pub(crate) use single::default_name;
 use weightlift::internal::{decode_text, expand_home, refuse_url};
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::env;
 use crate::spec::{Server, Setup};
-pub(crate) use document::Document;
-use document::TomlEntry;
-pub use single::Single;
-pub(crate) use single::default_name;
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];

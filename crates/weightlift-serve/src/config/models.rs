@@ -8,7 +8,8 @@ use weightlift::Result;
 
 use super::document::TomlEntry;
 use crate::engines;
-use crate::spec::{Engine, EngineSettings, Launch, ModelSpec, Source, name_problem};
+use crate::engines::{Engine, EngineSettings, Launch, Source};
+use crate::spec::{ModelSpec, name_problem};
 
 pub(super) const KEYS: [&str; 13] = [
     "source",

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::engines;
-use crate::spec::{Engine, EngineSettings, Launch, ModelSpec, Setup, Source, name_problem};
+use crate::engines::{Engine, EngineSettings, Launch, Source};
+use crate::spec::{ModelSpec, Setup, name_problem};
 
 /// One model, which starts at once and is never stopped for being idle.
 #[derive(Clone)]
-pub struct Single {
+pub struct SingleModel {
     /// A path, a URL or a Hub id.
     pub source: String,
     /// What requests call the model. The default is taken from the source.
@@ -24,7 +25,7 @@ pub struct Single {
     pub args: Vec<String>,
 }
 
-impl Single {
+impl SingleModel {
     pub(crate) fn setup(&self) -> Result<Setup> {
         let invalid = |message: &str, hint: &str| Error::new(ErrorCode::InvalidArgument, message, hint);
         let here = std::env::current_dir().unwrap_or_default();

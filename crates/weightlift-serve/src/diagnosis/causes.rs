@@ -64,7 +64,7 @@ const COMMON_ERRORS: &[KnownError] = &[
 /// An error from weightlift's loader inside the engine, as the launcher prints it or as it ends a traceback.
 static LOADER_ERROR: LazyLock<Regex> = LazyLock::new(|| {
     let kind = r"(?:error\[(?<code>\w+)\]|weightlift\.[\w.]*?(?<class>\w*)Error)";
-    crate::regex(&format!(r"(?s)^{kind}: (?<message>.*?)(?:\nhint: (?<hint>.*))?$"))
+    crate::support::regex(&format!(r"(?s)^{kind}: (?<message>.*?)(?:\nhint: (?<hint>.*))?$"))
 });
 
 /// Recognises the errors that one engine may print.
@@ -77,7 +77,7 @@ pub(super) struct Classifier {
 impl Classifier {
     pub(super) fn new(engine: Engine) -> Self {
         let known = engine.driver().known_errors().iter().chain(COMMON_ERRORS);
-        let patterns = known.map(|known| (crate::regex(&format!("(?i){}", known.pattern)), &known.cause));
+        let patterns = known.map(|known| (crate::support::regex(&format!("(?i){}", known.pattern)), &known.cause));
         Self { engine, patterns: patterns.collect() }
     }
 

@@ -8,10 +8,10 @@ use crate::engines::Engine;
 
 /// The first line of a Python exception's message, or of one of weightlift's own errors.
 static EXCEPTION: LazyLock<Regex> =
-    LazyLock::new(|| crate::regex(r"^(?:[\w.]*(?:Error|Exception)|error\[\w+\])(?::|$)"));
+    LazyLock::new(|| crate::support::regex(r"^(?:[\w.]*(?:Error|Exception)|error\[\w+\])(?::|$)"));
 /// Words that show a line to be an error although it has no level.
 static ERROR_WORDS: LazyLock<Regex> = LazyLock::new(|| {
-    crate::regex(r"(?i)(^|: )error\b|No such option|Invalid value|unexpected extra arg|No space left")
+    crate::support::regex(r"(?i)(^|: )error\b|No such option|Invalid value|unexpected extra arg|No space left")
 });
 /// A line that starts with one of these is not part of the exception before it.
 const UNRELATED_STARTS: [&str; 8] =
@@ -43,7 +43,7 @@ impl<'a> LogLine<'a> {
 
 /// The errors in the order printed. Of a chain of exceptions, Python prints the root cause first.
 pub(super) fn find(engine: Engine, log: &[String]) -> Vec<LoggedError> {
-    let prefix = crate::regex(&format!("^(?:{})", engine.driver().log_prefix()));
+    let prefix = crate::support::regex(&format!("^(?:{})", engine.driver().log_prefix()));
     let lines: Vec<_> = log.iter().map(|line| LogLine::parse(line, &prefix)).collect();
     let mut errors = Vec::new();
     for (index, &LogLine { level, text }) in lines.iter().enumerate() {

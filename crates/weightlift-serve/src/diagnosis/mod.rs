@@ -24,7 +24,7 @@ pub(crate) enum Ending {
 }
 
 /// What is known about an engine that has ended.
-pub(crate) struct Facts {
+pub(crate) struct ExitEvidence {
     pub(crate) engine: Engine,
     pub(crate) ending: Ending,
     /// Whether the kernel killed a process for lack of memory while it ran.
@@ -42,12 +42,12 @@ fn signal_name(signal: i32) -> String {
     signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), String::from)
 }
 
-pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diagnosis {
+pub(crate) fn diagnose(ExitEvidence { engine, ending, oom_killed, log }: ExitEvidence) -> Diagnosis {
     let with_evidence = |mut failure: Failure, lines: &[String], is_certain| {
         failure.evidence = lines[lines.len().saturating_sub(EVIDENCE_LINES)..].to_vec();
         Diagnosis { failure, is_certain }
     };
-    let failed = |message: String, hint: &str| Failure::new(ErrorCode::EngineFailed, message, hint).passing();
+    let failed = |message: String, hint: &str| Failure::new(ErrorCode::EngineFailed, message, hint).retryable();
     let signal = if let Ending::Exited(Some(status)) = &ending { status.signal() } else { None };
     let errors = errors::find(engine, &log);
     let classifier = causes::Classifier::new(engine);
@@ -58,7 +58,7 @@ pub(crate) fn diagnose(Facts { engine, ending, oom_killed, log }: Facts) -> Diag
         let hint = Cause::OUT_OF_MEMORY.hint;
         let failure =
             Failure::new(ErrorCode::OutOfMemory, format!("the kernel killed {engine} for lack of memory"), hint);
-        return with_evidence(failure.passing(), &log, true);
+        return with_evidence(failure.retryable(), &log, true);
     }
     if let Some(signal @ (SIGHUP | SIGINT | SIGKILL | SIGTERM)) = signal {
         let message = format!("{engine} was killed by {}, which the manager did not send", signal_name(signal));
@@ -94,7 +94,7 @@ mod tests {
     fn failure(status: i32, oom_killed: bool, log: &str) -> Failure {
         let ending = Ending::Exited(Some(ExitStatus::from_raw(status)));
         let log = log.lines().map(String::from).collect();
-        diagnose(Facts { engine: drivers::vllm::ENGINE, ending, oom_killed, log }).failure
+        diagnose(ExitEvidence { engine: drivers::vllm::ENGINE, ending, oom_killed, log }).failure
     }
 
     const NESTED: &str = r#"WARNING 01-02 03:04:05 [a.py:1] Traceback (most recent call last):
@@ -133,7 +133,7 @@ WARNING 01-02 03:04:05 [a.py:1] ModuleNotFoundError: No module named 'optional'
     fn every_engine_gets_the_causes_that_all_share() {
         for engine in Engine::all() {
             let log = vec!["OSError: [Errno 28] No space left on device".into()];
-            let found = diagnose(Facts { engine, ending: Ending::Exited(None), oom_killed: false, log }).failure;
+            let found = diagnose(ExitEvidence { engine, ending: Ending::Exited(None), oom_killed: false, log }).failure;
             assert_eq!(found.code, "io", "{engine}");
         }
     }
@@ -147,7 +147,8 @@ WARNING 01-02 03:04:05 [a.py:1] ModuleNotFoundError: No module named 'optional'
             ("openvino", "RuntimeError: Unsupported property NOPE by CPU plugin", "bad_config"),
         ] {
             let engine = Engine::parse(engine).unwrap();
-            let facts = Facts { engine, ending: Ending::Exited(None), oom_killed: false, log: vec![line.into()] };
+            let facts =
+                ExitEvidence { engine, ending: Ending::Exited(None), oom_killed: false, log: vec![line.into()] };
             assert_eq!(diagnose(facts).failure.code, code, "{engine}");
         }
     }

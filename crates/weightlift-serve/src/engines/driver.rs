@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use weightlift::internal::Format;
 
 use super::{Install, KnownError, Model, Shape};
+use crate::engines::{Launch, Source};
 use crate::failure::Result;
-use crate::spec::{Format, Launch, Source};
 
 /// All that the manager knows about one engine. No other code may depend on which engine it is dealing with.
 ///
@@ -70,7 +71,7 @@ pub(crate) trait Driver: Sync {
     fn default_variables(&self, install: &Install, launch: &Launch, cache: &Path) -> Vec<(&'static str, String)>;
 
     /// Its whole command line after the program's name. This must make it listen on `context.socket` alone.
-    fn job(&self, context: &Context<'_>) -> Result<Job>;
+    fn job(&self, context: &StartContext<'_>) -> Result<Job>;
 
     /// A regular expression for what it prints before each line of its log, such as the time. A group named `level`,
     /// if there is one, captures the line's severity, as in `ERROR` or `E`.
@@ -180,7 +181,7 @@ pub(crate) struct Preallocation {
 }
 
 /// What has been decided about a start by the time that the engine is given its arguments.
-pub(crate) struct Context<'a> {
+pub(crate) struct StartContext<'a> {
     /// The name under which to serve the model.
     pub(crate) name: &'a str,
     pub(crate) launch: &'a Launch,

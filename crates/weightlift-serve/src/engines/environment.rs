@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use weightlift::internal::{compile_cache_path, short_digest};
 
 use super::{Engine, Install, Model};
+use crate::engines::Launch;
 use crate::env;
 use crate::failure::{Result, disk_failure};
-use crate::spec::Launch;
 
 /// The manager's own variables, which no engine inherits.
 const MANAGER_VARIABLES: [&str; 4] = [env::API_KEY, env::ADMIN_KEY, env::OVMS_API_KEY, env::PYTHON];

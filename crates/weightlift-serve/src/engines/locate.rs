@@ -8,9 +8,9 @@ use serde::Deserialize;
 use weightlift::ErrorCode;
 
 use super::{Engine, PythonPackage, Runtime};
+use crate::engines::Launch;
 use crate::env;
 use crate::failure::{Failure, Result};
-use crate::spec::Launch;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROBE_SCRIPT: &str = include_str!("probe.py");

@@ -5,6 +5,7 @@ mod driver;
 pub(crate) mod drivers;
 mod environment;
 mod known_error;
+mod launch;
 mod locate;
 mod model;
 
@@ -12,18 +13,19 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::fmt;
 
+pub(crate) use args::{Args, check_argument};
+use driver::{AdapterSupport, Api, Driver, Flags, ManagedSetting, PythonPackage, RequestField};
+pub(crate) use driver::{GpuAllocation, Job, Preallocation, Runtime, StartContext};
+pub(crate) use environment::{Environment, environment};
+pub(crate) use known_error::{Cause, KnownError};
+pub(crate) use launch::{EngineSettings, Launch, Source};
+pub(crate) use locate::{Install, locate, python_with};
+pub(crate) use model::{Adapter, Model, Shape};
 use serde::Serialize;
+use weightlift::internal::Format;
 use weightlift::{Error, ErrorCode};
 
 use crate::failure::{Failure, Result, nearest};
-use crate::spec::{Format, Launch};
-pub(crate) use args::{Args, check_argument};
-use driver::{AdapterSupport, Api, Driver, Flags, ManagedSetting, PythonPackage, RequestField};
-pub(crate) use driver::{Context, GpuAllocation, Job, Preallocation, Runtime};
-pub(crate) use environment::{Environment, environment};
-pub(crate) use known_error::{Cause, KnownError};
-pub(crate) use locate::{Install, locate, python_with};
-pub(crate) use model::{Adapter, Model, Shape};
 
 /// One of the registered engines. It is compared, printed and serialised as its name.
 #[derive(Clone, Copy, Serialize)]
@@ -88,7 +90,7 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn job(self, context: &Context<'_>) -> Result<Job> {
+    pub(crate) fn job(self, context: &StartContext<'_>) -> Result<Job> {
         self.0.job(context)
     }
 

@@ -7,8 +7,8 @@ use weightlift::ErrorCode;
 use weightlift::internal::Lease;
 
 use super::Install;
+use crate::engines::Source;
 use crate::failure::{Failure, Result};
-use crate::spec::Source;
 
 pub(crate) struct Model {
     pub(crate) install: Install,

@@ -12,7 +12,7 @@ use axum::routing::{get, post};
 use futures_util::{StreamExt, stream};
 
 use super::{App, no_route, reply};
-use crate::scheduler::{Event, Refusal};
+use crate::scheduler::{Refusal, ServerSentEvent};
 
 const PAGE: &str = concat!(
     include_str!("page/page.html"),
@@ -52,7 +52,7 @@ async fn load_or_unload(
     let name = match rest.rsplit_once('/') {
         Some((name, "load")) => scheduler.load(name).await?,
         Some((name, "unload")) => {
-            let name = scheduler.check_name(name)?;
+            let name = scheduler.resolve_model(name)?;
             scheduler.unload(&name).await;
             name
         }
@@ -73,10 +73,10 @@ async fn events(State(app): State<App>) -> Response {
     let changes =
         stream::unfold(changes, async |mut changes| match tokio::time::timeout(HEARTBEAT, changes.recv()).await {
             Ok(event) => Some((event.ok()?, changes)),
-            Err(_) => Some((Event(":\n\n".into()), changes)),
+            Err(_) => Some((ServerSentEvent(":\n\n".into()), changes)),
         });
     let events = stream::iter(state).chain(changes).take_until(app.closed.cancelled_owned());
-    let body = Body::from_stream(events.map(|Event(text)| Ok::<_, Infallible>(text.to_string())));
+    let body = Body::from_stream(events.map(|ServerSentEvent(text)| Ok::<_, Infallible>(text.to_string())));
     ([("content-type", "text/event-stream"), ("cache-control", "no-store"), ("x-accel-buffering", "no")], body)
         .into_response()
 }

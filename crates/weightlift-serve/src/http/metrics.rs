@@ -11,7 +11,7 @@ use prometheus::{TEXT_FORMAT, TextEncoder};
 
 use super::App;
 use crate::failure::Failure;
-use crate::scheduler::{ModelState, Refusal, View};
+use crate::scheduler::{ModelState, ModelView, Refusal};
 
 pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<Response, Refusal> {
     let views = scheduler.views();
@@ -92,13 +92,13 @@ fn counts(name: &str, values: &BTreeMap<impl std::fmt::Display, u64>) -> Vec<Sam
 
 /// Collects the metrics of one reply.
 struct Families<'a> {
-    views: &'a [View],
+    views: &'a [ModelView],
     families: Vec<MetricFamily>,
 }
 
 impl Families<'_> {
     /// Adds a metric that has the samples of every model, each with a `model` label.
-    fn per_model(&mut self, name: &str, kind: MetricType, help: &str, samples_of: impl Fn(&View) -> Vec<Sample>) {
+    fn per_model(&mut self, name: &str, kind: MetricType, help: &str, samples_of: impl Fn(&ModelView) -> Vec<Sample>) {
         let mut samples = Vec::new();
         for view in self.views {
             for mut sample in samples_of(view) {

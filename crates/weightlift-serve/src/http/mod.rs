@@ -176,5 +176,5 @@ async fn list_models(State(app): State<App>) -> Response {
 }
 
 async fn get_model(State(app): State<App>, Path(name): Path<String>) -> Result<Response, Refusal> {
-    Ok(reply(&model_object(&name, &app.scheduler.check_name(&name)?)))
+    Ok(reply(&model_object(&name, &app.scheduler.resolve_model(&name)?)))
 }

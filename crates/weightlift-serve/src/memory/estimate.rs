@@ -5,21 +5,20 @@ use std::collections::BTreeMap;
 use weightlift::ErrorCode;
 use weightlift::internal::{Size, count};
 
-use super::{Amount, Claim, Need, Pool, Rooms, gpu_sizes};
-use crate::engines::{GpuAllocation, Install, Model, Preallocation};
+use super::{Amount, MemoryNeed, Pool, PoolCapacities, Reservation, gpu_sizes};
+use crate::engines::{GpuAllocation, Install, Launch, Model, Preallocation};
 use crate::failure::{Failure, Result};
-use crate::spec::Launch;
 
 pub(crate) struct Estimate {
-    pub(crate) need: Need,
+    pub(crate) need: MemoryNeed,
     /// The bytes in `need` that are for the KV cache.
     pub(crate) kv_cache: u64,
     /// What stays reserved even if the engine is measured at less, as it will be until its KV cache has been used.
-    pub(crate) floor: Claim,
+    pub(crate) floor: Reservation,
 }
 
 /// Refuses weights that fit nowhere, before any of them is fetched. The model's own `memory` overrides this.
-pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, rooms: &Rooms) -> Result<()> {
+pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, rooms: &PoolCapacities) -> Result<()> {
     let on_gpus: u64 = candidate_gpus(install, launch, rooms)?.values().sum();
     let total = rooms[&Pool::Host].total.saturating_add(on_gpus);
     if weights > total && launch.memory.is_none() {
@@ -32,9 +31,9 @@ pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, ro
 pub(crate) fn estimate(
     model: &Model,
     launch: &Launch,
-    rooms: &Rooms,
+    rooms: &PoolCapacities,
     is_only_model: bool,
-    peak: &Claim,
+    peak: &Reservation,
 ) -> Result<Estimate> {
     let driver = model.install.engine.driver();
     let estimator = Estimator {
@@ -54,7 +53,7 @@ pub(crate) fn estimate(
 }
 
 /// The size of each GPU that the model may be given, by its number.
-fn candidate_gpus(install: &Install, launch: &Launch, rooms: &Rooms) -> Result<BTreeMap<u32, u64>> {
+fn candidate_gpus(install: &Install, launch: &Launch, rooms: &PoolCapacities) -> Result<BTreeMap<u32, u64>> {
     let mut gpus = gpu_sizes(rooms);
     let Some(devices) = &launch.devices else { return Ok(if install.uses_gpus() { gpus } else { BTreeMap::new() }) };
     if let Some(device) = devices.iter().find(|device| !rooms.contains_key(&Pool::Gpu(**device))) {
@@ -75,7 +74,7 @@ fn too_large(subject: &str, bytes: u64, place: &str, total: u64) -> Failure {
 /// The figures, in bytes, from which an estimate is made.
 struct Estimator<'a> {
     launch: &'a Launch,
-    peak: &'a Claim,
+    peak: &'a Reservation,
     is_only_model: bool,
     weights: u64,
     kv_cache: u64,
@@ -92,9 +91,9 @@ impl Estimator<'_> {
         // Whatever the model's `memory` leaves over goes to the KV cache.
         let spare = self.launch.memory.unwrap_or(0).saturating_sub(self.weights + self.overhead);
         Ok(Estimate {
-            need: Need { host, gpus: BTreeMap::new(), count: 0 },
+            need: MemoryNeed { host, gpus: BTreeMap::new(), count: 0 },
             kv_cache: self.kv_cache.max(spare),
-            floor: Claim::from([(Pool::Host, self.launch.memory.unwrap_or(data))]),
+            floor: Reservation::from([(Pool::Host, self.launch.memory.unwrap_or(data))]),
         })
     }
 
@@ -136,7 +135,7 @@ impl Estimator<'_> {
         let on_host = self.peak.get(&Pool::Host).copied().unwrap_or(offloaded + self.overhead * gpu_count as u64);
         let floor = self.launch.memory.unwrap_or(data);
         Ok(Estimate {
-            need: Need { host: Amount { least: 0, wanted: on_host }, gpus, count: gpu_count },
+            need: MemoryNeed { host: Amount { least: 0, wanted: on_host }, gpus, count: gpu_count },
             kv_cache: self.kv_cache,
             floor: candidates.keys().map(|&number| (Pool::Gpu(number), floor)).collect(),
         })

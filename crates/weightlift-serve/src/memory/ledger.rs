@@ -1,10 +1,10 @@
 //! Decides where a model goes, and which other models are evicted for it. It does no I/O and reads no clock.
 
-use super::{Amount, Claim, Need, Pool, Rooms};
+use super::{Amount, MemoryNeed, Pool, PoolCapacities, Reservation};
 
 /// What a model that holds memory is doing. Only the first two kinds may be evicted, and idle ones go first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
+pub(crate) enum HolderState {
     /// It has no requests.
     Idle,
     /// It has requests, but has kept another model waiting for as long as it may.
@@ -17,19 +17,19 @@ pub(crate) enum Standing {
 }
 
 /// A model that holds memory.
-pub(crate) struct Tenant<'a> {
-    pub(crate) claim: &'a Claim,
-    pub(crate) standing: Standing,
+pub(crate) struct MemoryHolder<'a> {
+    pub(crate) claim: &'a Reservation,
+    pub(crate) standing: HolderState,
 }
 
 /// Whether a model can be given its memory.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Placement {
     /// It can start now, with this memory.
-    Go(Claim),
+    Go(Reservation),
     /// It must wait for this memory. The tenants at these indexes are to be evicted; there are none if that would not
     /// help, or if enough are stopping already.
-    Wait(Claim, Vec<usize>),
+    Wait(Reservation, Vec<usize>),
     /// It needs this many bytes in this pool, which would have fewer even if every tenant left.
     Short(Pool, u64),
 }
@@ -37,7 +37,12 @@ pub(crate) enum Verdict {
 /// Chooses the GPUs and the memory for `need`.
 ///
 /// `tenants` are in order of last use, the oldest first. `promised` is set aside for models that have waited longer.
-pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised: &Claim) -> Verdict {
+pub(crate) fn place(
+    need: &MemoryNeed,
+    rooms: &PoolCapacities,
+    tenants: &[MemoryHolder<'_>],
+    promised: &Reservation,
+) -> Placement {
     let usable = |pool: Pool| rooms.get(&pool).map_or(0, |room| room.usable);
     // The bytes in a pool that are promised, or held by the tenants whose indexes pass `includes`.
     let held = |pool: Pool, includes: &dyn Fn(usize) -> bool| {
@@ -50,15 +55,15 @@ pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised
     let mut gpus: Vec<_> = need.gpus.iter().map(|(number, amount)| (Pool::Gpu(*number), *amount)).collect();
     gpus.sort_by_key(|&(pool, Amount { least, wanted })| {
         let lacks = |includes: &dyn Fn(usize) -> bool| held(pool, includes) + wanted.min(usable(pool)) > usable(pool);
-        let is_active = |index: usize| !matches!(tenants[index].standing, Standing::Idle | Standing::Leaving);
-        let stays = |index: usize| tenants[index].standing != Standing::Leaving;
+        let is_active = |index: usize| !matches!(tenants[index].standing, HolderState::Idle | HolderState::Leaving);
+        let stays = |index: usize| tenants[index].standing != HolderState::Leaving;
         let free = usable(pool).saturating_sub(held(pool, &stays));
         (least > usable(pool), lacks(&|_| true), lacks(&stays), lacks(&is_active), std::cmp::Reverse(free))
     });
-    let mut claim = Claim::new();
+    let mut claim = Reservation::new();
     for (pool, amount) in gpus.into_iter().take(need.count).chain([(Pool::Host, need.host)]) {
         if amount.least > usable(pool) {
-            return Verdict::Short(pool, amount.least);
+            return Placement::Short(pool, amount.least);
         }
         claim.insert(pool, amount.wanted.min(usable(pool)));
     }
@@ -68,20 +73,21 @@ pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised
     };
     if fits(&|_| true) {
         // Engines measure a GPU's free memory as they start, so two may not start on one together.
-        let shares_gpu = |other: &Claim| super::gpus_in(other).any(|number| claim.contains_key(&Pool::Gpu(number)));
+        let shares_gpu =
+            |other: &Reservation| super::gpus_in(other).any(|number| claim.contains_key(&Pool::Gpu(number)));
         let must_wait_for_start =
-            tenants.iter().any(|other| other.standing == Standing::Starting && shares_gpu(other.claim));
-        return if must_wait_for_start { Verdict::Wait(claim, Vec::new()) } else { Verdict::Go(claim) };
+            tenants.iter().any(|other| other.standing == HolderState::Starting && shares_gpu(other.claim));
+        return if must_wait_for_start { Placement::Wait(claim, Vec::new()) } else { Placement::Go(claim) };
     }
     // Start with every tenant that may be evicted. Then keep each one whose memory is not needed, trying busy ones
     // before idle ones and recently used ones before others.
     let mut evictions: Vec<_> =
-        (0..tenants.len()).filter(|&index| tenants[index].standing <= Standing::Overdue).collect();
+        (0..tenants.len()).filter(|&index| tenants[index].standing <= HolderState::Overdue).collect();
     evictions.sort_by_key(|&index| tenants[index].standing);
     let is_enough =
-        |gone: &[usize]| fits(&|index| tenants[index].standing != Standing::Leaving && !gone.contains(&index));
+        |gone: &[usize]| fits(&|index| tenants[index].standing != HolderState::Leaving && !gone.contains(&index));
     if !is_enough(&evictions) {
-        return Verdict::Wait(claim, Vec::new());
+        return Placement::Wait(claim, Vec::new());
     }
     for position in (0..evictions.len()).rev() {
         let kept = evictions.remove(position);
@@ -89,14 +95,14 @@ pub(crate) fn place(need: &Need, rooms: &Rooms, tenants: &[Tenant<'_>], promised
             evictions.insert(position, kept);
         }
     }
-    Verdict::Wait(claim, evictions)
+    Placement::Wait(claim, evictions)
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Standing::*;
+    use super::HolderState::*;
     use super::*;
-    use crate::memory::Room;
+    use crate::memory::PoolCapacity;
 
     const GPU_0: Pool = Pool::Gpu(0);
     const GPU_1: Pool = Pool::Gpu(1);
@@ -105,22 +111,22 @@ mod tests {
         Amount { least: bytes, wanted: bytes }
     }
 
-    fn on_host(host: Amount) -> Need {
-        Need { host, gpus: Default::default(), count: 0 }
+    fn on_host(host: Amount) -> MemoryNeed {
+        MemoryNeed { host, gpus: Default::default(), count: 0 }
     }
 
     /// Every pool has 10 bytes.
-    fn verdict(need: &Need, tenants: &[(Pool, u64, Standing)], promised: &[(Pool, u64)]) -> Verdict {
-        let rooms = [Pool::Host, GPU_0, GPU_1].map(|pool| (pool, Room { total: 10, usable: 10 })).into();
-        let claims: Vec<_> = tenants.iter().map(|&(pool, bytes, _)| Claim::from([(pool, bytes)])).collect();
-        let tenants = claims.iter().zip(tenants).map(|(claim, &(_, _, standing))| Tenant { claim, standing });
+    fn verdict(need: &MemoryNeed, tenants: &[(Pool, u64, HolderState)], promised: &[(Pool, u64)]) -> Placement {
+        let rooms = [Pool::Host, GPU_0, GPU_1].map(|pool| (pool, PoolCapacity { total: 10, usable: 10 })).into();
+        let claims: Vec<_> = tenants.iter().map(|&(pool, bytes, _)| Reservation::from([(pool, bytes)])).collect();
+        let tenants = claims.iter().zip(tenants).map(|(claim, &(_, _, standing))| MemoryHolder { claim, standing });
         place(need, &rooms, &tenants.collect::<Vec<_>>(), &promised.iter().copied().collect())
     }
 
-    fn evicted(bytes: u64, tenants: &[(u64, Standing)]) -> Vec<usize> {
+    fn evicted(bytes: u64, tenants: &[(u64, HolderState)]) -> Vec<usize> {
         let tenants: Vec<_> = tenants.iter().map(|&(bytes, standing)| (Pool::Host, bytes, standing)).collect();
         match verdict(&on_host(exactly(bytes)), &tenants, &[]) {
-            Verdict::Wait(_, evictions) => evictions,
+            Placement::Wait(_, evictions) => evictions,
             other => panic!("{other:?}"),
         }
     }
@@ -141,24 +147,24 @@ mod tests {
     #[test]
     fn memory_that_was_promised_is_not_given_away() {
         let need = on_host(exactly(4));
-        let claim = Claim::from([(Pool::Host, 4)]);
-        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Verdict::Go(claim.clone()));
-        assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Verdict::Wait(claim, Vec::new()));
+        let claim = Reservation::from([(Pool::Host, 4)]);
+        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Placement::Go(claim.clone()));
+        assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Placement::Wait(claim, Vec::new()));
     }
 
     #[test]
     fn only_what_is_certain_must_fit() {
         let guessed = on_host(Amount { least: 9, wanted: 50 });
-        assert_eq!(verdict(&guessed, &[], &[]), Verdict::Go([(Pool::Host, 10)].into()));
-        assert_eq!(verdict(&on_host(exactly(11)), &[], &[]), Verdict::Short(Pool::Host, 11));
+        assert_eq!(verdict(&guessed, &[], &[]), Placement::Go([(Pool::Host, 10)].into()));
+        assert_eq!(verdict(&on_host(exactly(11)), &[], &[]), Placement::Short(Pool::Host, 11));
     }
 
     #[test]
     fn a_model_takes_a_free_gpu_or_else_an_idle_one() {
-        let need = Need { host: exactly(0), gpus: [(0, exactly(6)), (1, exactly(6))].into(), count: 1 };
-        let on = |pool| Claim::from([(Pool::Host, 0), (pool, 6)]);
-        assert_eq!(verdict(&need, &[(GPU_0, 6, Idle)], &[]), Verdict::Go(on(GPU_1)));
-        assert_eq!(verdict(&need, &[(GPU_0, 6, Busy), (GPU_1, 9, Idle)], &[]), Verdict::Wait(on(GPU_1), vec![1]));
-        assert_eq!(verdict(&need, &[(GPU_0, 1, Starting), (GPU_1, 9, Busy)], &[]), Verdict::Wait(on(GPU_0), vec![]));
+        let need = MemoryNeed { host: exactly(0), gpus: [(0, exactly(6)), (1, exactly(6))].into(), count: 1 };
+        let on = |pool| Reservation::from([(Pool::Host, 0), (pool, 6)]);
+        assert_eq!(verdict(&need, &[(GPU_0, 6, Idle)], &[]), Placement::Go(on(GPU_1)));
+        assert_eq!(verdict(&need, &[(GPU_0, 6, Busy), (GPU_1, 9, Idle)], &[]), Placement::Wait(on(GPU_1), vec![1]));
+        assert_eq!(verdict(&need, &[(GPU_0, 1, Starting), (GPU_1, 9, Busy)], &[]), Placement::Wait(on(GPU_0), vec![]));
     }
 }

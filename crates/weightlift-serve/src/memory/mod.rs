@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) use estimate::{check_weights, estimate};
-pub(crate) use ledger::{Standing, Tenant, Verdict, place};
+pub(crate) use ledger::{HolderState, MemoryHolder, Placement, place};
 pub(crate) use nvml::{Gpu, GpuMemory, gpus};
-pub(crate) use survey::Survey;
+pub(crate) use survey::MemorySnapshot;
 
 /// A place that has memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,11 +38,11 @@ impl serde::Serialize for Pool {
 }
 
 /// The bytes that one model has reserved, or uses, in each pool.
-pub(crate) type Claim = BTreeMap<Pool, u64>;
+pub(crate) type Reservation = BTreeMap<Pool, u64>;
 
 /// The capacity of one pool, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Room {
+pub(crate) struct PoolCapacity {
     /// What the engines could have on an otherwise empty machine.
     pub(crate) total: u64,
     /// `total`, less what other programs hold.
@@ -51,10 +51,10 @@ pub(crate) struct Room {
 
 /// The capacity of every pool. It is zero for a GPU that shares the host's memory or whose memory cannot be read, and
 /// what runs on such a GPU is counted on the host.
-pub(crate) type Rooms = BTreeMap<Pool, Room>;
+pub(crate) type PoolCapacities = BTreeMap<Pool, PoolCapacity>;
 
 /// The size of each GPU that has memory of its own, by its number.
-pub(crate) fn gpu_sizes(rooms: &Rooms) -> BTreeMap<u32, u64> {
+pub(crate) fn gpu_sizes(rooms: &PoolCapacities) -> BTreeMap<u32, u64> {
     let sizes = rooms.iter().filter_map(|(pool, room)| match pool {
         Pool::Gpu(number) if room.total > 0 => Some((*number, room.total)),
         _ => None,
@@ -63,11 +63,11 @@ pub(crate) fn gpu_sizes(rooms: &Rooms) -> BTreeMap<u32, u64> {
 }
 
 /// The host's capacity. `held` is what the engines hold now, and `limit` is the most that the config allows them.
-pub(crate) fn host_room(free_and_total: Option<(u64, u64)>, held: u64, limit: Option<u64>) -> Room {
+pub(crate) fn host_room(free_and_total: Option<(u64, u64)>, held: u64, limit: Option<u64>) -> PoolCapacity {
     // Where the system does not say, only the config bounds the engines.
     let (free, total) = free_and_total.unwrap_or((1 << 60, 1 << 60));
     let total = total.min(limit.unwrap_or(u64::MAX));
-    Room { total, usable: (free + held).min(total) }
+    PoolCapacity { total, usable: (free + held).min(total) }
 }
 
 /// The bytes that a model needs in one pool.
@@ -81,7 +81,7 @@ pub(crate) struct Amount {
 
 /// The memory that a model needs, before its GPUs have been chosen.
 #[derive(Debug, Clone)]
-pub(crate) struct Need {
+pub(crate) struct MemoryNeed {
     pub(crate) host: Amount,
     /// What it would take on each GPU that it may use.
     pub(crate) gpus: BTreeMap<u32, Amount>,
@@ -90,6 +90,6 @@ pub(crate) struct Need {
 }
 
 /// The numbers of the GPUs in `claim`.
-pub(crate) fn gpus_in(claim: &Claim) -> impl Iterator<Item = u32> {
+pub(crate) fn gpus_in(claim: &Reservation) -> impl Iterator<Item = u32> {
     claim.keys().filter_map(|pool| if let Pool::Gpu(number) = pool { Some(*number) } else { None })
 }

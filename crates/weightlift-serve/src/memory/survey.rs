@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::{Claim, Gpu, GpuMemory, Pool, gpus};
+use super::{Gpu, GpuMemory, Pool, Reservation, gpus};
 use crate::process::{GroupId, members};
 
 /// One measurement of the machine's memory.
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct MemorySnapshot {
     /// When the measurement began. Memory that was freed later may still show as used.
     pub(crate) began: Option<Instant>,
     /// The host's free and total bytes, if the system reports them.
@@ -16,16 +16,16 @@ pub(crate) struct Survey {
     /// `None` if NVML is absent or has failed.
     pub(crate) gpus: Option<Vec<Gpu>>,
     /// What each process group holds, in the pools where that can be seen.
-    pub(crate) held: HashMap<GroupId, Claim>,
+    pub(crate) held: HashMap<GroupId, Reservation>,
 }
 
-impl Survey {
+impl MemorySnapshot {
     pub(crate) async fn of(groups: Vec<GroupId>) -> Self {
         let began = Some(Instant::now());
         let gpus = gpus().await;
         let survey = move || {
             let held = |group| {
-                let mut claim = Claim::new();
+                let mut claim = Reservation::new();
                 for member in members(group) {
                     *claim.entry(Pool::Host).or_default() += member.memory();
                     // In most containers NVML gives the host's process ids, so none matches and no GPU memory is seen.

@@ -8,10 +8,10 @@ use weightlift::internal::{Lease, ModelFolder, SourceFiles, refuse_url};
 use weightlift::{Checkpoint, OpenOptions};
 
 use super::quietly;
-use crate::engines::Engine;
+use crate::engines::{Engine, Source};
 use crate::failure::Result;
 use crate::log;
-use crate::spec::{Server, Source};
+use crate::spec::Server;
 
 /// Makes this user's private root in the cache folder, before an engine can make it with a looser mode.
 ///

@@ -7,17 +7,17 @@ mod shape;
 
 use std::sync::{Arc, OnceLock};
 
-use weightlift::internal::{ModelFolder, SourceFiles, short_digest, some_of};
-use weightlift::{Checkpoint, ErrorCode, LoadOptions};
-
-use crate::engines::{Adapter, Engine, Install, Model};
-use crate::failure::{Failure, Result};
-use crate::log;
-use crate::spec::{Launch, Server, Source};
 pub(crate) use cache::make_private;
 use cache::{ConfigFolder, LeasedCache};
 use open::Weights;
 pub(crate) use open::choose_engine;
+use weightlift::internal::{ModelFolder, SourceFiles, short_digest, some_of};
+use weightlift::{Checkpoint, ErrorCode, LoadOptions};
+
+use crate::engines::{Adapter, Engine, Install, Launch, Model, Source};
+use crate::failure::{Failure, Result};
+use crate::log;
+use crate::spec::Server;
 
 /// How the weights reach the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,7 @@ enum WeightDelivery {
 }
 
 /// A model whose weights have valid headers, together with an installed engine that reads them.
-pub(crate) struct Opened {
+pub(crate) struct OpenedModel {
     checkpoint: Checkpoint,
     pub(crate) install: Install,
     source: Source,
@@ -59,7 +59,7 @@ fn first_file(checkpoint: &Checkpoint) -> String {
     weight_files(checkpoint).next().map(|file| file.name.clone()).unwrap_or_default()
 }
 
-impl Opened {
+impl OpenedModel {
     /// `likely_engine` is the one that the model's last start used.
     pub(crate) async fn new(launch: &Launch, server: &Server, likely_engine: Option<Engine>) -> Result<Self> {
         launch.check_config()?;
@@ -92,7 +92,7 @@ impl Opened {
     }
 
     /// Whether the engine must wait for the end of the fetch.
-    pub(crate) fn is_awaited(&self) -> bool {
+    pub(crate) fn must_fetch_first(&self) -> bool {
         matches!(self.delivery, WeightDelivery::Folder | WeightDelivery::VerifiedInPlace)
     }
 

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
+use weightlift::internal::Format;
 use weightlift::{Checkpoint, ErrorCode};
 
 use super::cache::LeasedCache;
-use crate::engines::{Engine, Install, list_names, locate};
+use crate::engines::{Engine, Install, Launch, Source, list_names, locate};
 use crate::failure::{Failure, Result};
-use crate::spec::{Format, Launch, Source};
 
 /// Weights whose headers have been read.
 pub(super) struct Weights {
@@ -108,7 +108,7 @@ pub(super) async fn open(launch: &Launch, cache: &LeasedCache) -> Result<(Weight
 /// Whether an engine that is given `folder` would by itself read the same files that the loader chose.
 pub(super) fn engine_would_choose_same_files(checkpoint: &Checkpoint, source: &Source, folder: &Path) -> bool {
     static STANDARD_NAME: LazyLock<Regex> = LazyLock::new(|| {
-        crate::regex(r"^(?<stem>model|pytorch_model)(?<shard>-\d+-of-\d+)?\.(?<extension>safetensors|bin)$")
+        crate::support::regex(r"^(?<stem>model|pytorch_model)(?<shard>-\d+-of-\d+)?\.(?<extension>safetensors|bin)$")
     });
     let first_file = super::first_file(checkpoint);
     let has_standard_names = STANDARD_NAME.captures(&first_file).is_some_and(|name| {

@@ -6,8 +6,7 @@ use serde_json::Value;
 use weightlift::Checkpoint;
 use weightlift::internal::decode_text;
 
-use crate::engines::{Args, Engine, Shape};
-use crate::spec::Launch;
+use crate::engines::{Args, Engine, Launch, Shape};
 
 /// No real model comes near this number of tokens, or of bytes for a token. It keeps a wrong config from overflowing.
 const MAX_PLAUSIBLE: u64 = 1 << 28;

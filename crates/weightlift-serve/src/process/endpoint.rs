@@ -15,9 +15,9 @@ use weightlift::ErrorCode;
 
 use super::Process;
 use super::socket::Connector;
+use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
 use crate::secrets::Secrets;
-use crate::spec::Engine;
 
 /// Engines close an idle connection after 5 s. Dropping ours sooner means that no request is sent on one as it closes.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -85,6 +85,6 @@ impl Endpoint {
                 Failure::new(ErrorCode::EngineFailed, format!("{} broke the connection", self.engine), hint)
             }
         };
-        failure.during(Phase::Serving).passing()
+        failure.during(Phase::Serving).retryable()
     }
 }

@@ -17,20 +17,20 @@ use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use endpoint::Endpoint;
+use group::ProcessGroup;
+use leftovers::Leftovers;
+pub(crate) use output::{EngineOutput, OutputClock};
 use serde::Deserialize;
+use socket::SocketFolder;
+pub(crate) use standby::{Standby, StandbyState, Standbys};
+pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
 use crate::engines::{Environment, Install, Job};
 use crate::secrets::Secrets;
-pub(crate) use endpoint::Endpoint;
-use group::ProcessGroup;
-use leftovers::Leftovers;
-pub(crate) use output::{EngineOutput, OutputClock};
-use socket::SocketFolder;
-pub(crate) use standby::{Standby, StandbyState, Standbys};
-pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 
 /// Runs python/weightlift/_serve/launcher.py. The current folder is first dropped from the module path, or a folder
 /// there with an engine's name would be imported in its place.

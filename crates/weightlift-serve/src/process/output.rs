@@ -11,15 +11,16 @@ use tokio::net::unix::pipe::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 use weightlift::internal::printable;
 
+use crate::log;
 use crate::secrets::Secrets;
-use crate::{lock, log};
+use crate::support::lock;
 
 const MAX_KEPT_LINES: usize = 2000;
 const MAX_KEPT_LINE_BYTES: usize = 2000;
 /// A longer line is cut here, so that a process that prints no newline cannot fill the memory.
 const MAX_BUFFERED_LINE_BYTES: usize = 64 << 10;
 
-static COLOUR: LazyLock<Regex> = LazyLock::new(|| crate::regex(r"\x1b\[[0-9;]*[A-Za-z]"));
+static COLOUR: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r"\x1b\[[0-9;]*[A-Za-z]"));
 
 /// The latest lines, each with the time at which it was read.
 type RecentLines = Mutex<VecDeque<(Instant, String)>>;

@@ -15,7 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{GroupId, Process};
 use crate::engines::{Environment, Install};
-use crate::{lock, log};
+use crate::log;
+use crate::support::lock;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -10,8 +10,8 @@ use weightlift::ErrorCode;
 
 use super::progress::Progress;
 use super::readiness;
-use crate::diagnosis::{Diagnosis, Ending, Facts, diagnose};
-use crate::engines::{Context, Engine, Environment, Install, Model};
+use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
+use crate::engines::{Engine, Environment, Install, Model, StartContext};
 use crate::failure::{Failure, Phase};
 use crate::process::{Endpoint, Process, Standby, oom_kills};
 use crate::scheduler::RunHandle;
@@ -111,7 +111,7 @@ impl Attempt<'_> {
 
         *phase = Phase::Load;
         let loading = self.handle.begin_phase(Phase::Load);
-        let context = Context {
+        let context = StartContext {
             name: &self.handle.spec.name,
             launch: &self.handle.spec.launch,
             model: self.model,
@@ -162,7 +162,7 @@ impl ReadyEngine {
         let diagnosis =
             kill_and_diagnose(self.endpoint.engine, process, ending, self.earlier_oom_kills, log_since).await;
         // The engine has worked on these files, so another start may well succeed, whatever the cause was.
-        let failure = diagnosis.failure.during(Phase::Serving).passing();
+        let failure = diagnosis.failure.during(Phase::Serving).retryable();
         self.cause_of_death.send_replace(Some(failure.clone()));
         failure
     }
@@ -178,14 +178,14 @@ async fn kill_and_diagnose(
 ) -> Diagnosis {
     process.end(Duration::ZERO).await;
     let oom_killed = oom_kills() > earlier_oom_kills;
-    diagnose(Facts { engine, ending, oom_killed, log: process.output.since(log_since) })
+    diagnose(ExitEvidence { engine, ending, oom_killed, log: process.output.since(log_since) })
 }
 
 /// Describes a failure to make the socket's folder, the output's pipe or the process group.
 fn cannot_prepare(engine: Engine, error: &io::Error) -> Failure {
     let message = format!("cannot prepare a process for {engine}: {error}");
     let hint = "set TMPDIR to a folder that this user may write to, check that /bin/sh exists, or raise `ulimit -n`";
-    Failure::new(ErrorCode::Io, message, hint).during(Phase::Load).passing()
+    Failure::new(ErrorCode::Io, message, hint).during(Phase::Load).retryable()
 }
 
 /// Describes the system's refusal to start the engine's program.
@@ -201,5 +201,5 @@ fn cannot_run(install: &Install, error: &io::Error) -> StartError {
             Failure::new(ErrorCode::EngineFailed, message, hint)
         }
     };
-    StartError::NotStarted(failure.passing())
+    StartError::NotStarted(failure.retryable())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::engines::{GpuAllocation, Install};
-use crate::memory::{self, Claim, GpuMemory, Pool};
+use crate::memory::{self, GpuMemory, Pool, Reservation};
 use crate::process::physical_memory;
 use crate::scheduler::RunHandle;
 
@@ -11,7 +11,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const RELEASE_POLL: Duration = Duration::from_millis(50);
 
 /// Returns the fraction of each GPU that `claim` comes to, for an engine that takes a fixed fraction as it starts.
-pub(super) fn share(handle: &RunHandle, install: &Install, claim: &Claim) -> Option<f64> {
+pub(super) fn share(handle: &RunHandle, install: &Install, claim: &Reservation) -> Option<f64> {
     let GpuAllocation::Preallocated(plan) = install.engine.driver().gpu_allocation(&handle.spec.launch) else {
         return None;
     };
@@ -32,7 +32,7 @@ pub(super) fn share(handle: &RunHandle, install: &Install, claim: &Claim) -> Opt
 }
 
 /// Returns the free bytes of the GPUs in `claim` together, or `None` if it has none or the driver does not answer.
-pub(super) async fn free_bytes(claim: &Claim) -> Option<u64> {
+pub(super) async fn free_bytes(claim: &Reservation) -> Option<u64> {
     if claim.is_empty() {
         return None;
     }
@@ -47,7 +47,7 @@ pub(super) async fn free_bytes(claim: &Claim) -> Option<u64> {
 /// Waits until the free memory of the GPUs in `claim` has moved from `free_before` and has then stopped changing.
 ///
 /// A driver frees a process's memory some time after the process has gone.
-pub(super) async fn wait_for_release(claim: &Claim, free_before: Option<u64>) {
+pub(super) async fn wait_for_release(claim: &Reservation, free_before: Option<u64>) {
     let wait = async {
         let mut previous = free_before;
         while let Some(free) = free_bytes(claim).await {

@@ -10,17 +10,17 @@ mod standby;
 use std::sync::Arc;
 use std::time::Duration;
 
+use attempt::{Attempt, ReadyEngine};
+use standby::{stand_by, wants_standby};
 use tokio_util::sync::CancellationToken;
 
 use crate::engines::{Model, environment};
 use crate::failure::{Phase, Result};
 use crate::log;
-use crate::memory::{self, Claim};
-use crate::model::Opened;
+use crate::memory::{self, Reservation};
+use crate::model::OpenedModel;
 use crate::process::Process;
 use crate::scheduler::{RunCommand, RunCommands, RunHandle, Runner};
-use attempt::{Attempt, ReadyEngine};
-use standby::{stand_by, wants_standby};
 
 /// How long an engine has between SIGTERM and SIGKILL. It has no requests left by then, so it needs little time.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
@@ -45,7 +45,7 @@ async fn run(handle: RunHandle, mut commands: RunCommands) {
         },
         failure = serve_until_failure => {
             handle.failed(failure);
-            Claim::new()
+            Reservation::new()
         }
     };
     if let Some(process) = &mut process {
@@ -63,7 +63,7 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
     let launch = &handle.spec.launch;
     let cache = &handle.server.cache_dir;
     let open = async {
-        let opened = Opened::new(launch, &handle.server, handle.last_engine()).await?;
+        let opened = OpenedModel::new(launch, &handle.server, handle.last_engine()).await?;
         memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.rooms())?;
         // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link
         // they would be delayed by the weights.
@@ -92,7 +92,7 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
             is_on_host: gpus.is_empty(),
             kv_cache: reservation.kv_cache,
             fetched: &fetched,
-            waits_for_fetch: opened.is_awaited(),
+            waits_for_fetch: opened.must_fetch_first(),
         };
         start_from_standby_or_plainly(&attempt, process).await
     };
@@ -103,18 +103,18 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
     }
 }
 
-struct Reservation {
-    claim: Claim,
+struct GrantedMemory {
+    claim: Reservation,
     /// How many of its bytes are meant for the KV cache.
     kv_cache: u64,
 }
 
 /// Estimates the model's memory, and waits until the scheduler grants it.
-async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<Reservation> {
+async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<GrantedMemory> {
     let rooms = handle.scheduler.rooms();
     let estimate = memory::estimate(model, &handle.spec.launch, &rooms, handle.is_only_model(), &handle.peak_memory())?;
     let claim = handle.reserve_memory(estimate.need, estimate.floor).await;
-    Ok(Reservation { claim, kv_cache: estimate.kv_cache })
+    Ok(GrantedMemory { claim, kv_cache: estimate.kv_cache })
 }
 
 /// Forks the engine from a standby if there is one. If that start fails with no known cause, the fork may be to

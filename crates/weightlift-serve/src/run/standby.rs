@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use crate::engines::{Engine, GpuAllocation, Install, Runtime, environment};
+use crate::engines::{Engine, GpuAllocation, Install, Launch, Runtime, environment};
 use crate::memory;
 use crate::model::choose_engine;
 use crate::process::Standby;
 use crate::scheduler::Scheduler;
-use crate::spec::{Launch, ModelSpec};
+use crate::spec::ModelSpec;
 
 /// Follows the config's `standby`. The default is off outside Linux, because only there can a standby check that its
 /// imports have opened no accelerator, which would make a fork unsafe.

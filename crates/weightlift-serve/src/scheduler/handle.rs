@@ -10,10 +10,11 @@ use super::standby::StandbySlot;
 use super::{RunCommand, Scheduler};
 use crate::engines::{Engine, Environment, Install};
 use crate::failure::{Failure, Phase, Result};
-use crate::memory::{Claim, Need};
+use crate::log;
+use crate::memory::{MemoryNeed, Reservation};
 use crate::process::{Endpoint, GroupId, Standby};
 use crate::spec::{ModelSpec, Server};
-use crate::{lock, log};
+use crate::support::lock;
 
 /// The scheduler's commands to one run, in the order in which it gave them.
 ///
@@ -82,7 +83,7 @@ impl RunHandle {
     }
 
     /// Returns the most memory at which the model's earlier runs were measured.
-    pub(crate) fn peak_memory(&self) -> Claim {
+    pub(crate) fn peak_memory(&self) -> Reservation {
         lock(&self.scheduler.shell).policy.peak_memory_of(&self.spec.name)
     }
 
@@ -99,7 +100,7 @@ impl RunHandle {
     /// Waits for memory, and returns what was granted. The run is told to stop instead if it is to get none.
     ///
     /// `floor` is what stays reserved even if the engine is measured at less.
-    pub(crate) async fn reserve_memory(&self, need: Need, floor: Claim) -> Claim {
+    pub(crate) async fn reserve_memory(&self, need: MemoryNeed, floor: Reservation) -> Reservation {
         let (grant, granted) = oneshot::channel();
         self.report_with(RunReport::NeedsMemory { need, floor }, |link| link.grant = Some(grant));
         match granted.await {

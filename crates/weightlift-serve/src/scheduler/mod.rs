@@ -17,20 +17,21 @@ mod view;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, broadcast};
-
-use crate::failure::Failure;
-use crate::lock;
-use crate::memory::{Pool, Rooms};
-use crate::process::Standbys;
-use crate::spec::{Launch, ModelSpec, Server, Setup};
 pub(crate) use handle::{RunCommands, RunHandle};
 use policy::Input;
 pub(crate) use policy::RunCommand;
 pub(crate) use refusal::Refusal;
 use shell::Shell;
 pub(crate) use ticket::Ticket;
-pub(crate) use view::{Event, ModelState, View};
+use tokio::sync::{Notify, broadcast};
+pub(crate) use view::{ModelState, ModelView, ServerSentEvent};
+
+use crate::engines::Launch;
+use crate::failure::Failure;
+use crate::memory::{Pool, PoolCapacities};
+use crate::process::Standbys;
+use crate::spec::{ModelSpec, Server, Setup};
+use crate::support::lock;
 
 /// How often the policy is told that time has passed, which is how late a timeout may be noticed.
 const TICK_INTERVAL: Duration = Duration::from_millis(100);
@@ -49,7 +50,7 @@ pub(crate) struct Scheduler {
     runner: Runner,
     shell: Mutex<Shell>,
     pub(crate) standbys: Standbys,
-    events: broadcast::Sender<Event>,
+    events: broadcast::Sender<ServerSentEvent>,
     /// Wakes the monitor, which then measures the memory.
     measurement_wanted: Notify,
     /// Wakes the tasks that wait for a condition, after each step of the policy.
@@ -117,7 +118,7 @@ impl Scheduler {
 
     /// Waits until each model that is to start has done so or failed, and each that has left the config is gone.
     /// Gives up after `max_wait`.
-    pub(crate) async fn settled(&self) {
+    pub(crate) async fn wait_for_config(&self) {
         let applied = self.wait_until(|shell| shell.policy.has_applied_config());
         let _ = tokio::time::timeout(self.server().max_wait, applied).await;
     }
@@ -160,28 +161,28 @@ impl Scheduler {
     }
 
     /// Returns the name of the model that serves `name`, which may be that of one of its adapters.
-    pub(crate) fn check_name(&self, name: &str) -> Result<String, Refusal> {
+    pub(crate) fn resolve_model(&self, name: &str) -> Result<String, Refusal> {
         lock(&self.shell).policy.route(Some(name))
     }
 
-    pub(crate) fn views(&self) -> Vec<View> {
+    pub(crate) fn views(&self) -> Vec<ModelView> {
         lock(&self.shell).views(Instant::now())
     }
 
-    pub(crate) fn view(&self, name: &str) -> Option<View> {
+    pub(crate) fn view(&self, name: &str) -> Option<ModelView> {
         lock(&self.shell).view(name, Instant::now())
     }
 
     /// Returns events that describe the whole present state, and a receiver of every event after them.
-    pub(crate) fn subscribe(&self) -> (Vec<Event>, broadcast::Receiver<Event>) {
+    pub(crate) fn subscribe(&self) -> (Vec<ServerSentEvent>, broadcast::Receiver<ServerSentEvent>) {
         let shell = lock(&self.shell);
-        let mut events: Vec<_> = shell.views(Instant::now()).iter().map(Event::model).collect();
-        events.push(Event::config(shell.policy.config_error()));
+        let mut events: Vec<_> = shell.views(Instant::now()).iter().map(ServerSentEvent::model).collect();
+        events.push(ServerSentEvent::config(shell.policy.config_error()));
         (events, self.events.subscribe())
     }
 
     /// Returns the size of each memory pool.
-    pub(crate) fn rooms(&self) -> Rooms {
+    pub(crate) fn rooms(&self) -> PoolCapacities {
         lock(&self.shell).policy.rooms().clone()
     }
 

@@ -7,9 +7,9 @@ use super::Scheduler;
 use super::policy::{Input, Measurement};
 use super::shell::Shell;
 use super::standby::StandbySlot;
-use crate::lock;
-use crate::memory::{Pool, Survey};
+use crate::memory::{MemorySnapshot, Pool};
 use crate::process::GroupId;
+use crate::support::lock;
 
 /// The time between measurements while an engine starts or stops.
 const SHORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ impl Scheduler {
     pub(super) async fn measure_memory(self: &Arc<Self>) {
         let began = Instant::now();
         let groups = lock(&self.shell).process_groups();
-        let survey = Survey::of(groups).await;
+        let survey = MemorySnapshot::of(groups).await;
         self.send_with(|shell| (Some(Input::Measured(shell.record_survey(survey, began))), ()));
     }
 }
@@ -52,7 +52,7 @@ impl Shell {
     }
 
     /// Keeps the standbys' memory and the GPUs' names, and returns the part of the survey that the policy needs.
-    fn record_survey(&mut self, survey: Survey, began: Instant) -> Measurement {
+    fn record_survey(&mut self, survey: MemorySnapshot, began: Instant) -> Measurement {
         for slot in self.standbys.values_mut() {
             let bytes = slot.group().and_then(|group| survey.held.get(&group)?.get(&Pool::Host));
             slot.set_memory(bytes.copied().unwrap_or(0));

@@ -9,11 +9,12 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 use super::policy::{Action, Input, LogEntry, NOTICEABLE_BYTES, Policy, RequestCounts, RequestId, RunId, Time};
 use super::standby::StandbySlot;
 use super::view::StandbyView;
-use super::{Event, Refusal, RunCommand, RunHandle, Scheduler, View};
-use crate::memory::Claim;
+use super::{ModelView, Refusal, RunCommand, RunHandle, Scheduler, ServerSentEvent};
+use crate::log;
+use crate::memory::Reservation;
 use crate::process::{Endpoint, GroupId};
 use crate::spec::Server;
-use crate::{lock, log};
+use crate::support::lock;
 
 /// The policy, with the channels and processes that it knows only by their ids.
 pub(super) struct Shell {
@@ -33,7 +34,7 @@ pub(super) struct Shell {
 pub(super) struct RunLink {
     commands: mpsc::UnboundedSender<RunCommand>,
     /// This is set while the run waits for memory.
-    pub(super) grant: Option<oneshot::Sender<Claim>>,
+    pub(super) grant: Option<oneshot::Sender<Reservation>>,
     /// The engine's processes, once they have been started.
     pub(super) group: Option<GroupId>,
     /// The engine's server, once it is ready.
@@ -125,10 +126,10 @@ impl Scheduler {
             Action::PublishModel(name) => shell.publish_model(&name, &self.events),
             Action::PublishRemoval(name) => {
                 shell.published_gauges.remove(&name);
-                let _ = self.events.send(Event::removed(&name));
+                let _ = self.events.send(ServerSentEvent::removed(&name));
             }
             Action::PublishConfig => {
-                let _ = self.events.send(Event::config(shell.policy.config_error()));
+                let _ = self.events.send(ServerSentEvent::config(shell.policy.config_error()));
             }
         }
         None
@@ -148,29 +149,29 @@ impl Shell {
         }
     }
 
-    pub(super) fn views(&self, now: Instant) -> Vec<View> {
-        self.policy.views(now).map(|view| View { standby: self.standby_view(&view.name), ..view }).collect()
+    pub(super) fn views(&self, now: Instant) -> Vec<ModelView> {
+        self.policy.views(now).map(|view| ModelView { standby: self.standby_view(&view.name), ..view }).collect()
     }
 
-    pub(super) fn view(&self, name: &str, now: Instant) -> Option<View> {
-        Some(View { standby: self.standby_view(name), ..self.policy.view(name, now)? })
+    pub(super) fn view(&self, name: &str, now: Instant) -> Option<ModelView> {
+        Some(ModelView { standby: self.standby_view(name), ..self.policy.view(name, now)? })
     }
 
     fn standby_view(&self, name: &str) -> Option<StandbyView> {
         self.standbys.get(name)?.view()
     }
 
-    fn publish_model(&mut self, name: &str, events: &broadcast::Sender<Event>) {
+    fn publish_model(&mut self, name: &str, events: &broadcast::Sender<ServerSentEvent>) {
         if events.receiver_count() == 0 {
             return;
         }
         let Some(view) = self.view(name, Instant::now()) else { return };
-        let _ = events.send(Event::model(&view));
+        let _ = events.send(ServerSentEvent::model(&view));
         let requests = RequestCounts { queued: view.queued, admitted: view.running };
         self.published_gauges.insert(view.name, Gauges { requests, standby: view.standby });
     }
 
-    pub(super) fn publish_changed_gauges(&mut self, events: &broadcast::Sender<Event>) {
+    pub(super) fn publish_changed_gauges(&mut self, events: &broadcast::Sender<ServerSentEvent>) {
         if events.receiver_count() == 0 {
             // The next subscriber begins with the figures of its own time, whatever was published before it.
             return self.published_gauges.clear();

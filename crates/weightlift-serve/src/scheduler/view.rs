@@ -10,7 +10,7 @@ use serde_json::json;
 use super::timeline::Timeline;
 use crate::engines::Engine;
 use crate::failure::Failure;
-use crate::memory::Claim;
+use crate::memory::Reservation;
 use crate::process::StandbyState;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -41,7 +41,7 @@ impl From<ModelState> for &str {
 
 /// A snapshot of one model. Its JSON form is an item of `GET /api/models`.
 #[derive(Serialize)]
-pub(crate) struct View {
+pub(crate) struct ModelView {
     pub(crate) name: String,
     pub(crate) state: ModelState,
     /// The source's address, with its secrets hidden.
@@ -71,9 +71,9 @@ pub(crate) struct View {
 
 #[derive(Default, Serialize)]
 pub(crate) struct MemoryView {
-    pub(crate) reserved: Claim,
+    pub(crate) reserved: Reservation,
     /// The latest measurement.
-    pub(crate) used: Claim,
+    pub(crate) used: Reservation,
 }
 
 #[derive(Clone, Serialize)]
@@ -106,14 +106,14 @@ impl Counts {
 
 /// The text of one server-sent event.
 #[derive(Clone)]
-pub(crate) struct Event(pub(crate) Arc<str>);
+pub(crate) struct ServerSentEvent(pub(crate) Arc<str>);
 
-impl Event {
+impl ServerSentEvent {
     fn new(kind: &str, data: &impl Serialize) -> Self {
         Self(format!("event: {kind}\ndata: {}\n\n", serde_json::to_string(data).unwrap_or_default()).into())
     }
 
-    pub(super) fn model(view: &View) -> Self {
+    pub(super) fn model(view: &ModelView) -> Self {
         Self::new("model", view)
     }
 

@@ -96,7 +96,7 @@ pub(crate) enum Fault {
     /// No connection could be made.
     Unreachable,
     /// The connection broke, or the server failed.
-    Passing,
+    Transient,
     /// The server asked for fewer requests, perhaps saying how long to wait.
     Throttled(Option<Duration>),
 }
@@ -121,10 +121,10 @@ impl Error {
     }
 
     /// An error that `transfer` retries.
-    pub(crate) fn passing(fault: Fault, message: impl AsRef<str>) -> Self {
+    pub(crate) fn from_fault(fault: Fault, message: impl AsRef<str>) -> Self {
         let hint = match fault {
             Fault::Unreachable => "check the address, the network and any proxy settings",
-            Fault::Passing => "try again, or raise `timeout` to wait longer for the source",
+            Fault::Transient => "try again, or raise `timeout` to wait longer for the source",
             Fault::Throttled(_) => "try again later, lower `concurrency`, or raise `timeout` to wait longer",
         };
         Self { fault: Some(fault), ..Self::new(ErrorCode::Unavailable, message, hint) }

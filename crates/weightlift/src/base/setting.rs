@@ -54,6 +54,9 @@ mod tests {
         for (text, millis) in [("30", 30_000), ("1.5s", 1500), ("5 Min", 300_000), ("1h 30m", 5_400_000), ("0", 0)] {
             assert_eq!(duration(text), Some(Duration::from_millis(millis)), "{text}");
         }
+        for (text, millis) in [("0.3s", 300), ("250ms", 250), ("1.5 days", 129_600_000), ("1h30m", 5_400_000)] {
+            assert_eq!(duration(text), Some(Duration::from_millis(millis)), "{text}");
+        }
         for text in ["", "-1", "m", "5 parsecs", "1h30", "1,5s", "inf", "nan"] {
             assert_eq!(duration(text), None, "{text}");
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Entry, Format, Halt, Seal, Table, View};
+use super::{Entry, Format, ParseStop, Seal, Table, View};
 use crate::base::error::Result;
 use crate::base::limits;
 use crate::base::text::printable_lines;
@@ -34,8 +34,8 @@ fn feed(format: Format, file: &[u8], head: usize) -> Result<Table> {
     for _ in 0..16 {
         match super::parse(Some(format), &view) {
             Ok(table) => return Ok(table),
-            Err(Halt::Fail(error)) => return Err(error),
-            Err(Halt::Need(ranges)) => {
+            Err(ParseStop::Fail(error)) => return Err(error),
+            Err(ParseStop::Need(ranges)) => {
                 for range in ranges {
                     view.insert(range.start, file[range.start as usize..range.end as usize].into());
                 }

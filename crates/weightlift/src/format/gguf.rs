@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::reader::{self, Reader};
+use super::reader::{self, ByteReader};
 use super::{
     ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View, check_apart, check_dimensions, corrupt,
     foreign, nbytes, too_large, unsupported,
@@ -26,7 +26,7 @@ pub(crate) struct Split {
 
 pub(super) fn parse(view: &View) -> Parsed<Table> {
     // A header that outgrows the first read holds a vocabulary, and those take up to 16 MiB.
-    let mut reader = Reader::at_start(view, (view.size() / 64).min(16 << 20));
+    let mut reader = ByteReader::at_start(view, (view.size() / 64).min(16 << 20));
     if &reader.array()? != b"GGUF" {
         return Err(foreign(Format::Gguf));
     }
@@ -63,8 +63,8 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
 }
 
 /// Reads an entry, whose range counts from the start of the data.
-fn entry(reader: &mut Reader<'_>) -> Parsed<Entry> {
-    let name = reader::name(reader.sized(Reader::u64)?)?;
+fn entry(reader: &mut ByteReader<'_>) -> Parsed<Entry> {
+    let name = reader::name(reader.sized(ByteReader::u64)?)?;
     let dimensions = reader.u32()?;
     check_dimensions(name, dimensions as usize)?;
     let mut shape = (0..dimensions).map(|_| reader.u64()).collect::<Parsed<Vec<_>>>()?;
@@ -128,7 +128,7 @@ fn dtype(code: u32) -> Option<Dtype> {
 }
 
 struct Fields<'r, 'a> {
-    reader: &'r mut Reader<'a>,
+    reader: &'r mut ByteReader<'a>,
     /// How many values the file has announced so far, and how many of them have been read.
     values: u64,
     parsed: usize,
@@ -139,7 +139,7 @@ impl Fields<'_, '_> {
         self.admit(fields)?;
         let mut metadata = BTreeMap::new();
         for _ in 0..fields {
-            let (key, kind) = (reader::name(self.reader.sized(Reader::u64)?)?, self.reader.u32()?);
+            let (key, kind) = (reader::name(self.reader.sized(ByteReader::u64)?)?, self.reader.u32()?);
             if metadata.insert(key.into(), self.value(kind, 0)?).is_some() {
                 return Err(corrupt(format_args!("its metadata has `{}` twice", shown(key))));
             }
@@ -169,7 +169,7 @@ impl Fields<'_, '_> {
             6 => Value::Float(reader.f32()?.into()),
             7 => Value::Bool(reader.u8()? != 0),
             // Some vocabularies hold pieces of characters.
-            8 => Value::Text(String::from_utf8_lossy(reader.sized(Reader::u64)?).into()),
+            8 => Value::Text(String::from_utf8_lossy(reader.sized(ByteReader::u64)?).into()),
             9 if depth == limits::NESTING => return Err(too_large("the nesting of metadata", limits::NESTING)),
             9 => {
                 let (kind, len) = (reader.u32()?, reader.u64()?);

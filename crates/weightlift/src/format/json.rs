@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::{Halt, VALUE_BYTES, too_large};
+use super::{ParseStop, VALUE_BYTES, too_large};
 use crate::base::limits;
 use crate::base::memory::headroom;
 use crate::format::value::Value;
@@ -14,12 +14,12 @@ use crate::format::value::Value;
 /// Carries the real reason for stopping past serde, whose errors are only text.
 #[derive(Default)]
 pub(super) struct Guard {
-    pub(super) halt: Cell<Option<Halt>>,
+    pub(super) halt: Cell<Option<ParseStop>>,
     values: Cell<usize>,
 }
 
 impl Guard {
-    pub(super) fn stop<E: de::Error>(&self, halt: Halt) -> E {
+    pub(super) fn stop<E: de::Error>(&self, halt: ParseStop) -> E {
         self.halt.set(Some(halt));
         E::custom("stopped")
     }

@@ -9,13 +9,13 @@ use crate::format::Entry;
 pub(crate) struct Layout {
     start: usize,
     /// Outermost first. None has a count of one.
-    steps: Vec<Step>,
+    steps: Vec<Dimension>,
     /// The bytes that lie together at each position.
     run: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Step {
+struct Dimension {
     count: usize,
     stride: usize,
 }
@@ -32,7 +32,7 @@ impl Layout {
 
     /// `strides` are in bytes, and no size is zero.
     fn new(start: usize, shape: &[u64], strides: &[u64], element: u64) -> Self {
-        let step = |(&count, &stride): (&u64, &u64)| Step { count: count as usize, stride: stride as usize };
+        let step = |(&count, &stride): (&u64, &u64)| Dimension { count: count as usize, stride: stride as usize };
         let mut steps: Vec<_> = shape.iter().zip(strides).map(step).filter(|step| step.count > 1).collect();
         let mut run = element as usize;
         while let Some(step) = steps.pop_if(|step| step.stride == run) {
@@ -48,7 +48,8 @@ impl Layout {
 
     /// The length of its runs, if they follow one another through the buffer.
     pub(crate) fn ascending_run(&self) -> Option<usize> {
-        let reach = |inner: usize, step: &Step| (step.stride >= inner).then(|| inner + (step.count - 1) * step.stride);
+        let reach =
+            |inner: usize, step: &Dimension| (step.stride >= inner).then(|| inner + (step.count - 1) * step.stride);
         self.steps.iter().rev().try_fold(self.run, reach).map(|_| self.run)
     }
 
@@ -64,13 +65,13 @@ impl Layout {
 
     /// Cuts it into consecutive pieces of at most `most` bytes. If that is whole elements, so is each piece.
     pub(crate) fn pieces(&self, most: usize) -> Vec<Self> {
-        let Some((&Step { count, stride }, inner)) = self.steps.split_first() else {
+        let Some((&Dimension { count, stride }, inner)) = self.steps.split_first() else {
             let piece = |at| Self { start: self.start + at, steps: Vec::new(), run: most.min(self.run - at) };
             return (0..self.run).step_by(most).map(piece).collect();
         };
         let rows = (most / (self.len() / count)).max(1);
         let pieces = |first| {
-            let outer = Some(Step { count: rows.min(count - first), stride }).filter(|step| step.count > 1);
+            let outer = Some(Dimension { count: rows.min(count - first), stride }).filter(|step| step.count > 1);
             let steps = outer.iter().chain(inner).copied().collect();
             let piece = Self { start: self.start + first * stride, steps, run: self.run };
             if piece.len() > most { piece.pieces(most) } else { vec![piece] }
@@ -84,14 +85,14 @@ impl Layout {
     }
 }
 
-fn gather(source: &[u8], steps: &[Step], run: usize, target: &mut [u8]) {
+fn gather(source: &[u8], steps: &[Dimension], run: usize, target: &mut [u8]) {
     match (steps, run) {
         ([], _) => target.copy_from_slice(&source[..run]),
         (&[rows, columns], 1) => matrix::<1>(source, rows, columns, target),
         (&[rows, columns], 2) => matrix::<2>(source, rows, columns, target),
         (&[rows, columns], 4) => matrix::<4>(source, rows, columns, target),
         (&[rows, columns], 8) => matrix::<8>(source, rows, columns, target),
-        (&[columns], 1 | 2 | 4 | 8) => gather(source, &[Step { count: 1, stride: 0 }, columns], run, target),
+        (&[columns], 1 | 2 | 4 | 8) => gather(source, &[Dimension { count: 1, stride: 0 }, columns], run, target),
         ([outer, inner @ ..], _) => {
             for (index, row) in target.chunks_exact_mut(target.len() / outer.count).enumerate() {
                 gather(&source[index * outer.stride..], inner, run, row);
@@ -101,7 +102,7 @@ fn gather(source: &[u8], steps: &[Step], run: usize, target: &mut [u8]) {
 }
 
 /// Goes tile by tile, so that a transposed source is read from the cache.
-fn matrix<const N: usize>(source: &[u8], rows: Step, columns: Step, target: &mut [u8]) {
+fn matrix<const N: usize>(source: &[u8], rows: Dimension, columns: Dimension, target: &mut [u8]) {
     const TILE: usize = 32;
     for (band, target) in target.as_chunks_mut::<N>().0.chunks_mut(TILE * columns.count).enumerate() {
         for first in (0..columns.count).step_by(TILE) {

@@ -23,11 +23,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::ops::Range;
 
-use crate::base::error::{Error, ErrorCode};
-use crate::base::limits;
-use crate::base::text::{Size, shown};
-use crate::format::dtype::Dtype;
-use crate::format::value::Value;
 use entry::Encoding;
 pub(crate) use entry::{Entry, Seal};
 pub(crate) use gguf::check_splits;
@@ -35,6 +30,12 @@ pub(crate) use part::Axis;
 pub(crate) use sniff::impostor;
 pub(crate) use tensorizer::{Cipher, Derivation, Hashes, Protection};
 pub(crate) use view::View;
+
+use crate::base::error::{Error, ErrorCode};
+use crate::base::limits;
+use crate::base::text::{Size, shown};
+use crate::format::dtype::Dtype;
+use crate::format::value::Value;
 
 /// The formats of weight files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,14 +87,14 @@ impl Table {
 
 /// Why a parser stopped.
 #[derive(Debug)]
-pub(crate) enum Halt {
+pub(crate) enum ParseStop {
     /// Add these ranges to the view, and parse again.
     Need(Vec<Range<u64>>),
     /// The error's message is what follows the file's name in a sentence.
     Fail(Error),
 }
 
-impl Halt {
+impl ParseStop {
     /// The error of a parser that had all its bytes.
     fn into_error(self) -> Error {
         match self {
@@ -103,7 +104,7 @@ impl Halt {
     }
 }
 
-impl From<Error> for Halt {
+impl From<Error> for ParseStop {
     fn from(error: Error) -> Self {
         Self::Fail(error)
     }
@@ -114,7 +115,7 @@ const ENTRY_BYTES: usize = 256;
 /// The same for one value of metadata.
 const VALUE_BYTES: usize = 64;
 
-type Parsed<T> = Result<T, Halt>;
+type Parsed<T> = Result<T, ParseStop>;
 
 /// Parses a file whose name promised `format`, or else whatever its first bytes show.
 pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
@@ -131,8 +132,8 @@ pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
             table.entries.sort_by_key(|entry| (entry.range.start, entry.range.end));
             Ok(table)
         }
-        Err(Halt::Fail(error)) if sniff::format_of(view.head()) != Some(format) => {
-            Err(Halt::Fail(impostor(view.head(), format.name()).unwrap_or(error)))
+        Err(ParseStop::Fail(error)) if sniff::format_of(view.head()) != Some(format) => {
+            Err(ParseStop::Fail(impostor(view.head(), format.name()).unwrap_or(error)))
         }
         Err(halt) => Err(halt),
     }
@@ -160,37 +161,37 @@ fn check_apart<'a>(ranges: impl Iterator<Item = (Range<u64>, &'a str)>, size: u6
     }
 }
 
-fn fail(code: ErrorCode, what: impl fmt::Display, hint: &str) -> Halt {
-    Halt::Fail(Error::new(code, what.to_string(), hint))
+fn fail(code: ErrorCode, what: impl fmt::Display, hint: &str) -> ParseStop {
+    ParseStop::Fail(Error::new(code, what.to_string(), hint))
 }
 
-fn corrupt(why: impl fmt::Display) -> Halt {
+fn corrupt(why: impl fmt::Display) -> ParseStop {
     fail(ErrorCode::Corrupt, format_args!("is damaged: {why}"), "download or save the file again")
 }
 
-fn truncated(has: u64, needs: u64) -> Halt {
+fn truncated(has: u64, needs: u64) -> ParseStop {
     cut_short(format_args!("{} of {} ({has} of {needs} bytes)", Size(has), Size(needs)))
 }
 
-fn cut_short(has: impl fmt::Display) -> Halt {
+fn cut_short(has: impl fmt::Display) -> ParseStop {
     let what = format_args!("is cut short: it has {has}");
     fail(ErrorCode::Truncated, what, "a download or upload was probably interrupted; copy the file again")
 }
 
-fn unsupported(what: impl fmt::Display) -> Halt {
+fn unsupported(what: impl fmt::Display) -> ParseStop {
     fail(ErrorCode::Unsupported, what, "upgrade weightlift, or save the model as safetensors with a known dtype")
 }
 
-fn too_large(what: &str, limit: impl fmt::Display) -> Halt {
+fn too_large(what: &str, limit: impl fmt::Display) -> ParseStop {
     let what = format_args!("is past the limit of {limit} on {what}");
     fail(ErrorCode::TooLarge, what, "no real model comes near that limit, so check where the file came from")
 }
 
-fn header_too_large() -> Halt {
+fn header_too_large() -> ParseStop {
     too_large("a header's size", Size(limits::HEADER_BYTES))
 }
 
-fn foreign(format: Format) -> Halt {
+fn foreign(format: Format) -> ParseStop {
     let what = format_args!("does not start as a {} file does", format.name());
     fail(ErrorCode::NotACheckpoint, what, "check that it is the right file, and not encrypted or compressed")
 }

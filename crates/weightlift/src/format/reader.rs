@@ -3,7 +3,7 @@
 use super::{Parsed, View, corrupt};
 use crate::base::text::shown;
 
-pub(super) struct Reader<'a> {
+pub(super) struct ByteReader<'a> {
     bytes: &'a [u8],
     at: usize,
     beyond: Beyond<'a>,
@@ -27,7 +27,7 @@ macro_rules! numbers {
     )*};
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ByteReader<'a> {
     /// Reads a header of unknown length at the start of a file. See [`View::longer_head`] for `likely`.
     pub(super) fn at_start(view: &'a View, likely: u64) -> Self {
         Self { bytes: view.head(), at: 0, beyond: Beyond::File(view, likely), big_endian: false }

@@ -8,7 +8,8 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::json::Guard;
 use super::{
-    ENTRY_BYTES, Entry, Format, Halt, Parsed, Table, View, corrupt, foreign, nbytes, too_large, truncated, unsupported,
+    ENTRY_BYTES, Entry, Format, ParseStop, Parsed, Table, View, corrupt, foreign, nbytes, too_large, truncated,
+    unsupported,
 };
 use crate::base::limits;
 use crate::base::memory::headroom;
@@ -28,12 +29,12 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
         |error: serde_json::Error| corrupt(format_args!("its header is not valid: {}", shown(&error.to_string())));
     let json = match view.get(8, length) {
         // The rest may be hundreds of megabytes, which is not worth reading unless its start is JSON.
-        Err(Halt::Need(rest)) if length > READ_UNSEEN => {
+        Err(ParseStop::Need(rest)) if length > READ_UNSEEN => {
             let start = &view.head()[8..];
             return Err(match serde_json::from_slice::<IgnoredAny>(start) {
                 Err(error) if !error.is_eof() => invalid(error),
                 _ if (start.len() as u64) < READ_UNSEEN => view.longer_head(0, 8 + READ_UNSEEN),
-                _ => Halt::Need(rest),
+                _ => ParseStop::Need(rest),
             });
         }
         json => json?,
@@ -113,7 +114,7 @@ impl<'de> Visitor<'de> for Header<'_> {
             }
             headroom::check_growth(table.entries.len(), ENTRY_BYTES)
                 .map_err(|error| self.guard.stop::<A::Error>(error.into()))?;
-            let described: Described<'_> = fields.next_value().map_err(|error: A::Error| {
+            let described: HeaderEntry<'_> = fields.next_value().map_err(|error: A::Error| {
                 self.guard.stop::<A::Error>(corrupt(format_args!(
                     "the entry for `{}` is not valid: {}",
                     shown(&name),
@@ -129,7 +130,7 @@ impl<'de> Visitor<'de> for Header<'_> {
 }
 
 #[derive(Deserialize)]
-struct Described<'a> {
+struct HeaderEntry<'a> {
     #[serde(borrow)]
     dtype: Cow<'a, str>,
     #[serde(deserialize_with = "shape")]
@@ -142,7 +143,7 @@ fn is_in_format(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F4 | Dtype::F6_E2M3 | Dtype::F6_E3M2) || (dtype.block().0 == 1 && dtype != Dtype::C128)
 }
 
-impl Described<'_> {
+impl HeaderEntry<'_> {
     fn into_entry(self, name: String, data_start: u64) -> Parsed<Entry> {
         let Self { dtype, shape, data_offsets: (start, end) } = self;
         let Some(dtype) = Dtype::from_name(&dtype).filter(|&dtype| is_in_format(dtype)) else {

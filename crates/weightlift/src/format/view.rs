@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Halt, Parsed, header_too_large, truncated};
+use super::{ParseStop, Parsed, header_too_large, truncated};
 use crate::base::limits;
 
 /// Ranges this close are asked for as one.
@@ -80,7 +80,7 @@ impl View {
         });
         match missing.iter().map(|range| range.end - range.start).sum() {
             0 => Ok(()),
-            1..=limits::HEADER_BYTES => Err(Halt::Need(missing)),
+            1..=limits::HEADER_BYTES => Err(ParseStop::Need(missing)),
             _ => Err(header_too_large()),
         }
     }
@@ -88,7 +88,7 @@ impl View {
     /// Asks for the head to reach `end` at least, and `likely` if that is further.
     ///
     /// It grows fourfold or more, so that all the parsing that is thrown away costs less than the last.
-    pub(super) fn longer_head(&self, end: u64, likely: u64) -> Halt {
+    pub(super) fn longer_head(&self, end: u64, likely: u64) -> ParseStop {
         if end > limits::HEADER_BYTES {
             return header_too_large();
         }
@@ -97,6 +97,6 @@ impl View {
         }
         let missing: Range<u64> =
             self.head().len() as u64..(4 * end).max(likely).min(self.size).min(limits::HEADER_BYTES);
-        Halt::Need(vec![missing])
+        ParseStop::Need(vec![missing])
     }
 }

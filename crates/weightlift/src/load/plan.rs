@@ -18,7 +18,7 @@ const RUN: usize = 32 << 10;
 const LOCAL_RUN: usize = 1 << 10;
 
 /// A tensor to read, and the caller's memory for it if there is any.
-pub(crate) struct Wanted {
+pub(crate) struct WantedTensor {
     pub(crate) info: TensorInfo,
     pub(crate) destination: Option<Window>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Extent {
     /// A range just before it that is needed to check or decrypt it. An extent with a record has one tensor.
     pub(crate) record: Option<Range<u64>>,
     /// In file order.
-    pub(crate) tensors: Vec<Wanted>,
+    pub(crate) tensors: Vec<WantedTensor>,
     nbytes: u64,
     /// The first tensor that is the whole range as it is stored.
     whole: Option<usize>,
@@ -38,7 +38,7 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
-    fn new(tensor: Wanted, checks: Checks) -> Self {
+    fn new(tensor: WantedTensor, checks: Checks) -> Self {
         let entry = tensor.info.entry();
         let record = match entry.seal() {
             Some(Seal::Tensorizer(record)) if checks.tensors || entry.is_encrypted() => Some(record.range.clone()),
@@ -55,7 +55,7 @@ impl Extent {
     }
 
     /// Takes in a tensor that shares some of its bytes, if the two then need `most` bytes of memory at most.
-    fn join(&mut self, tensor: Wanted, most: u64) -> Option<Wanted> {
+    fn join(&mut self, tensor: WantedTensor, most: u64) -> Option<WantedTensor> {
         let entry = tensor.info.entry();
         let range = self.range.start..self.range.end.max(entry.range.end);
         let is_whole = entry.is_verbatim() && entry.range == range;
@@ -145,7 +145,7 @@ impl Sizes {
 
 /// Groups tensors, which are in file order, into spans.
 pub(crate) fn spans(
-    wanted: Vec<Wanted>,
+    wanted: Vec<WantedTensor>,
     Sizes { most, gathered, alone }: Sizes,
     checks: impl Fn(&Object) -> Checks,
 ) -> Vec<Span> {
@@ -226,7 +226,7 @@ mod tests {
             most in prop_oneof![Just(u64::MAX), 1..400u64],
         ) {
             let all = [file("a", files.0), file("b", files.1)].concat();
-            let wanted = all.iter().map(|info| Wanted { info: info.clone(), destination: None });
+            let wanted = all.iter().map(|info| WantedTensor { info: info.clone(), destination: None });
             let spans = spans(wanted.collect(), Sizes::up_to(most), |_| Checks { tensors: false, file: false });
 
             let planned = spans.iter().flat_map(|span| &span.extents).flat_map(|extent| &extent.tensors);
@@ -235,7 +235,7 @@ mod tests {
             for span in &spans {
                 let (first, mut memory, mut count) = (read.len(), 0, 0);
                 for extent in &span.extents {
-                    for Wanted { info, .. } in &extent.tensors {
+                    for WantedTensor { info, .. } in &extent.tensors {
                         prop_assert!(Arc::ptr_eq(info.object(), &span.object));
                         prop_assert!(info.entry().range.clone().all(|byte| extent.range.contains(&byte)));
                         (memory, count) = (memory + info.nbytes(), count + 1);

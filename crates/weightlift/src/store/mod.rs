@@ -25,13 +25,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use async_trait::async_trait;
+use chunks::ChunkHasher;
+pub(crate) use identity::FileIdentity;
+use options::StorageOptions;
 
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
-use chunks::ChunkHasher;
-pub(crate) use identity::FileIdentity;
-use options::StorageOptions;
 
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.
 #[async_trait]

@@ -25,10 +25,10 @@ pub(super) trait Expiring: Clone {
 
 pub(super) struct Renewing<P: Provider> {
     provider: P,
-    state: Mutex<State<P::Credentials>>,
+    state: Mutex<RenewalState<P::Credentials>>,
 }
 
-struct State<C> {
+struct RenewalState<C> {
     current: Option<Current<C>>,
     failure: Option<(Error, Instant)>,
 }
@@ -43,13 +43,13 @@ struct Current<C> {
 
 impl<P: Provider> Renewing<P> {
     pub(super) fn new(provider: P) -> Self {
-        Self { provider, state: Mutex::new(State { current: None, failure: None }) }
+        Self { provider, state: Mutex::new(RenewalState { current: None, failure: None }) }
     }
 
     /// `None` means that there are none, and requests go unsigned.
     pub(super) async fn get(&self) -> Result<Option<P::Credentials>> {
         let queued = Instant::now();
-        let State { current, failure } = &mut *self.state.lock().await;
+        let RenewalState { current, failure } = &mut *self.state.lock().await;
         if let Some(current) = current.as_ref().filter(|c| c.renew_at.is_none_or(|at| SystemTime::now() < at)) {
             return Ok(current.credentials.clone());
         }
@@ -68,7 +68,7 @@ impl<P: Provider> Renewing<P> {
             (Ok(None), None) => None,
             (outcome, _) => {
                 let message = "the credentials have expired, and their provider no longer answers";
-                let error = outcome.err().unwrap_or_else(|| Error::passing(Fault::Passing, message));
+                let error = outcome.err().unwrap_or_else(|| Error::from_fault(Fault::Transient, message));
                 return Err(failure.insert((error, Instant::now())).0.clone());
             }
         };

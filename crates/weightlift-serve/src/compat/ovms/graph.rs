@@ -11,7 +11,8 @@ use super::options::{self, OptionValues, Schema};
 use super::pbtxt::{self, Field};
 use crate::config::{Document, read_text};
 use crate::engines::drivers::openvino;
-use crate::spec::{Launch, ModelSpec, Source};
+use crate::engines::{Launch, Source};
+use crate::spec::ModelSpec;
 
 /// A kind of node in a graph, which MediaPipe calls a calculator.
 pub(super) struct Calculator {

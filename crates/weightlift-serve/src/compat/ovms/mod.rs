@@ -12,16 +12,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use flags::OvmsFlags;
+use graph::Servable;
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::config::{default_server, read_text};
 use crate::http::App;
-use crate::reload::Provider;
-use crate::server::{self, Front};
+use crate::reload::ConfigReader;
+use crate::server::{self, Frontend, block_on};
 use crate::spec::{Server, Setup};
-use crate::{block_on, env, log};
-pub use flags::OvmsFlags;
-use graph::Servable;
+use crate::{env, log};
 
 /// Where the models to serve are listed.
 enum ModelList {
@@ -55,7 +55,7 @@ async fn run(flags: OvmsFlags) -> Result<()> {
         ModelList::Config(path) => config::read(path)?.has_metrics,
         ModelList::One(..) => false,
     };
-    let provider: Provider = Arc::new(move || {
+    let config_reader: ConfigReader = Arc::new(move || {
         let (models, warnings) = match &models {
             ModelList::Config(path) => config::read(path)?.into_models(cache.as_deref()),
             ModelList::One(servable, graph) => (vec![servable.model(graph.as_deref(), cache.as_deref())], Vec::new()),
@@ -65,7 +65,7 @@ async fn run(flags: OvmsFlags) -> Result<()> {
     let has_metrics = has_metrics || flags.metrics_enable;
     let poll = Some(Duration::from_secs(flags.file_system_poll_wait_seconds.into())).filter(|poll| !poll.is_zero());
     let routes = Box::new(move |app: &App| routes::routes(app, config_path, has_metrics, poll));
-    server::serve(provider, Front { routes, poll }).await
+    server::serve(config_reader, Frontend { routes, poll }).await
 }
 
 fn absolute(path: &Path) -> PathBuf {

@@ -1,12 +1,12 @@
 //! Checks the options of a graph's node against the fields that OVMS's .proto files declare.
 
+use FieldType::*;
 use serde_json::{Map, Value as Json};
 use weightlift::Result;
 
 use super::pbtxt::{Field, FieldValue, QUOTE_JSON_HINT};
 use crate::config::Document;
 use crate::failure::nearest;
-use FieldType::*;
 
 pub(super) type OptionValues = Map<String, Json>;
 /// Each type, with the names of the fields that have it, divided by spaces. A name that ends in `!` is required.

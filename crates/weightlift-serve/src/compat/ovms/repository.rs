@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use weightlift::internal::{PullOptions, refuse_url};
+use weightlift::internal::refuse_url;
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
 use super::graph::Servable;
@@ -64,7 +64,7 @@ async fn download(source: &str, file: Option<&str>, folder: &Path, overwrite: bo
             "give a model in OpenVINO's format, or --gguf_filename; `optimum-cli export openvino` converts others";
         if error.code() == ErrorCode::NoWeights { Error::new(error.code(), error.message(), hint) } else { error }
     })?;
-    let pulled = opened.pull(folder, PullOptions::careful(overwrite), &LoadOptions::default()).await;
+    let pulled = opened.pull(folder, overwrite, &LoadOptions::default()).await;
     let reworded = |error: Error| {
         Error::new(error.code(), error.message(), error.hint().replace("--overwrite", "--overwrite_models"))
     };

@@ -16,8 +16,9 @@ use serde_json::{Map, Value, json};
 
 use crate::failure::Failure;
 use crate::http::{self, App, access, body, metrics, proxy, reply};
-use crate::scheduler::{Refusal, View};
-use crate::{lock, log};
+use crate::log;
+use crate::scheduler::{ModelView, Refusal};
+use crate::support::lock;
 
 const NOT_FOUND: &str = "Model with requested name is not found";
 
@@ -27,7 +28,7 @@ struct KnownModels(Arc<Mutex<BTreeSet<String>>>);
 
 impl KnownModels {
     /// Records the names of the present models, and returns their views.
-    fn refresh(&self, app: &App) -> Vec<View> {
+    fn refresh(&self, app: &App) -> Vec<ModelView> {
         let views = app.scheduler.views();
         lock(&self.0).extend(views.iter().map(|view| view.name.clone()));
         views
@@ -120,11 +121,11 @@ async fn flatten_error(response: Response) -> Response {
 }
 
 /// A model that has scaled to zero is available, or no client would send the request that wakes it.
-fn is_available(view: &View) -> bool {
+fn is_available(view: &ModelView) -> bool {
     view.has_served && !view.is_removed
 }
 
-fn status(view: Option<&View>) -> Value {
+fn status(view: Option<&ModelView>) -> Value {
     let (state, failure): (_, Option<&Failure>) = match view {
         None => ("END", None),
         Some(view) if view.is_removed => ("UNLOADING", None),
@@ -159,7 +160,7 @@ async fn reload(
         }
     };
     app.scheduler.retry_failed();
-    app.scheduler.settled().await;
+    app.scheduler.wait_for_config().await;
     (if changed { StatusCode::CREATED } else { StatusCode::OK }, reply(&known.statuses(&app))).into_response()
 }
 
@@ -235,7 +236,7 @@ async fn generate(
     if body::fields(&bytes)?.get("stream").is_some_and(|value| !["true", "false", "null"].contains(&value.get())) {
         return Ok(error(StatusCode::PRECONDITION_FAILED, "`stream` is not true or false"));
     }
-    if let Err(Refusal { failure, .. }) = app.scheduler.check_name(&name) {
+    if let Err(Refusal { failure, .. }) = app.scheduler.resolve_model(&name) {
         let text = match lock(&known.0).contains(&name) {
             true => "Mediapipe is retired",
             false => "Mediapipe graph definition with requested name is not found",

@@ -2,11 +2,11 @@
 //!
 //! tests/engines/test_runpod.py compares the flags with those of a real vLLM.
 
+use VariableKind::*;
 use serde_json::Value;
 use weightlift::Result;
 
 use super::variables::Setting;
-use VariableKind::*;
 
 /// What a variable holds, which decides how it is checked and passed to vLLM.
 #[derive(Clone, Copy, PartialEq)]

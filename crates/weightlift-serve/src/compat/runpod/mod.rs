@@ -11,13 +11,13 @@ mod summary;
 mod variables;
 mod worker;
 
-use weightlift::Result;
-
-use crate::block_on;
-use crate::log::{self, Level};
 pub use bake::Baked;
 use plan::Plan;
 pub use summary::PlanSummary;
+use weightlift::Result;
+
+use crate::log::{self, Level};
+use crate::server::block_on;
 
 /// Serves until SIGTERM or SIGINT. `sdk_args` are for RunPod's SDK, and `host` is the load balancer's address.
 pub fn runpod(host: String, sdk_args: Vec<String>, json: bool) -> Result<()> {

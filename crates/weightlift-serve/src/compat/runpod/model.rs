@@ -8,8 +8,8 @@ use weightlift::{Checkpoint, Error, ErrorCode, OpenOptions, Result};
 
 use super::flags;
 use super::variables::{Setting, Variables};
+use crate::engines::{Launch, Source};
 use crate::env;
-use crate::spec::{Launch, Source};
 
 /// vLLM's load formats whose files weightlift's loader reads, each with the loader's `format` if it implies one.
 const LOAD_FORMATS: [(&str, Option<&str>); 12] = [
@@ -86,9 +86,10 @@ pub(super) async fn choose(
         let storage = credentials(variables, &mut loader_config, &tensorizer_uri.value);
         launch.env.extend(storage.iter().map(|(name, value)| (format!("AWS_{}", name.to_uppercase()), value.clone())));
         // The manager checks and fetches the first rank's file, and each rank then finds its own.
-        let uri = crate::regex(r"%0(\d)d").replace(&tensorizer_uri.value, |found: &regex_lite::Captures<'_>| {
-            "0".repeat(found[1].parse().unwrap_or(1))
-        });
+        let uri = crate::support::regex(r"%0(\d)d")
+            .replace(&tensorizer_uri.value, |found: &regex_lite::Captures<'_>| {
+                "0".repeat(found[1].parse().unwrap_or(1))
+            });
         loader_config.extend(
             (uri != tensorizer_uri.value).then(|| ("source".into(), resolve_model(&tensorizer_uri.value).into())),
         );

@@ -11,8 +11,9 @@ use super::flags::{self, VariableKind};
 use super::layers::Layers;
 use super::model::{self, ChosenModel};
 use super::variables::{IgnoredSetting, Setting, Variables};
+use crate::engines::Launch;
 use crate::engines::drivers::vllm;
-use crate::spec::{Launch, ModelSpec};
+use crate::spec::ModelSpec;
 use crate::{env, memory};
 
 /// How requests reach the worker.

@@ -47,11 +47,9 @@ impl Setting {
     }
 
     pub(super) fn boolean(&self) -> Result<bool> {
-        match self.value.to_ascii_lowercase().as_str() {
-            "true" | "1" | "yes" | "on" => Ok(true),
-            "false" | "0" | "no" | "off" => Ok(false),
-            _ => Err(self.invalid("true or false", "write true, 1, yes or on, or false, 0, no or off")),
-        }
+        // The library's own error would show the value, which may be a secret in the wrong variable.
+        weightlift::internal::parse_switch(&self.origin, &self.value)
+            .map_err(|_| self.invalid("true or false", "write true, 1, yes or on, or false, 0, no or off"))
     }
 
     pub(super) fn number(&self) -> Result<f64> {

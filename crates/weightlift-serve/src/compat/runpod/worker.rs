@@ -18,9 +18,10 @@ use crate::engines::{Environment, Job, python_with};
 use crate::http::{self, App};
 use crate::process::Process;
 use crate::scheduler::Refusal;
-use crate::server::{Front, Running};
+use crate::server;
+use crate::server::{Frontend, Manager};
 use crate::spec::{Server, Setup};
-use crate::{os_failure, server};
+use crate::support::os_failure;
 
 pub(super) async fn run(
     Plan { model, mode, cache_dir, max_wait, .. }: Plan,
@@ -28,7 +29,7 @@ pub(super) async fn run(
     sdk_args: Vec<String>,
 ) -> Result<()> {
     let name = model.name.clone();
-    let provider = move |server: Server| {
+    let config_reader = move |server: Server| {
         let setup = Setup { server, models: vec![model], warnings: Vec::new() };
         Arc::new(move || Ok(setup.clone()))
     };
@@ -38,21 +39,21 @@ pub(super) async fn run(
             let server = Server { host: host.clone(), port, api_keys: [server.api_keys, keys].concat(), ..server };
             let path = health_path.clone();
             let routes = Box::new(move |app: &App| with_ping(http::routes(app), app, path));
-            let running = Running::start(provider(server), Front { routes, poll: None }).await?;
+            let manager = Manager::start(config_reader(server), Frontend { routes, poll: None }).await?;
             if health_port != port {
-                let routes = with_ping(Router::new().fallback(StatusCode::NOT_FOUND), &running.app, health_path);
-                tokio::spawn(http::serve(http::listen(&host, health_port).await?, running.app.clone(), routes));
+                let routes = with_ping(Router::new().fallback(StatusCode::NOT_FOUND), &manager.app, health_path);
+                tokio::spawn(http::serve(http::listen(&host, health_port).await?, manager.app.clone(), routes));
             }
-            server::until_stopped(running).await
+            server::until_stopped(manager).await
         }
         Mode::Queue(jobs) => {
             let python = python_with("runpod", vllm::ENGINE).await?;
             // A job may name any route, so the administration routes are left out in this mode.
             let routes = Box::new(|app: &App| with_ping(http::public(app), app, "/ping".into()));
             let server = Server { port: 0, api_keys: Vec::new(), admin_key: None, max_queue: 100_000, ..server };
-            let mut running = Running::start(provider(server), Front { routes, poll: None }).await?;
-            let outcome = take_jobs(&mut running, &python, &name, &jobs, sdk_args).await;
-            running.shut_down().await;
+            let mut manager = Manager::start(config_reader(server), Frontend { routes, poll: None }).await?;
+            let outcome = take_jobs(&mut manager, &python, &name, &jobs, sdk_args).await;
+            manager.shut_down().await;
             outcome
         }
     }
@@ -78,13 +79,13 @@ fn ping(app: &App) -> Response {
 
 /// Runs RunPod's SDK, which takes jobs from the queue and posts them to the manager, until it ends or is stopped.
 async fn take_jobs(
-    running: &mut Running,
+    manager: &mut Manager,
     python: &Path,
     name: &str,
     jobs: &QueueSettings,
     sdk_args: Vec<String>,
 ) -> Result<()> {
-    let settings = json!({"url": format!("http://{}", running.address), "model": name, "jobs": jobs}).to_string();
+    let settings = json!({"url": format!("http://{}", manager.address), "model": name, "jobs": jobs}).to_string();
     let boot = "import sys; sys.path[:] = filter(None, sys.path); from weightlift._serve.runpod import main; main()";
     let job = Job::new(["-c".into(), boot.into(), settings].into_iter().chain(sdk_args).collect());
     let environment = Environment([("PYTHONUNBUFFERED".into(), "1".into())].into());
@@ -93,12 +94,12 @@ async fn take_jobs(
     process.run(python, &environment, &job).await.map_err(refused)?;
     let ended = tokio::select! {
         status = process.ended() => status,
-        () = running.stopped() => None,
+        () = manager.stopped() => None,
     };
     // On SIGTERM the SDK finishes the jobs that it has, for which the model must still be there.
-    process.end(running.app.scheduler.server().drain_timeout).await;
+    process.end(manager.app.scheduler.server().drain_timeout).await;
     let Some(status) = ended.filter(|status| !status.success()) else { return Ok(()) };
-    Err(match running.app.scheduler.view(name).filter(|view| !view.has_served).and_then(|view| view.last_error) {
+    Err(match manager.app.scheduler.view(name).filter(|view| !view.has_served).and_then(|view| view.last_error) {
         Some(failure) => failure.into(),
         None => {
             Error::new(ErrorCode::EngineFailed, format!("RunPod's SDK ended with {status}"), "read its lines above")

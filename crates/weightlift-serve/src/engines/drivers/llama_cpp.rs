@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use serde_json::json;
+use weightlift::internal::Format;
 
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
-    ManagedSetting, Model, RequestField, Runtime, Shape,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
+    ManagedSetting, Model, RequestField, Runtime, Shape, StartContext,
 };
 use crate::failure::Result;
-use crate::spec::{Format, Launch};
 
 pub(crate) const ENGINE: Engine = Engine(&LlamaCpp);
 
@@ -114,7 +114,7 @@ impl Driver for LlamaCpp {
         Vec::new()
     }
 
-    fn job(&self, Context { name, launch, model, socket, .. }: &Context<'_>) -> Result<Job> {
+    fn job(&self, StartContext { name, launch, model, socket, .. }: &StartContext<'_>) -> Result<Job> {
         let args = Args(&launch.args);
         let mut job = Job::new(launch.args.clone());
         job.add("--model", model.folder.join(&model.first_file).display());

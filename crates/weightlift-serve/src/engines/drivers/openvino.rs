@@ -4,14 +4,14 @@ use std::path::Path;
 
 use serde_json::Value;
 use weightlift::ErrorCode;
+use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
-    ManagedSetting, Model, PythonPackage, Runtime, Shape,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
+    ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext,
 };
 use crate::failure::{Failure, Result};
-use crate::spec::{Format, Launch, Source};
 
 pub(crate) const ENGINE: Engine = Engine(&OpenVino);
 
@@ -112,7 +112,7 @@ impl Driver for OpenVino {
         vec![("OPENVINO_TELEMETRY_OPTOUT", "1".into())]
     }
 
-    fn job(&self, Context { name, launch, model, cache, socket, .. }: &Context<'_>) -> Result<Job> {
+    fn job(&self, StartContext { name, launch, model, cache, socket, .. }: &StartContext<'_>) -> Result<Job> {
         let mut job = Job::new(launch.args.clone());
         if launch.source.is_gguf_file() {
             job.add("--model", model.folder.join(&model.first_file).display());

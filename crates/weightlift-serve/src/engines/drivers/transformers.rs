@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use weightlift::internal::Format;
+
 use crate::engines::environment::folder_with_link;
 use crate::engines::{
-    AdapterSupport, Api, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
-    ManagedSetting, Model, PythonPackage, Runtime, Shape,
+    AdapterSupport, Api, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch, ManagedSetting,
+    Model, PythonPackage, Runtime, Shape, StartContext,
 };
 use crate::failure::Result;
-use crate::spec::{Format, Launch};
 
 pub(crate) const ENGINE: Engine = Engine(&Transformers);
 
@@ -88,7 +89,7 @@ impl Driver for Transformers {
     }
 
     /// It serves a model only under its path. So it runs in a folder where the model's name is a link to the files.
-    fn job(&self, Context { name, launch, model, socket, .. }: &Context<'_>) -> Result<Job> {
+    fn job(&self, StartContext { name, launch, model, socket, .. }: &StartContext<'_>) -> Result<Job> {
         let mut job = Job::new(vec!["serve".into(), name.to_string()]);
         job.args.extend_from_slice(&launch.args);
         job.add("--uds", socket.display());

@@ -4,14 +4,14 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 use weightlift::ErrorCode;
+use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Context, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
-    ManagedSetting, Model, Preallocation, PythonPackage, Runtime, Shape,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
+    ManagedSetting, Model, Preallocation, PythonPackage, Runtime, Shape, StartContext,
 };
 use crate::failure::{Failure, Result};
-use crate::spec::{Format, Launch};
 
 pub(crate) const ENGINE: Engine = Engine(&Vllm);
 
@@ -162,8 +162,8 @@ impl Driver for Vllm {
         variables
     }
 
-    fn job(&self, context: &Context<'_>) -> Result<Job> {
-        let Context { name, launch, model, .. } = context;
+    fn job(&self, context: &StartContext<'_>) -> Result<Job> {
+        let StartContext { name, launch, model, .. } = context;
         let args = Args(&launch.args);
         let loader_options = model.source.loader_options(context.cache);
         let adapters = model.adapters.iter().map(|it| (it.name.clone(), it.folder.to_string_lossy().into())).collect();

@@ -13,7 +13,7 @@ use super::model::ManagedModel;
 use super::run::{MemoryRequest, Run, RunState, StopReason};
 use super::{Action, Policy, RunId, Step, has_elapsed};
 use crate::failure::{Failure, Phase};
-use crate::memory::{Claim, Pool, Standing, Tenant, Verdict, gpus_in, place};
+use crate::memory::{HolderState, MemoryHolder, Placement, Pool, Reservation, gpus_in, place};
 
 /// How long other programs must leave too little memory before a start fails. One measurement may be out of date.
 const SHORTAGE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,7 +23,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 /// What is kept for the runs that have waited longer, so that later ones cannot overtake them for ever.
 #[derive(Default)]
 struct KeptForEarlierRuns {
-    memory: Claim,
+    memory: Reservation,
     /// The GPUs on which an earlier run is to be the next to start. Only one engine at a time may start on a GPU.
     gpus: BTreeSet<u32>,
 }
@@ -48,19 +48,19 @@ impl Policy {
         holders.sort_by_key(|holder| holder.last_used);
         let tenants: Vec<_> = holders
             .iter()
-            .map(|holder| Tenant {
+            .map(|holder| MemoryHolder {
                 claim: &holder.memory.reserved,
                 standing: self.standing(holder, request, step.now()),
             })
             .collect();
 
         let (claim, evicted) = match place(&request.need, self.rooms(), &tenants, &kept.memory) {
-            Verdict::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
-            Verdict::Go(claim) if gpus_in(&claim).all(|gpu| !kept.gpus.contains(&gpu)) => {
+            Placement::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
+            Placement::Go(claim) if gpus_in(&claim).all(|gpu| !kept.gpus.contains(&gpu)) => {
                 return self.grant(id, claim, step);
             }
-            Verdict::Go(claim) => (claim, Vec::new()),
-            Verdict::Wait(claim, leaving) => (claim, leaving.into_iter().map(|index| holders[index].id).collect()),
+            Placement::Go(claim) => (claim, Vec::new()),
+            Placement::Wait(claim, leaving) => (claim, leaving.into_iter().map(|index| holders[index].id).collect()),
         };
 
         // A run whose memory is free already waits only for its turn to start.
@@ -84,20 +84,20 @@ impl Policy {
     }
 
     /// Returns whether `holder` may be evicted for `request`, in the ledger's terms.
-    fn standing(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> Standing {
+    fn standing(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> HolderState {
         match holder.state {
-            RunState::Opening | RunState::WaitingForMemory(_) | RunState::Launching => Standing::Starting,
-            RunState::Ready { .. } if holder.requests == 0 => Standing::Idle,
+            RunState::Opening | RunState::WaitingForMemory(_) | RunState::Launching => HolderState::Starting,
+            RunState::Ready { .. } if holder.requests == 0 => HolderState::Idle,
             // The grace does not run during the holder's own start, so that each start is followed by some service.
             RunState::Ready { since } if has_elapsed(self.server.swap_grace, since.max(request.since), now) => {
-                Standing::Overdue
+                HolderState::Overdue
             }
-            RunState::Ready { .. } => Standing::Busy,
-            RunState::Draining { .. } | RunState::Crashed { .. } | RunState::Stopping => Standing::Leaving,
+            RunState::Ready { .. } => HolderState::Busy,
+            RunState::Draining { .. } | RunState::Crashed { .. } | RunState::Stopping => HolderState::Leaving,
         }
     }
 
-    fn grant(&mut self, id: RunId, claim: Claim, step: &mut Step) {
+    fn grant(&mut self, id: RunId, claim: Reservation, step: &mut Step) {
         let Some(run) = self.model_with_run(id).and_then(|model| model.runs.get_mut(&id)) else { return };
         run.state = RunState::Launching;
         run.memory.reserved = claim.clone();
@@ -126,7 +126,7 @@ impl Policy {
         );
         let failure = Failure::new(ErrorCode::OutOfMemory, message, "stop those programs, or choose a smaller model");
         if let Some(model) = self.model_with_run(id) {
-            model.fail_start(id, failure.during(Phase::Memory).passing(), step);
+            model.fail_start(id, failure.during(Phase::Memory).retryable(), step);
         }
     }
 

@@ -8,7 +8,7 @@ use super::model::{Goal, ManagedModel};
 use super::run::{MemoryRequest, Run, RunState, StopReason};
 use super::{Action, LogEntry, Policy, RunCommand, RunId, RunReport, Step, has_elapsed};
 use crate::failure::Failure;
-use crate::memory::Claim;
+use crate::memory::Reservation;
 use crate::scheduler::Refusal;
 use crate::scheduler::timeline::Outcome;
 
@@ -162,7 +162,11 @@ impl ManagedModel {
             (RunReport::Ended, state) => {
                 // A run ends without a reason only if its task has panicked.
                 if !matches!(state, RunState::Stopping) {
-                    self.record_failure(id, Failure::bug("the manager failed while it ran the model").passing(), step);
+                    self.record_failure(
+                        id,
+                        Failure::bug("the manager failed while it ran the model").retryable(),
+                        step,
+                    );
                 }
                 self.runs.remove(&id);
                 step.act(Action::MeasureMemory);
@@ -181,7 +185,7 @@ impl ManagedModel {
     /// Ends a start for a reason that the policy has found, and the run does not know.
     pub(super) fn fail_start(&mut self, id: RunId, failure: Failure, step: &mut Step) {
         self.record_failure(id, failure, step);
-        step.act(Action::Command(id, RunCommand::Stop { gpu_memory_to_await: Claim::new() }));
+        step.act(Action::Command(id, RunCommand::Stop { gpu_memory_to_await: Reservation::new() }));
         step.model_changed(&self.spec.name);
     }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::model::ManagedModel;
 use super::run::{Run, RunState};
 use super::{Policy, RunId, Step};
-use crate::memory::{Claim, GpuMemory, Pool, Room, Rooms, host_room};
+use crate::memory::{GpuMemory, Pool, PoolCapacities, PoolCapacity, Reservation, host_room};
 
 /// A change of fewer bytes than this is not published as an event.
 pub(in crate::scheduler) const NOTICEABLE_BYTES: u64 = 8 << 20;
@@ -20,13 +20,13 @@ pub(crate) struct Measurement {
     pub(crate) gpus: Option<Vec<GpuMemory>>,
     /// What each run's processes hold. A pool in which they cannot be seen is left out, and inside most containers
     /// they cannot be seen on any GPU.
-    pub(crate) runs: BTreeMap<RunId, Claim>,
+    pub(crate) runs: BTreeMap<RunId, Reservation>,
 }
 
 /// How much memory the engines may take in all.
 #[derive(Default)]
 pub(super) struct Capacity {
-    rooms: Rooms,
+    rooms: PoolCapacities,
     /// The pools in which the last measurement could not tell an engine's memory from that of other programs.
     uncertain: BTreeSet<Pool>,
     /// Whether a GPU uses the host's memory.
@@ -67,11 +67,11 @@ impl Capacity {
     ///
     /// The engines may use what is free and what they hold already. If it is not known how much they hold, other
     /// programs are taken to have changed as little as the measurement allows.
-    fn resize(&mut self, pool: Pool, held: &HeldByEngines, room_if_held: impl Fn(u64) -> Room) {
+    fn resize(&mut self, pool: Pool, held: &HeldByEngines, room_if_held: impl Fn(u64) -> PoolCapacity) {
         let smallest = room_if_held(held.least);
         let largest = room_if_held(held.most);
         let room = self.rooms.entry(pool).or_default();
-        *room = Room { total: smallest.total, usable: room.usable.clamp(smallest.usable, largest.usable) };
+        *room = PoolCapacity { total: smallest.total, usable: room.usable.clamp(smallest.usable, largest.usable) };
         if room.usable < largest.usable {
             self.uncertain.insert(pool);
         } else {
@@ -81,7 +81,7 @@ impl Capacity {
 }
 
 impl Policy {
-    pub(in crate::scheduler) fn rooms(&self) -> &Rooms {
+    pub(in crate::scheduler) fn rooms(&self) -> &PoolCapacities {
         &self.capacity.rooms
     }
 
@@ -108,7 +108,7 @@ impl Policy {
             let pool = Pool::Gpu(number);
             if let GpuMemory::Own { free, total } = *gpu {
                 let held = self.held_by_engines(pool, measurement);
-                self.capacity.resize(pool, &held, |held| Room { total, usable: (free + held).min(total) });
+                self.capacity.resize(pool, &held, |held| PoolCapacity { total, usable: (free + held).min(total) });
             } else {
                 self.capacity.rooms.entry(pool).or_default();
             }
@@ -142,7 +142,7 @@ impl ManagedModel {
             let is_current = self.is_current(&self.runs[&id].spec);
             let (Some(run), Some(used)) = (self.runs.get_mut(&id), measurement.runs.get(&id)) else { continue };
             // The model's peak belongs to its present config, so a run of an earlier one neither reads nor raises it.
-            let mut unrelated_peak = Claim::new();
+            let mut unrelated_peak = Reservation::new();
             let model_peak = if is_current { &mut self.peak_memory } else { &mut unrelated_peak };
             let has_changed = run.record_use(used, run.served_throughout(measurement), model_peak);
             if has_changed {
@@ -161,7 +161,7 @@ impl Run {
     ///
     /// A reservation grows at any time. It shrinks only if `is_fully_loaded`, and never below the run's floor or the
     /// model's peak in earlier runs.
-    fn record_use(&mut self, used: &Claim, is_fully_loaded: bool, model_peak: &mut Claim) -> bool {
+    fn record_use(&mut self, used: &Reservation, is_fully_loaded: bool, model_peak: &mut Reservation) -> bool {
         let memory = &mut self.memory;
         let mut has_changed = used.values().sum::<u64>().abs_diff(memory.used.values().sum()) > NOTICEABLE_BYTES;
         memory.used.clone_from(used);

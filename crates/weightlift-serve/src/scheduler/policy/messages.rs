@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Measurement;
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
-use crate::memory::{Claim, Need};
+use crate::memory::{MemoryNeed, Reservation};
 use crate::scheduler::Refusal;
 use crate::spec::{ModelSpec, Server};
 
@@ -79,7 +79,7 @@ pub(crate) enum Input {
 
 /// What a run tells the policy about itself.
 ///
-/// A start that succeeds reports `Opened`, `NeedsMemory`, `Launched` and `Ready`, in that order. `Failed` can come at
+/// A start that succeeds reports `OpenedModel`, `NeedsMemory`, `Launched` and `Ready`, in that order. `Failed` can come at
 /// any point, and `Ended` always comes last.
 pub(crate) enum RunReport {
     PhaseBegan(Phase),
@@ -91,8 +91,8 @@ pub(crate) enum RunReport {
     },
     /// The run waits for `GrantMemory`. `floor` is what stays reserved even if the engine is measured at less.
     NeedsMemory {
-        need: Need,
-        floor: Claim,
+        need: MemoryNeed,
+        floor: Reservation,
     },
     /// An engine process was started. A start that fails from a standby reports this again for its second attempt.
     Launched {
@@ -117,7 +117,7 @@ pub(crate) enum Action {
     /// Answers `NeedsMemory`. A run that is to get none is told to stop instead.
     GrantMemory {
         run: RunId,
-        claim: Claim,
+        claim: Reservation,
     },
     Command(RunId, RunCommand),
     /// Forward the request to this run's engine.
@@ -155,7 +155,7 @@ pub(crate) enum RunCommand {
     Stop {
         /// The GPU memory that the next engine may need. A driver frees it some time after the processes have gone,
         /// and the run waits for that before it ends.
-        gpu_memory_to_await: Claim,
+        gpu_memory_to_await: Reservation,
     },
 }
 

@@ -23,17 +23,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Refusal;
-use crate::engines::Engine;
-use crate::failure::Failure;
-use crate::memory::Claim;
-use crate::spec::{ModelSpec, Server};
 use measurement::Capacity;
 pub(super) use measurement::{Measurement, NOTICEABLE_BYTES};
 pub(crate) use messages::RunCommand;
 use messages::Step;
 pub(super) use messages::{Action, Input, LogEntry, RequestId, RequestKind, RunId, RunReport, Time};
 use model::{Goal, ManagedModel};
+
+use super::Refusal;
+use crate::engines::Engine;
+use crate::failure::Failure;
+use crate::memory::Reservation;
+use crate::spec::{ModelSpec, Server};
 
 /// Everything that the scheduler's decisions depend on.
 pub(super) struct Policy {
@@ -217,7 +218,7 @@ impl Policy {
     }
 
     /// Returns the most memory at which the model was measured since its config last changed.
-    pub(super) fn peak_memory_of(&self, name: &str) -> Claim {
+    pub(super) fn peak_memory_of(&self, name: &str) -> Reservation {
         self.models.get(name).map(|model| model.peak_memory.clone()).unwrap_or_default()
     }
 

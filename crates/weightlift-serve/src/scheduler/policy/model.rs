@@ -12,7 +12,7 @@ use super::run::{Run, StopReason};
 use super::{Action, LogEntry, RequestId, RunId, Step};
 use crate::engines::Engine;
 use crate::failure::Failure;
-use crate::memory::Claim;
+use crate::memory::Reservation;
 use crate::scheduler::Refusal;
 use crate::scheduler::timeline::StartHistory;
 use crate::scheduler::view::Counts;
@@ -32,7 +32,7 @@ pub(super) struct ManagedModel {
     /// The engine that the config names, or else the one that was last chosen for the model's files.
     pub(super) engine: Option<Engine>,
     /// The most at which a ready engine was measured since the config last changed.
-    pub(super) peak_memory: Claim,
+    pub(super) peak_memory: Reservation,
     pub(super) starts: StartHistory,
     pub(super) counts: Counts,
 }
@@ -64,7 +64,7 @@ impl ManagedModel {
             queue: VecDeque::new(),
             admitted: BTreeMap::new(),
             engine: spec.launch.engine,
-            peak_memory: Claim::new(),
+            peak_memory: Reservation::new(),
             starts: StartHistory::default(),
             counts: Counts::default(),
             spec,
@@ -133,7 +133,7 @@ impl ManagedModel {
 
     pub(super) fn unload(&mut self, step: &mut Step) {
         let message = format!("the model `{}` was unloaded", self.spec.name);
-        let failure = Failure::new(ErrorCode::Cancelled, message, "send the request again").passing();
+        let failure = Failure::new(ErrorCode::Cancelled, message, "send the request again").retryable();
         self.refuse_queued(&failure.into(), step);
         self.drain_all(StopReason::Unloaded, step);
         self.health.clear_failure();

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::health::FilesVersion;
 use super::{Action, LogEntry, RunCommand, RunId, Step};
-use crate::memory::{Claim, Need, Pool};
+use crate::memory::{MemoryNeed, Pool, Reservation};
 use crate::spec::ModelSpec;
 
 pub(super) struct Run {
@@ -46,7 +46,7 @@ pub(super) enum RunState {
 }
 
 pub(super) struct MemoryRequest {
-    pub(super) need: Need,
+    pub(super) need: MemoryNeed,
     pub(super) since: Instant,
     /// Since when the run would not have fitted even if every other model had been stopped.
     pub(super) short_since: Option<Instant>,
@@ -55,13 +55,13 @@ pub(super) struct MemoryRequest {
 #[derive(Default)]
 pub(super) struct RunMemory {
     /// What no other run may be given. It begins as the estimate, and then follows the measurements.
-    pub(super) reserved: Claim,
+    pub(super) reserved: Reservation,
     /// The least to which measurements may lower `reserved`.
-    pub(super) floor: Claim,
+    pub(super) floor: Reservation,
     /// The latest measurement.
-    pub(super) used: Claim,
+    pub(super) used: Reservation,
     /// The greatest measurement.
-    pub(super) peak: Claim,
+    pub(super) peak: Reservation,
 }
 
 /// Why a run is drained or stopped.

@@ -5,22 +5,22 @@ use std::time::Instant;
 use super::Policy;
 use super::model::{Goal, ManagedModel};
 use super::run::RunState;
-use crate::scheduler::view::{MemoryView, ModelState, View};
+use crate::scheduler::view::{MemoryView, ModelState, ModelView};
 use crate::secrets::hide_in_urls;
 
 /// These leave out the standby, which the policy does not know.
 impl Policy {
-    pub(in crate::scheduler) fn views(&self, now: Instant) -> impl Iterator<Item = View> {
+    pub(in crate::scheduler) fn views(&self, now: Instant) -> impl Iterator<Item = ModelView> {
         self.models.values().map(move |model| model.view(now))
     }
 
-    pub(in crate::scheduler) fn view(&self, name: &str, now: Instant) -> Option<View> {
+    pub(in crate::scheduler) fn view(&self, name: &str, now: Instant) -> Option<ModelView> {
         self.models.get(name).map(|model| model.view(now))
     }
 }
 
 impl ManagedModel {
-    fn view(&self, now: Instant) -> View {
+    fn view(&self, now: Instant) -> ModelView {
         let mut memory = MemoryView::default();
         for run in self.runs.values() {
             for (pool, bytes) in &run.memory.reserved {
@@ -30,7 +30,7 @@ impl ManagedModel {
                 *memory.used.entry(*pool).or_default() += bytes;
             }
         }
-        View {
+        ModelView {
             name: self.spec.name.clone(),
             state: self.state(),
             source: hide_in_urls(&self.spec.launch.source.uri),

@@ -8,7 +8,7 @@ use super::Checkpoint;
 use crate::api::files::Caching;
 use crate::base::error::Result;
 use crate::base::runtime::blocking;
-use crate::load::cuda::{CudaTensor, CudaTensors, Gpu, Node, Upload};
+use crate::load::cuda::{CudaTensor, CudaTensors, Gpu, NumaNode, Upload};
 use crate::load::pipeline;
 use crate::request::options::LoadOptions;
 use crate::request::tensor::TensorInfo;
@@ -86,7 +86,7 @@ impl Checkpoint {
         keeps: bool,
     ) -> Result<(Upload, Arc<Gpu>)> {
         let connection = self.source_files.connection().await?;
-        let open = move || Gpu::open(index).map(|gpu| (Node::of(&gpu), gpu));
+        let open = move || Gpu::open(index).map(|gpu| (NumaNode::of(&gpu), gpu));
         let (node, gpu) = connection.threads.spawn(blocking(open)).await??;
         // Connections belong to the threads that made them, so readers near the GPU need their own.
         let connection = match node.clone().filter(|node| !node.cpus.is_empty()) {

@@ -13,10 +13,10 @@ use std::sync::{Arc, OnceLock};
 use crate::api::files::{Caching, Connection, Session, SourceFiles};
 use crate::base::error::{Result, Warning};
 use crate::base::memory::Borrowed;
-use crate::discover::open::Search;
+use crate::discover::open::OpenMode;
 use crate::discover::resolve::{Catalog, FileInfo};
 use crate::format::value::Value;
-use crate::load::pipeline::{self, Load, Purpose, Reader, Stream, StreamInto};
+use crate::load::pipeline::{self, Load, Purpose, SpanReader, Stream, StreamInto};
 use crate::request::options::{LoadOptions, OpenOptions};
 use crate::request::report::{Report, Reporter};
 use crate::request::tensor::{Tensor, TensorInfo};
@@ -42,7 +42,7 @@ impl Checkpoint {
 
     /// [`Checkpoint::open`] for async code.
     pub async fn open_async(source: impl AsRef<OsStr>, options: &OpenOptions) -> Result<Self> {
-        let (source_files, catalog) = SourceFiles::open(source.as_ref(), options, Search::Weights).await?;
+        let (source_files, catalog) = SourceFiles::open(source.as_ref(), options, OpenMode::Weights).await?;
         Ok(Self {
             source_files,
             catalog: Arc::new(catalog),
@@ -192,7 +192,7 @@ impl Checkpoint {
         let unused = self.shard(options).and_then(|shard| shard.rules().unused(self.tensors()));
         unused.into_iter().for_each(|warning| transfer.counters.warn(warning));
         let reader =
-            Reader::new(transfer, Arc::new(plan), Arc::clone(&self.source_files.origin), settings.memory_limit / 4);
+            SpanReader::new(transfer, Arc::new(plan), Arc::clone(&self.source_files.origin), settings.memory_limit / 4);
         Ok(Load { threads, reader, settings, meter })
     }
 }

@@ -9,7 +9,7 @@ use crate::base::error::{Error, Result};
 use crate::base::text::rows;
 use crate::discover::open::Origin;
 use crate::fetch::transfer::{self, Transfer};
-use crate::fetch::verify::{ExpectedHashes, Verifier};
+use crate::fetch::verify::{ExpectedHashes, FileVerifier};
 use crate::request::options::LoadSettings;
 use crate::store::{Medium, Object};
 
@@ -59,8 +59,13 @@ pub(crate) async fn read(
     let one = |object| async move {
         let object: &Arc<Object> = object;
         transfer::readable(object)?;
-        let verifier =
-            Verifier::new(transfer, object, offers.of(&object.path), &origin.header_checksums, memory / sharing as u64);
+        let verifier = FileVerifier::new(
+            transfer,
+            object,
+            offers.of(&object.path),
+            &origin.header_checksums,
+            memory / sharing as u64,
+        );
         transfer::finish(verifier.finish(transfer.medium(object, 0..object.size).await).await?).await
     };
     let outcomes: Vec<_> = stream::iter(objects.iter().map(one).collect::<Vec<_>>()).buffered(at_once).collect().await;

@@ -10,21 +10,22 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use pull::{Pull, PullOutcome};
+use session::start_threads;
+pub(crate) use session::{Caching, Connection, Session};
+
 use crate::base::digest::short_digest;
 use crate::base::env::expand_home;
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
-use crate::discover::open::{self, Opened, Origin, Search};
+use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, Tuning};
 use crate::request::report::{Report, Reporter};
 use crate::store::Object;
 use crate::store::source::Source;
-use pull::{Pull, PullOutcome};
-use session::start_threads;
-pub(crate) use session::{Caching, Connection, Session};
 
 /// The chosen files of a source, pinned to the versions that were found. No part of the stable interface.
 pub struct SourceFiles {
@@ -43,11 +44,11 @@ pub struct SourceFiles {
 impl SourceFiles {
     /// Opens a folder for its config and tokenizer alone. It need not hold any weights.
     pub async fn without_weights(source: impl AsRef<OsStr>, options: &OpenOptions) -> Result<Self> {
-        Ok(Self::open(source.as_ref(), options, Search::FolderOnly).await?.0)
+        Ok(Self::open(source.as_ref(), options, OpenMode::FolderOnly).await?.0)
     }
 
     /// Also returns the catalog of the tensors in the files.
-    pub(crate) async fn open(source: &OsStr, options: &OpenOptions, search: Search) -> Result<(Self, Catalog)> {
+    pub(crate) async fn open(source: &OsStr, options: &OpenOptions, search: OpenMode) -> Result<(Self, Catalog)> {
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
         let cache = options.cache()?;

@@ -8,7 +8,7 @@ use crate::base::memory::lock;
 use crate::base::runtime::Threads;
 use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::Transfer;
-use crate::load::cuda::Node;
+use crate::load::cuda::NumaNode;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::{LoadOptions, LoadSettings, Tuning};
 use crate::request::report::Meter;
@@ -82,7 +82,7 @@ impl SourceFiles {
         }
     }
 
-    pub(crate) async fn connect(&self, node: Option<Node>) -> Result<Connection> {
+    pub(crate) async fn connect(&self, node: Option<NumaNode>) -> Result<Connection> {
         let (threads, source, options) = (
             start_threads(&self.source, self.tuning, node)?,
             self.source.clone(),
@@ -94,8 +94,8 @@ impl SourceFiles {
 }
 
 /// With a `node`, every thread stays on its processors.
-pub(super) fn start_threads(source: &Source, tuning: Tuning, node: Option<Node>) -> Result<Arc<Threads>> {
+pub(super) fn start_threads(source: &Source, tuning: Tuning, node: Option<NumaNode>) -> Result<Arc<Threads>> {
     // Files are read on threads made as they are needed, so only a network keeps these busy.
     let workers = if matches!(source, Source::Local(_)) { 1 } else { tuning.cores.min(32) };
-    Threads::start(workers, move || node.iter().for_each(Node::enter))
+    Threads::start(workers, move || node.iter().for_each(NumaNode::enter))
 }

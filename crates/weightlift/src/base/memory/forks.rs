@@ -8,9 +8,9 @@ static REGISTERED: AtomicBool = AtomicBool::new(false);
 static BEGUN: AtomicU64 = AtomicU64::new(0);
 static ENDED: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) struct Watch(u64);
+pub(crate) struct ForkWatch(u64);
 
-impl Watch {
+impl ForkWatch {
     pub(crate) fn start() -> Self {
         extern "C" fn before() {
             BEGUN.fetch_add(1, SeqCst);

@@ -11,7 +11,7 @@ use crate::base::runtime::{Task, blocking, spawn};
 use crate::base::text::rows;
 use crate::discover::resolve::{Resolution, WeightFile};
 use crate::fetch::transfer::Transfer;
-use crate::format::{self, Format, Halt, Table, View};
+use crate::format::{self, Format, ParseStop, Table, View};
 use crate::store::Medium;
 
 pub(super) struct Headers {
@@ -78,10 +78,10 @@ async fn read(transfer: Arc<Transfer>, file: WeightFile) -> Result<Table> {
         (parsed, view) = blocking(move || Ok((format::parse(format, &view), view))).await?;
         match parsed {
             Ok(table) => return Ok(table),
-            Err(Halt::Fail(error)) => {
+            Err(ParseStop::Fail(error)) => {
                 return Err(error.map_message(|what| format!("{} {what}", transfer.store.url(&object.path))));
             }
-            Err(Halt::Need(ranges)) => {
+            Err(ParseStop::Need(ranges)) => {
                 let found = try_join_all(ranges.iter().map(|range| transfer.bytes(&object, range.clone()))).await?;
                 ranges.iter().zip(found).for_each(|(range, bytes)| view.insert(range.start, bytes));
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Opened, Search, open_in_store};
+use super::{OpenMode, Opened, open_in_store};
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::runtime::blocking;
 use crate::base::text::shown;
@@ -53,7 +53,7 @@ pub(super) async fn place(mut source: HubSource, options: &mut OpenOptions) -> R
 pub(super) async fn open(
     mut source: HubSource,
     mut options: OpenOptions,
-    search: Search,
+    search: OpenMode,
     tuning: Tuning,
 ) -> Result<Opened> {
     let cached = match look_up(&mut source, &mut options).await? {

@@ -9,13 +9,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::future::try_join_all;
+use headers::Headers;
 use ring::digest::{SHA256, digest};
 
 use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
-use crate::discover::resolve::{self, Catalog, Choice, Fact, Folder, Index, Known, Need, Resolution, Step, WeightFile};
+use crate::discover::resolve::{
+    self, Catalog, Choice, Fact, Folder, Index, Need, Resolution, SourceFacts, Unresolved, WeightFile,
+};
 use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::ExpectedHashes;
@@ -23,7 +26,6 @@ use crate::request::options::{OpenOptions, Tuning};
 use crate::request::report::Report;
 use crate::store::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
-use headers::Headers;
 
 pub(crate) struct Opened {
     /// Where the files were found, which for a Hub model may be the Hub's cache.
@@ -78,13 +80,13 @@ impl Origin {
 
 /// What opening a source looks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Search {
+pub(crate) enum OpenMode {
     Weights,
     /// No weights are chosen, so that the small files of a folder that has none can be copied.
     FolderOnly,
 }
 
-pub(crate) async fn open(source: Source, options: OpenOptions, search: Search, tuning: Tuning) -> Result<Opened> {
+pub(crate) async fn open(source: Source, options: OpenOptions, search: OpenMode, tuning: Tuning) -> Result<Opened> {
     match source {
         Source::Hub(source) => hub::open(source, options, search, tuning).await,
         source => open_in_store(source, &options, search, tuning).await,
@@ -144,7 +146,7 @@ async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
     })
 }
 
-async fn open_in_store(source: Source, options: &OpenOptions, search: Search, tuning: Tuning) -> Result<Opened> {
+async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, tuning: Tuning) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
     let Location { store, name, given, path, subfolder } = connect(&source, options).await?;
@@ -154,16 +156,16 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: Search, tu
     let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
     let mut headers = Headers::new(&transfer);
 
-    let mut known = Known::new(Arc::clone(&store));
+    let mut known = SourceFacts::new(Arc::clone(&store));
     let indexes = Mutex::default();
     let resolution: Resolution = loop {
-        if search == Search::FolderOnly {
+        if search == OpenMode::FolderOnly {
             break Resolution::default();
         }
         match resolve::resolve(&known, &path, &subfolder, &choice) {
             Ok(resolution) => break resolution,
-            Err(Step::Fail(error)) => return Err(error),
-            Err(Step::Need(needs)) => {
+            Err(Unresolved::Fail(error)) => return Err(error),
+            Err(Unresolved::Need(needs)) => {
                 let mut lookups = Vec::new();
                 for need in needs {
                     match need {

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::base::error::{Error, ErrorCode, Fault, Result, Warning};
 use crate::base::text::some_of;
-use crate::discover::resolve::{CONTROL_SUFFIXES, Known};
+use crate::discover::resolve::{CONTROL_SUFFIXES, SourceFacts};
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::{self, ExpectedHashes, sums};
 use crate::store::{self, Object};
@@ -23,7 +23,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Where the folder was listed, it makes no request but to read a list of hashes that is there.
 pub(super) async fn read(
     transfer: &Arc<Transfer>,
-    known: &Known,
+    known: &SourceFacts,
     root: &str,
     objects: &[Arc<Object>],
     indexes: &[(Arc<Object>, String)],
@@ -104,7 +104,7 @@ pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<O
 async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>) -> Result<Option<Object>> {
     let Some(weights) = weights.filter(|_| transfer.store.is_web_server()) else { return transfer.probe(path).await };
     let once = |path| timeout(LOOKUP_TIMEOUT / 2, transfer.stat_once(path));
-    let is_fault = |error: &Error| matches!(error.fault(), Some(Fault::Passing));
+    let is_fault = |error: &Error| matches!(error.fault(), Some(Fault::Transient));
     let made_up = format!("{path}.absent");
     match once(path).await {
         Ok(Err(error)) if is_fault(&error) => {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::index::{Config, bad_index};
 use super::known::{UNLISTED, all};
 use super::names::{self, Family, Kind, Tier};
-use super::survey::{Set, Survey};
-use super::trainers::{self, Layout};
-use super::{Choice, Folder, Need, Resolution, Resolved, Step, sets};
+use super::survey::{FolderSurvey, Set};
+use super::trainers::{self, TrainerLayout};
+use super::{Choice, Folder, Need, Resolution, Resolved, Unresolved, sets};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{Size, rows, shown, some_of};
 use crate::format::Format;
@@ -17,11 +17,11 @@ use crate::store::{self, inside_folder};
 /// How many subfolders are searched for GGUF files, or for something to suggest.
 const MOST_SUBFOLDERS: usize = 256;
 
-pub(super) fn resolve(mut survey: Survey<'_>, choice: &Choice) -> Resolved<Resolution> {
+pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved<Resolution> {
     prefetch(&survey, choice)?;
     let config = read_config(&survey, "config.json")?;
     let configured = config.transformers_weights.as_deref().filter(|name| match names::parse(name) {
-        Kind::Weights(names::Name { family, .. }) | Kind::Index(family) => choice.allows(&family),
+        Kind::Weights(names::ParsedName { family, .. }) | Kind::Index(family) => choice.allows(&family),
         _ => choice.variant.is_none() && choice.format.is_none(),
     });
     let (mut set, why, unrivalled) = match configured {
@@ -43,7 +43,7 @@ pub(super) fn resolve(mut survey: Survey<'_>, choice: &Choice) -> Resolved<Resol
 }
 
 /// The families that the options allow and that no other outranks.
-fn leaders<'s>(survey: &'s Survey<'_>, choice: &Choice) -> Vec<&'s Family> {
+fn leaders<'s>(survey: &'s FolderSurvey<'_>, choice: &Choice) -> Vec<&'s Family> {
     // An adapter is no substitute for a model that lacks the format or variant asked for.
     let has_model = survey.families.keys().any(|family| family.tier() < Tier::Adapter);
     let is_outdone = |adapter: &Family| {
@@ -61,28 +61,28 @@ fn leaders<'s>(survey: &'s Survey<'_>, choice: &Choice) -> Vec<&'s Family> {
 }
 
 /// Asks for the config, the likely index and the likely headers together.
-fn prefetch(survey: &Survey<'_>, choice: &Choice) -> Resolved<()> {
+fn prefetch(survey: &FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
     let leaders = leaders(survey, choice);
     let indexes = leaders.iter().filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
     let config = survey.file("config.json").map(|config| survey.known.text(config).map(drop));
     let outcome = all(indexes.map(|index| survey.known.index(index).map(drop)).chain(config));
-    let Err(Step::Need(mut needs)) = outcome else { return outcome.map(drop) };
+    let Err(Unresolved::Need(mut needs)) = outcome else { return outcome.map(drop) };
     if let [family] = leaders[..] {
         let pieces =
-            survey.families[family].pieces.iter().filter(|(piece, _)| !matches!(piece, names::Piece::Rank { .. }));
+            survey.families[family].pieces.iter().filter(|(piece, _)| !matches!(piece, names::FileRole::Rank { .. }));
         needs.extend(
             pieces.filter_map(|(_, name)| Some(Need::Header(sets::weight_file(name, survey.file(name)?, None)))),
         );
     }
-    Err(Step::Need(needs))
+    Err(Unresolved::Need(needs))
 }
 
-fn read_config(survey: &Survey<'_>, name: &str) -> Resolved<Config> {
+fn read_config(survey: &FolderSurvey<'_>, name: &str) -> Resolved<Config> {
     let Some(file) = survey.file(name) else { return Ok(Config::default()) };
     Ok(Config::parse(survey.known.text(file)?, &survey.url(name))?)
 }
 
-fn configured_set(survey: &mut Survey<'_>, written: &str) -> Resolved<Set> {
+fn configured_set(survey: &mut FolderSurvey<'_>, written: &str) -> Resolved<Set> {
     let said = format!("{} names `{}` as the weights", survey.url("config.json"), shown(written));
     let name = inside_folder(written).ok_or_else(|| bad_index(format!("{said}, which is outside its folder")))?;
     let Some(file) = survey.known.file(&survey.path_of(&name))? else {
@@ -93,7 +93,7 @@ fn configured_set(survey: &mut Survey<'_>, written: &str) -> Resolved<Set> {
     sets::named(survey, &name, None)
 }
 
-fn choose(survey: &mut Survey<'_>, choice: &Choice) -> Resolved<Family> {
+fn choose(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<Family> {
     let mut inner = Subfolders::default();
     let has_config = survey.file("adapter_config.json").is_some();
     if leaders(survey, choice).first().is_none_or(|family| family.precedence(has_config).0 == Tier::Other) {
@@ -113,11 +113,11 @@ fn choose(survey: &mut Survey<'_>, choice: &Choice) -> Resolved<Family> {
 struct Subfolders {
     with_weights: Vec<String>,
     /// Those that hold a trainer's checkpoint in parts.
-    in_parts: Vec<(String, Layout)>,
+    in_parts: Vec<(String, TrainerLayout)>,
 }
 
 /// Adds the GGUF files one folder down, and says what else is there.
-fn search_subfolders(survey: &mut Survey<'_>) -> Resolved<Subfolders> {
+fn search_subfolders(survey: &mut FolderSurvey<'_>) -> Resolved<Subfolders> {
     let known = survey.known;
     let visible = survey.subfolders.iter().filter(|name| !name.starts_with('.'));
     let names: Vec<_> = visible.take(MOST_SUBFOLDERS).cloned().collect();
@@ -151,14 +151,14 @@ fn search_subfolders(survey: &mut Survey<'_>) -> Resolved<Subfolders> {
 }
 
 /// In a trainer's checkpoint that was saved in parts, an oddly named file is one rank's part or some other state.
-fn refuse_trainers_parts(survey: &Survey<'_>, choice: &Choice, inner: &Subfolders) -> Resolved<()> {
+fn refuse_trainers_parts(survey: &FolderSurvey<'_>, choice: &Choice, inner: &Subfolders) -> Resolved<()> {
     let leaders = leaders(survey, choice);
     // No trainer writes these formats, so such a file was converted from the parts.
     if leaders.iter().any(|family| matches!(family.format, Format::Gguf | Format::Tensorizer)) {
         return Ok(());
     }
     // A model often lies beside its earlier checkpoints, or beside the original that it was converted from.
-    let is_own = |(name, _): &&(String, Layout)| match leaders[..] {
+    let is_own = |(name, _): &&(String, TrainerLayout)| match leaders[..] {
         [] => inner.with_weights.is_empty() && survey.families.is_empty(),
         _ => {
             name != "original"
@@ -177,7 +177,7 @@ fn refuse_trainers_parts(survey: &Survey<'_>, choice: &Choice, inner: &Subfolder
 }
 
 /// Files that an oddly named index calls for are its shards, not sets of their own.
-fn forget_indexed(survey: &mut Survey<'_>, choice: &Choice) -> Resolved<()> {
+fn forget_indexed(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
     let indexes =
         leaders(survey, choice).into_iter().filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
     let indexes = all(indexes.map(|index| survey.known.index(index)))?;
@@ -188,7 +188,7 @@ fn forget_indexed(survey: &mut Survey<'_>, choice: &Choice) -> Resolved<()> {
     Ok(())
 }
 
-fn no_weights(survey: &Survey<'_>, choice: &Choice, inner: &[String]) -> Error {
+fn no_weights(survey: &FolderSurvey<'_>, choice: &Choice, inner: &[String]) -> Error {
     if let Some(Some(refusal)) = survey.unlisted() {
         let hint = format!("give the weight file or its index as the source; or {}", refusal.hint());
         let message = format!("{}, and no usual name leads to the weights asked for", refusal.message());
@@ -219,7 +219,7 @@ fn no_weights(survey: &Survey<'_>, choice: &Choice, inner: &[String]) -> Error {
     survey.error(ErrorCode::NoWeights, format!("{} has no {what}", survey.url("")), hint)
 }
 
-fn ambiguous(survey: &Survey<'_>, families: &[&Family]) -> Error {
+fn ambiguous(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
     let sets = families.iter().map(|family| {
         let members = &survey.families[family];
         let names = || members.pieces.iter().map(|(_, name)| name);
@@ -242,7 +242,7 @@ fn ambiguous(survey: &Survey<'_>, families: &[&Family]) -> Error {
 }
 
 /// A warning if the chosen family may not be what the caller expects.
-fn oddity(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Option<Warning>> {
+fn oddity(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Option<Warning>> {
     let url = survey.url("");
     if family.tier() == Tier::Adapter {
         let config = read_config(survey, "adapter_config.json")?;
@@ -259,7 +259,7 @@ fn oddity(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Opt
     }))
 }
 
-fn add_extras(survey: &Survey<'_>, set: &mut Set, choice: &Choice) -> Resolved<()> {
+fn add_extras(survey: &FolderSurvey<'_>, set: &mut Set, choice: &Choice) -> Resolved<()> {
     // GGUF names its tensors in its own way, so nothing in another format completes it.
     if set.files.iter().any(|file| file.format == Some(Format::Gguf)) {
         return Ok(());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::{Index, Resolved, Step, WeightFile};
+use super::{Index, Resolved, Unresolved, WeightFile};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::store::{self, Listing, Object, Store};
 
@@ -39,7 +39,7 @@ impl Folder {
     }
 }
 
-pub(crate) struct Known {
+pub(crate) struct SourceFacts {
     /// Used only to describe paths.
     store: Arc<dyn Store>,
     folders: HashMap<String, Folder>,
@@ -49,7 +49,7 @@ pub(crate) struct Known {
 }
 
 fn need<T>(need: Need) -> Resolved<T> {
-    Err(Step::Need(vec![need]))
+    Err(Unresolved::Need(vec![need]))
 }
 
 /// Gathers the needs of several look-ups, so that they share one round trip.
@@ -58,14 +58,14 @@ pub(super) fn all<T>(lookups: impl IntoIterator<Item = Resolved<T>>) -> Resolved
     for lookup in lookups {
         match lookup {
             Ok(value) => found.push(value),
-            Err(Step::Need(more)) => needs.extend(more),
+            Err(Unresolved::Need(more)) => needs.extend(more),
             Err(failure) => return Err(failure),
         }
     }
-    if needs.is_empty() { Ok(found) } else { Err(Step::Need(needs)) }
+    if needs.is_empty() { Ok(found) } else { Err(Unresolved::Need(needs)) }
 }
 
-impl Known {
+impl SourceFacts {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
         Self { store, folders: HashMap::new(), files: BTreeMap::new(), texts: HashMap::new(), indexes: HashMap::new() }
     }

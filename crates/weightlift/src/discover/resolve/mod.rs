@@ -15,32 +15,33 @@ mod trainers;
 
 use std::sync::Arc;
 
+pub(crate) use catalog::Catalog;
+pub(crate) use choice::Choice;
+pub(crate) use index::{Index, from_json, text_of};
+pub(crate) use known::{Fact, Folder, Need, SourceFacts};
+pub(crate) use names::CONTROL_SUFFIXES;
+use names::Kind;
+pub use record::FileInfo;
+use survey::{FolderSurvey, Set};
+
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{decode_text, shown};
 use crate::format::{Format, openvino};
 use crate::store::{self, Object};
-pub(crate) use catalog::Catalog;
-pub(crate) use choice::Choice;
-pub(crate) use index::{Index, from_json, text_of};
-pub(crate) use known::{Fact, Folder, Known, Need};
-pub(crate) use names::CONTROL_SUFFIXES;
-use names::Kind;
-pub use record::FileInfo;
-use survey::{Set, Survey};
 
 /// Why `resolve` stopped.
-pub(crate) enum Step {
+pub(crate) enum Unresolved {
     Need(Vec<Need>),
     Fail(Error),
 }
 
-impl From<Error> for Step {
+impl From<Error> for Unresolved {
     fn from(error: Error) -> Self {
         Self::Fail(error)
     }
 }
 
-type Resolved<T> = Result<T, Step>;
+type Resolved<T> = Result<T, Unresolved>;
 
 #[derive(Clone)]
 pub(crate) struct WeightFile {
@@ -76,11 +77,11 @@ impl Resolution {
 
 /// Whether a weight file's name says that it was saved for one rank.
 pub(crate) fn is_for_one_rank(name: &str) -> bool {
-    matches!(names::parse(name), Kind::Weights(names::Name { piece: names::Piece::Rank { .. }, .. }))
+    matches!(names::parse(name), Kind::Weights(names::ParsedName { piece: names::FileRole::Rank { .. }, .. }))
 }
 
 /// Resolves the file or folder at `path`.
-pub(crate) fn resolve(known: &Known, path: &str, subfolder: &str, choice: &Choice) -> Resolved<Resolution> {
+pub(crate) fn resolve(known: &SourceFacts, path: &str, subfolder: &str, choice: &Choice) -> Resolved<Resolution> {
     let could_be_file = subfolder.is_empty() && !path.is_empty();
     let looks_like_file = matches!(names::parse(store::split(path).1), Kind::Weights(_) | Kind::Index(_));
     if could_be_file
@@ -103,7 +104,7 @@ pub(crate) fn resolve(known: &Known, path: &str, subfolder: &str, choice: &Choic
     if choice.format == Some(Format::OpenVino) {
         return openvino_weights(known, &folder);
     }
-    if let Some(survey) = Survey::of(known, &folder, choice)? {
+    if let Some(survey) = FolderSurvey::of(known, &folder, choice)? {
         return folder::resolve(survey, choice);
     }
     match if could_be_file { known.file(path)? } else { None } {
@@ -113,35 +114,35 @@ pub(crate) fn resolve(known: &Known, path: &str, subfolder: &str, choice: &Choic
 }
 
 /// A weight file is used as given. An index, or one GGUF split, means its whole set.
-fn given_file(known: &Known, object: Arc<Object>, choice: &Choice) -> Resolved<Resolution> {
+fn given_file(known: &SourceFacts, object: Arc<Object>, choice: &Choice) -> Resolved<Resolution> {
     let (folder, name) = store::split(&object.path);
     let url = known.url(&object.path);
     if let Some(whole) = names::whole_of(name).filter(|_| choice.format.is_none()) {
         let message = format!("{url} is one part of {}, which was cut in pieces", shown(whole));
         return Err(Error::new(ErrorCode::Unsupported, message, survey::join_hint(whole)).into());
     }
-    if let Some(layout @ trainers::Layout::Dcp) = trainers::layout_of(name) {
+    if let Some(layout @ trainers::TrainerLayout::Dcp) = trainers::layout_of(name) {
         let message = format!("{url} belongs to {}", layout.description());
         return Err(Error::new(ErrorCode::Unsupported, message, layout.hint()).into());
     }
-    let mut survey = Survey::bare(known, folder);
+    let mut survey = FolderSurvey::bare(known, folder);
     survey.add(Arc::clone(&object));
     let set = sets::named(&survey, name, choice.format)?;
     Ok(survey.conclude(set, "given as the source", true))
 }
 
-fn openvino_weights(known: &Known, folder: &str) -> Resolved<Resolution> {
+fn openvino_weights(known: &SourceFacts, folder: &str) -> Resolved<Resolution> {
     let Some(object) = known.file(&store::join(folder, openvino::WEIGHTS))? else {
         let message = format!("{} has no {}", known.url(folder), openvino::WEIGHTS);
         return Err(Error::new(ErrorCode::NoWeights, message, "export the model with optimum-cli").into());
     };
     let file = WeightFile { name: openvino::WEIGHTS.into(), object, format: Some(Format::OpenVino), extra: false };
     let set = Set { files: vec![file], ..Default::default() };
-    Ok(Survey::bare(known, folder).conclude(set, "the weights of an OpenVINO model", true))
+    Ok(FolderSurvey::bare(known, folder).conclude(set, "the weights of an OpenVINO model", true))
 }
 
 /// If `path` is a repository's folder in the Hub's cache, the snapshot that the revision names.
-fn snapshot(known: &Known, path: &str, choice: &Choice) -> Resolved<Option<String>> {
+fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option<String>> {
     let Folder::Listed { folders, .. } = known.folder(path)? else { return Ok(None) };
     let has = |name| folders.contains(&store::join(path, name));
     if !has("snapshots") || !(has("refs") || has("blobs")) {

@@ -17,7 +17,7 @@ const QUANTS: [&str; 8] = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"];
 const DRAFT_MARKS: [&str; 4] = ["draft", "dflash", "eagle", "mtp"];
 
 pub(super) enum Kind {
-    Weights(Name),
+    Weights(ParsedName),
     Index(Family),
     /// A download that has not finished.
     Partial,
@@ -26,9 +26,9 @@ pub(super) enum Kind {
     Other(&'static str),
 }
 
-pub(super) struct Name {
+pub(super) struct ParsedName {
     pub(super) family: Family,
-    pub(super) piece: Piece,
+    pub(super) piece: FileRole,
 }
 
 /// Files that are saves of the same weights: a single file, numbered shards and an index may all belong to one.
@@ -40,7 +40,7 @@ pub(super) struct Family {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Piece {
+pub(super) enum FileRole {
     Whole,
     Shard { count: u32, number: u32 },
     Rank { rank: u32, part: u32 },
@@ -146,7 +146,7 @@ pub(super) fn gguf_family(path: &str) -> Option<Family> {
         Kind::Cut | Kind::Partial => &path[..path.to_ascii_lowercase().rfind(".gguf")? + ".gguf".len()],
         _ => return None,
     };
-    let Kind::Weights(Name { family, .. }) = classify(whole) else { return None };
+    let Kind::Weights(ParsedName { family, .. }) = classify(whole) else { return None };
     Some(family).filter(|family| family.format == Format::Gguf)
 }
 
@@ -232,12 +232,12 @@ pub(super) fn parse(path: &str) -> Kind {
     let Some((format, stem)) = format_of(path) else { return NOT_WEIGHTS };
     let (stem, piece) = match (numbered(stem), ranked(stem)) {
         (Some(Numbering { before, number, count, after, .. }), _) => {
-            (format!("{}{after}", before.trim_end_matches(SEPARATORS)), Piece::Shard { count, number })
+            (format!("{}{after}", before.trim_end_matches(SEPARATORS)), FileRole::Shard { count, number })
         }
         (None, Some((before, piece))) => (before.into(), piece),
-        (None, None) => (stem.into(), Piece::Whole),
+        (None, None) => (stem.into(), FileRole::Whole),
     };
-    Kind::Weights(Name { family: family(format, &stem), piece })
+    Kind::Weights(ParsedName { family: family(format, &stem), piece })
 }
 
 fn format_of(path: &str) -> Option<(Format, &str)> {
@@ -291,10 +291,10 @@ fn numbered(name: &str) -> Option<Numbering<'_>> {
     Some(numbering).filter(|_| !after.contains('/'))
 }
 
-fn ranked(stem: &str) -> Option<(&str, Piece)> {
+fn ranked(stem: &str) -> Option<(&str, FileRole)> {
     let (before, rest) = stem.rsplit_once("-rank-")?;
     let (rank, part) = rest.split_once("-part-")?;
-    Some((before, Piece::Rank { rank: number(rank)?, part: number(part)? }))
+    Some((before, FileRole::Rank { rank: number(rank)?, part: number(part)? }))
 }
 
 /// The name of shard `number` in the set that the shard `name` belongs to.
@@ -329,9 +329,9 @@ mod tests {
             name in "(model|é|fp16|[-_./]|-of-){0,4}[0-9]{1,3}-of-[0-9]{1,11}(fp16|é|[-_./]){0,2}\\.(safetensors|gguf)",
             number in any::<u32>(),
         ) {
-            if let Kind::Weights(Name { family, piece: Piece::Shard { count, .. } }) = parse(&name) {
+            if let Kind::Weights(ParsedName { family, piece: FileRole::Shard { count, .. } }) = parse(&name) {
                 let Kind::Weights(other) = parse(&sibling(&name, number)) else { panic!("{name} has an odd sibling") };
-                let piece = Piece::Shard { count, number };
+                let piece = FileRole::Shard { count, number };
                 prop_assert!(other.family == family && other.piece == piece);
             }
         }

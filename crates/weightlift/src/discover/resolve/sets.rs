@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::names::{self, Family, Kind, Piece, Tier};
-use super::survey::{Members, Set, Survey};
-use super::{Choice, Resolved, Step, WeightFile};
+use super::names::{self, Family, FileRole, Kind, Tier};
+use super::survey::{FolderSurvey, Members, Set};
+use super::{Choice, Resolved, Unresolved, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{count, shown, some_of};
 use crate::format::Format;
@@ -23,15 +23,15 @@ pub(super) fn weight_file(name: &str, object: &Arc<Object>, otherwise: Option<Fo
 }
 
 /// The set that one existing file stands for.
-pub(super) fn named(survey: &Survey<'_>, name: &str, format: Option<Format>) -> Resolved<Set> {
+pub(super) fn named(survey: &FolderSurvey<'_>, name: &str, format: Option<Format>) -> Resolved<Set> {
     let object = survey.file(name).expect("the caller found the file");
     match names::parse(name) {
         Kind::Index(family) => {
             indexed(survey, name, family.format)?.map_err(|all| missing(survey, name, &all, all.len()))
         }
-        Kind::Weights(names::Name {
+        Kind::Weights(names::ParsedName {
             family: Family { format: Format::Gguf, .. },
-            piece: Piece::Shard { count, .. },
+            piece: FileRole::Shard { count, .. },
         }) if (1..=MOST_SPLITS).contains(&count) => {
             let splits: Vec<_> = (1..=count).map(|number| names::sibling(name, number)).collect();
             let files =
@@ -44,7 +44,7 @@ pub(super) fn named(survey: &Survey<'_>, name: &str, format: Option<Format>) -> 
 
 /// The files that `listed_by` calls for. If every one is absent, their names.
 fn gather(
-    survey: &Survey<'_>,
+    survey: &FolderSurvey<'_>,
     listed_by: &str,
     names: &[String],
     format: Format,
@@ -63,7 +63,7 @@ fn gather(
     }
 }
 
-fn missing(survey: &Survey<'_>, listed_by: &str, absent: &[String], all: usize) -> Step {
+fn missing(survey: &FolderSurvey<'_>, listed_by: &str, absent: &[String], all: usize) -> Unresolved {
     let denied = absent.iter().any(|name| survey.known.was_denied(&survey.path_of(name)));
     let message = format!(
         "{} calls for {}, and lacks {}{}",
@@ -81,7 +81,7 @@ fn missing(survey: &Survey<'_>, listed_by: &str, absent: &[String], all: usize) 
         .into()
 }
 
-fn indexed(survey: &Survey<'_>, name: &str, format: Format) -> Resolved<Result<Set, Vec<String>>> {
+fn indexed(survey: &FolderSurvey<'_>, name: &str, format: Format) -> Resolved<Result<Set, Vec<String>>> {
     let index = survey.known.index(survey.file(name).expect("the survey found the index"))??;
     let mut names = index.files.clone();
     names.sort();
@@ -95,7 +95,7 @@ fn indexed(survey: &Survey<'_>, name: &str, format: Format) -> Resolved<Result<S
 }
 
 /// The set to load from a family that has been chosen.
-pub(super) fn of_family(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
     let members = &survey.families[family];
     let Some(index) = members.index.as_deref().filter(|_| !suits_the_shard(members, choice)) else {
         return unindexed(survey, family, choice);
@@ -107,7 +107,7 @@ pub(super) fn of_family(survey: &Survey<'_>, family: &Family, choice: &Choice) -
 
     // An index none of whose files exist is left from an earlier save. Only a set with the same tensor names may stand in.
     let if_complete = |found: Resolved<Set>| match found {
-        Err(Step::Fail(error)) if error.code() == ErrorCode::MissingShards => None,
+        Err(Unresolved::Fail(error)) if error.code() == ErrorCode::MissingShards => None,
         found => Some(found),
     };
     let own = (!members.pieces.is_empty()).then(|| unindexed(survey, family, choice)).and_then(if_complete);
@@ -122,10 +122,10 @@ pub(super) fn of_family(survey: &Survey<'_>, family: &Family, choice: &Choice) -
 }
 
 /// Conversions to another format or variant often carry the original's index along.
-fn without_files(survey: &Survey<'_>, family: &Family, index: &str, absent: &[String]) -> Step {
+fn without_files(survey: &FolderSurvey<'_>, family: &Family, index: &str, absent: &[String]) -> Unresolved {
     let has_others = survey.families.iter().any(|(other, members)| other != family && !members.pieces.is_empty());
     match missing(survey, index, absent, absent.len()) {
-        Step::Fail(error) if has_others => {
+        Unresolved::Fail(error) if has_others => {
             let hint = format!("{}; or choose other weights with `format` or `variant`", error.hint());
             error.with_hint(hint).into()
         }
@@ -134,9 +134,10 @@ fn without_files(survey: &Survey<'_>, family: &Family, index: &str, absent: &[St
 }
 
 /// transformers takes a single file ahead of an index, and vLLM the index, so neither choice is safe.
-fn without_rival(survey: &Survey<'_>, set: Set, index: &str, members: &Members) -> Resolved<Set> {
-    let is_rival =
-        |(piece, name): &&(Piece, String)| *piece == Piece::Whole && set.files.iter().all(|file| file.name != *name);
+fn without_rival(survey: &FolderSurvey<'_>, set: Set, index: &str, members: &Members) -> Resolved<Set> {
+    let is_rival = |(piece, name): &&(FileRole, String)| {
+        *piece == FileRole::Whole && set.files.iter().all(|file| file.name != *name)
+    };
     let Some((_, single)) = members.pieces.iter().find(is_rival) else { return Ok(set) };
     let message =
         format!("{} holds both {} and the complete shards of {}", survey.url(""), shown(single), shown(index));
@@ -148,7 +149,7 @@ fn without_rival(survey: &Survey<'_>, set: Set, index: &str, members: &Members) 
 fn ranks(members: &Members) -> BTreeMap<u32, BTreeMap<u32, &str>> {
     let mut ranks: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
     for (piece, name) in &members.pieces {
-        if let Piece::Rank { rank, part } = piece {
+        if let FileRole::Rank { rank, part } = piece {
             ranks.entry(*rank).or_default().insert(*part, name.as_str());
         }
     }
@@ -181,7 +182,7 @@ impl<'a> Numbered<'a> {
     }
 }
 
-fn unindexed(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
     let members = &survey.families[family];
     let set_of = |names: Vec<&str>| {
         let files = names.into_iter().filter_map(|name| Some(weight_file(name, survey.file(name)?, None))).collect();
@@ -190,11 +191,11 @@ fn unindexed(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<
     let (mut singles, mut numbered) = (Vec::new(), BTreeMap::new());
     for (piece, name) in &members.pieces {
         match *piece {
-            Piece::Whole => singles.push(name.as_str()),
-            Piece::Shard { count, number } => {
+            FileRole::Whole => singles.push(name.as_str()),
+            FileRole::Shard { count, number } => {
                 numbered.entry(count).or_insert(Numbered { count, shards: Vec::new() }).shards.push((number, name));
             }
-            Piece::Rank { .. } => {}
+            FileRole::Rank { .. } => {}
         }
     }
     if suits_the_shard(members, choice) || (singles.is_empty() && numbered.is_empty()) {
@@ -228,10 +229,10 @@ fn unindexed(survey: &Survey<'_>, family: &Family, choice: &Choice) -> Resolved<
 }
 
 fn of_rank<'a>(
-    survey: &Survey<'_>,
+    survey: &FolderSurvey<'_>,
     ranks: &BTreeMap<u32, BTreeMap<u32, &'a str>>,
     choice: &Choice,
-) -> Result<Vec<&'a str>, Step> {
+) -> Result<Vec<&'a str>, Unresolved> {
     let world_size = ranks.last_key_value().map_or(0, |(rank, _)| u64::from(*rank) + 1);
     let Some(shard) = choice.shard.as_ref().filter(|shard| u64::from(shard.world_size()) == world_size) else {
         let message = format!("{} holds files saved for each of {world_size} ranks", survey.url(""));

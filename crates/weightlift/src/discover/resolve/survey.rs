@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::known::all;
-use super::names::{self, Family, Kind, Piece, Tier};
-use super::{Choice, FileInfo, Folder, Index, Known, Resolution, Resolved, WeightFile};
+use super::names::{self, Family, FileRole, Kind, Tier};
+use super::{Choice, FileInfo, Folder, Index, Resolution, Resolved, SourceFacts, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{Size, rows, shown, some_of};
 use crate::store::{self, Object};
 
-pub(super) struct Survey<'a> {
-    pub(super) known: &'a Known,
+pub(super) struct FolderSurvey<'a> {
+    pub(super) known: &'a SourceFacts,
     folder: String,
     /// By path from the folder.
     files: BTreeMap<String, Arc<Object>>,
@@ -25,7 +25,7 @@ pub(super) struct Survey<'a> {
 #[derive(Default)]
 pub(super) struct Members {
     pub(super) index: Option<String>,
-    pub(super) pieces: Vec<(Piece, String)>,
+    pub(super) pieces: Vec<(FileRole, String)>,
 }
 
 /// The files chosen from a survey.
@@ -39,14 +39,14 @@ pub(super) struct Set {
     pub(super) passed_extras: BTreeSet<String>,
 }
 
-impl<'a> Survey<'a> {
-    pub(super) fn bare(known: &'a Known, folder: &str) -> Self {
+impl<'a> FolderSurvey<'a> {
+    pub(super) fn bare(known: &'a SourceFacts, folder: &str) -> Self {
         let (files, subfolders, families, ggufs) = Default::default();
         Self { known, folder: folder.into(), files, subfolders, families, ggufs }
     }
 
     /// Lists the folder or, if that cannot be done, tries the usual names. `None` if there is no sign of it.
-    pub(super) fn of(known: &'a Known, folder: &str, choice: &Choice) -> Resolved<Option<Self>> {
+    pub(super) fn of(known: &'a SourceFacts, folder: &str, choice: &Choice) -> Resolved<Option<Self>> {
         let mut survey = Self::bare(known, folder);
         match known.folder(folder)? {
             Folder::Absent(_) => return Ok(None),
@@ -209,7 +209,7 @@ fn reason(kind: &Kind, chosen: Option<&Family>) -> &'static str {
             "another variant"
         }
         (Kind::Weights(weights), Some(chosen)) if weights.family == *chosen => match weights.piece {
-            Piece::Rank { .. } => "saved for another rank",
+            FileRole::Rank { .. } => "saved for another rank",
             _ => "left from another save",
         },
         (Kind::Weights(weights), _) if weights.family.tier() == Tier::Consolidated => "a consolidated copy",

@@ -1,14 +1,14 @@
 //! Recognises the checkpoints that are saved in parts, one for each rank. No single file of one is the model.
 
-use super::names::{self, Kind, Name, Piece};
-use super::survey::Survey;
+use super::names::{self, FileRole, Kind, ParsedName};
+use super::survey::FolderSurvey;
 use super::{Folder, Resolved};
 use crate::base::text::decode_text;
 use crate::store;
 
 /// A way of saving in parts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Layout {
+pub(super) enum TrainerLayout {
     Dcp,
     DeepSpeed,
     Megatron,
@@ -21,7 +21,7 @@ pub(super) enum Layout {
     Ranks,
 }
 
-impl Layout {
+impl TrainerLayout {
     /// Follows "belongs to" in a sentence.
     pub(super) fn description(self) -> &'static str {
         match self {
@@ -61,56 +61,60 @@ fn number_after(name: &str, prefix: &str) -> Option<u32> {
 }
 
 /// The layout that a file or folder of this name shows. The only part of an unsharded save shows none.
-pub(super) fn layout_of(name: &str) -> Option<Layout> {
+pub(super) fn layout_of(name: &str) -> Option<TrainerLayout> {
     let is_later = |prefix| number_after(name, prefix).is_some_and(|rank| rank > 0);
     if name.ends_with(".distcp") {
-        Some(Layout::Dcp)
+        Some(TrainerLayout::Dcp)
     } else if name.ends_with("_model_states.pt") && number_after(name, "expert_").is_some() {
-        Some(Layout::DeepSpeedMoe)
+        Some(TrainerLayout::DeepSpeedMoe)
     } else if name.ends_with(".safetensors")
         && number_after(name, "model").is_some()
         && number_after(name, "-mp").is_some_and(|ranks| ranks > 1)
     {
-        Some(Layout::DeepSeek)
+        Some(TrainerLayout::DeepSeek)
     } else if number_after(name, "rank").is_some_and(|n| n > 0 && name == format!("rank{n}.safetensors")) {
-        Some(Layout::TensorRtLlm)
+        Some(TrainerLayout::TensorRtLlm)
     } else if name.ends_with("_states.pt") && (name.contains("zero_pp_rank_") || is_later("mp_rank_"))
         || name.starts_with("layer_") && name.ends_with("-model_states.pt")
     {
         // A lone optimizer partition is clutter, unless the model's states lie beside it.
-        Some(Layout::DeepSpeed).filter(|_| !name.ends_with("_optim_states.pt"))
+        Some(TrainerLayout::DeepSpeed).filter(|_| !name.ends_with("_optim_states.pt"))
     } else if name.starts_with("mp_rank_") && !name.contains('.') {
         // A second number counts pipeline stages or experts.
-        Some(Layout::Megatron).filter(|_| name != "mp_rank_00")
+        Some(TrainerLayout::Megatron).filter(|_| name != "mp_rank_00")
     } else if name.starts_with("consolidated.") && is_later("consolidated.") {
-        Some(Layout::Meta)
+        Some(TrainerLayout::Meta)
     } else {
-        Some(Layout::Fsdp).filter(|_| number_after(name, "_world_size_").is_some_and(|ranks| ranks > 1))
+        Some(TrainerLayout::Fsdp).filter(|_| number_after(name, "_world_size_").is_some_and(|ranks| ranks > 1))
     }
 }
 
 /// The layout that the names in one folder show.
-pub(super) fn layout_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Option<Layout> {
+pub(super) fn layout_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Option<TrainerLayout> {
     let has = |end: &str| names.clone().any(|name| name.ends_with(end));
     let is_zero = has("_optim_states.pt") && has("_model_states.pt");
     // A LoRA has a rank too, but never 0.
     let is_ranked = [0, 1].iter().all(|&rank| names.clone().any(|name| rank_of(name) == Some(rank)));
-    names.clone().find_map(layout_of).or(is_zero.then_some(Layout::DeepSpeed)).or(is_ranked.then_some(Layout::Ranks))
+    names
+        .clone()
+        .find_map(layout_of)
+        .or(is_zero.then_some(TrainerLayout::DeepSpeed))
+        .or(is_ranked.then_some(TrainerLayout::Ranks))
 }
 
 /// The rank that a weight file's name gives, unless it is one that `shard` loads.
 fn rank_of(name: &str) -> Option<u32> {
     let rank = ["rank", "rank_", "rank-"].iter().find_map(|prefix| number_after(name, prefix))?;
-    matches!(names::classify(name), Kind::Weights(Name { piece: Piece::Whole, .. })).then_some(rank)
+    matches!(names::classify(name), Kind::Weights(ParsedName { piece: FileRole::Whole, .. })).then_some(rank)
 }
 
-pub(super) fn layout_in(folder: &Folder) -> Option<Layout> {
+pub(super) fn layout_in(folder: &Folder) -> Option<TrainerLayout> {
     let Folder::Listed { files, folders } = folder else { return None };
     layout_among(files.keys().chain(folders).map(|path| store::split(path).1))
 }
 
 /// The layout of the surveyed folder, or of the checkpoint that the folder is one rank's part of.
-pub(super) fn layout_around(survey: &Survey<'_>) -> Resolved<Option<Layout>> {
+pub(super) fn layout_around(survey: &FolderSurvey<'_>) -> Resolved<Option<TrainerLayout>> {
     let (url, path) = (survey.url(""), survey.path_of(""));
     let own_name = store::split(url.trim_end_matches('/')).1;
     if let Some(layout) = layout_in(survey.known.folder(&path)?).or_else(|| layout_of(own_name)) {
@@ -122,7 +126,7 @@ pub(super) fn layout_around(survey: &Survey<'_>) -> Resolved<Option<Layout>> {
     }
     if let (Some(_), Some(config)) = (survey.file("rank0.safetensors"), survey.file("config.json")) {
         let config: serde_json::Value = serde_json::from_slice(survey.known.text(config)?).unwrap_or_default();
-        return Ok((config["mapping"]["world_size"].as_u64() > Some(1)).then_some(Layout::TensorRtLlm));
+        return Ok((config["mapping"]["world_size"].as_u64() > Some(1)).then_some(TrainerLayout::TensorRtLlm));
     }
     // Meta's list of checksums still names the parts that were not copied.
     let Some(checklist) = survey.file("checklist.chk") else { return Ok(None) };

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::inventory::{Entry, Inventory, Precision};
+use super::inventory::{CacheEntry, Inventory, Precision};
 use super::layout::{CacheRoot, is_disk_full, unique_name};
 use super::lease::{EvictionLock, Lease, LeasedEntries};
 use super::{BLOCK, legacy};
@@ -17,8 +17,8 @@ impl Inventory {
     pub(super) fn evict(
         &mut self,
         own: Option<&Lease>,
-        mut should_evict: impl FnMut(&Entry, u64) -> bool,
-    ) -> io::Result<Vec<Entry>> {
+        mut should_evict: impl FnMut(&CacheEntry, u64) -> bool,
+    ) -> io::Result<Vec<CacheEntry>> {
         let mut bytes = self.bytes();
         if !self.entries.iter().any(|entry| should_evict(entry, bytes)) {
             return Ok(Vec::new());
@@ -27,7 +27,7 @@ impl Inventory {
         let _ = self.root.create();
         let lock = EvictionLock::acquire(&self.root);
         let leased = LeasedEntries::read(&self.root, own);
-        let is_chosen = |entry: &mut Entry| {
+        let is_chosen = |entry: &mut CacheEntry| {
             let is_chosen = !entry.id.as_ref().is_some_and(|id| leased.contains(id)) && should_evict(entry, bytes);
             bytes -= if is_chosen { entry.bytes } else { 0 };
             is_chosen
@@ -43,7 +43,7 @@ impl Inventory {
     }
 
     /// Evicts the least recently used entries until the cache holds at most `most` bytes, or only leased ones are left.
-    pub(super) fn shrink_to(&mut self, most: u64, own: Option<&Lease>) -> io::Result<Vec<Entry>> {
+    pub(super) fn shrink_to(&mut self, most: u64, own: Option<&Lease>) -> io::Result<Vec<CacheEntry>> {
         self.evict(own, |_, bytes| bytes > most)
     }
 }

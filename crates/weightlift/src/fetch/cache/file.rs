@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, OnceLock};
 
 use super::eviction::discard;
-use super::layout::{About, Area, EntryId, link_atomically, private_file};
+use super::layout::{Area, EntryDescription, EntryId, link_atomically, private_file};
 use super::lease::{Lease, SMALL_WRITE};
 use super::legacy::LegacyFile;
 use super::proof::Proof;
@@ -27,7 +27,7 @@ const COMPLETE: &str = "complete";
 /// It need not be on the disk yet. Making one does no I/O, but its methods block.
 pub(crate) struct CachedFile {
     pub(super) key: String,
-    pub(super) about: About,
+    pub(super) about: EntryDescription,
     pub(super) lease: Arc<Lease>,
     folder: PathBuf,
     leased: Once,
@@ -36,7 +36,7 @@ pub(crate) struct CachedFile {
 }
 
 impl CachedFile {
-    pub(super) fn new(lease: &Arc<Lease>, key: String, about: About) -> Self {
+    pub(super) fn new(lease: &Arc<Lease>, key: String, about: EntryDescription) -> Self {
         Self {
             folder: lease.root.entry(&EntryId::new(Area::Files, &key)),
             key,

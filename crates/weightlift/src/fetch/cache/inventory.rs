@@ -1,13 +1,12 @@
 //! Finds the entries of a cache, and measures the disk space that they take.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
-use super::layout::{About, Area, CacheRoot, EntryId, children, is_locked, write_atomically};
+use super::layout::{Area, CacheRoot, EntryDescription, EntryId, children, is_locked, write_atomically};
 use super::legacy;
 
 /// An unlocked temporary file, claim or lease of this age was left by a process that died.
@@ -17,12 +16,12 @@ const NOTED_SIZE_LIFETIME: Duration = Duration::from_secs(600);
 /// Eviction leaves this much of the disk free, so that engines can still write their compile caches and logs.
 const HEADROOM: u64 = 1 << 30;
 
-pub(super) struct Entry {
+pub(super) struct CacheEntry {
     /// `None` for what an earlier release's manager left, which nothing uses.
     pub(super) id: Option<EntryId>,
     /// A file that is part way through its migration has a folder in each version of the layout.
     pub(super) folders: Vec<PathBuf>,
-    pub(super) about: About,
+    pub(super) about: EntryDescription,
     /// The disk space that it takes, as `du` counts it.
     pub(super) bytes: u64,
     pub(super) last_used: SystemTime,
@@ -39,7 +38,7 @@ pub(super) enum Precision {
 pub(super) struct Inventory {
     pub(super) root: CacheRoot,
     /// The least recently used comes first.
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<CacheEntry>,
     /// The disk space of the root's own folders and of the leases.
     overhead: u64,
     /// What the cache could take if it filled its disk.
@@ -60,11 +59,11 @@ impl Inventory {
             overhead += own_size(version_1) + measure_leases(&version_1.join(legacy::LOADS));
             overhead += scan_area(version_1, Area::Files, precision, &mut entries)?;
         }
-        let manager_leftovers = legacy::manager_leftovers(&root.settings.dir).into_iter().map(|folder| Entry {
+        let manager_leftovers = legacy::manager_leftovers(&root.settings.dir).into_iter().map(|folder| CacheEntry {
             id: None,
             bytes: measure_tree(&folder),
             folders: vec![folder],
-            about: About::default(),
+            about: EntryDescription::default(),
             last_used: SystemTime::UNIX_EPOCH,
         });
         let mut entries: Vec<_> = entries.into_values().chain(manager_leftovers).collect();
@@ -90,7 +89,12 @@ impl Inventory {
 }
 
 /// Adds an area's entries to those that were found already, and returns the size of the area's own folder.
-fn scan_area(root: &Path, area: Area, precision: Precision, found: &mut HashMap<EntryId, Entry>) -> io::Result<u64> {
+fn scan_area(
+    root: &Path,
+    area: Area,
+    precision: Precision,
+    found: &mut HashMap<EntryId, CacheEntry>,
+) -> io::Result<u64> {
     let area_folder = root.join(area.folder_name());
     for child in children(&area_folder)? {
         let Some(metadata) = child.metadata().ok().filter(fs::Metadata::is_dir) else { continue };
@@ -105,10 +109,10 @@ fn scan_area(root: &Path, area: Area, precision: Precision, found: &mut HashMap<
             let _ = fs::File::open(&folder).and_then(|folder| folder.set_modified(last_used));
         }
         let id = EntryId::new(area, child.file_name().to_string_lossy());
-        let entry = found.entry(id.clone()).or_insert_with(|| Entry {
+        let entry = found.entry(id.clone()).or_insert_with(|| CacheEntry {
             id: Some(id),
             folders: Vec::new(),
-            about: About::read(&folder).unwrap_or_default(),
+            about: EntryDescription::read(&folder).unwrap_or_default(),
             bytes: 0,
             last_used,
         });

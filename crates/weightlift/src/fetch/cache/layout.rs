@@ -66,7 +66,7 @@ impl EntryId {
 /// An entry's `about.json`. It is used for listing and pruning, and never decides which bytes a load gets.
 #[derive(Default, Clone, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct About {
+pub(super) struct EntryDescription {
     /// The source that the entry was made for, without secrets.
     pub(super) model: String,
     /// For a file, its URL without secrets.
@@ -82,7 +82,7 @@ pub(super) struct About {
     pub(super) files: Vec<String>,
 }
 
-impl About {
+impl EntryDescription {
     const FILE_NAME: &str = "about.json";
 
     pub(super) fn read(entry: &Path) -> Option<Self> {

@@ -25,25 +25,25 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+pub(crate) use block::{BLOCK, CacheBlock, Lookup};
+pub(crate) use claim::{BlockClaim, ClaimStatus};
+pub(crate) use fetched::FetchedBlock;
+pub(crate) use file::CachedFile;
+use layout::EntryDescription;
+pub(crate) use layout::unique_name;
+pub use lease::Lease;
+pub use model_folder::compile_cache_path;
+pub(crate) use model_folder::{FolderDescription, FolderEntry};
+pub(crate) use proof::Proof;
 use tokio::sync::{OnceCell, Semaphore};
+pub use usage::{FileUsage, ModelUsage, Prune, Removed, Usage};
+use writer::BlockWriter;
 
 use crate::base::error::{Error, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::request::options::CacheSettings;
 use crate::store::{Object, Store};
-pub(crate) use block::{BLOCK, CacheBlock, Lookup};
-pub(crate) use claim::{BlockClaim, ClaimStatus};
-pub(crate) use fetched::FetchedBlock;
-pub(crate) use file::CachedFile;
-use layout::About;
-pub(crate) use layout::unique_name;
-pub use lease::Lease;
-pub use model_folder::compile_cache_path;
-pub(crate) use model_folder::{FolderDescription, FolderEntry};
-pub(crate) use proof::Proof;
-pub use usage::{FileUsage, ModelUsage, Prune, Removed, Usage};
-use writer::BlockWriter;
 
 /// Of the reads that wait for other processes' fetches, only this many poll at a time.
 const POLLING_READS: usize = 16;
@@ -116,11 +116,11 @@ impl Cache {
     pub(crate) fn file(&self, store: &dyn Store, object: &Object) -> Option<Arc<CachedFile>> {
         let mut files = lock(&self.files);
         let file = files.entry(store.identity(object)?.cache_key()).or_insert_with_key(|key| {
-            let about = About {
+            let about = EntryDescription {
                 model: self.model.clone(),
                 url: store.url(&object.path),
                 size: object.size,
-                ..About::default()
+                ..EntryDescription::default()
             };
             Arc::new(CachedFile::new(&self.lease, key.clone(), about))
         });

@@ -7,14 +7,15 @@
 //! ```
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use super::file::CachedFile;
-use super::inventory::{Entry, Inventory, Precision};
-use super::layout::{About, Area, EntryId, create_private_folder, link_atomically, root_path, write_atomically};
+use super::inventory::{CacheEntry, Inventory, Precision};
+use super::layout::{
+    Area, EntryDescription, EntryId, create_private_folder, link_atomically, root_path, write_atomically,
+};
 use super::lease::{Lease, LeasedEntries, SMALL_WRITE};
 use crate::base::error::{Error, Result};
 use crate::base::text::Size;
@@ -39,7 +40,7 @@ pub(crate) struct FolderDescription {
 pub(crate) struct FolderEntry {
     lease: Arc<Lease>,
     entry: PathBuf,
-    about: About,
+    about: EntryDescription,
 }
 
 impl Lease {
@@ -78,7 +79,7 @@ impl FolderEntry {
         let id = EntryId::new(Area::Models, key);
         lease.hold(&id);
         files.iter().for_each(|key| lease.hold(&EntryId::new(Area::Files, key)));
-        let about = About { model, series, files, ..About::default() };
+        let about = EntryDescription { model, series, files, ..EntryDescription::default() };
         let folder = Self { lease: Arc::clone(lease), entry: lease.root.entry(&id), about };
         // In a cache that can only be read, the folder may be there already with all that it needs.
         if !folder.path().is_dir() {
@@ -144,7 +145,8 @@ impl FolderEntry {
     /// Evicts the folders of the model's other versions, and the files that only they need, unless those are in use.
     pub(crate) fn evict_other_versions(&self) -> io::Result<()> {
         let mut inventory = Inventory::scan(&self.lease.root, Precision::Recent)?;
-        let is_same_model = |entry: &Entry| entry.about.series.is_some() && entry.about.series == self.about.series;
+        let is_same_model =
+            |entry: &CacheEntry| entry.about.series.is_some() && entry.about.series == self.about.series;
         let evicted = inventory.evict(Some(&self.lease), |entry, _| is_same_model(entry))?;
         let mut unneeded: HashSet<_> = evicted.into_iter().flat_map(|folder| folder.about.files).collect();
         inventory.entries.iter().flat_map(|entry| &entry.about.files).for_each(|key| _ = unneeded.remove(key));

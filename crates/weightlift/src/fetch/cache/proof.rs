@@ -3,10 +3,9 @@
 //! It has the checksum of each block of the bytes that matched. Every block that is read from the cache, or fetched
 //! again, is compared with that.
 
-use std::fs;
-use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 

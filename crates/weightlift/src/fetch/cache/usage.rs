@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use super::inventory::{Entry, Inventory, Precision};
+use super::inventory::{CacheEntry, Inventory, Precision};
 use super::layout::{Area, CacheRoot};
 use super::lease::LeasedEntries;
 use super::no_cache;
@@ -95,7 +95,7 @@ impl Usage {
     /// It fails if it is asked for a model that is not in the cache.
     pub fn prune(&mut self, what: &Prune) -> Result<Removed> {
         let target = self.inventory.target();
-        let is_chosen = |entry: &Entry, bytes: u64| match what {
+        let is_chosen = |entry: &CacheEntry, bytes: u64| match what {
             Prune::ToLimit => bytes > target || entry.id.is_none(),
             Prune::All => true,
             Prune::Model(names) => names.iter().any(|name| belongs_to(entry, name)),
@@ -119,12 +119,12 @@ impl Usage {
     }
 }
 
-fn belongs_to(entry: &Entry, name: &str) -> bool {
+fn belongs_to(entry: &CacheEntry, name: &str) -> bool {
     let url = &entry.about.url;
     model_name(entry) == name || (!url.is_empty() && (url == name || store::split(url).0 == name))
 }
 
-fn model_name(entry: &Entry) -> &str {
+fn model_name(entry: &CacheEntry) -> &str {
     let about = &entry.about;
     match &entry.id {
         None => "(left by an earlier release)",
@@ -137,7 +137,7 @@ fn model_name(entry: &Entry) -> &str {
     }
 }
 
-fn by_model(entries: &[Entry], leased: &LeasedEntries) -> Vec<ModelUsage> {
+fn by_model(entries: &[CacheEntry], leased: &LeasedEntries) -> Vec<ModelUsage> {
     let mut models = BTreeMap::new();
     for entry in entries {
         let name = model_name(entry);
@@ -154,9 +154,9 @@ fn by_model(entries: &[Entry], leased: &LeasedEntries) -> Vec<ModelUsage> {
 }
 
 /// `entries` have the least recently used first.
-fn files_among(entries: &[Entry]) -> Vec<FileUsage> {
+fn files_among(entries: &[CacheEntry]) -> Vec<FileUsage> {
     let files = entries.iter().rev().filter(|entry| entry.id.as_ref().is_some_and(|id| id.area == Area::Files));
-    let describe = |entry: &Entry| FileUsage {
+    let describe = |entry: &CacheEntry| FileUsage {
         url: shown(&entry.about.url),
         size: entry.about.size,
         stored: entry.bytes,

@@ -17,6 +17,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use latencies::RecentLatencies;
+use limiter::{ConcurrencyLimiter, RequestPermit};
+use retry::Job;
 use tokio::sync::Semaphore;
 
 use crate::base::error::{Error, ErrorCode, Result};
@@ -29,9 +32,6 @@ use crate::request::options::Tuning;
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
 use crate::store::{Feed, Listing, Medium, Object, Store, Version};
-use latencies::RecentLatencies;
-use limiter::{ConcurrencyLimiter, RequestPermit};
-use retry::Job;
 
 /// The CRC-32 of each range that was read while opening, by the file's path. The table of tensors was made from those
 /// bytes, so hashing the file later must find the same ones.

@@ -192,7 +192,7 @@ impl Transfer {
                     };
                     if alive.elapsed() >= self.tuning.timeout {
                         let message = format!("{} gave no data for {:?}", self.store.url(path), self.tuning.timeout);
-                        return Err(Error::passing(Fault::Passing, message));
+                        return Err(Error::from_fault(Fault::Transient, message));
                     }
                     if self.race(&mut attempts, medium, anyone.at) {
                         let url = self.store.url(path);

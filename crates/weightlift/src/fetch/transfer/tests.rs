@@ -1,6 +1,7 @@
 //! Retries, hedges and stalls, against a scripted store on a paused clock.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -54,7 +55,7 @@ impl Store for Scripted {
 
     async fn list(&self, _: &str, _: Option<&str>) -> Result<Option<Listing>> {
         self.lookups.fetch_add(1, SeqCst);
-        Err(Error::passing(Fault::Unreachable, "connection refused"))
+        Err(Error::from_fault(Fault::Unreachable, "connection refused"))
     }
 
     async fn stat(&self, _: &str) -> Result<Option<Object>> {
@@ -85,8 +86,8 @@ impl Store for Scripted {
         }
         match reply {
             Reply::Takes(_) | Reply::Late(..) => Ok(()),
-            Reply::Fails(fault) => Err(Error::passing(fault, "the server failed")),
-            Reply::CutHalfWay => Err(Error::passing(Fault::Passing, "the connection broke")),
+            Reply::Fails(fault) => Err(Error::from_fault(fault, "the server failed")),
+            Reply::CutHalfWay => Err(Error::from_fault(Fault::Transient, "the connection broke")),
             Reply::Denied => Err(Error::new(ErrorCode::AccessDenied, "denied", "log in")),
             Reply::StallsHalfWay | Reply::Silent => std::future::pending().await,
         }
@@ -242,7 +243,7 @@ async fn throttling_lowers_the_concurrency_and_success_raises_it_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_source_that_stays_down_is_unavailable_within_the_timeout() {
-    for reply in [Reply::Fails(Fault::Passing), Reply::Fails(Fault::Unreachable), Reply::Silent] {
+    for reply in [Reply::Fails(Fault::Transient), Reply::Fails(Fault::Unreachable), Reply::Silent] {
         let run = run(8, 8, move |_, _| reply).await;
         let error = run.outcome.unwrap_err();
         assert!(error.code() == ErrorCode::Unavailable && error.retryable());
@@ -288,7 +289,7 @@ async fn any_mix_of_faults_gives_the_right_bytes() {
             Reply::StallsHalfWay,
             Reply::Silent,
             Reply::Takes(30 * USUAL),
-            Reply::Fails(Fault::Passing),
+            Reply::Fails(Fault::Transient),
             Reply::Fails(Fault::Throttled(None)),
         ];
         let script = move |_, _| faults.get(lock(&random).usize(..20)).copied().unwrap_or(Reply::Takes(USUAL));

@@ -24,7 +24,7 @@ use crate::store::{Medium, Object};
 const LARGEST_SEGMENT: u64 = 16 << 20;
 
 /// Starts one file's reads in file order, and also reads the bytes between them, since the hash covers the whole file.
-pub(crate) struct Verifier {
+pub(crate) struct FileVerifier {
     transfer: Arc<Transfer>,
     object: Arc<Object>,
     hashes: Vec<ExpectedHash>,
@@ -56,7 +56,7 @@ struct HeaderRange {
     hasher: crc32fast::Hasher,
 }
 
-impl Verifier {
+impl FileVerifier {
     /// It holds at most `memory` bytes of its own.
     pub(crate) fn new(
         transfer: &Arc<Transfer>,

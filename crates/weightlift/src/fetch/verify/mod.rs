@@ -6,5 +6,5 @@ pub(crate) mod proved;
 pub(crate) mod pull_record;
 pub(crate) mod sums;
 
-pub(crate) use chain::Verifier;
+pub(crate) use chain::FileVerifier;
 pub(crate) use expected::{ExpectedHash, ExpectedHashes, compare};

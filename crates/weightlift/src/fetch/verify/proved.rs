@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::pull_record::Record;
+use super::pull_record::PullRecord;
 use crate::base::digest::short_digest;
 use crate::base::env;
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
@@ -29,7 +29,7 @@ pub(crate) fn among(
     headers: &HeaderChecksums,
     files: &[(Arc<Object>, String)],
 ) -> HashSet<String> {
-    let record = transfer.store.local_path(folder).as_deref().map(Record::read).unwrap_or_default();
+    let record = transfer.store.local_path(folder).as_deref().map(PullRecord::read).unwrap_or_default();
     let is_proved = |(object, sha256): &&(Arc<Object>, String)| match object.stamp() {
         Some(stamp) => {
             let name = object.path[folder.len()..].trim_start_matches('/');
@@ -56,9 +56,11 @@ pub(super) fn remember(stamp: &Stamp, sha256: &str, began: SystemTime) {
 fn marker(stamp: &Stamp, sha256: &str) -> Option<(PathBuf, Metadata)> {
     let found = stamp.path().metadata().ok().filter(|found| stamp.describes(found))?;
     // No program can set the time of the last change back, as it can that of the last write.
-    let version =
-        (found.dev(), found.ino(), found.len(), found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec());
-    Some((env::user_cache()?.join("weightlift/verified").join(short_digest(&format!("{version:?} {sha256}"))), found))
+    let file = format!("{} {} {}", found.dev(), found.ino(), found.len());
+    let written = format!("{}.{:09}", found.mtime(), found.mtime_nsec());
+    let changed = format!("{}.{:09}", found.ctime(), found.ctime_nsec());
+    let name = short_digest(&format!("{file} {written} {changed} {sha256}"));
+    Some((env::user_cache()?.join("weightlift/verified").join(name), found))
 }
 
 fn trim(folder: &Path) {

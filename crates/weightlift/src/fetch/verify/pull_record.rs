@@ -13,10 +13,10 @@ pub(crate) const NAME: &str = ".weightlift-pull.json";
 
 /// By path from the folder.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Record(pub(crate) BTreeMap<String, Entry>);
+pub(crate) struct PullRecord(pub(crate) BTreeMap<String, RecordedFile>);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct RecordedFile {
     /// Stands for the version at the source that it is a copy of, if the source tells versions apart.
     pub(crate) version: Option<String>,
     pub(crate) sha256: String,
@@ -29,7 +29,7 @@ pub(crate) struct Entry {
     pub(crate) adopted: bool,
 }
 
-impl Record {
+impl PullRecord {
     /// One that is absent or damaged lists nothing.
     pub(crate) fn read(folder: &Path) -> Self {
         Self::parse(folder).unwrap_or_default()
@@ -48,7 +48,7 @@ impl Record {
             let listed = fs::read(folder.join(sums::NAME)).ok().and_then(|text| sums::parse(&text, "").ok());
             for (name, sha256) in listed.into_iter().flatten() {
                 if wanted(&name) || name.ends_with(".index.json") {
-                    record.0.entry(name).or_insert(Entry {
+                    record.0.entry(name).or_insert(RecordedFile {
                         version: None,
                         sha256,
                         source: None,

@@ -6,7 +6,7 @@ use super::pickle::{Item, Pickle, Steps};
 use crate::format::Parsed;
 
 #[derive(Default)]
-pub(super) struct Census {
+pub(super) struct TensorCounts {
     /// numpy's arrays count too, though they are never built.
     pub(super) tensors: u64,
     /// The elements of those tensors, apart from scalars, which are a trainer's counters and scores.
@@ -17,7 +17,7 @@ pub(super) struct Census {
     pub(super) has_optimizer: bool,
 }
 
-impl Census {
+impl TensorCounts {
     fn add(&mut self, sizes: &[Item<'_>]) {
         let sizes = sizes.iter().take(crate::base::limits::DIMENSIONS);
         let sizes = sizes.map(|size| if let Item::Int(size @ 0..) = *size { size as u64 } else { 1 });
@@ -43,8 +43,8 @@ fn array_sizes<'p, 'a>(pickle: &'p Pickle<'a>, items: &[Item<'a>]) -> Option<&'p
 }
 
 /// Each container is visited once, since objects often refer back to their parents.
-pub(super) fn census<'a>(pickle: &Pickle<'a>, value: Item<'a>, steps: &mut Steps) -> Parsed<Census> {
-    let (mut found, mut seen, mut waiting) = (Census::default(), HashSet::new(), Vec::new());
+pub(super) fn census<'a>(pickle: &Pickle<'a>, value: Item<'a>, steps: &mut Steps) -> Parsed<TensorCounts> {
+    let (mut found, mut seen, mut waiting) = (TensorCounts::default(), HashSet::new(), Vec::new());
     let mut next = Some(value);
     while let Some(item) = next {
         steps.take(1)?;

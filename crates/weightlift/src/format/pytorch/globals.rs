@@ -5,7 +5,7 @@ use std::fmt;
 use crate::base::error::ErrorCode;
 use crate::format::dtype::Dtype;
 use crate::format::reader::lossy;
-use crate::format::{Halt, Parsed, fail};
+use crate::format::{ParseStop, Parsed, fail};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Global {
@@ -77,11 +77,11 @@ fn is_dangerous(global: &Unknown<'_>) -> bool {
     modules.any(is_listed) || DANGEROUS_NAMES.split(' ').any(|start| full.starts_with(start))
 }
 
-pub(super) fn refuse_class(global: &Unknown<'_>) -> Halt {
+pub(super) fn refuse_class(global: &Unknown<'_>) -> ParseStop {
     refuse(format_args!("`{global}`"))
 }
 
-pub(super) fn refuse(what: impl fmt::Display) -> Halt {
+pub(super) fn refuse(what: impl fmt::Display) -> ParseStop {
     let hint =
         "weightlift runs no code from a file; if you trust this one, load it with torch and save only its tensors";
     fail(ErrorCode::UnsafePickle, format_args!("is a pickle that needs {what}, and so could run code"), hint)

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use super::pickle::{self, Item, Pickle};
-use super::{Contents, Stored};
+use super::{Archive, Stored};
 use crate::base::error::ErrorCode;
-use crate::format::reader::Reader;
+use crate::format::reader::ByteReader;
 use crate::format::{Parsed, View, corrupt, fail, truncated, unsupported};
 
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
-    let mut reader = Reader::at_start(view, 0);
+pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
+    let mut reader = ByteReader::at_start(view, 0);
     if !matches!(plain(&mut reader)?.root, Item::Long(MAGIC)) {
         let hint = "give a file that `torch.save` wrote";
         return Err(fail(ErrorCode::NotACheckpoint, "is a pickle, but not one from torch.save", hint));
@@ -52,11 +52,11 @@ pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
             }
         }
     }
-    Ok(Contents { pickle, storages, big_endian: false })
+    Ok(Archive { pickle, storages, big_endian: false })
 }
 
 /// Reads one of the pickles around the main one, which hold only plain data.
-fn plain<'a>(reader: &mut Reader<'a>) -> Parsed<Pickle<'a>> {
+fn plain<'a>(reader: &mut ByteReader<'a>) -> Parsed<Pickle<'a>> {
     let pickle = pickle::read(reader)?;
     pickle.refuse_unknown().map(|()| pickle)
 }

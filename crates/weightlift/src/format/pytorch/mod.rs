@@ -12,15 +12,16 @@ mod zip;
 use std::collections::HashMap;
 use std::ops::Range;
 
+pub(super) use globals::dtype;
+use pickle::Pickle;
+
 use super::reader::lossy;
 use super::{Encoding, Entry, Format, Parsed, Seal, Table, View, corrupt, foreign, nbytes};
 use crate::base::text::shown;
 use crate::format::dtype::Dtype;
-pub(super) use globals::dtype;
-use pickle::Pickle;
 
 /// The pickle of a file, and where its storages are.
-struct Contents<'a> {
+struct Archive<'a> {
     pickle: Pickle<'a>,
     storages: HashMap<&'a [u8], Stored>,
     big_endian: bool,
@@ -43,8 +44,8 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
     Ok(Table { entries, left_out: state.left_out, unbuilt: state.unbuilt, ..Table::default() })
 }
 
-fn entry(tensor: state::Named<'_>, contents: &Contents<'_>) -> Parsed<Entry> {
-    let state::Named { name, dtype, storage, offset, sizes, strides } = tensor;
+fn entry(tensor: state::NamedTensor<'_>, contents: &Archive<'_>) -> Parsed<Entry> {
+    let state::NamedTensor { name, dtype, storage, offset, sizes, strides } = tensor;
     let Some(stored) = contents.storages.get(storage) else {
         return Err(corrupt(format_args!("it lacks the storage `{}` of `{}`", lossy(storage), shown(&name))));
     };

@@ -7,8 +7,8 @@ use crate::base::error::ErrorCode;
 use crate::base::limits;
 use crate::base::memory::headroom;
 use crate::format::dtype::Dtype;
-use crate::format::reader::Reader;
-use crate::format::{Halt, Parsed, corrupt, too_large, unsupported};
+use crate::format::reader::ByteReader;
+use crate::format::{ParseStop, Parsed, corrupt, too_large, unsupported};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Item<'a> {
@@ -53,7 +53,7 @@ pub(super) struct Storage<'a> {
     start: u64,
 }
 
-pub(super) struct Tensor<'a> {
+pub(super) struct PickledTensor<'a> {
     pub(super) dtype: Dtype,
     pub(super) storage: &'a [u8],
     /// In bytes.
@@ -67,7 +67,7 @@ pub(super) struct Pickle<'a> {
     pub(super) root: Item<'a>,
     pub(super) containers: Vec<Vec<Item<'a>>>,
     pub(super) storages: Vec<Storage<'a>>,
-    pub(super) tensors: Vec<Tensor<'a>>,
+    pub(super) tensors: Vec<PickledTensor<'a>>,
     pub(super) unknown: Vec<Unknown<'a>>,
 }
 
@@ -103,16 +103,16 @@ impl Steps {
     }
 }
 
-pub(super) fn too_deep() -> Halt {
+pub(super) fn too_deep() -> ParseStop {
     too_large("the nesting of a pickle", limits::NESTING)
 }
 
-fn malformed(what: &str) -> Halt {
+fn malformed(what: &str) -> ParseStop {
     corrupt(format_args!("its pickle has {what}"))
 }
 
 /// Reads one pickle, and leaves the reader just past it.
-pub(super) fn read<'a>(reader: &mut Reader<'a>) -> Parsed<Pickle<'a>> {
+pub(super) fn read<'a>(reader: &mut ByteReader<'a>) -> Parsed<Pickle<'a>> {
     let made = Pickle { root: Item::None, containers: vec![], storages: vec![], tensors: vec![], unknown: vec![] };
     let mut machine = Machine { made, stack: Vec::new(), marks: Vec::new(), memo: Vec::new(), steps: Steps::default() };
     loop {
@@ -122,8 +122,8 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>) -> Parsed<Pickle<'a>> {
             opcode => match machine.step(opcode, reader) {
                 Ok(item) => machine.stack.extend(item),
                 // What makes no sense as plain data may well make sense to the unknown code.
-                Err(Halt::Fail(error)) if matches!(error.code(), ErrorCode::Corrupt | ErrorCode::Unsupported) => {
-                    return machine.made.refuse_unknown().and(Err(Halt::Fail(error)));
+                Err(ParseStop::Fail(error)) if matches!(error.code(), ErrorCode::Corrupt | ErrorCode::Unsupported) => {
+                    return machine.made.refuse_unknown().and(Err(ParseStop::Fail(error)));
                 }
                 Err(halt) => return Err(halt),
             },
@@ -142,7 +142,7 @@ struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     /// Runs one opcode, and returns what it pushes.
-    fn step(&mut self, opcode: u8, reader: &mut Reader<'a>) -> Parsed<Option<Item<'a>>> {
+    fn step(&mut self, opcode: u8, reader: &mut ByteReader<'a>) -> Parsed<Option<Item<'a>>> {
         Ok(Some(match opcode {
             b'N' => Item::None,
             0x88 => Item::Int(1),
@@ -154,16 +154,16 @@ impl<'a> Machine<'a> {
                 let digits = str::from_utf8(reader.line()?).unwrap_or_default().trim_end_matches('L');
                 digits.parse().map_or(Item::Other, Item::Int)
             }
-            0x8a => long(reader.sized(Reader::u8)?),
-            0x8b => long(reader.sized(Reader::u32)?),
-            0x8c | b'U' => Item::Text(reader.sized(Reader::u8)?),
-            b'X' | b'T' => Item::Text(reader.sized(Reader::u32)?),
-            0x8d => Item::Text(reader.sized(Reader::u64)?),
+            0x8a => long(reader.sized(ByteReader::u8)?),
+            0x8b => long(reader.sized(ByteReader::u32)?),
+            0x8c | b'U' => Item::Text(reader.sized(ByteReader::u8)?),
+            b'X' | b'T' => Item::Text(reader.sized(ByteReader::u32)?),
+            0x8d => Item::Text(reader.sized(ByteReader::u64)?),
             // A float, bytes, and sets.
             b'G' => reader.take(8u8).map(|_| Item::Other)?,
-            b'C' => reader.sized(Reader::u8).map(|_| Item::Other)?,
-            b'B' => reader.sized(Reader::u32).map(|_| Item::Other)?,
-            0x8e | 0x96 => reader.sized(Reader::u64).map(|_| Item::Other)?,
+            b'C' => reader.sized(ByteReader::u8).map(|_| Item::Other)?,
+            b'B' => reader.sized(ByteReader::u32).map(|_| Item::Other)?,
+            0x8e | 0x96 => reader.sized(ByteReader::u64).map(|_| Item::Other)?,
             0x8f => Item::Other,
             0x91 => self.pop_marked().map(|_| Item::Other)?,
 
@@ -208,7 +208,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Runs an opcode that pushes nothing.
-    fn change(&mut self, opcode: u8, reader: &mut Reader<'a>) -> Parsed<()> {
+    fn change(&mut self, opcode: u8, reader: &mut ByteReader<'a>) -> Parsed<()> {
         match opcode {
             0x80 => match reader.u8()? {
                 ..=5 => Ok(()),
@@ -385,7 +385,7 @@ impl<'a> Machine<'a> {
             return Ok(Item::Unloadable("as a view that is still to be conjugated or negated"));
         }
         let offset = (offset as u64).saturating_mul(dtype.element_size()).saturating_add(storage.start);
-        self.made.tensors.push(Tensor { dtype, storage: storage.key, offset, sizes, strides });
+        self.made.tensors.push(PickledTensor { dtype, storage: storage.key, offset, sizes, strides });
         Ok(Item::Tensor(self.made.tensors.len() - 1))
     }
 

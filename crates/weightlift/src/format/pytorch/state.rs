@@ -1,6 +1,6 @@
 //! Finds the state dict in a pickle, and names its tensors.
 
-use super::census::{Census, census};
+use super::census::{TensorCounts, census};
 use super::globals::refuse_class;
 use super::pickle::{Item, Pickle, Steps, too_deep};
 use crate::base::error::ErrorCode;
@@ -17,7 +17,7 @@ const TRAINER_STATE: [&str; 6] = ["optim", "optimizer", "optimizers", "optimiser
 /// A set is not the model if another has this many times its elements. A GAN's critic may have five times.
 const DWARFS: u64 = 10;
 
-pub(super) struct Named<'a> {
+pub(super) struct NamedTensor<'a> {
     pub(super) name: String,
     pub(super) dtype: Dtype,
     pub(super) storage: &'a [u8],
@@ -29,16 +29,16 @@ pub(super) struct Named<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct State<'a> {
-    pub(super) tensors: Vec<Named<'a>>,
+pub(super) struct StateDict<'a> {
+    pub(super) tensors: Vec<NamedTensor<'a>>,
     /// Keys whose tensors are not loaded, and might be expected.
     pub(super) left_out: Vec<String>,
     /// The objects of unknown classes, which are skipped.
     pub(super) unbuilt: Vec<String>,
 }
 
-pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<State<'a>> {
-    let mut search = Search { pickle, steps: Steps::default(), bytes: 0, found: State::default() };
+pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<StateDict<'a>> {
+    let mut search = StateDictSearch { pickle, steps: Steps::default(), bytes: 0, found: StateDict::default() };
     match pickle.root {
         Item::Dict(dict) if pickle.containers[dict].is_empty() => {}
         root if !search.holds_tensor(root, 0)? => {
@@ -58,19 +58,19 @@ pub(super) fn find<'a>(pickle: &Pickle<'a>) -> Parsed<State<'a>> {
 }
 
 /// A pickle can share one value many times over, so the search has limits of its own.
-struct Search<'p, 'a> {
+struct StateDictSearch<'p, 'a> {
     pickle: &'p Pickle<'a>,
     steps: Steps,
     /// About the memory that the findings take.
     bytes: u64,
-    found: State<'a>,
+    found: StateDict<'a>,
 }
 
 /// One entry of a dict that may be the state dict or its wrapper.
 struct Member<'a> {
     key: Item<'a>,
     value: Item<'a>,
-    census: Census,
+    census: TensorCounts,
     /// Whether a tensor can be reached in it without building an object.
     is_loadable: bool,
     is_trainer_state: bool,
@@ -111,7 +111,7 @@ fn is_flat(members: &[Member<'_>]) -> bool {
     loose >= nested.max(1) && sets.all(is_minor)
 }
 
-impl<'a> Search<'_, 'a> {
+impl<'a> StateDictSearch<'_, 'a> {
     /// Whether a tensor can be reached without building an object.
     fn holds_tensor(&mut self, item: Item<'a>, depth: usize) -> Parsed<bool> {
         self.steps.take(1)?;
@@ -231,7 +231,7 @@ impl<'a> Search<'_, 'a> {
                     )));
                 }
                 let (dtype, storage, offset) = (tensor.dtype, tensor.storage, tensor.offset);
-                self.found.tensors.push(Named { name, dtype, storage, offset, sizes, strides });
+                self.found.tensors.push(NamedTensor { name, dtype, storage, offset, sizes, strides });
             }
             Item::Unloadable(how) => return Err(unsupported(format_args!("has `{}` {how}", shown(&name)))),
             _ if depth > limits::NESTING => return Err(too_deep()),
@@ -272,7 +272,7 @@ impl<'a> Search<'_, 'a> {
             Item::Int(key) => format!("{prefix}{key}"),
             _ => return Err(unsupported("has a tensor under a key that is neither text nor a whole number")),
         };
-        self.spend(name.len() + size_of::<crate::format::Entry>() + size_of::<Named<'_>>())?;
+        self.spend(name.len() + size_of::<crate::format::Entry>() + size_of::<NamedTensor<'_>>())?;
         Ok(name)
     }
 

@@ -7,19 +7,19 @@ use std::ops::Range;
 
 use rawzip::{CompressionMethod, ErrorKind, ReaderAt, ZipLocator};
 
-use super::{Contents, Stored, pickle};
+use super::{Archive, Stored, pickle};
 use crate::base::error::ErrorCode;
 use crate::base::limits;
 use crate::base::text::{Size, shown};
-use crate::format::reader::{Reader, lossy};
-use crate::format::{Halt, Parsed, View, corrupt, cut_short, fail, too_large, unsupported};
+use crate::format::reader::{ByteReader, lossy};
+use crate::format::{ParseStop, Parsed, View, corrupt, cut_short, fail, too_large, unsupported};
 
 /// The directory's end is within this many bytes of the file's, whatever comment follows it.
 const TAIL: u64 = 66 << 10;
 /// The fixed part of the header in front of each record.
 const HEADER: u64 = 30;
 
-struct Record {
+struct ZipRecord {
     name: Vec<u8>,
     header: u64,
     len: u64,
@@ -30,10 +30,10 @@ struct Record {
     next: u64,
 }
 
-pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
+pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
     let records = directory(view)?;
     // Every record is in one folder, named after the file as it was first saved.
-    let is_pickle = |record: &&Record| record.name.splitn(2, |&byte| byte == b'/').nth(1) == Some(b"data.pkl");
+    let is_pickle = |record: &&ZipRecord| record.name.splitn(2, |&byte| byte == b'/').nth(1) == Some(b"data.pkl");
     let Some(data) = records.iter().find(is_pickle) else {
         let hint = "give a file that `torch.save` wrote, or unpack this one";
         return Err(fail(ErrorCode::NotACheckpoint, "is a zip archive with no data.pkl, so not from torch.save", hint));
@@ -54,7 +54,7 @@ pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
     let predictable = is_from_torch(view, &records)?;
     let headers = records.iter().filter(|_| !predictable).map(|record| record.header..record.header + HEADER);
     view.require([data].into_iter().chain(byte_order).map(|record| record.header..record.next).chain(headers))?;
-    let place = |record: &Record| match record.predicted() {
+    let place = |record: &ZipRecord| match record.predicted() {
         _ if record.compressed => {
             let hint =
                 "it was repacked after `torch.save`; pack it with `zip -0`, or load it with torch and save it again";
@@ -63,7 +63,7 @@ pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
         Some(range) if predictable => Ok(range),
         _ => record.located(view),
     };
-    let bytes = |record: &Record| place(record).and_then(|range| view.get(range.start, record.len));
+    let bytes = |record: &ZipRecord| place(record).and_then(|range| view.get(range.start, record.len));
 
     let big_endian = match byte_order.map(bytes).transpose()? {
         None | Some(b"little") => false,
@@ -74,19 +74,19 @@ pub(super) fn read(view: &View) -> Parsed<Contents<'_>> {
     if data.crc32().is_some_and(|crc32| crc32 != crc32fast::hash(text)) {
         return Err(corrupt("its data.pkl does not match its CRC-32"));
     }
-    let pickle = pickle::read(&mut Reader::over(text, "its pickle"))?;
+    let pickle = pickle::read(&mut ByteReader::over(text, "its pickle"))?;
     let mut storages = HashMap::new();
     for storage in &pickle.storages {
         if let Some(record) = by_name.get(&[b"data/", storage.key].concat()[..]) {
             storages.insert(storage.key, Stored { range: place(record)?, crc32: record.crc32() });
         }
     }
-    Ok(Contents { pickle, storages, big_endian })
+    Ok(Archive { pickle, storages, big_endian })
 }
 
 /// Whether torch's own writer laid the archive out, so that the directory alone says where each record's bytes are.
 /// That saves a request for each tensor.
-fn is_from_torch(view: &View, records: &[Record]) -> Parsed<bool> {
+fn is_from_torch(view: &View, records: &[ZipRecord]) -> Parsed<bool> {
     let Some(first) = records.first().filter(|_| records.iter().all(|record| record.predicted().is_some())) else {
         return Ok(false);
     };
@@ -95,7 +95,7 @@ fn is_from_torch(view: &View, records: &[Record]) -> Parsed<bool> {
     Ok(extra_field == b"FB" && first.predicted() == Some(first.located(view)?))
 }
 
-impl Record {
+impl ZipRecord {
     /// torch can be told to skip its CRCs, and then writes zeros.
     fn crc32(&self) -> Option<u32> {
         Some(self.crc32).filter(|&crc32| crc32 != 0)
@@ -116,7 +116,7 @@ impl Record {
 
     /// Where the record's own header puts the bytes.
     fn located(&self, view: &View) -> Parsed<Range<u64>> {
-        let mut header = Reader::over(view.get(self.header, HEADER)?, "a record's header");
+        let mut header = ByteReader::over(view.get(self.header, HEADER)?, "a record's header");
         let (signature, _, name, extra) = (header.array()?, header.take(22u8)?, header.u16()?, header.u16()?);
         let start = self.header + HEADER + u64::from(name) + u64::from(extra);
         if &signature != b"PK\x03\x04" || start.saturating_add(self.len) > self.next {
@@ -125,16 +125,16 @@ impl Record {
         Ok(start..start + self.len)
     }
 
-    fn misplaced(&self) -> Halt {
+    fn misplaced(&self) -> ParseStop {
         corrupt(format_args!("the record `{}` is not where its directory says", lossy(&self.name)))
     }
 }
 
 /// The records in file order, each with room for its header.
-fn directory(view: &View) -> Parsed<Vec<Record>> {
+fn directory(view: &View) -> Parsed<Vec<ZipRecord>> {
     let tail = TAIL.min(view.size());
     view.get(view.size() - tail, tail)?;
-    let source = Source { view, halt: Cell::new(None) };
+    let source = ZipInput { view, halt: Cell::new(None) };
     let invalid = |error: rawzip::Error| {
         let damaged = || corrupt(format_args!("its zip directory is not valid: {}", shown(&error.to_string())));
         source.halt.take().unwrap_or_else(damaged)
@@ -160,7 +160,7 @@ fn directory(view: &View) -> Parsed<Vec<Record>> {
             return Err(too_large("the number of records", limits::TENSORS));
         }
         crate::base::memory::headroom::check_growth(records.len(), crate::format::ENTRY_BYTES)?;
-        records.push(Record {
+        records.push(ZipRecord {
             name: entry.file_path().as_ref().into(),
             header: entry.local_header_offset(),
             len: entry.compressed_size_hint(),
@@ -182,13 +182,13 @@ fn directory(view: &View) -> Parsed<Vec<Record>> {
 }
 
 /// Serves the view to the zip library, which reads nothing but the directory and what follows it.
-struct Source<'a> {
+struct ZipInput<'a> {
     view: &'a View,
     /// Why a read failed, which the library's errors cannot carry.
-    halt: Cell<Option<Halt>>,
+    halt: Cell<Option<ParseStop>>,
 }
 
-impl ReaderAt for Source<'_> {
+impl ReaderAt for ZipInput<'_> {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let offset = offset.min(self.view.size());
         let known = self.view.known_from(offset);

@@ -4,7 +4,9 @@ mod record;
 
 use std::ops::Range;
 
-use super::reader::{self, Reader, lossy};
+pub(crate) use record::{Cipher, Derivation, Hashes, Protection};
+
+use super::reader::{self, ByteReader, lossy};
 use super::{
     Encoding, Entry, Format, Parsed, Seal, Table, View, check_apart, corrupt, foreign, nbytes, pytorch, too_large,
     truncated, unsupported,
@@ -12,7 +14,6 @@ use super::{
 use crate::base::limits;
 use crate::base::text::shown;
 use crate::format::dtype::Dtype;
-pub(crate) use record::{Cipher, Derivation, Hashes, Protection};
 
 const ENCRYPTED: u8 = 1;
 const VERSIONED_INDEX: u8 = 2;
@@ -26,7 +27,7 @@ pub(crate) struct Record {
 }
 
 pub(super) fn parse(view: &View) -> Parsed<Table> {
-    let mut reader = Reader::at_start(view, 73 + (256 << 10));
+    let mut reader = ByteReader::at_start(view, 73 + (256 << 10));
     if &reader.array()? != b"|TZR|" {
         return Err(foreign(Format::Tensorizer));
     }
@@ -60,7 +61,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
         };
         let name = name(&mut reader)?;
         let _kind = reader.u8()?;
-        let Described { dtype, big_endian, shape } = Described::read(&mut reader, &name, long_sizes)?;
+        let TensorDescription { dtype, big_endian, shape } = TensorDescription::read(&mut reader, &name, long_sizes)?;
         let nbytes = nbytes(&name, dtype, &shape)?;
         let (record, start, len) = (reader.u64()?, reader.u64()?, reader.u64()?);
         if reader.position() > index.end {
@@ -85,8 +86,8 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
 }
 
 /// Reads a name. A path into nested dicts and lists is stored as JSON, and is joined with dots.
-fn name(reader: &mut Reader<'_>) -> Parsed<String> {
-    let name = reader::name(reader.sized(Reader::u16)?)?;
+fn name(reader: &mut ByteReader<'_>) -> Parsed<String> {
+    let name = reader::name(reader.sized(ByteReader::u16)?)?;
     let Some(path) = name.strip_prefix('\x1e') else { return Ok(name.into()) };
     let step = |step| match step {
         serde_json::Value::String(key) => Some(key),
@@ -98,15 +99,15 @@ fn name(reader: &mut Reader<'_>) -> Parsed<String> {
 
 /// What both the index and a tensor's record say of it.
 #[derive(PartialEq)]
-struct Described {
+struct TensorDescription {
     dtype: Dtype,
     big_endian: bool,
     shape: Vec<u64>,
 }
 
-impl Described {
-    fn read(reader: &mut Reader<'_>, name: &str, long_sizes: bool) -> Parsed<Self> {
-        let text = reader.sized(Reader::u8)?;
+impl TensorDescription {
+    fn read(reader: &mut ByteReader<'_>, name: &str, long_sizes: bool) -> Parsed<Self> {
+        let text = reader.sized(ByteReader::u8)?;
         let Some(dtype) = dtype(text) else {
             return Err(unsupported(format_args!("has `{}` in the unknown dtype {}", shown(name), lossy(text))));
         };

@@ -1,11 +1,11 @@
 //! The record before each tensor, which holds its hashes and how it was encrypted.
 
-use super::{Described, Record};
+use super::{Record, TensorDescription};
 use crate::base::error::Result;
 use crate::base::limits;
 use crate::base::text::{Size, shown};
-use crate::format::reader::Reader;
-use crate::format::{Entry, Halt, Parsed, corrupt, too_large, unsupported};
+use crate::format::reader::ByteReader;
+use crate::format::{Entry, ParseStop, Parsed, corrupt, too_large, unsupported};
 
 #[derive(Default)]
 pub(crate) struct Protection {
@@ -57,29 +57,30 @@ impl Derivation {
 impl Record {
     /// Parses the bytes in this record's range. An error's message is what follows the file's name in a sentence.
     pub(crate) fn parse(&self, bytes: &[u8], entry: &Entry) -> Result<Protection> {
-        self.read(bytes, entry).map_err(Halt::into_error)
+        self.read(bytes, entry).map_err(ParseStop::into_error)
     }
 
     fn read(&self, bytes: &[u8], entry: &Entry) -> Parsed<Protection> {
         let damaged = |how: &str| corrupt(format_args!("the record of `{}` {how}", shown(&entry.name)));
         let disagrees = || damaged("disagrees with the index");
         let stored = entry.range.end - entry.range.start;
-        let mut reader = Reader::over(bytes, "a tensor's record");
+        let mut reader = ByteReader::over(bytes, "a tensor's record");
         let (len, _module_and_kind) = (reader.u64()?, reader.take(3u8)?);
         if len != bytes.len() as u64 || super::name(&mut reader)? != entry.name {
             return Err(disagrees());
         }
-        let indexed = Described { dtype: entry.dtype, big_endian: entry.is_big_endian(), shape: entry.shape.clone() };
-        if Described::read(&mut reader, &entry.name, self.long_sizes)? != indexed {
+        let indexed =
+            TensorDescription { dtype: entry.dtype, big_endian: entry.is_big_endian(), shape: entry.shape.clone() };
+        if TensorDescription::read(&mut reader, &entry.name, self.long_sizes)? != indexed {
             return Err(disagrees());
         }
 
         // The hashes cover the record too, less their own values and the part on encryption.
         let list_start = reader.position() as usize + 2;
-        let mut list = Reader::over(reader.sized(Reader::u16)?, "a tensor's list of hashes");
+        let mut list = ByteReader::over(reader.sized(ByteReader::u16)?, "a tensor's list of hashes");
         let mut hashes = Hashes { prefix: bytes[..reader.position() as usize].into(), ..Hashes::default() };
         for _ in 0..list.u8()? {
-            let (kind, value) = (list.u8()?, list.sized(Reader::u8)?);
+            let (kind, value) = (list.u8()?, list.sized(ByteReader::u8)?);
             let end = list_start + list.position() as usize;
             hashes.prefix[end - value.len()..end].fill(0);
             match (kind, value.try_into(), value.try_into()) {
@@ -91,7 +92,7 @@ impl Record {
         if hashes.crc32.is_none() && hashes.sha256.is_none() {
             return Err(damaged("has no hash"));
         }
-        let encryption = if self.encrypted { reader.sized(Reader::u64)? } else { &[] };
+        let encryption = if self.encrypted { reader.sized(ByteReader::u64)? } else { &[] };
         let rest = &bytes[reader.position() as usize..];
         if !rest.ends_with(&stored.to_le_bytes()) {
             return Err(disagrees());
@@ -108,10 +109,10 @@ impl Record {
 /// `None` unless the sections describe one cipher that covers exactly `stored` bytes.
 fn cipher(bytes: &[u8], stored: u64) -> Parsed<Option<Cipher>> {
     const WHAT: &str = "the description of a tensor's encryption";
-    let mut sections = Reader::over(bytes, WHAT);
+    let mut sections = ByteReader::over(bytes, WHAT);
     let (mut ciphers, mut derivation) = (Vec::new(), None);
     for _ in 0..sections.u16()? {
-        let mut section = Reader::over(sections.sized(Reader::u64)?, WHAT);
+        let mut section = ByteReader::over(sections.sized(ByteReader::u64)?, WHAT);
         match section.u16()? {
             1 => derivation = Some(read_derivation(&mut section)?),
             2 => {
@@ -132,11 +133,11 @@ fn cipher(bytes: &[u8], stored: u64) -> Parsed<Option<Cipher>> {
     }))
 }
 
-fn read_derivation(section: &mut Reader<'_>) -> Parsed<Derivation> {
+fn read_derivation(section: &mut ByteReader<'_>) -> Parsed<Derivation> {
     const PWHASH: u16 = 1;
     const ARGON2ID: i32 = 2;
     let (method, passes, memory, algorithm) = (section.u16()?, section.u64()?, section.u64()?, section.i32()?);
-    match (method, algorithm, section.sized(Reader::u16)?.try_into()) {
+    match (method, algorithm, section.sized(ByteReader::u16)?.try_into()) {
         (PWHASH, ARGON2ID, Ok(salt)) => Ok(Derivation { passes, memory, salt }),
         _ => Err(unsupported("derives its key by something other than Argon2id")),
     }

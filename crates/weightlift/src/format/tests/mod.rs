@@ -8,7 +8,7 @@ mod tensorizer;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::{Format, Halt, Table, View, audit};
+use super::{Format, ParseStop, Table, View, audit};
 use crate::base::error::ErrorCode;
 use crate::format::dtype::Dtype;
 
@@ -90,7 +90,7 @@ proptest! {
         let gap = (start..start + len).find(|byte| !inserted.iter().any(|&(at, len)| (at..at + len).contains(byte)));
         match (view.get(start as u64, len as u64), gap) {
             (Ok(bytes), None) => prop_assert_eq!(bytes, &file[start..start + len]),
-            (Err(Halt::Need(ranges)), Some(gap)) => prop_assert!(ranges.into_iter().flatten().eq(gap as u64..(start + len) as u64)),
+            (Err(ParseStop::Need(ranges)), Some(gap)) => prop_assert!(ranges.into_iter().flatten().eq(gap as u64..(start + len) as u64)),
             other => prop_assert!(false, "{other:?}"),
         }
     }

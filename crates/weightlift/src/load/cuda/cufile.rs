@@ -13,7 +13,7 @@ const OPAQUE_FD: c_int = 1;
 const ALREADY_OPEN: c_int = 5026;
 
 #[repr(C)]
-struct Status {
+struct CuFileStatus {
     cufile: c_int,
     cuda: c_int,
 }
@@ -28,7 +28,7 @@ struct Description {
 
 #[repr(C)]
 #[derive(Default)]
-struct Properties {
+struct DriverProperties {
     version: [c_uint; 2],
     sizes: [usize; 2],
     supported: c_uint,
@@ -37,9 +37,9 @@ struct Properties {
 }
 
 library!(Api from "libcufile.so.0" {
-    cuFileDriverOpen() -> Status;
-    cuFileDriverGetProperties(*mut Properties) -> Status;
-    cuFileHandleRegister(*mut usize, *mut Description) -> Status;
+    cuFileDriverOpen() -> CuFileStatus;
+    cuFileDriverGetProperties(*mut DriverProperties) -> CuFileStatus;
+    cuFileHandleRegister(*mut usize, *mut Description) -> CuFileStatus;
     cuFileHandleDeregister(usize) -> ();
     cuFileRead(usize, u64, usize, i64, i64) -> isize;
 });
@@ -55,7 +55,7 @@ impl CuFile {
     /// The session is never closed, since other libraries in the process may share it.
     pub(super) fn open() -> Result<Arc<Self>, String> {
         let api = Api::load().map_err(|_| "libcufile.so.0 cannot be loaded")?;
-        let mut properties = Properties::default();
+        let mut properties = DriverProperties::default();
         // SAFETY: the pointer is valid for the call.
         let status = unsafe {
             match (api.cuFileDriverOpen)().cufile {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::driver::{Allocation, Copy, Event, Gpu, NO_DRIVER, Queue};
 use super::ring::Ring;
-use super::{Node, gds};
+use super::{NumaNode, gds};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::{Size, shown};
 use crate::request::options::Gds;
@@ -33,7 +33,7 @@ pub(crate) fn diagnose(file: Option<&Path>, mode: Gds) -> Vec<(&'static str, Res
 }
 
 fn examine(gpu: &Arc<Gpu>) -> Result<String> {
-    let (free, node) = (Size(gpu.free_memory()?), Node::of(gpu));
+    let (free, node) = (Size(gpu.free_memory()?), NumaNode::of(gpu));
     let mut pinned = Ring::new(gpu, node.clone(), 8 << 20).pin()?;
     fastrand::fill(pinned.block.as_mut());
     let len = pinned.block.as_ref().len();

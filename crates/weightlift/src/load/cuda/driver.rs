@@ -306,7 +306,7 @@ impl Drop for Event {
 
 /// A tensor's memory on the GPU, which may be written once `ready` has passed.
 #[derive(Clone)]
-pub(super) struct Target {
+pub(super) struct DeviceTarget {
     pub(super) address: u64,
     pub(super) ready: Arc<Event>,
 }

@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::cufile::{CuFile, Registered};
-use super::driver::{Gpu, Target};
+use super::driver::{DeviceTarget, Gpu};
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
@@ -63,7 +64,7 @@ fn unavailable(why: &str) -> Error {
 }
 
 /// One load's use of it.
-pub(super) struct Direct {
+pub(super) struct GdsReader {
     gpu: Arc<Gpu>,
     cufile: Arc<CuFile>,
     insists: bool,
@@ -78,7 +79,7 @@ struct DirectFile {
     registered: Registered,
 }
 
-impl Direct {
+impl GdsReader {
     /// `obstacle` is any reason that the load itself has against it.
     pub(super) fn new(gpu: &Arc<Gpu>, mode: Gds, obstacle: Option<&str>) -> Result<Option<Self>> {
         if mode == Gds::Off {
@@ -105,7 +106,7 @@ impl Direct {
         &self,
         object: &Arc<Object>,
         range: Range<u64>,
-        target: &Target,
+        target: &DeviceTarget,
         offset: u64,
     ) -> Result<bool> {
         let read = || {

@@ -15,6 +15,6 @@ mod upload;
 mod uploader;
 
 pub(crate) use driver::Gpu;
-pub(crate) use numa::Node;
+pub(crate) use numa::NumaNode;
 pub use tensor::{CudaTensor, CudaTensors};
 pub use upload::Upload;

@@ -6,13 +6,13 @@ use std::path::Path;
 use super::Gpu;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Node {
+pub(crate) struct NumaNode {
     pub(super) number: usize,
     /// Those of its processors that this process may use. There may be none.
     pub(crate) cpus: Vec<usize>,
 }
 
-impl Node {
+impl NumaNode {
     /// `None` if the machine has one node, or does not say which the GPU is on.
     pub(crate) fn of(gpu: &Gpu) -> Option<Self> {
         Self::find(Path::new("/sys"), &gpu.bus_id())
@@ -79,7 +79,7 @@ mod tests {
         (0..1024).filter(|&cpu| is_allowed(cpu)).collect()
     }
 
-    fn find(gpu_node: &str, online: &str, cpus: &str) -> Option<Node> {
+    fn find(gpu_node: &str, online: &str, cpus: &str) -> Option<NumaNode> {
         let sys = tempfile::tempdir().unwrap();
         let files = [
             ("bus/pci/devices/0000:3b:00.0/numa_node", gpu_node),
@@ -90,14 +90,14 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{text}\n")).unwrap();
         }
-        Node::find(sys.path(), "0000:3B:00.0")
+        NumaNode::find(sys.path(), "0000:3B:00.0")
     }
 
     #[test]
     fn a_node_has_the_processors_that_the_process_may_use() {
         let cpu = allowed()[0];
-        assert_eq!(find("1", "0-1", &format!("{cpu},1000-1010")), Some(Node { number: 1, cpus: vec![cpu] }));
-        assert_eq!(find("1", "0-1", ""), Some(Node { number: 1, cpus: Vec::new() }));
+        assert_eq!(find("1", "0-1", &format!("{cpu},1000-1010")), Some(NumaNode { number: 1, cpus: vec![cpu] }));
+        assert_eq!(find("1", "0-1", ""), Some(NumaNode { number: 1, cpus: Vec::new() }));
         assert_eq!(find("-1", "0-1", "0"), None);
         assert_eq!(find("1", "1", "0"), None);
     }
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn readers_run_on_the_node() {
         let cpus = vec![allowed()[0]];
-        let node = Node { number: 0, cpus: cpus.clone() };
+        let node = NumaNode { number: 0, cpus: cpus.clone() };
         let threads = Threads::start(1, move || node.enter()).unwrap();
         let seen = threads.spawn(async { (allowed(), blocking(|| Ok(allowed())).await.unwrap()) });
         assert_eq!(pollster::block_on(seen).unwrap(), (cpus.clone(), cpus));
@@ -115,7 +115,7 @@ mod tests {
     fn memory_prefers_the_node() {
         let mut scratch = Scratch::default();
         let pages = scratch.get(2 << 20).unwrap();
-        Node { number: 0, cpus: Vec::new() }.prefer(pages);
+        NumaNode { number: 0, cpus: Vec::new() }.prefer(pages);
         let refused = std::io::Error::last_os_error().raw_os_error() == Some(libc::EPERM);
         match fs::read_to_string("/proc/self/numa_maps") {
             Ok(maps) if !refused => assert!(maps.contains(&format!("{:x} prefer:0", pages.as_ptr().addr()))),

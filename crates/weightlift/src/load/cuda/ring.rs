@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Node;
+use super::NumaNode;
 use super::driver::{Gpu, Pinned};
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Arena, Request, SECTOR, lock};
@@ -16,7 +16,7 @@ const LARGEST_BUFFER: u64 = 8 << 20;
 
 pub(super) struct Ring {
     gpu: Arc<Gpu>,
-    node: Option<Node>,
+    node: Option<NumaNode>,
     /// The bytes in each buffer.
     pub(super) size: usize,
     turns: Arc<Semaphore>,
@@ -32,7 +32,7 @@ pub(super) struct Slot {
 
 impl Ring {
     /// The buffers take at most `bytes` together, or 128 KiB if that is more.
-    pub(super) fn new(gpu: &Arc<Gpu>, node: Option<Node>, bytes: u64) -> Arc<Self> {
+    pub(super) fn new(gpu: &Arc<Gpu>, node: Option<NumaNode>, bytes: u64) -> Arc<Self> {
         let size = 1 << (bytes / 8).clamp(16 * SECTOR as u64, LARGEST_BUFFER).ilog2();
         let turns = Arc::new(Semaphore::new((bytes / size).clamp(2, MOST_BUFFERS) as usize));
         Arc::new(Self { gpu: Arc::clone(gpu), node, size: size as usize, turns, idle: Mutex::default() })

@@ -3,17 +3,17 @@
 
 use std::sync::Arc;
 
-use super::Node;
+use super::NumaNode;
 use super::chunks::{self, DIRECT, Place};
-use super::driver::{Event, Gpu, Target};
-use super::gds::Direct;
+use super::driver::{DeviceTarget, Event, Gpu};
+use super::gds::GdsReader;
 use super::ring::Ring;
 use super::uploader::Uploader;
 use crate::base::error::{Error, Result};
 use crate::base::memory::SECTOR;
 use crate::base::runtime::{ProcessBound, blocking};
 use crate::load::pipeline::{Load, Pipeline, Purpose};
-use crate::load::plan::{self, Sizes, Span, Wanted};
+use crate::load::plan::{self, Sizes, Span, WantedTensor};
 use crate::request::options::Verify;
 use crate::request::tensor::TensorInfo;
 use crate::store::Medium;
@@ -31,16 +31,16 @@ pub struct Upload {
     given: usize,
     arrived: usize,
     done: usize,
-    running: Option<ProcessBound<Running>>,
+    running: Option<ProcessBound<RunningUpload>>,
 }
 
-struct Running {
+struct RunningUpload {
     pipeline: Pipeline,
     uploader: Arc<Uploader>,
     gpu: Arc<Gpu>,
 }
 
-impl Drop for Running {
+impl Drop for RunningUpload {
     fn drop(&mut self) {
         self.uploader.close();
     }
@@ -51,7 +51,7 @@ impl Upload {
     pub(crate) async fn start(
         mut load: Load,
         gpu: Arc<Gpu>,
-        node: Option<Node>,
+        node: Option<NumaNode>,
         tensors: Vec<TensorInfo>,
         keeps: bool,
     ) -> Result<Self> {
@@ -65,18 +65,18 @@ impl Upload {
         let is_remote = tensors.iter().any(|info| info.object().usual_medium() == Medium::Network);
         let obstacle = [(is_remote, "the files are not local"), (hashes, "`verify` needs the bytes on the host")];
         let (obstacle, opened) = (obstacle.into_iter().find_map(|(holds, why)| holds.then_some(why)), Arc::clone(&gpu));
-        let direct = load.threads.spawn(blocking(move || Direct::new(&opened, mode, obstacle))).await??;
+        let direct = load.threads.spawn(blocking(move || GdsReader::new(&opened, mode, obstacle))).await??;
 
         let most = (ring.size - SECTOR) as u64;
         let (chunks, places) = chunks::cut(&tensors, most, direct.is_some(), &checked);
         let sizes = Sizes { most, gathered: most, alone: if direct.is_some() { DIRECT } else { u64::MAX } };
-        let wanted = chunks.into_iter().map(|info| Wanted { info, destination: None });
+        let wanted = chunks.into_iter().map(|info| WantedTensor { info, destination: None });
         let spans = plan::spans(wanted.collect(), sizes, |object| checked.checks(object));
         let needs = needs(&spans, &places, tensors.len());
 
         let uploader = Uploader::new(&gpu, ring, direct, places)?;
         let pipeline = load.run(spans, Purpose::Upload { buffer: most }, Some(Arc::clone(&uploader) as _))?;
-        let running = Some(ProcessBound::new(Running { pipeline, uploader, gpu }));
+        let running = Some(ProcessBound::new(RunningUpload { pipeline, uploader, gpu }));
         Ok(Self { tensors, needs, limit, ahead: 0, given: 0, arrived: 0, done: 0, running })
     }
 
@@ -111,7 +111,7 @@ impl Upload {
         let running = Self::running(&mut self.running)?;
         // SAFETY: the caller vouches for the stream.
         let ready = Arc::new(unsafe { Event::after(&running.gpu, stream) }?);
-        let targets = addresses.iter().map(|&address| Some(Target { address, ready: Arc::clone(&ready) }));
+        let targets = addresses.iter().map(|&address| Some(DeviceTarget { address, ready: Arc::clone(&ready) }));
         running.uploader.targets.send_modify(|given| given.extend(targets));
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Upload {
     }
 
     async fn advance(&mut self) -> Result<Option<TensorInfo>> {
-        let Running { pipeline, uploader, .. } = Self::running(&mut self.running)?;
+        let RunningUpload { pipeline, uploader, .. } = Self::running(&mut self.running)?;
         let Some(&(tensors, chunks)) = self.needs.get(self.done) else {
             return pipeline.next_piece().await.map(|_| None);
         };
@@ -144,7 +144,7 @@ impl Upload {
         Ok(Some(info))
     }
 
-    fn running(running: &mut Option<ProcessBound<Running>>) -> Result<&mut Running> {
+    fn running(running: &mut Option<ProcessBound<RunningUpload>>) -> Result<&mut RunningUpload> {
         let forked =
             || Error::invalid("this load has ended, or was started before the process forked", "start a new one");
         running.as_mut().and_then(ProcessBound::get_mut).ok_or_else(forked)

@@ -9,8 +9,8 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 
 use super::chunks::{DIRECT, Place};
-use super::driver::{Copy, Gpu, Queue, Target};
-use super::gds::Direct;
+use super::driver::{Copy, DeviceTarget, Gpu, Queue};
+use super::gds::GdsReader;
 use super::ring::{Ring, Slot};
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Block, Loan, SECTOR, lock};
@@ -23,11 +23,11 @@ pub(super) struct Uploader {
     ring: Arc<Ring>,
     /// Two, so that one's copy runs while the other's is being queued.
     queues: [Queue; 2],
-    direct: Option<Direct>,
+    direct: Option<GdsReader>,
     /// Of the chunks that have not been staged, in order.
     places: Mutex<vec::IntoIter<Place>>,
     /// The memory that the caller has given so far, by tensor.
-    pub(super) targets: watch::Sender<Vec<Option<Target>>>,
+    pub(super) targets: watch::Sender<Vec<Option<DeviceTarget>>>,
     /// Whether that memory may still be written. Whatever writes it holds this for reading.
     open: RwLock<bool>,
 }
@@ -46,7 +46,7 @@ impl Uploader {
     pub(super) fn new(
         gpu: &Arc<Gpu>,
         ring: Arc<Ring>,
-        direct: Option<Direct>,
+        direct: Option<GdsReader>,
         places: Vec<Place>,
     ) -> Result<Arc<Self>> {
         let (queues, places) = ([Queue::new(gpu)?, Queue::new(gpu)?], Mutex::new(places.into_iter()));
@@ -71,7 +71,7 @@ impl Uploader {
         .await
     }
 
-    async fn target(&self, place: Place) -> Result<Target> {
+    async fn target(&self, place: Place) -> Result<DeviceTarget> {
         let mut targets = self.targets.subscribe();
         let given = targets.wait_for(|targets| targets.len() > place.tensor).await;
         given.ok().and_then(|targets| targets[place.tensor].clone()).ok_or_else(Error::cancelled)
@@ -120,7 +120,7 @@ impl StagedSpan for Staged {
         let (Some((object, range)), place) = (self.direct.clone(), self.chunks[0].0) else { return Ok(false) };
         let target = self.uploader.target(place).await?;
         // SAFETY: the target stays allocated for as long as the uploader is open.
-        let read = move |direct: &Direct| unsafe { direct.read(&object, range, &target, place.offset) };
+        let read = move |direct: &GdsReader| unsafe { direct.read(&object, range, &target, place.offset) };
         self.uploader.write(move |uploader| uploader.direct.as_ref().map_or(Ok(false), read)).await
     }
 
@@ -132,7 +132,7 @@ impl StagedSpan for Staged {
         let send = move |uploader: &Uploader| {
             let (queue, pinned) = (&uploader.queues[fastrand::usize(..2)], slot.pinned());
             let mut copies = Vec::new();
-            for (Target { address, ready }, offset, lent, block) in &chunks {
+            for (DeviceTarget { address, ready }, offset, lent, block) in &chunks {
                 let copy = |from, skip: usize| Copy { from, to: address + offset + skip as u64, ready };
                 copies.extend(lent.clone().filter(|lent| !lent.is_empty()).map(|lent| copy(lent, 0)));
                 for (index, bytes) in

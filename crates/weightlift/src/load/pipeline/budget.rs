@@ -10,12 +10,12 @@ use crate::store::Medium;
 pub(super) struct Budget {
     limit: u64,
     cores: u64,
-    state: watch::Sender<State>,
+    state: watch::Sender<BudgetState>,
     pool: Arc<Pool>,
 }
 
 #[derive(Default)]
-struct State {
+struct BudgetState {
     ahead: u64,
     caller_waits: bool,
 }
@@ -38,7 +38,7 @@ impl Budget {
             _ => Self::window_of(self.limit),
         };
         // A tensor past the limit is read alone, and only once the caller has had the chance to drop the last one.
-        let fits = |state: &State| match state.ahead {
+        let fits = |state: &BudgetState| match state.ahead {
             0 => bytes <= self.limit || state.caller_waits,
             ahead => bytes == 0 || ahead.saturating_add(bytes) <= window,
         };

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::Reader;
+use super::SpanReader;
 use super::decrypt::Keyring;
 use super::recode::{ConvertOnRead, Recode};
-use super::span::{Fetched, Filled, Memory, Output};
+use super::span::{FetchedExtent, LoadedTensor, Memory, Output};
 use super::verify::verify;
 use super::workers::{JOB, Workers};
 use crate::base::error::{Error, Result};
@@ -29,7 +29,7 @@ pub(super) struct Decoder {
 impl Decoder {
     /// Fails at once if one of the tensors is encrypted and there is nothing to open it with.
     pub(super) fn new<'a>(
-        reader: &Reader,
+        reader: &SpanReader,
         settings: &LoadSettings,
         mut wanted: impl Iterator<Item = &'a TensorInfo>,
     ) -> Result<Self> {
@@ -52,21 +52,21 @@ impl Decoder {
     }
 
     /// The tensors of a span's extents, in order.
-    pub(super) async fn decode(&self, extents: Vec<Fetched>) -> Result<Vec<Filled>> {
+    pub(super) async fn decode(&self, extents: Vec<FetchedExtent>) -> Result<Vec<LoadedTensor>> {
         let needs_work = |Output { info, memory }: &Output| {
             let entry = info.entry();
             memory.is_some() || entry.needs_recoding() || entry.is_encrypted() || self.plan.checks_tensor(info)
         };
         if !extents.iter().any(|extent| !extent.is_recoded && extent.outputs.iter().any(needs_work)) {
-            let filled = |mut extent: Fetched| Some(extent.source.into_tensor(extent.outputs.pop()?.info));
+            let filled = |mut extent: FetchedExtent| Some(extent.source.into_tensor(extent.outputs.pop()?.info));
             return Ok(extents.into_iter().filter_map(filled).collect());
         }
         let decoded = try_join_all(extents.into_iter().map(|extent| Box::pin(self.decode_extent(extent)))).await?;
         Ok(decoded.into_iter().flatten().collect())
     }
 
-    async fn decode_extent(&self, extent: Fetched) -> Result<Vec<Filled>> {
-        let Fetched { start, mut source, record, mut outputs, is_recoded } = extent;
+    async fn decode_extent(&self, extent: FetchedExtent) -> Result<Vec<LoadedTensor>> {
+        let FetchedExtent { start, mut source, record, mut outputs, is_recoded } = extent;
         let mut last = None;
         for info in outputs.iter().map(|output| output.info.clone()).collect::<Vec<_>>() {
             // Tied tensors are neighbours, and share one seal.

@@ -7,8 +7,8 @@ use tokio::sync::mpsc;
 
 use super::budget::Budget;
 use super::decode::Decoder;
-use super::span::{Arenas, Filled, Placed};
-use super::{Device, Purpose, Reader, StagedSpan};
+use super::span::{Arenas, LoadedTensor, PlacedExtent};
+use super::{Device, Purpose, SpanReader, StagedSpan};
 use crate::base::error::Result;
 use crate::base::memory::Part;
 use crate::base::runtime::{Task, spawn};
@@ -19,12 +19,12 @@ use crate::store::{Medium, Object};
 
 /// A span that is being read, and what it took from the budget.
 pub(super) struct Pending {
-    pub(super) tensors: Task<Result<Vec<Filled>>>,
+    pub(super) tensors: Task<Result<Vec<LoadedTensor>>>,
     pub(super) charge: u64,
 }
 
 pub(super) struct Feeder {
-    pub(super) reader: Reader,
+    pub(super) reader: SpanReader,
     pub(super) decoder: Arc<Decoder>,
     pub(super) device: Option<Arc<dyn Device>>,
     /// Whether other processes read the same local files, and so should find them in the page cache.
@@ -82,7 +82,7 @@ impl Feeder {
         Ok(())
     }
 
-    fn queue(&self, charge: u64, tensors: impl Future<Output = Result<Vec<Filled>>> + Send + 'static) {
+    fn queue(&self, charge: u64, tensors: impl Future<Output = Result<Vec<LoadedTensor>>> + Send + 'static) {
         // Without a receiver, this task is about to be stopped too.
         let _ = self.queue.send(Pending { tensors: spawn(tensors), charge });
     }
@@ -90,17 +90,17 @@ impl Feeder {
 
 /// A span that has its memory.
 struct Filling {
-    placed: Vec<Placed>,
+    placed: Vec<PlacedExtent>,
     /// Its way on to a GPU, if it goes to one.
     staged: Option<Box<dyn StagedSpan>>,
     decoder: Arc<Decoder>,
 }
 
 impl Filling {
-    async fn after(self, reads: Reads) -> Result<Vec<Filled>> {
+    async fn after(self, reads: Reads) -> Result<Vec<LoadedTensor>> {
         transfer::finish(reads).await?;
         let mut filled =
-            self.decoder.decode(self.placed.into_iter().map(Placed::reclaim).collect::<Result<_>>()?).await?;
+            self.decoder.decode(self.placed.into_iter().map(PlacedExtent::reclaim).collect::<Result<_>>()?).await?;
         if let Some(staged) = self.staged {
             staged.send(filled.iter_mut().map(|chunk| chunk.block.take()).collect()).await?;
         }
@@ -114,7 +114,7 @@ impl Filling {
         object: Arc<Object>,
         parts: Vec<Part>,
         medium: Medium,
-    ) -> Result<Vec<Filled>> {
+    ) -> Result<Vec<LoadedTensor>> {
         let bytes = parts.iter().map(|part| part.window.len() as u64).sum();
         if let Some(staged) = &self.staged
             && staged.read_direct().await?

@@ -6,7 +6,7 @@ use super::{Load, Purpose};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::{Barrier, Loan};
 use crate::base::text::{rows, shown};
-use crate::load::plan::Wanted;
+use crate::load::plan::WantedTensor;
 use crate::request::tensor::TensorInfo;
 
 /// Fills each buffer with the tensor of its name. However this ends, no buffer is written afterwards.
@@ -27,7 +27,7 @@ where
     check_buffers(tensors, names().zip(windows.iter().map(|window| window.len() as u64)))?;
     let mut by_name: HashMap<_, _> = names().zip(windows).collect();
     let wanted =
-        |info: &TensorInfo| Some(Wanted { info: info.clone(), destination: Some(by_name.remove(info.name())?) });
+        |info: &TensorInfo| Some(WantedTensor { info: info.clone(), destination: Some(by_name.remove(info.name())?) });
     let wanted = tensors.iter().filter_map(wanted).collect();
 
     let mut pipeline = load.start(wanted, Purpose::Fill)?;

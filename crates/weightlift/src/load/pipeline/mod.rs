@@ -17,6 +17,15 @@ mod workers;
 use std::sync::Arc;
 use std::vec;
 
+use budget::Budget;
+use decode::Decoder;
+pub(crate) use device::{Device, StagedSpan};
+use feeder::{Feeder, Pending, total};
+pub(crate) use into::{check_buffers, fill};
+pub(crate) use reader::SpanReader;
+use span::{Arenas, LoadedTensor};
+pub use stream::Stream;
+pub use stream_into::StreamInto;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::base::error::{Error, ErrorCode, Result};
@@ -24,18 +33,9 @@ use crate::base::machine::FreeMemory;
 use crate::base::memory::{Window, prefer_huge_pages};
 use crate::base::runtime::{Task, Threads};
 use crate::base::text::Size;
-use crate::load::plan::{self, Sizes, Span, Wanted};
+use crate::load::plan::{self, Sizes, Span, WantedTensor};
 use crate::request::options::LoadSettings;
 use crate::request::report::{Meter, Progress};
-use budget::Budget;
-use decode::Decoder;
-pub(crate) use device::{Device, StagedSpan};
-use feeder::{Feeder, Pending, total};
-pub(crate) use into::{check_buffers, fill};
-pub(crate) use reader::Reader;
-use span::{Arenas, Filled};
-pub use stream::Stream;
-pub use stream_into::StreamInto;
 
 /// What the caller does with the tensors, which decides what counts against `memory_limit`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,14 +65,14 @@ impl Purpose {
 /// All that a load needs to start.
 pub(crate) struct Load {
     pub(crate) threads: Arc<Threads>,
-    pub(crate) reader: Reader,
+    pub(crate) reader: SpanReader,
     pub(crate) settings: LoadSettings,
     pub(crate) meter: Arc<Meter>,
 }
 
 /// A load under way. Dropping it stops the reads and frees what was not handed out.
 pub(crate) struct Pipeline {
-    ready: vec::IntoIter<Filled>,
+    ready: vec::IntoIter<LoadedTensor>,
     ready_charge: u64,
     awaited: Option<Pending>,
     queue: mpsc::UnboundedReceiver<Pending>,
@@ -89,7 +89,7 @@ pub(crate) struct Pipeline {
 
 impl Load {
     /// `wanted` is in file order.
-    fn start(self, wanted: Vec<Wanted>, purpose: Purpose) -> Result<Pipeline> {
+    fn start(self, wanted: Vec<WantedTensor>, purpose: Purpose) -> Result<Pipeline> {
         prefer_huge_pages(
             wanted.iter().filter_map(|tensor| tensor.destination.as_ref()).map(Window::addresses).collect(),
         );
@@ -166,12 +166,12 @@ fn check_fit(needed: u64, free: Option<FreeMemory>, purpose: Purpose) -> Result<
 
 impl Pipeline {
     /// The next tensor in file order. It may be cancelled and called again, but not called after `None` or an error.
-    async fn next(&mut self) -> Result<Option<Filled>> {
+    async fn next(&mut self) -> Result<Option<LoadedTensor>> {
         Ok(self.next_piece().await?.inspect(|tensor| self.meter.handed_out(tensor.info.nbytes())))
     }
 
     /// As `next`, for what is only a piece of a tensor, and so is not counted as one.
-    pub(crate) async fn next_piece(&mut self) -> Result<Option<Filled>> {
+    pub(crate) async fn next_piece(&mut self) -> Result<Option<LoadedTensor>> {
         loop {
             if let Some(tensor) = self.ready.next() {
                 if self.ready.len() == 0 {

@@ -8,22 +8,22 @@ use crate::base::runtime::spawn;
 use crate::base::text::some_of;
 use crate::discover::open::Origin;
 use crate::fetch::transfer::{Reads, Transfer};
-use crate::fetch::verify::Verifier;
+use crate::fetch::verify::FileVerifier;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::Verify;
 use crate::request::tensor::TensorInfo;
 use crate::store::{Medium, Object};
 
-pub(crate) struct Reader {
+pub(crate) struct SpanReader {
     pub(super) transfer: Arc<Transfer>,
     pub(crate) plan: Arc<HashPlan>,
     origin: Arc<Origin>,
     /// The most that a verifier may hold of its own.
     memory: u64,
-    verifier: Option<Verifier>,
+    verifier: Option<FileVerifier>,
 }
 
-impl Reader {
+impl SpanReader {
     pub(crate) fn new(transfer: Arc<Transfer>, plan: Arc<HashPlan>, origin: Arc<Origin>, memory: u64) -> Self {
         Self { transfer, plan, origin, memory, verifier: None }
     }
@@ -65,7 +65,7 @@ impl Reader {
         if offers.is_empty() {
             return Ok(self.transfer.start(object, parts, medium, remaining).await);
         }
-        let new = || Verifier::new(&self.transfer, object, offers, &self.origin.header_checksums, self.memory);
+        let new = || FileVerifier::new(&self.transfer, object, offers, &self.origin.header_checksums, self.memory);
         let mut verifier = self.verifier.take().unwrap_or_else(new);
         let mut reads = verifier.start(parts, medium).await?;
         if last {

@@ -10,7 +10,7 @@ use crate::request::tensor::TensorInfo;
 use crate::store::Medium;
 
 /// A tensor whose bytes are all there. It has no block if they went to the caller's memory.
-pub(crate) struct Filled {
+pub(crate) struct LoadedTensor {
     pub(super) info: TensorInfo,
     pub(super) block: Option<Block>,
 }
@@ -21,10 +21,10 @@ pub(super) enum Memory {
 }
 
 impl Memory {
-    pub(super) fn into_tensor(self, info: TensorInfo) -> Filled {
+    pub(super) fn into_tensor(self, info: TensorInfo) -> LoadedTensor {
         match self {
-            Self::Own(block) => Filled { info, block: Some(block) },
-            Self::Callers(_) => Filled { info, block: None },
+            Self::Own(block) => LoadedTensor { info, block: Some(block) },
+            Self::Callers(_) => LoadedTensor { info, block: None },
         }
     }
 }
@@ -46,7 +46,7 @@ pub(super) struct Output {
 }
 
 /// An extent's bytes, as its file has them unless they are recoded.
-pub(super) struct Fetched {
+pub(super) struct FetchedExtent {
     pub(super) start: u64,
     pub(super) source: Memory,
     /// Empty unless the extent has a record.
@@ -57,7 +57,7 @@ pub(super) struct Fetched {
 }
 
 /// An extent whose memory is out on loan to its reads.
-pub(super) struct Placed {
+pub(super) struct PlacedExtent {
     start: u64,
     source: Loan<Memory>,
     record: Option<Loan<Vec<u8>>>,
@@ -65,11 +65,11 @@ pub(super) struct Placed {
     early: Option<Arc<ConvertOnRead>>,
 }
 
-impl Placed {
-    pub(super) fn reclaim(self) -> Result<Fetched> {
+impl PlacedExtent {
+    pub(super) fn reclaim(self) -> Result<FetchedExtent> {
         let record = self.record.map(Loan::reclaim).transpose()?.unwrap_or_default();
         let (source, is_recoded) = (self.source.reclaim()?, self.early.map_or(Ok(false), |early| early.is_done())?);
-        Ok(Fetched { start: self.start, source, record, outputs: self.outputs, is_recoded })
+        Ok(FetchedExtent { start: self.start, source, record, outputs: self.outputs, is_recoded })
     }
 }
 
@@ -97,7 +97,7 @@ impl Arenas {
         medium: Medium,
         spare: u64,
         early: impl Fn(&TensorInfo) -> Option<ConvertOnRead>,
-    ) -> Result<(Vec<Placed>, Vec<Part>)> {
+    ) -> Result<(Vec<PlacedExtent>, Vec<Part>)> {
         let (mut own, mut staged) = (Vec::new(), Vec::new());
         for extent in &span.extents {
             // A direct read needs the address to mirror the offset, which must not leave the elements misaligned.
@@ -148,7 +148,7 @@ impl Arenas {
                 ),
                 None => parts.push(Part { offset: range.start, window }),
             }
-            placed.push(Placed { start: range.start, source, record, outputs, early });
+            placed.push(PlacedExtent { start: range.start, source, record, outputs, early });
         }
         Ok((placed, parts))
     }

@@ -1,10 +1,9 @@
 //! Tensors, one at a time.
 
-use super::Pipeline;
-use super::{Load, Purpose};
+use super::{Load, Pipeline, Purpose};
 use crate::base::error::{Error, Result};
 use crate::base::runtime::ProcessBound;
-use crate::load::plan::Wanted;
+use crate::load::plan::WantedTensor;
 use crate::request::tensor::{Tensor, TensorInfo};
 
 /// A checkpoint's tensors in file order, read ahead in the background. It ends after its first error.
@@ -14,7 +13,7 @@ pub struct Stream(Option<ProcessBound<Pipeline>>);
 
 impl Stream {
     pub(crate) fn start(load: Load, tensors: Vec<TensorInfo>, purpose: Purpose) -> Result<Self> {
-        let wanted = tensors.into_iter().map(|info| Wanted { info, destination: None }).collect();
+        let wanted = tensors.into_iter().map(|info| WantedTensor { info, destination: None }).collect();
         Ok(Self(Some(ProcessBound::new(load.start(wanted, purpose)?))))
     }
 
@@ -29,7 +28,7 @@ impl Stream {
         if !matches!(next, Ok(Some(_))) {
             self.0 = None;
         }
-        let tensor = |filled: super::span::Filled| Tensor {
+        let tensor = |filled: super::span::LoadedTensor| Tensor {
             info: filled.info,
             block: filled.block.expect("a stream lends no memory"),
         };

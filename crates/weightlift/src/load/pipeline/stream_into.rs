@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use super::Pipeline;
-use super::{Load, Purpose};
+use super::{Load, Pipeline, Purpose};
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Barrier, Loan};
 use crate::base::runtime::{ProcessBound, Threads};
-use crate::load::plan::Wanted;
+use crate::load::plan::WantedTensor;
 use crate::request::tensor::{Tensor, TensorInfo};
 
 /// No part of the stable interface. Dropping it blocks until no write to the caller's memory is under way.
-pub struct StreamInto(ProcessBound<Running>);
+pub struct StreamInto(ProcessBound<RunningStream>);
 
 /// Fields are dropped first to last: reads are stopped, then awaited, and only then may their threads go.
-struct Running {
+struct RunningStream {
     pipeline: Option<Pipeline>,
     _barrier: Barrier,
     _threads: Arc<Threads>,
@@ -28,7 +27,7 @@ impl StreamInto {
     {
         let _threads = Arc::clone(&load.threads);
         let (_barrier, buffers) = Barrier::track(buffers);
-        let mut wanted: Vec<_> = tensors.into_iter().map(|info| Wanted { info, destination: None }).collect();
+        let mut wanted: Vec<_> = tensors.into_iter().map(|info| WantedTensor { info, destination: None }).collect();
         for (position, buffer) in buffers {
             let window = Loan::new(buffer).1;
             let tensor = wanted.get_mut(position).filter(|tensor| tensor.info.nbytes() == window.len() as u64);
@@ -36,7 +35,7 @@ impl StreamInto {
                 Some(window);
         }
         let pipeline = Some(load.start(wanted, Purpose::Stream)?);
-        Ok(Self(ProcessBound::new(Running { pipeline, _barrier, _threads })))
+        Ok(Self(ProcessBound::new(RunningStream { pipeline, _barrier, _threads })))
     }
 
     /// Waits for the next tensor in file order. The inner `None` stands for one that is now in the caller's buffer.

@@ -10,17 +10,17 @@ use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::store::StorageOptions;
 use crate::store::net::{self, Client};
-use crate::store::oauth::{self, Attempt, Token};
+use crate::store::oauth::{self, Token, TokenRequest};
 use crate::store::renewal::Provider;
 
 const RESOURCE: &str = "https://storage.azure.com/";
 
 pub(super) struct Entra {
-    source: Source,
+    source: EntraCredentialSource,
     client: Client,
 }
 
-enum Source {
+enum EntraCredentialSource {
     Anonymous,
     Token(String),
     ClientSecret(ClientSecretCredentialProvider),
@@ -35,10 +35,10 @@ impl Entra {
     pub(super) fn find(options: &StorageOptions, client: &Client) -> Result<Self> {
         let found = |source| Ok(Self { source, client: client.clone() });
         if options.switch("anonymous")? {
-            return found(Source::Anonymous);
+            return found(EntraCredentialSource::Anonymous);
         }
         if let Some(token) = options.text("token") {
-            return found(Source::Token(token));
+            return found(EntraCredentialSource::Token(token));
         }
         let client_id = options.text("client_id").or_else(|| env::AZURE_CLIENT_ID.text());
         let application = |what: &str| {
@@ -54,22 +54,22 @@ impl Entra {
         if let Some(secret) = options.text("client_secret").or_else(|| env::AZURE_CLIENT_SECRET.text()) {
             let (tenant, id, host) = application("a client secret")?;
             let provider = ClientSecretCredentialProvider::new().with_client_secret(secret);
-            return found(Source::ClientSecret(
+            return found(EntraCredentialSource::ClientSecret(
                 provider.with_tenant_id(tenant).with_client_id(id).with_authority_host(host),
             ));
         }
         if let Some(file) = env::AZURE_FEDERATED_TOKEN_FILE.text() {
             let (tenant, id, host) = application(env::AZURE_FEDERATED_TOKEN_FILE.0)?;
             let provider = WorkloadIdentityCredentialProvider::new().with_federated_token_file(file);
-            return found(Source::WorkloadIdentity(
+            return found(EntraCredentialSource::WorkloadIdentity(
                 provider.with_tenant_id(tenant).with_client_id(id).with_authority_host(host),
             ));
         }
-        found(Source::Machine { client_id: client_id.unwrap_or_default() })
+        found(EntraCredentialSource::Machine { client_id: client_id.unwrap_or_default() })
     }
 
-    fn attempt(&self, origin: &'static str, hint: &'static str) -> Attempt<'_> {
-        Attempt { client: &self.client, origin, hint }
+    fn attempt(&self, origin: &'static str, hint: &'static str) -> TokenRequest<'_> {
+        TokenRequest { client: &self.client, origin, hint }
     }
 
     async fn managed_identity(&self, client_id: &str) -> Result<Option<Token>> {
@@ -114,19 +114,21 @@ impl Provider for Entra {
 
     async fn ask(&self) -> Result<Option<Token>> {
         match &self.source {
-            Source::Anonymous => Ok(None),
-            Source::Token(token) => Ok(Some(Token::new(token.clone(), None, "the storage option `token`"))),
-            Source::ClientSecret(provider) => {
+            EntraCredentialSource::Anonymous => Ok(None),
+            EntraCredentialSource::Token(token) => {
+                Ok(Some(Token::new(token.clone(), None, "the storage option `token`")))
+            }
+            EntraCredentialSource::ClientSecret(provider) => {
                 let hint =
                     "check the tenant, the client and the secret: it is the secret's value, not its ID, and it expires";
                 token(self.attempt("the client secret", hint), provider.clone()).await.map(Some)
             }
-            Source::WorkloadIdentity(provider) => {
+            EntraCredentialSource::WorkloadIdentity(provider) => {
                 let hint = "check AZURE_FEDERATED_TOKEN_FILE, and that a federated credential of the client names this \
                             service account";
                 token(self.attempt("the workload identity", hint), provider.clone()).await.map(Some)
             }
-            Source::Machine { client_id } => match self.managed_identity(client_id).await? {
+            EntraCredentialSource::Machine { client_id } => match self.managed_identity(client_id).await? {
                 // A CLI that is absent or logged out must not keep public data from loading.
                 None => Ok(token(self.attempt("the Azure CLI", ""), AzureCliCredentialProvider::new()).await.ok()),
                 token => Ok(token),
@@ -136,7 +138,7 @@ impl Provider for Entra {
 }
 
 async fn token(
-    attempt: Attempt<'_>,
+    attempt: TokenRequest<'_>,
     provider: impl reqsign_core::ProvideCredential<Credential = Credential>,
 ) -> Result<Token> {
     match attempt.ask(provider).await? {

@@ -13,7 +13,7 @@ use crate::store::{Listing, Object};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Page {
+struct AzureListingPage {
     blobs: Blobs,
     next_marker: Option<String>,
 }
@@ -21,18 +21,18 @@ struct Page {
 #[derive(Deserialize)]
 struct Blobs {
     #[serde(default, rename = "$value")]
-    entries: Vec<Entry>,
+    entries: Vec<ListedItem>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all_fields = "PascalCase")]
-enum Entry {
-    Blob { name: Name, properties: Properties },
-    BlobPrefix { name: Name },
+enum ListedItem {
+    Blob { name: BlobName, properties: BlobProperties },
+    BlobPrefix { name: BlobName },
 }
 
 #[derive(Deserialize)]
-struct Name {
+struct BlobName {
     /// Set for a name that XML cannot carry.
     #[serde(default, rename = "@Encoded")]
     encoded: bool,
@@ -42,34 +42,34 @@ struct Name {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Properties {
+struct BlobProperties {
     #[serde(default, rename = "Content-Length")]
     size: u64,
     etag: Option<String>,
     resource_type: Option<String>,
 }
 
-impl Name {
+impl BlobName {
     fn decode(self) -> String {
         if self.encoded { percent_decode_str(&self.text).decode_utf8_lossy().into() } else { self.text }
     }
 }
 
 pub(super) async fn read(mut response: Response, prefix: &str) -> Result<Listing> {
-    Ok(parse_xml::<Page>(&mut response).await?.listing(prefix))
+    Ok(parse_xml::<AzureListingPage>(&mut response).await?.listing(prefix))
 }
 
-impl Page {
+impl AzureListingPage {
     fn listing(self, prefix: &str) -> Listing {
         let mut files = Vec::new();
         let mut folders = Vec::new();
         for entry in self.blobs.entries {
             match entry {
-                Entry::Blob { properties, .. } if properties.resource_type.as_deref() == Some("directory") => {}
-                Entry::Blob { name, properties: Properties { size, etag, .. } } => {
+                ListedItem::Blob { properties, .. } if properties.resource_type.as_deref() == Some("directory") => {}
+                ListedItem::Blob { name, properties: BlobProperties { size, etag, .. } } => {
                     files.push(Object { path: name.decode(), size, version: Validators::listed(etag.as_deref()) });
                 }
-                Entry::BlobPrefix { name } => folders.push(name.decode()),
+                ListedItem::BlobPrefix { name } => folders.push(name.decode()),
             }
         }
         // Hadoop and azcopy mark a folder with an empty blob of its name.
@@ -102,7 +102,7 @@ mod tests {
             "\u{feff}<?xml version=\"1.0\"?><EnumerationResults ContainerName=\"c\"><Prefix>m/</Prefix><Blobs>{}</Blobs><NextMarker /></EnumerationResults>",
             entries.concat()
         );
-        let listing = quick_xml::de::from_reader::<_, Page>(text.as_bytes()).unwrap().listing("m/");
+        let listing = quick_xml::de::from_reader::<_, AzureListingPage>(text.as_bytes()).unwrap().listing("m/");
         let files: Vec<_> = listing.files.iter().map(|file| (file.path.as_str(), file.size)).collect();
         assert_eq!(files, [("m/b\u{ffff}", 3), ("m/d%20&", 0)]);
         assert_eq!((listing.folders, listing.next_page), (vec!["m/a".into()], None));

@@ -7,10 +7,12 @@ mod settings;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use entra::Entra;
 use reqsign_azure_storage::{Credential, RequestSigner};
 use reqsign_core::SignRequest;
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Request, Response};
+use settings::{AzureSettings, Secret};
 use url::Url;
 
 use super::net::{self, Client, Remote, Service};
@@ -19,14 +21,12 @@ use super::{Listing, Object, StorageOptions, Store, oauth};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::store::source::AzureSource;
-use entra::Entra;
-use settings::{Secret, Settings};
 
 /// The first in which a listing can carry every name. A later one would shut out older emulators.
 const API_VERSION: &str = "2021-02-12";
 
 pub(super) fn connect(source: &AzureSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let Settings { endpoint, secret } = Settings::load(source, options)?;
+    let AzureSettings { endpoint, secret } = AzureSettings::load(source, options)?;
     let client = Client::new(options.text("ca_bundle").map(Into::into))?;
     let access = match secret {
         Some(secret) => Access::Secret(secret),

@@ -11,7 +11,7 @@ use crate::store::{StorageOptions, net};
 /// The key that Microsoft publishes for its emulators' account.
 const EMULATOR_KEY: &str = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==";
 
-pub(super) struct Settings {
+pub(super) struct AzureSettings {
     pub(super) endpoint: Url,
     /// `None` leaves it to Microsoft Entra.
     pub(super) secret: Option<Secret>,
@@ -33,7 +33,7 @@ struct Account {
     sas: Option<String>,
 }
 
-impl Settings {
+impl AzureSettings {
     pub(super) fn load(source: &AzureSource, options: &StorageOptions) -> Result<Self> {
         let mut given = vec![Account::new(
             "the storage options",
@@ -162,7 +162,7 @@ mod tests {
     fn chosen(source: &str, in_environment: &str) -> String {
         let Ok(Source::Azure(source)) = Source::parse(source.as_ref()) else { panic!("{source}") };
         let ambient = vec![Account::parse("a test", in_environment).unwrap()];
-        let Settings { endpoint, secret } = Settings::choose(&source, Vec::new(), ambient).unwrap();
+        let AzureSettings { endpoint, secret } = AzureSettings::choose(&source, Vec::new(), ambient).unwrap();
         match secret {
             Some(Secret::Key { account, key, .. }) => format!("{endpoint} {account}:{}", &key[..4]),
             Some(Secret::Sas { query, .. }) => format!("{endpoint} ?{query}"),

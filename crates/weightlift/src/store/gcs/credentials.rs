@@ -12,7 +12,7 @@ use crate::base::error::{ErrorCode, Result};
 use crate::base::text::{decode_text, shown};
 use crate::store::StorageOptions;
 use crate::store::net::{self, Client};
-use crate::store::oauth::{self, Attempt, Token};
+use crate::store::oauth::{self, Token, TokenRequest};
 use crate::store::renewal::Provider;
 
 const READ_ONLY: &str = "https://www.googleapis.com/auth/devstorage.read_only";
@@ -21,13 +21,13 @@ const MEND: &str = "give a current service-account key, or run `gcloud auth appl
                     bucket, set the storage option `anonymous`";
 
 pub(super) struct Credentials {
-    source: Source,
+    source: GoogleCredentialSource,
     /// How a message names the source.
     origin: String,
     client: Client,
 }
 
-enum Source {
+enum GoogleCredentialSource {
     Anonymous,
     Token(String),
     Json(String),
@@ -41,16 +41,16 @@ impl Credentials {
     pub(super) async fn find(options: &StorageOptions, emulated: bool, client: &Client) -> Result<Self> {
         let found = |source, origin: &str| Ok(Self { source, origin: origin.into(), client: client.clone() });
         if options.switch("anonymous")? {
-            return found(Source::Anonymous, "");
+            return found(GoogleCredentialSource::Anonymous, "");
         }
         if let Some(token) = options.text("token") {
-            return found(Source::Token(token), "the storage option `token`");
+            return found(GoogleCredentialSource::Token(token), "the storage option `token`");
         }
         if let Some(text) = options.text("credentials") {
             return found(json_or_file(text), "the storage option `credentials`");
         }
         if emulated || env::RUNAI_STREAMER_GCS_USE_ANONYMOUS_CREDENTIALS.is_on() {
-            return found(Source::Anonymous, "");
+            return found(GoogleCredentialSource::Anonymous, "");
         }
         for variable in [env::RUNAI_STREAMER_GCS_CREDENTIAL_FILE, env::GOOGLE_APPLICATION_CREDENTIALS] {
             if let Some(text) = variable.text() {
@@ -58,31 +58,42 @@ impl Credentials {
             }
         }
         if let Some(token) = env::CLOUDSDK_AUTH_ACCESS_TOKEN.text() {
-            return found(Source::Token(token), env::CLOUDSDK_AUTH_ACCESS_TOKEN.0);
+            return found(GoogleCredentialSource::Token(token), env::CLOUDSDK_AUTH_ACCESS_TOKEN.0);
         }
         let gcloud = env::CLOUDSDK_CONFIG.path().unwrap_or_else(|| env::expand_home("~/.config/gcloud".into()));
         let saved = gcloud.join("application_default_credentials.json");
         if tokio::fs::try_exists(&saved).await.unwrap_or(false) {
-            return found(Source::File(saved), "gcloud's application default credentials");
+            return found(GoogleCredentialSource::File(saved), "gcloud's application default credentials");
         }
-        found(if env::NO_GCE_CHECK.is_on() { Source::Anonymous } else { Source::MetadataServer }, "the metadata server")
+        found(
+            if env::NO_GCE_CHECK.is_on() {
+                GoogleCredentialSource::Anonymous
+            } else {
+                GoogleCredentialSource::MetadataServer
+            },
+            "the metadata server",
+        )
     }
 }
 
-fn json_or_file(text: String) -> Source {
-    if text.starts_with('{') { Source::Json(text) } else { Source::File(env::expand_home(text.into())) }
+fn json_or_file(text: String) -> GoogleCredentialSource {
+    if text.starts_with('{') {
+        GoogleCredentialSource::Json(text)
+    } else {
+        GoogleCredentialSource::File(env::expand_home(text.into()))
+    }
 }
 
 impl Provider for Credentials {
     type Credentials = Token;
 
     async fn ask(&self) -> Result<Option<Token>> {
-        let attempt = Attempt { client: &self.client, origin: &self.origin, hint: MEND };
+        let attempt = TokenRequest { client: &self.client, origin: &self.origin, hint: MEND };
         match &self.source {
-            Source::Anonymous => Ok(None),
-            Source::Token(token) => Ok(Some(Token::new(token.clone(), None, &self.origin))),
-            Source::Json(json) => from_json(&attempt, json).await.map(Some),
-            Source::File(path) => {
+            GoogleCredentialSource::Anonymous => Ok(None),
+            GoogleCredentialSource::Token(token) => Ok(Some(Token::new(token.clone(), None, &self.origin))),
+            GoogleCredentialSource::Json(json) => from_json(&attempt, json).await.map(Some),
+            GoogleCredentialSource::File(path) => {
                 let bytes = tokio::fs::read(path).await.map_err(|error| {
                     // A key that was quoted or encoded is easily given where its path belongs.
                     let path = path.to_string_lossy();
@@ -94,12 +105,12 @@ impl Provider for Credentials {
                 })?;
                 from_json(&attempt, &decode_text(&bytes).unwrap_or_default()).await.map(Some)
             }
-            Source::MetadataServer => from_metadata_server(&attempt).await,
+            GoogleCredentialSource::MetadataServer => from_metadata_server(&attempt).await,
         }
     }
 }
 
-async fn from_json(attempt: &Attempt<'_>, json: &str) -> Result<Token> {
+async fn from_json(attempt: &TokenRequest<'_>, json: &str) -> Result<Token> {
     let file: Value = serde_json::from_str(json).map_err(|error| {
         attempt.refused(&format!("it is not valid JSON (line {}, column {})", error.line(), error.column()))
     })?;
@@ -133,7 +144,7 @@ fn is_on_google() -> bool {
     std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name.starts_with("Google"))
 }
 
-async fn from_metadata_server(attempt: &Attempt<'_>) -> Result<Option<Token>> {
+async fn from_metadata_server(attempt: &TokenRequest<'_>) -> Result<Option<Token>> {
     // The address needs no DNS, which may be slow to say that a name does not exist.
     let host = env::GCE_METADATA_HOST.text().or_else(|| env::GCE_METADATA_IP.text());
     let root = format!("http://{}", host.as_deref().unwrap_or("169.254.169.254").trim_start_matches("http://"));

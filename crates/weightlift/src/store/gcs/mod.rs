@@ -7,6 +7,7 @@ mod credentials;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use credentials::Credentials;
 use reqwest::header::{CONTENT_LENGTH, ETAG, HeaderMap, HeaderValue, IF_MATCH, LAST_MODIFIED};
 use reqwest::{Method, Request, Response};
 use serde::Deserialize;
@@ -20,7 +21,6 @@ use super::{Listing, Object, StorageOptions, Store, oauth};
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
-use credentials::Credentials;
 
 pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Arc<dyn Store>> {
     let emulator = env::STORAGE_EMULATOR_HOST.text().or_else(|| env::CLOUD_STORAGE_EMULATOR_ENDPOINT.text());
@@ -58,7 +58,7 @@ struct Gcs {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Page {
+struct GcsListingPage {
     /// Requiring it keeps any other JSON from passing as an empty listing.
     #[serde(rename = "kind")]
     _kind: String,
@@ -215,7 +215,7 @@ impl Service for Gcs {
             ("pageToken", page.unwrap_or("")),
             ("prefix", &prefix),
         ];
-        let page: Page =
+        let page: GcsListingPage =
             json(self.call(self.locate("storage/v1", None), &query, folder, HeaderMap::new()).await?).await?;
         let files = page.items.into_iter().flatten().map(|item| Object {
             path: item.name,

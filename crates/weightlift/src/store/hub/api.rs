@@ -38,7 +38,7 @@ struct Revision {
 }
 
 #[derive(Deserialize)]
-struct Node {
+struct TreeEntry {
     r#type: String,
     path: String,
     #[serde(default)]
@@ -190,14 +190,14 @@ impl Service for Api {
         url.set_query(page);
         let mut response = self.call(Method::GET, &url, folder, HeaderMap::new()).await?;
         let mut listing = Listing { next_page: next_page(&response), ..Listing::default() };
-        let mut nodes: Vec<Node> = json(&mut response).await?;
-        nodes.retain(|Node { path, .. }| {
+        let mut nodes: Vec<TreeEntry> = json(&mut response).await?;
+        nodes.retain(|TreeEntry { path, .. }| {
             store::split(path).0 == folder && !path.starts_with('/') && clean_path(path).is_ok()
         });
         let cache = self.cache.clone();
         let commit = commit.to_owned();
         blocking(move || {
-            for Node { r#type, path, size, oid, lfs } in nodes {
+            for TreeEntry { r#type, path, size, oid, lfs } in nodes {
                 if r#type == "directory" {
                     listing.folders.push(path);
                     continue;

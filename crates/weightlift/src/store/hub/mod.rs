@@ -6,7 +6,10 @@ mod settings;
 use std::ops::Range;
 use std::sync::Arc;
 
+use api::Api;
+pub(crate) use api::is_hidden;
 use async_trait::async_trait;
+pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
 
 use super::local::Local;
 use super::net::{Remote, Service};
@@ -14,9 +17,6 @@ use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, 
 use crate::base::digest::is_sha256;
 use crate::base::error::{ErrorCode, Result};
 use crate::store::source::HubSource;
-use api::Api;
-pub(crate) use api::is_hidden;
-pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
 
 pub(super) fn connect(source: &HubSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
     let cache = Local::new(settings::repo_cache(&source.repo));

@@ -82,7 +82,7 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
     // `struct fiemap_extent` and `struct fiemap`, from linux/fiemap.h.
     #[repr(C)]
     #[derive(Clone, Copy, Default)]
-    struct Extent {
+    struct FiemapExtent {
         logical: u64,
         physical: u64,
         length: u64,
@@ -99,7 +99,7 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
         mapped: u32,
         capacity: u32,
         reserved: u32,
-        extents: [Extent; 32],
+        extents: [FiemapExtent; 32],
     }
     const FS_IOC_FIEMAP: rustix::ioctl::Opcode = opcode::read_write::<[u64; 4]>(b'f', 11);
     const UNWRITTEN: u32 = 0x800;
@@ -111,7 +111,7 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
         // SAFETY: the layout is the kernel's, and there is room for as many extents as `capacity` says.
         let answered = unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut map)) }.is_ok();
         let extents = &map.extents[..if answered { map.mapped.min(32) as usize } else { 0 }];
-        let range = |extent: &Extent| extent.logical..extent.logical.saturating_add(extent.length);
+        let range = |extent: &FiemapExtent| extent.logical..extent.logical.saturating_add(extent.length);
         found.extend(extents.iter().filter(|extent| extent.flags & UNWRITTEN != 0).map(range));
         match extents.last().map(range) {
             Some(last) if extents.len() == 32 && last.end > at => at = last.end,

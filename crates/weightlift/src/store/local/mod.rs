@@ -15,6 +15,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use async_trait::async_trait;
+pub(crate) use read::{direct as read_direct, open_direct};
+pub(crate) use residency::is_cached;
 
 use super::{Feed, Listing, Medium, Object, Store, Version, join};
 use crate::base::error::{Error, ErrorCode, Result};
@@ -22,8 +24,6 @@ use crate::base::limits;
 use crate::base::memory::{Part, lock};
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
-pub(crate) use read::{direct as read_direct, open_direct};
-pub(crate) use residency::is_cached;
 
 /// Loads go through files in order, so a few open ones are enough however many shards there are.
 const OPEN_FILES: usize = 8;

@@ -51,7 +51,7 @@ pub(super) fn cached(file: &File, parts: &mut [Part]) -> io::Result<()> {
 pub(crate) fn direct(file: &File, parts: &mut [Part]) -> io::Result<()> {
     // Before Linux 6.5, a fork during a direct read could send the bytes to the child's copy of a page.
     loop {
-        let watch = forks::Watch::start();
+        let watch = forks::ForkWatch::start();
         scatter(file, parts, BLOCK)?;
         if !watch.saw_fork() {
             return Ok(());

@@ -97,8 +97,8 @@ fn failure(url: &url::Url, error: reqwest::Error) -> Error {
         let message = format!("the proxy refused a tunnel to {server} (HTTP 407)");
         Error::new(ErrorCode::AccessDenied, message, "put its password in the proxy's URL")
     } else if error.is_connect() {
-        Error::passing(Fault::Unreachable, format!("cannot connect to {server}: {cause}"))
+        Error::from_fault(Fault::Unreachable, format!("cannot connect to {server}: {cause}"))
     } else {
-        Error::passing(Fault::Passing, format!("the connection for {} broke: {cause}", public(url)))
+        Error::from_fault(Fault::Transient, format!("the connection for {} broke: {cause}", public(url)))
     }
 }

@@ -12,18 +12,18 @@ mod unversioned;
 pub(super) mod xml;
 
 use async_trait::async_trait;
+pub(super) use client::{Client, body};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+pub(super) use ranged::Remote;
+pub(crate) use ranged::Validators;
+pub(super) use redirect::{Redirects, first_header};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Response};
+pub(super) use status::refusal;
 use url::Url;
 
 use super::{Listing, Object};
 use crate::base::error::{Error, Result};
-pub(super) use client::{Client, body};
-pub(super) use ranged::Remote;
-pub(crate) use ranged::Validators;
-pub(super) use redirect::{Redirects, first_header};
-pub(super) use status::refusal;
 
 /// How one kind of server is addressed, authorised and listed. [`Remote`] makes a store of it.
 #[async_trait]

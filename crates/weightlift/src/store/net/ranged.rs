@@ -143,7 +143,8 @@ impl<S: Service> Remote<S> {
 
     /// The reply's next bytes. Those of a file with no version have been compared, and counted as they came.
     async fn next_bytes(&self, body: &mut Body, object: &Object, feed: &Feed) -> Result<Bytes> {
-        let ended = || Error::passing(Fault::Passing, format!("a reply for {} ended early", self.url(&object.path)));
+        let ended =
+            || Error::from_fault(Fault::Transient, format!("a reply for {} ended early", self.url(&object.path)));
         let Some(comparison) = &mut body.comparison else {
             return next_chunk(&mut body.response).await?.ok_or_else(ended);
         };

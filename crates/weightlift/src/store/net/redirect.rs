@@ -18,11 +18,11 @@ pub(crate) struct Redirects {
     client: Client,
     /// Sent only to the origin that a request starts at.
     authorization: Option<HeaderValue>,
-    targets: Mutex<HashMap<Url, Target>>,
+    targets: Mutex<HashMap<Url, RedirectTarget>>,
 }
 
 #[derive(Clone)]
-enum Target {
+enum RedirectTarget {
     Known(Url, Instant, Earlier),
     /// The server signs each target for one request only.
     SingleUse,
@@ -40,8 +40,8 @@ impl Redirects {
             return self.follow(&method, url, url, &headers).await;
         }
         let known = lock(&self.targets).get(url).cloned();
-        let mut single_use = matches!(known, Some(Target::SingleUse));
-        if let Some(Target::Known(target, since, earlier)) = known {
+        let mut single_use = matches!(known, Some(RedirectTarget::SingleUse));
+        if let Some(RedirectTarget::Known(target, since, earlier)) = known {
             match self.follow(&method, url, &target, &headers).await {
                 // Its signature may have expired.
                 Ok(response) if matches!(response.status().as_u16(), 400..=404 | 410) => {
@@ -61,8 +61,8 @@ impl Redirects {
         let response = self.follow(&method, url, url, &headers).await?;
         if response.status().is_success() && response.url().as_str() != without_user(url).as_str() {
             let earlier = response.extensions().get().cloned().unwrap_or_default();
-            let known = Target::Known(response.url().clone(), Instant::now(), earlier);
-            lock(&self.targets).insert(url.clone(), if single_use { Target::SingleUse } else { known });
+            let known = RedirectTarget::Known(response.url().clone(), Instant::now(), earlier);
+            lock(&self.targets).insert(url.clone(), if single_use { RedirectTarget::SingleUse } else { known });
         }
         Ok(response)
     }

@@ -29,10 +29,10 @@ pub(crate) fn refusal(response: &Response, what: &str, detail: Option<&str>, den
         429 | 503 => {
             let wait = wait_asked(response);
             let asks = wait.map(|wait| format!(", and asks for a wait of {} s", wait.as_secs())).unwrap_or_default();
-            Error::passing(Fault::Throttled(wait), format!("the server of {what} is busy ({said}){asks}"))
+            Error::from_fault(Fault::Throttled(wait), format!("the server of {what} is busy ({said}){asks}"))
         }
         408 | 500 | 502 | 504 | 520..=529 => {
-            Error::passing(Fault::Passing, format!("the server of {what} failed ({said})"))
+            Error::from_fault(Fault::Transient, format!("the server of {what} failed ({said})"))
         }
         _ => Error::new(
             ErrorCode::Io,

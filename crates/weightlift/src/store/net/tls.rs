@@ -20,7 +20,7 @@ const CA_HINT: &str =
 pub(super) fn config(ca_bundle: Option<PathBuf>) -> Result<ClientConfig> {
     #[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and builds minutes sooner than aws-lc")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let verifier = Arc::new(Verifier { ca_bundle, provider: Arc::clone(&provider), trust: OnceLock::new() });
+    let verifier = Arc::new(CertificateVerifier { ca_bundle, provider: Arc::clone(&provider), trust: OnceLock::new() });
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| Error::new(ErrorCode::Io, format!("cannot set up TLS: {error}"), CA_HINT))?;
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
@@ -62,7 +62,7 @@ fn is_ca(why: &CertificateError) -> bool {
 
 /// The usual checks, with the roots read at the first handshake: that takes milliseconds, and plain HTTP needs none.
 #[derive(Debug)]
-struct Verifier {
+struct CertificateVerifier {
     ca_bundle: Option<PathBuf>,
     provider: Arc<CryptoProvider>,
     trust: OnceLock<Result<Trust, String>>,
@@ -74,7 +74,7 @@ struct Trust {
     chains: Arc<WebPkiServerVerifier>,
 }
 
-impl Verifier {
+impl CertificateVerifier {
     fn load(&self) -> Result<Trust, String> {
         let mut certificates = Vec::new();
         if let Some(path) = &self.ca_bundle {
@@ -96,7 +96,7 @@ impl Verifier {
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

@@ -13,12 +13,12 @@ use crate::store::{Listing, Object};
 /// The parts of an error reply that are safe to use. The others may repeat keys and signatures.
 #[derive(Deserialize, Default)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Complaint {
+pub(crate) struct ErrorReply {
     pub(crate) code: Option<String>,
     pub(crate) region: Option<String>,
 }
 
-impl Complaint {
+impl ErrorReply {
     pub(crate) async fn read(response: &mut Response) -> Self {
         let bytes = super::body(response).await.unwrap_or_default();
         quick_xml::de::from_reader(&*bytes).unwrap_or_default()
@@ -38,7 +38,7 @@ pub(crate) fn list_url(bucket: &Url, folder: &str, page: Option<&str>) -> Url {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Page {
+struct S3ListingPage {
     /// Every server gives the bucket's name, so requiring it keeps a web page from passing as an empty listing.
     #[serde(rename = "Name")]
     _bucket: String,
@@ -67,7 +67,7 @@ struct CommonPrefix {
 }
 
 pub(crate) async fn listing(mut response: Response, folder: &str) -> Result<Listing> {
-    let page: Page = parse_xml(&mut response).await?;
+    let page: S3ListingPage = parse_xml(&mut response).await?;
     let prefix = prefix(folder);
     let encoded = page.encoding_type.as_deref() == Some("url");
     let decode =

@@ -13,7 +13,7 @@ use crate::base::text::decode_text;
 
 /// A context with all but HTTP.
 pub(crate) fn offline_context() -> Context {
-    Context::new().with_env(OsEnv).with_file_read(System).with_command_execute(System).with_crypto(Ring)
+    Context::new().with_env(OsEnv).with_file_read(System).with_command_execute(System).with_crypto(RingCrypto)
 }
 
 #[derive(Debug)]
@@ -38,13 +38,13 @@ impl CommandExecute for System {
 }
 
 #[derive(Debug)]
-struct Ring;
+struct RingCrypto;
 
 fn array<const N: usize>(hash: impl AsRef<[u8]>) -> Result<[u8; N]> {
     hash.as_ref().try_into().map_err(|_| Error::unexpected("a hash has the wrong length"))
 }
 
-impl CryptoProvider for Ring {
+impl CryptoProvider for RingCrypto {
     fn sha1(&self, input: &[u8]) -> Result<[u8; 20]> {
         array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input))
     }

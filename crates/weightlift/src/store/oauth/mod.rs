@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+pub(super) use context::offline_context;
 use reqsign_core::ProvideCredential;
 use reqsign_core::time::Timestamp;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
@@ -18,7 +19,6 @@ use super::renewal::{Expiring, Provider, Renewing};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::memory::lock;
 use crate::base::text::shown;
-pub(super) use context::offline_context;
 
 /// Off its cloud nothing answers at a metadata address, and public data must not wait long to learn that.
 const PROBE_PATIENCE: Duration = Duration::from_secs(1);
@@ -83,7 +83,7 @@ pub(super) async fn probe(
 }
 
 /// One attempt to get a token.
-pub(super) struct Attempt<'a> {
+pub(super) struct TokenRequest<'a> {
     pub(super) client: &'a Client,
     /// What the token is to come from, as a message names it.
     pub(super) origin: &'a str,
@@ -91,7 +91,7 @@ pub(super) struct Attempt<'a> {
     pub(super) hint: &'a str,
 }
 
-impl Attempt<'_> {
+impl TokenRequest<'_> {
     /// Asks one of reqsign's providers.
     pub(super) async fn ask<P: ProvideCredential>(&self, provider: P) -> Result<Option<P::Credential>> {
         let http = Http { client: self.client.clone(), failure: Arc::default() };
@@ -135,7 +135,7 @@ fn failure(service: &str, reply: &http::Response<Bytes>) -> Option<Error> {
         return None;
     }
     if reply.status() == StatusCode::GONE {
-        return Some(Error::passing(Fault::Passing, format!("{service} is being updated (HTTP 410)")));
+        return Some(Error::from_fault(Fault::Transient, format!("{service} is being updated (HTTP 410)")));
     }
     let refusal = net::refusal(&reply.clone().into(), service, None, "");
     if refusal.fault().is_some() {

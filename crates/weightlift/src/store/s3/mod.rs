@@ -12,8 +12,11 @@ use async_trait::async_trait;
 use aws_credential_types::Credentials;
 use aws_sigv4::http_request::{self as sigv4, SignableBody, SignableRequest, SigningSettings};
 use aws_sigv4::sign::v4::SigningParams;
+use profiles::Profiles;
+use providers::Providers;
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Request, Response};
+use settings::S3Settings;
 use url::Url;
 
 use super::net::{self, Client, Remote, Service, xml};
@@ -22,13 +25,10 @@ use super::{Listing, Object, StorageOptions, Store};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::memory::lock;
 use crate::base::text::shown;
-use profiles::Profiles;
-use providers::Providers;
-use settings::Settings;
 
 pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Arc<dyn Store>> {
     let profiles = Profiles::load(options.text("profile")).await?;
-    let settings = Settings::new(options, &profiles.parsed)?;
+    let settings = S3Settings::new(options, &profiles.parsed)?;
     let client = Client::new(settings.ca_bundle.clone())?;
     let credentials = Renewing::new(Providers::new(options, profiles, &settings.region, &client).await?);
     let region = Mutex::new(settings.region.clone());
@@ -37,7 +37,7 @@ pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Ar
 
 struct S3 {
     bucket: String,
-    settings: Settings,
+    settings: S3Settings,
     /// The configured region, until the server names the bucket's own.
     region: Mutex<String>,
     credentials: Renewing<Option<Providers>>,
@@ -72,7 +72,7 @@ impl S3 {
             if response.status().is_success() {
                 return Ok(response);
             }
-            let complaint = xml::Complaint::read(&mut response).await;
+            let complaint = xml::ErrorReply::read(&mut response).await;
             let home = net::header(&response, "x-amz-bucket-region").or(complaint.region.as_deref());
             let misdirected = matches!(response.status().as_u16(), 301 | 307 | 400) && !moved;
             if let Some(home) = home.filter(|home| misdirected && *home != region && settings::is_region(home)) {
@@ -86,7 +86,7 @@ impl S3 {
         }
     }
 
-    fn explain(&self, response: &Response, path: &str, complaint: &xml::Complaint, signed: bool) -> Error {
+    fn explain(&self, response: &Response, path: &str, complaint: &xml::ErrorReply, signed: bool) -> Error {
         let what = self.url(path);
         let code = complaint.code.as_deref();
         let denied = |hint| {
@@ -108,7 +108,7 @@ impl S3 {
             "SignatureDoesNotMatch" => denied("check AWS_SECRET_ACCESS_KEY, and that no proxy rewrites requests"),
             "RequestTimeTooSkewed" => denied("set this machine's clock"),
             "InvalidObjectState" => denied("the object is archived; restore it first"),
-            "RequestTimeout" => Error::passing(Fault::Passing, format!("the server timed out on {what}")),
+            "RequestTimeout" => Error::from_fault(Fault::Transient, format!("the server timed out on {what}")),
             _ if is_expiry(complaint) => denied("the session token is expired or wrong; log in again"),
             _ if signed => net::refusal(
                 response,
@@ -128,7 +128,7 @@ impl S3 {
     }
 }
 
-fn is_expiry(complaint: &xml::Complaint) -> bool {
+fn is_expiry(complaint: &xml::ErrorReply) -> bool {
     matches!(
         complaint.code.as_deref(),
         Some("ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId")

@@ -131,7 +131,7 @@ fn explain(error: &CredentialsError) -> Error {
     }
     let message = format!("cannot get AWS credentials: {}", causes(inner));
     if matches!(error, CredentialsError::ProviderTimedOut(_)) || message.contains("Throttling") {
-        return Error::passing(Fault::Passing, message);
+        return Error::from_fault(Fault::Transient, message);
     }
     let hint = "check them with `aws sts get-caller-identity`, or renew them with `aws sso login`; for a public \
                 bucket, set the storage option `anonymous`";
@@ -157,12 +157,12 @@ impl HttpConnector for Connector {
 /// Turns the faults that pass into our errors, so that `transfer` retries them.
 async fn exchange(client: &Client, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
     let server = request.uri().host().unwrap_or_default().to_owned();
-    let silent = |_| Error::passing(Fault::Unreachable, format!("{server} gave no answer for {PATIENCE:?}"));
+    let silent = |_| Error::from_fault(Fault::Unreachable, format!("{server} gave no answer for {PATIENCE:?}"));
     let response = tokio::time::timeout(PATIENCE, client.exchange(request)).await.map_err(silent)??;
     let fault = match response.status().as_u16() {
         429 | 503 => Fault::Throttled(None),
-        500 | 502 | 504 => Fault::Passing,
+        500 | 502 | 504 => Fault::Transient,
         _ => return Ok(response),
     };
-    Err(Error::passing(fault, format!("{server} answered HTTP {}", response.status())))
+    Err(Error::from_fault(fault, format!("{server} answered HTTP {}", response.status())))
 }

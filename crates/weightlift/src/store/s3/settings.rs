@@ -13,7 +13,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::store::{StorageOptions, net};
 
-pub(super) struct Settings {
+pub(super) struct S3Settings {
     endpoint: Option<Url>,
     virtual_host: Option<bool>,
     pub(super) region: String,
@@ -21,7 +21,7 @@ pub(super) struct Settings {
     pub(super) requester_pays: bool,
 }
 
-impl Settings {
+impl S3Settings {
     pub(super) fn new(options: &StorageOptions, profiles: &ProfileSet) -> Result<Self> {
         let in_profile = |name| profiles.get(name).map(String::from);
 
@@ -127,7 +127,7 @@ mod tests {
         ] {
             let endpoint = endpoint.map(|text| net::endpoint("", text).unwrap());
             let settings =
-                Settings { endpoint, virtual_host, region: region.into(), ca_bundle: None, requester_pays: false };
+                S3Settings { endpoint, virtual_host, region: region.into(), ca_bundle: None, requester_pays: false };
             assert_eq!(settings.bucket_url(bucket, region).unwrap().as_str(), url);
         }
     }

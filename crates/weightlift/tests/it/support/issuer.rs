@@ -1,7 +1,8 @@
 //! The tokens that a stand-in token service has handed out, and that a stand-in store accepts.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::web::{Request, header};
 

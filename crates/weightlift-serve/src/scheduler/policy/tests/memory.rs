@@ -2,7 +2,7 @@
 
 use super::script::Script;
 use super::*;
-use crate::memory::{Claim, Pool};
+use crate::memory::{Pool, Reservation};
 use crate::scheduler::ModelState::*;
 use crate::scheduler::policy::{Input, RunReport};
 
@@ -12,13 +12,13 @@ fn three_models() -> Script {
     Script::new([model("a"), model("b"), model("c")])
 }
 
-fn begin_start(script: &mut Script, name: &str, need: Need) {
+fn begin_start(script: &mut Script, name: &str, need: MemoryNeed) {
     script.request(name);
     script.ask_for_memory(name, need);
 }
 
-fn host(bytes: u64) -> Claim {
-    Claim::from([(Pool::Host, bytes)])
+fn host(bytes: u64) -> Reservation {
+    Reservation::from([(Pool::Host, bytes)])
 }
 
 #[test]

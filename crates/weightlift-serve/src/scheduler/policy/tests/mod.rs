@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use weightlift::ErrorCode;
 
 use super::Time;
-use crate::engines::Engine;
+use crate::engines::{Engine, Launch};
 use crate::failure::{Failure, Phase};
-use crate::memory::{Amount, Need};
-use crate::spec::{Launch, ModelSpec, Server};
+use crate::memory::{Amount, MemoryNeed};
+use crate::spec::{ModelSpec, Server};
 
 /// The size of every memory pool.
 const POOL_BYTES: u64 = 100;
@@ -48,13 +48,13 @@ fn exactly(bytes: u64) -> Amount {
     Amount { least: bytes, wanted: bytes }
 }
 
-fn on_host(bytes: u64) -> Need {
-    Need { host: exactly(bytes), gpus: Default::default(), count: 0 }
+fn on_host(bytes: u64) -> MemoryNeed {
+    MemoryNeed { host: exactly(bytes), gpus: Default::default(), count: 0 }
 }
 
 /// Returns a need for `bytes` on each of these GPUs.
-fn on_gpus(gpus: &[u32], bytes: u64) -> Need {
-    Need { host: exactly(0), gpus: gpus.iter().map(|gpu| (*gpu, exactly(bytes))).collect(), count: gpus.len() }
+fn on_gpus(gpus: &[u32], bytes: u64) -> MemoryNeed {
+    MemoryNeed { host: exactly(0), gpus: gpus.iter().map(|gpu| (*gpu, exactly(bytes))).collect(), count: gpus.len() }
 }
 
 fn permanent_failure() -> Failure {
@@ -62,5 +62,5 @@ fn permanent_failure() -> Failure {
 }
 
 fn retryable_failure() -> Failure {
-    Failure::new(ErrorCode::EngineFailed, "the engine was killed", "try again").during(Phase::Load).passing()
+    Failure::new(ErrorCode::EngineFailed, "the engine was killed", "try again").during(Phase::Load).retryable()
 }

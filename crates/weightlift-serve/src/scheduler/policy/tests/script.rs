@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::{POOL_BYTES, any_engine, default_server, on_host, seconds, time_at};
 use crate::failure::Failure;
-use crate::memory::{Claim, GpuMemory, Need};
+use crate::memory::{GpuMemory, MemoryNeed, Reservation};
 use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RequestKind, RunId, RunReport};
-use crate::scheduler::{ModelState, Refusal, View};
+use crate::scheduler::{ModelState, ModelView, Refusal};
 use crate::spec::{ModelSpec, Server};
 
 /// A method that takes a model's name acts on that model's newest run.
@@ -16,7 +16,7 @@ pub(super) struct Script {
     pub(super) now: Instant,
     /// Every run that was started, with its model's name.
     started: Vec<(String, RunId)>,
-    granted: BTreeMap<RunId, Claim>,
+    granted: BTreeMap<RunId, Reservation>,
     told_to_stop: Vec<RunId>,
     /// The model of each request.
     requests: BTreeMap<RequestId, String>,
@@ -67,7 +67,12 @@ impl Script {
     }
 
     /// Sends a measurement in which the engines of the models in `seen` hold that much, and no other can be seen.
-    pub(super) fn measure<const N: usize>(&mut self, host_free: u64, gpus_free: [u64; 2], seen: [(&str, Claim); N]) {
+    pub(super) fn measure<const N: usize>(
+        &mut self,
+        host_free: u64,
+        gpus_free: [u64; 2],
+        seen: [(&str, Reservation); N],
+    ) {
         self.send(Input::Measured(Measurement {
             began: self.now,
             host: Some((host_free, POOL_BYTES)),
@@ -104,9 +109,9 @@ impl Script {
         self.report(name, RunReport::Opened { engine: any_engine(), fingerprint: Some(fingerprint.into()) });
     }
 
-    pub(super) fn ask_for_memory(&mut self, name: &str, need: Need) {
+    pub(super) fn ask_for_memory(&mut self, name: &str, need: MemoryNeed) {
         self.open(name, "first version");
-        self.report(name, RunReport::NeedsMemory { need, floor: Claim::new() });
+        self.report(name, RunReport::NeedsMemory { need, floor: Reservation::new() });
     }
 
     pub(super) fn become_ready(&mut self, name: &str) {
@@ -169,7 +174,7 @@ impl Script {
         self.told_to_stop.contains(&self.run(name))
     }
 
-    pub(super) fn view(&self, name: &str) -> View {
+    pub(super) fn view(&self, name: &str) -> ModelView {
         self.policy.view(name, self.now).expect("there is no such model")
     }
 

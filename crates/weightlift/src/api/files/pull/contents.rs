@@ -26,7 +26,7 @@ pub(super) struct PlannedFile {
     pub(super) has_hole: bool,
 }
 
-pub(super) struct Contents {
+pub(super) struct PullContents {
     /// Weights first.
     pub(super) files: Vec<PlannedFile>,
     pub(super) index: Option<GeneratedIndex>,
@@ -34,7 +34,7 @@ pub(super) struct Contents {
     pub(super) left_out: Vec<String>,
 }
 
-impl Contents {
+impl PullContents {
     /// Without the catalog of the `weights`, only what lies beside them is chosen.
     pub(super) async fn choose(
         transfer: &Arc<Transfer>,

@@ -18,7 +18,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use contents::{PlannedFile, PullContents};
 use futures_util::{StreamExt, TryStreamExt, stream};
+pub use model_folder::ModelFolder;
+use ownership::Changes;
+use target::{GatheredFile, TargetFolder};
 
 use crate::base::digest::short_digest;
 use crate::base::error::{Result, Warning};
@@ -31,10 +35,6 @@ use crate::fetch::verify;
 use crate::request::options::{LoadSettings, Verify};
 use crate::request::report::Progress;
 use crate::store::Medium;
-use contents::{Contents, PlannedFile};
-pub use model_folder::ModelFolder;
-use ownership::Changes;
-use target::{GatheredFile, Target};
 
 /// A file in the folder, after a pull.
 #[derive(Debug, Clone, serde::Serialize)]
@@ -76,12 +76,12 @@ pub(crate) struct Pull {
 
 impl Pull {
     pub(crate) async fn run(self) -> Result<PullOutcome> {
-        let Contents { files: wanted, index, left_out } =
-            Contents::choose(&self.transfer, &self.origin, self.weights.as_deref(), self.settings.verify).await?;
+        let PullContents { files: wanted, index, left_out } =
+            PullContents::choose(&self.transfer, &self.origin, self.weights.as_deref(), self.settings.verify).await?;
         let objects: Vec<_> = wanted.iter().map(|file| Arc::clone(&file.object)).collect();
         let names = wanted.iter().map(|file| file.name.clone()).chain(index.iter().map(|index| index.name.clone()));
         let source = self.transfer.store.url(&self.origin.folder);
-        let target = Arc::new(Target::enter(self.folder.clone(), names.collect(), source).await?);
+        let target = Arc::new(TargetFolder::enter(self.folder.clone(), names.collect(), source).await?);
         let changes = self.changes(&wanted, index.as_ref()).await?;
         self.transfer.mark_in_use(&objects).await?;
         Arc::clone(&self.transfer).revalidate(self.origin.unpinned(objects.clone())).await?;
@@ -118,7 +118,7 @@ impl Pull {
     /// Brings every file into the staging folder, unless it is in place already.
     async fn gather(
         &self,
-        target: &Arc<Target>,
+        target: &Arc<TargetFolder>,
         wanted: Vec<PlannedFile>,
         changes: &Changes,
     ) -> Result<Vec<GatheredFile>> {
@@ -147,7 +147,7 @@ impl Pull {
 /// `kept` is the file's hash, if it is in place already.
 async fn place(
     transfer: Arc<Transfer>,
-    target: Arc<Target>,
+    target: Arc<TargetFolder>,
     wanted: PlannedFile,
     kept: Option<String>,
     window: u64,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{SHA256, digest};
 
-use super::{Contents, PlannedFile, copy, target};
+use super::{PlannedFile, PullContents, copy, target};
 use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
@@ -56,7 +56,7 @@ impl ModelFolder {
         verify: Verify,
         lease: Arc<Lease>,
     ) -> Result<Self> {
-        let Contents { files, index, left_out } = Contents::choose(transfer, origin, weights, verify).await?;
+        let PullContents { files, index, left_out } = PullContents::choose(transfer, origin, weights, verify).await?;
         let names: BTreeSet<_> =
             files.iter().map(|file| &file.name).chain(index.iter().map(|it| &it.name)).cloned().collect();
         names.iter().try_for_each(|name| target::check_name_is_safe(name, &names))?;

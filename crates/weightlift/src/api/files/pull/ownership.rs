@@ -20,7 +20,7 @@ use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
 use crate::discover::resolve::is_for_one_rank;
-use crate::fetch::verify::pull_record::{Entry, Record};
+use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::format::has_weights_suffix;
 use crate::store;
@@ -51,7 +51,7 @@ enum Provenance {
 /// What becomes of the folder's files.
 #[derive(Default)]
 pub(super) struct Changes {
-    pub(super) record: Record,
+    pub(super) record: PullRecord,
     /// The files that were looked at. One that is different by the end of the pull is not touched.
     pub(super) existing: BTreeMap<String, Existing>,
     /// The wanted files that are there already.
@@ -202,7 +202,7 @@ impl Pull {
         let folder = self.folder.clone();
         let wanted = sizes.clone();
         let (record, names) = blocking(move || {
-            let mut record = Record::read_and_upgrade(&folder, |name| wanted.contains_key(name));
+            let mut record = PullRecord::read_and_upgrade(&folder, |name| wanted.contains_key(name));
             // The record is a file like any other, and must not lead out of the folder.
             let is_inside = |name: &str| {
                 let mut folders = name.match_indices('/').map(|(end, _)| folder.join(&name[..end]));
@@ -228,7 +228,7 @@ impl Pull {
     }
 
     /// Whether what is there has the bytes of the source's file.
-    async fn is_copy(&self, file: &PlannedFile, found: &Existing, entry: Option<&Entry>) -> Result<bool> {
+    async fn is_copy(&self, file: &PlannedFile, found: &Existing, entry: Option<&RecordedFile>) -> Result<bool> {
         let Some(sha256) = found.sha256.as_ref().filter(|_| found.version.size == file.object.size) else {
             return Ok(false);
         };
@@ -244,7 +244,7 @@ impl Pull {
 
     /// Ranks may be pulled one after another into one folder.
     fn is_another_ranks(&self, name: &str) -> bool {
-        is_for_one_rank(name) && self.catalog.files.iter().any(|file| file.name == name)
+        is_for_one_rank(name) && self.weights.iter().flat_map(|catalog| &catalog.files).any(|file| file.name == name)
     }
 
     /// Whether this pull is of a whole model whose files have no name of their own, of which a folder holds one.
@@ -254,7 +254,7 @@ impl Pull {
     }
 
     /// Whether a file came from this pull's source. Where the record does not say, its name and size do.
-    async fn is_of_source(&self, name: &str, found: &Existing, entry: Option<&Entry>) -> Result<bool> {
+    async fn is_of_source(&self, name: &str, found: &Existing, entry: Option<&RecordedFile>) -> Result<bool> {
         if let Some(source) = entry.and_then(|entry| entry.source.as_ref()) {
             return Ok(*source == self.source_key());
         }
@@ -289,7 +289,7 @@ impl Pull {
 }
 
 /// `size` is that of the file which is wanted there. Even a file that looks unchanged is hashed, to find a disk's damage.
-fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>) -> Option<Existing> {
+fn examine(path: &Path, entry: Option<&RecordedFile>, size: Option<u64>) -> Option<Existing> {
     let metadata = path.symlink_metadata().ok()?;
     let version = FileVersion::of(&metadata);
     let written = entry.and_then(|entry| entry.written);
@@ -297,7 +297,7 @@ fn examine(path: &Path, entry: Option<&Entry>, size: Option<u64>) -> Option<Exis
     let sha256 = if metadata.is_file() && (may_be_pulled || size == Some(version.size)) { hash(path) } else { None };
     let is_small = version.size <= COMPARED;
     let provenance = match (entry, written) {
-        (None | Some(Entry { adopted: true, .. }), _) => Provenance::Foreign,
+        (None | Some(RecordedFile { adopted: true, .. }), _) => Provenance::Foreign,
         (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Provenance::Pulled,
         (_, Some(written)) if written.inode != version.inode || written.size < version.size => Provenance::Edited,
         // Weights are cut short by accident, and a config on purpose.

@@ -15,7 +15,7 @@ use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
-use crate::fetch::verify::pull_record::{self, Entry};
+use crate::fetch::verify::pull_record::{self, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::store::local::FileVersion;
 
@@ -32,7 +32,7 @@ pub(super) struct GatheredFile {
     pub(super) is_sound: bool,
 }
 
-pub(super) struct Target {
+pub(super) struct TargetFolder {
     folder: PathBuf,
     lock: Option<File>,
 }
@@ -54,7 +54,7 @@ pub(super) fn check_name_is_safe(name: &str, all: &BTreeSet<String>) -> Result<(
     Ok(())
 }
 
-impl Target {
+impl TargetFolder {
     /// Checks that files of these names can go in, and waits for any other pull into the folder.
     pub(super) async fn enter(folder: PathBuf, names: BTreeSet<String>, source: String) -> Result<Self> {
         let mut target = Self { folder, lock: None };
@@ -247,7 +247,7 @@ impl Target {
             };
             let source = Some(source.into());
             let adopted = changes.adopted.contains(name);
-            let entry = Entry { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
+            let entry = RecordedFile { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
             record.insert(name.clone(), entry);
             hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));
         }

@@ -2,7 +2,7 @@
 
 use super::clients::Answer;
 use super::{LONGEST_EXIT, LONGEST_LAUNCH, LONGEST_OPEN, Millis, Occurrence, World};
-use crate::memory::{Claim, Pool, gpus_in};
+use crate::memory::{Pool, Reservation, gpus_in};
 use crate::scheduler::policy::tests::{any_engine, permanent_failure, retryable_failure};
 use crate::scheduler::policy::{Input, RunId, RunReport};
 use crate::spec::ModelSpec;
@@ -14,9 +14,9 @@ pub(super) struct SimulatedRun {
     pub(super) model: usize,
     pub(super) stage: RunStage,
     /// What the engine holds when it has loaded. This is never more than it was granted.
-    full_size: Claim,
+    full_size: Reservation,
     /// What it holds now.
-    pub(super) held: Claim,
+    pub(super) held: Reservation,
 }
 
 /// A run only ever moves down this list.
@@ -40,13 +40,14 @@ pub(super) enum RunStage {
 impl World {
     pub(super) fn start_run(&mut self, id: RunId, spec: &ModelSpec) {
         let model = self.models.iter().position(|model| model.spec.name == spec.name).expect("an unknown model");
-        let run = SimulatedRun { model, stage: RunStage::Opening, full_size: Claim::new(), held: Claim::new() };
+        let run =
+            SimulatedRun { model, stage: RunStage::Opening, full_size: Reservation::new(), held: Reservation::new() };
         assert!(self.runs.insert(id, run).is_none(), "a run's id was used twice");
         let next = if self.has_trouble() { RunStage::Failed } else { RunStage::WaitingForMemory };
         self.plan(0..=LONGEST_OPEN, Occurrence::RunAdvances(id, next));
     }
 
-    pub(super) fn launch_run(&mut self, id: RunId, mut claim: Claim) {
+    pub(super) fn launch_run(&mut self, id: RunId, mut claim: Reservation) {
         assert_eq!(self.runs[&id].stage, RunStage::WaitingForMemory, "memory was granted to a run that asked for none");
         let is_starting = |run: &&SimulatedRun| matches!(run.stage, RunStage::Launching | RunStage::Loaded);
         for other in self.runs.values().filter(is_starting) {
@@ -104,7 +105,7 @@ impl World {
                 let fingerprint = Some(model.files_version.to_string());
                 let need = model.need.clone();
                 self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), fingerprint }));
-                self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Claim::new() }));
+                self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Reservation::new() }));
             }
             RunStage::Launching => {
                 self.plan(0..=LONGEST_LAUNCH / 2, Occurrence::RunAdvances(id, RunStage::Loaded));

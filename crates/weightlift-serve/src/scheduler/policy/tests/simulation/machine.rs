@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 
 use super::{Occurrence, World};
-use crate::memory::{GpuMemory, Need, Pool};
+use crate::memory::{GpuMemory, MemoryNeed, Pool};
 use crate::scheduler::policy::tests::POOL_BYTES;
 use crate::scheduler::policy::{Input, Measurement};
 
@@ -48,7 +48,7 @@ impl SimulatedMachine {
     }
 
     /// Whether a model would fit if no other were running.
-    pub(super) fn can_hold(&self, need: &Need) -> bool {
+    pub(super) fn can_hold(&self, need: &MemoryNeed) -> bool {
         let gpus = need.gpus.iter().filter(|(gpu, amount)| amount.least <= self.available(Pool::Gpu(**gpu)));
         gpus.count() >= need.count && need.host.least <= self.available(Pool::Host)
     }

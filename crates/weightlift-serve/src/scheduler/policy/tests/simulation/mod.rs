@@ -12,15 +12,15 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use clients::SimulatedRequest;
+use engines::{RunStage, SimulatedRun};
 use fastrand::Rng;
+use machine::SimulatedMachine;
+use operator::SimulatedModel;
 
 use super::{default_server, time_at};
 use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RunId, RunReport};
 use crate::spec::Server;
-use clients::SimulatedRequest;
-use engines::{RunStage, SimulatedRun};
-use machine::SimulatedMachine;
-use operator::SimulatedModel;
 
 /// Milliseconds. Moments are counted from the beginning of the simulation.
 pub(super) type Millis = u64;

@@ -6,14 +6,14 @@ use fastrand::Rng;
 
 use super::machine::SimulatedMachine;
 use super::{Millis, Occurrence, World};
-use crate::memory::{Amount, Need};
+use crate::memory::{Amount, MemoryNeed};
 use crate::scheduler::policy::tests::{exactly, model};
 use crate::scheduler::policy::{Input, RequestKind};
 use crate::spec::ModelSpec;
 
 pub(super) struct SimulatedModel {
     pub(super) spec: ModelSpec,
-    pub(super) need: Need,
+    pub(super) need: MemoryNeed,
     is_configured: bool,
     /// This changes when the model's files are replaced.
     pub(super) files_version: u32,
@@ -34,16 +34,16 @@ impl SimulatedModel {
     }
 }
 
-fn random_need(machine: &SimulatedMachine, rng: &mut Rng) -> Need {
+fn random_need(machine: &SimulatedMachine, rng: &mut Rng) -> MemoryNeed {
     let bytes = if rng.bool() { rng.u64(5..=30) } else { rng.u64(30..=80) };
     let amount = Amount { least: bytes, wanted: if rng.u8(..4) == 0 { bytes + rng.u64(..60) } else { bytes } };
     if machine.gpus == 0 || rng.u8(..5) == 0 {
-        return Need { host: amount, gpus: Default::default(), count: 0 };
+        return MemoryNeed { host: amount, gpus: Default::default(), count: 0 };
     }
     let mut allowed: Vec<_> = (0..machine.gpus).collect();
     rng.shuffle(&mut allowed);
     allowed.truncate(rng.usize(1..=allowed.len()));
-    Need {
+    MemoryNeed {
         host: exactly(rng.u64(..20)),
         count: rng.usize(1..=allowed.len()),
         gpus: allowed.into_iter().map(|gpu| (gpu, amount)).collect(),

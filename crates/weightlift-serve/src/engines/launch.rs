@@ -1,82 +1,15 @@
-//! The validated settings. A TOML file, the command line, OVMS's files and RunPod's variables each become a [`Setup`],
-//! and the rest of the manager does not know which it came from.
+//! The settings with which an engine is started.
 //!
-//! These types do not derive `Debug`, because they hold API keys and addresses that may be secret.
+//! These types do not derive `Debug`, because they hold addresses and variables that may be secret.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde_json::{Map, Value};
 use weightlift::OpenOptions;
 
-pub(crate) use crate::engines::Engine;
+use super::Engine;
 use crate::failure::Failure;
-pub(crate) use weightlift::internal::Format;
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct Setup {
-    pub(crate) server: Server,
-    pub(crate) models: Vec<ModelSpec>,
-    /// Messages about settings that are ignored. Those about one model are in its own `warnings`.
-    pub(crate) warnings: Vec<String>,
-}
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct Server {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    pub(crate) cache_dir: PathBuf,
-    /// The most bytes that the cache may hold. `None` leaves that to the environment, or else to the library's default.
-    pub(crate) cache_limit: Option<u64>,
-    /// The most host memory for all engines together.
-    pub(crate) memory: Option<u64>,
-    pub(crate) api_keys: Vec<String>,
-    pub(crate) admin_key: Option<String>,
-    /// The most bytes in a request's body.
-    pub(crate) max_body: u64,
-    /// The most requests that may wait for one model.
-    pub(crate) max_queue: usize,
-    /// How long a request may wait for its model.
-    pub(crate) max_wait: Duration,
-    /// How long a busy model goes on taking requests while another needs its memory.
-    pub(crate) swap_grace: Duration,
-    /// How long a start may show no progress before it fails.
-    pub(crate) stall_timeout: Duration,
-    /// How long a shutdown waits for the requests under way.
-    pub(crate) drain_timeout: Duration,
-}
-
-impl Server {
-    pub(crate) fn new(cache_dir: PathBuf) -> Self {
-        Self {
-            host: "127.0.0.1".into(),
-            port: 8000,
-            cache_dir,
-            cache_limit: None,
-            memory: None,
-            api_keys: Vec::new(),
-            admin_key: None,
-            max_body: 32 << 20,
-            max_queue: 256,
-            max_wait: Duration::from_secs(600),
-            swap_grace: Duration::from_secs(5),
-            stall_timeout: Duration::from_secs(120),
-            drain_timeout: Duration::from_secs(25),
-        }
-    }
-}
-
-#[derive(Clone, PartialEq)]
-pub(crate) struct ModelSpec {
-    pub(crate) name: String,
-    /// How long it keeps running without a request. With `None` it is never stopped for being idle.
-    pub(crate) idle: Option<Duration>,
-    /// Whether to start it with the server, without waiting for a request.
-    pub(crate) preload: bool,
-    pub(crate) launch: Launch,
-    pub(crate) warnings: Vec<String>,
-}
 
 /// The settings with which a model's engine is started. A change to any of them restarts it.
 #[derive(Clone, Default, PartialEq)]
@@ -167,22 +100,5 @@ impl Launch {
     /// An environment variable as the engine will see it. An empty one counts as unset.
     pub(crate) fn variable(&self, name: &str) -> Option<String> {
         self.env.get(name).cloned().or_else(|| std::env::var(name).ok()).filter(|value| !value.is_empty())
-    }
-}
-
-/// Says why `name` cannot name a model or an adapter, in words that follow "the name", or returns `None` if it can.
-///
-/// A name becomes an engine's argument and a relative path, so it may not look like a flag or lead out of a folder.
-pub(crate) fn name_problem(name: &str) -> Option<&'static str> {
-    if name.len() > 200 {
-        Some("is longer than 200 bytes")
-    } else if name.starts_with('-') {
-        Some("starts with `-`")
-    } else if name.contains(char::is_control) || name.trim() != name {
-        Some("has a control code, or space at an end")
-    } else if name.split('/').any(|part| matches!(part, "" | "." | "..")) {
-        Some("is empty, or has an empty, `.` or `..` part")
-    } else {
-        None
     }
 }
