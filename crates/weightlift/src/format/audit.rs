@@ -1,4 +1,4 @@
-//! Parses a file in memory, and panics if a parser breaks one of its promises. Property tests and fuzzing share it.
+//! Parses a file in memory, and panics if a parser breaks an invariant. The property tests and the fuzzers use it.
 
 use std::collections::HashSet;
 
@@ -7,8 +7,10 @@ use crate::base::error::Result;
 use crate::base::limits;
 use crate::base::text::printable_lines;
 
+/// Parses `file` both whole and in pieces, and asserts that the results agree and are well formed.
 pub(crate) fn parse(format: Format, file: &[u8]) -> Result<Table> {
-    let (whole, piecemeal) = (feed(format, file, file.len()), feed(format, file, file.len().min(16)));
+    let whole = feed(format, file, file.len());
+    let piecemeal = feed(format, file, file.len().min(16));
     match (&whole, &piecemeal) {
         (Ok(whole), Ok(piecemeal)) => {
             assert_eq!(whole.entries, piecemeal.entries);
@@ -16,7 +18,7 @@ pub(crate) fn parse(format: Format, file: &[u8]) -> Result<Table> {
             let mut names = HashSet::new();
             for entry in &whole.entries {
                 assert!(names.insert(&entry.name));
-                check(entry, file);
+                check_entry(entry, file);
             }
         }
         (Err(error), Err(_)) => {
@@ -28,9 +30,9 @@ pub(crate) fn parse(format: Format, file: &[u8]) -> Result<Table> {
     whole
 }
 
-/// Gives the parser `head` bytes, and then only what it asks for.
-fn feed(format: Format, file: &[u8], head: usize) -> Result<Table> {
-    let mut view = View::new(file.len() as u64, file[..head].into());
+/// Runs the parser on the first `head_len` bytes, and then gives it only the ranges that it asks for.
+fn feed(format: Format, file: &[u8], head_len: usize) -> Result<Table> {
+    let mut view = View::new(file.len() as u64, file[..head_len].into());
     for _ in 0..16 {
         match super::parse(Some(format), &view) {
             Ok(table) => return Ok(table),
@@ -45,7 +47,8 @@ fn feed(format: Format, file: &[u8], head: usize) -> Result<Table> {
     panic!("the parser keeps asking for more");
 }
 
-fn check(entry: &Entry, file: &[u8]) {
+/// Asserts that an entry's range, shape, strides and seal agree with one another and with the file.
+fn check_entry(entry: &Entry, file: &[u8]) {
     let stored = file[entry.range.start as usize..entry.range.end as usize].len() as u64;
     assert!(entry.shape.len() <= limits::DIMENSIONS);
     assert_eq!(entry.dtype.nbytes(&entry.shape), Some(entry.nbytes));

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+/// Defines [`Dtype`] from lines of the form `NAME: values in bytes`, which give the size of each type's block.
 macro_rules! dtypes {
     ($($variant:ident: $values:literal in $bytes:literal,)*) => {
         /// The type of a tensor's elements, named as safetensors and GGUF name them.
@@ -28,7 +29,8 @@ macro_rules! dtypes {
                 }
             }
 
-            /// The fewest values that fill whole bytes, and how many bytes those are.
+            /// Returns the type's smallest unit of storage, as its number of values and its size in bytes. A type with
+            /// more than one value in a block is called packed.
             pub(crate) fn block(self) -> (u64, u64) {
                 match self {
                     $(Self::$variant => ($values, $bytes),)*
@@ -91,7 +93,8 @@ dtypes! {
 }
 
 impl Dtype {
-    /// The bytes that a tensor of this shape takes, unless they are too many or not a whole number.
+    /// Returns the size in bytes of a tensor of this shape, or `None` if that overflows or the values do not fill a
+    /// whole number of blocks.
     pub(crate) fn nbytes(self, shape: &[u64]) -> Option<u64> {
         let (values, bytes) = self.block();
         // Frameworks refuse a shape whose other dimensions overflow, even when one is zero.
@@ -101,7 +104,7 @@ impl Dtype {
         count.is_multiple_of(values).then(|| count / values * bytes)
     }
 
-    /// The bytes in one element of the array that holds this type. Packed types are held as bytes.
+    /// Returns the size in bytes of one element of the array that holds this type. Packed types are held as bytes.
     pub(crate) fn element_size(self) -> u64 {
         match self.block() {
             (1, bytes) => bytes,
@@ -109,12 +112,13 @@ impl Dtype {
         }
     }
 
-    /// Whether `dtype` converts it. A narrower float means nothing without its scale.
+    /// Whether the option `dtype` converts tensors of this type. It leaves narrower floats alone, since their values
+    /// are meaningless without their scales.
     pub(crate) fn converts(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
-    /// The bytes that byte order applies to: a complex element is two numbers.
+    /// Returns the size in bytes of the unit that byte order applies to. A complex element is two such numbers.
     pub(crate) fn number_size(self) -> u64 {
         self.element_size() / if matches!(self, Self::C64 | Self::C128) { 2 } else { 1 }
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::reader::{self, ByteReader};
 use super::{
-    ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View, check_apart, check_dimensions, corrupt,
-    foreign, nbytes, too_large, unsupported,
+    ENTRY_BYTES, Encoding, Entry, Format, Parsed, Table, VALUE_BYTES, View, check_dimensions, check_disjoint, corrupt,
+    nbytes, too_large, unsupported, wrong_signature,
 };
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
@@ -17,31 +17,34 @@ use crate::format::value::Value;
 /// A file's place in a model that is split over several.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Split {
-    /// From zero.
+    /// This file's index among the splits, from zero.
     number: i128,
+    /// The number of splits.
     count: i128,
-    /// In all the files together.
+    /// The number of tensors in all the splits together.
     tensors: Option<i128>,
 }
 
 pub(super) fn parse(view: &View) -> Parsed<Table> {
-    // A header that outgrows the first read holds a vocabulary, and those take up to 16 MiB.
+    // A header that is longer than the first read holds a vocabulary, which can take up to 16 MiB.
     let mut reader = ByteReader::at_start(view, (view.size() / 64).min(16 << 20));
     if &reader.array()? != b"GGUF" {
-        return Err(foreign(Format::Gguf));
+        return Err(wrong_signature(Format::Gguf));
     }
     let mut version = reader.u32()?;
     if version & 0xffff == 0 {
-        (version, reader.big_endian) = (version.swap_bytes(), true);
+        version = version.swap_bytes();
+        reader.big_endian = true;
     }
     if !(2..=3).contains(&version) {
         return Err(unsupported(format_args!("is GGUF version {version}, and only 2 and 3 can be read")));
     }
-    let (tensors, fields) = (reader.u64()?, reader.u64()?);
+    let tensors = reader.u64()?;
+    let fields = reader.u64()?;
     if tensors > limits::TENSORS as u64 {
         return Err(too_large("the number of tensors", limits::TENSORS));
     }
-    let metadata = Fields { reader: &mut reader, values: 0, parsed: 0 }.read(fields)?;
+    let metadata = MetadataReader { reader: &mut reader, announced: 0, parsed: 0 }.read(fields)?;
     let alignment = match metadata.get("general.alignment") {
         None => 32,
         Some(&Value::Int(number)) if u32::try_from(number).is_ok_and(u32::is_power_of_two) => number as u64,
@@ -52,27 +55,30 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
         headroom::check_growth(entries.len(), ENTRY_BYTES)?;
         entries.push(entry(&mut reader)?);
     }
-    let data = reader.position().next_multiple_of(alignment);
+    let data_start = reader.position().next_multiple_of(alignment);
     for Entry { range, nbytes, .. } in &mut entries {
-        // Nothing pads a file up to a last tensor that is empty.
-        let most = if *nbytes == 0 { view.size() } else { u64::MAX };
-        *range = range.start.saturating_add(data).min(most)..range.end.saturating_add(data).min(most);
+        // An empty last tensor can have an offset past the end of the file, since writers add no padding for it.
+        let max_offset = if *nbytes == 0 { view.size() } else { u64::MAX };
+        *range = range.start.saturating_add(data_start).min(max_offset)
+            ..range.end.saturating_add(data_start).min(max_offset);
     }
-    check_apart(entries.iter().map(|entry| (entry.range.clone(), &*entry.name)), view.size())?;
+    check_disjoint(entries.iter().map(|entry| (entry.range.clone(), &*entry.name)), view.size())?;
     Ok(Table { entries, split: split(&metadata), metadata, ..Table::default() })
 }
 
-/// Reads an entry, whose range counts from the start of the data.
+/// Reads one tensor's entry. Its range counts from the start of the data section, not of the file.
 fn entry(reader: &mut ByteReader<'_>) -> Parsed<Entry> {
-    let name = reader::name(reader.sized(ByteReader::u64)?)?;
+    let name = reader::name(reader.length_prefixed(ByteReader::u64)?)?;
     let dimensions = reader.u32()?;
     check_dimensions(name, dimensions as usize)?;
     let mut shape = (0..dimensions).map(|_| reader.u64()).collect::<Parsed<Vec<_>>>()?;
     shape.reverse();
-    let (code, start) = (reader.u32()?, reader.u64()?);
+    let code = reader.u32()?;
+    let start = reader.u64()?;
     let dtype = dtype(code)
         .ok_or_else(|| unsupported(format_args!("has `{}` in the unknown ggml type {code}", shown(name))))?;
-    let (block, row) = (dtype.block().0, shape.last().copied().unwrap_or(1));
+    let block = dtype.block().0;
+    let row = shape.last().copied().unwrap_or(1);
     if !row.is_multiple_of(block) {
         return Err(corrupt(format_args!(
             "`{}` has rows of {row}, but {dtype} comes in blocks of {block}",
@@ -87,6 +93,7 @@ fn entry(reader: &mut ByteReader<'_>) -> Parsed<Entry> {
     Ok(Entry { name: name.into(), dtype, shape, nbytes, range: start..start.saturating_add(nbytes), encoding })
 }
 
+/// Returns the dtype that has this ggml type code.
 fn dtype(code: u32) -> Option<Dtype> {
     Some(match code {
         0 => Dtype::F32,
@@ -127,19 +134,22 @@ fn dtype(code: u32) -> Option<Dtype> {
     })
 }
 
-struct Fields<'r, 'a> {
+/// Reads the header's key-value pairs, within the limits on nesting and on the number of values.
+struct MetadataReader<'r, 'a> {
     reader: &'r mut ByteReader<'a>,
-    /// How many values the file has announced so far, and how many of them have been read.
-    values: u64,
+    /// The number of values that the file's counts of fields and list items have announced so far.
+    announced: u64,
+    /// The number of values that have been read.
     parsed: usize,
 }
 
-impl Fields<'_, '_> {
+impl MetadataReader<'_, '_> {
     fn read(mut self, fields: u64) -> Parsed<BTreeMap<String, Value>> {
-        self.admit(fields)?;
+        self.announce(fields)?;
         let mut metadata = BTreeMap::new();
         for _ in 0..fields {
-            let (key, kind) = (reader::name(self.reader.sized(ByteReader::u64)?)?, self.reader.u32()?);
+            let key = reader::name(self.reader.length_prefixed(ByteReader::u64)?)?;
+            let kind = self.reader.u32()?;
             if metadata.insert(key.into(), self.value(kind, 0)?).is_some() {
                 return Err(corrupt(format_args!("its metadata has `{}` twice", shown(key))));
             }
@@ -147,14 +157,16 @@ impl Fields<'_, '_> {
         Ok(metadata)
     }
 
-    fn admit(&mut self, values: u64) -> Parsed<()> {
-        self.values = self.values.saturating_add(values);
-        if self.values > limits::METADATA_VALUES as u64 {
+    /// Counts `values` more values against the limit, and checks that at least one byte remains for each.
+    fn announce(&mut self, values: u64) -> Parsed<()> {
+        self.announced = self.announced.saturating_add(values);
+        if self.announced > limits::METADATA_VALUES as u64 {
             return Err(too_large("the values in metadata", limits::METADATA_VALUES));
         }
-        self.reader.expect(values)
+        self.reader.require(values)
     }
 
+    /// Reads one value of the GGUF type `kind`, which is nested in `depth` lists.
     fn value(&mut self, kind: u32, depth: usize) -> Parsed<Value> {
         self.parsed += 1;
         headroom::check_growth(self.parsed, VALUE_BYTES)?;
@@ -168,12 +180,13 @@ impl Fields<'_, '_> {
             5 => Value::Int(reader.i32()?.into()),
             6 => Value::Float(reader.f32()?.into()),
             7 => Value::Bool(reader.u8()? != 0),
-            // Some vocabularies hold pieces of characters.
-            8 => Value::Text(String::from_utf8_lossy(reader.sized(ByteReader::u64)?).into()),
+            // Some vocabularies have tokens that are partial UTF-8 sequences.
+            8 => Value::Text(String::from_utf8_lossy(reader.length_prefixed(ByteReader::u64)?).into()),
             9 if depth == limits::NESTING => return Err(too_large("the nesting of metadata", limits::NESTING)),
             9 => {
-                let (kind, len) = (reader.u32()?, reader.u64()?);
-                self.admit(len)?;
+                let kind = reader.u32()?;
+                let len = reader.u64()?;
+                self.announce(len)?;
                 Value::List((0..len).map(|_| self.value(kind, depth + 1)).collect::<Parsed<_>>()?)
             }
             10 => Value::Int(reader.u64()?.into()),
@@ -184,17 +197,18 @@ impl Fields<'_, '_> {
     }
 }
 
+/// Returns the file's place in a split model, if its metadata says that it is a split.
 fn split(metadata: &BTreeMap<String, Value>) -> Option<Split> {
     let number = |key| match metadata.get(key) {
         Some(&Value::Int(number)) => Some(number),
         _ => None,
     };
-    // Merging splits leaves a count of zero behind.
+    // A file that was merged from splits keeps the key, with a count of zero.
     let count = number("split.count").filter(|&count| count > 0)?;
     Some(Split { number: number("split.no").unwrap_or(0), count, tensors: number("split.tensors.count") })
 }
 
-/// Checks that files which say that they are splits make up one whole model.
+/// Checks that `files` make up one whole model, if any of them is a GGUF split.
 pub(crate) fn check_splits(folder: &str, files: &[(&str, &Table)]) -> Result<()> {
     let Some(first) = files.iter().find_map(|(_, table)| table.split) else { return Ok(()) };
     let tensors = files.iter().map(|(_, table)| table.entries.len() as i128).sum();
@@ -213,7 +227,8 @@ pub(crate) fn check_splits(folder: &str, files: &[(&str, &Table)]) -> Result<()>
     };
     let describe = |(name, table): &(&str, &Table)| match table.split {
         Some(Split { number, count: all, tensors }) => {
-            let (held, of) = (count(table.entries.len(), "tensor"), tensors.map(|all| format!(" of {all}")));
+            let held = count(table.entries.len(), "tensor");
+            let of = tensors.map(|all| format!(" of {all}"));
             format!("{} is split {} of {all}, with {held}{}", shown(name), number + 1, of.unwrap_or_default())
         }
         None => format!("{} is not a split", shown(name)),

@@ -11,47 +11,51 @@ use crate::base::limits;
 use crate::base::memory::headroom;
 use crate::format::value::Value;
 
-/// Carries the real reason for stopping past serde, whose errors are only text.
+/// The state that one JSON document's visitors share: the count of values, and the reason for a failure.
 #[derive(Default)]
-pub(super) struct Guard {
-    pub(super) halt: Cell<Option<ParseStop>>,
-    values: Cell<usize>,
+pub(super) struct JsonGuard {
+    /// Why a visitor stopped. It is kept here because serde's errors can carry only text.
+    pub(super) failure: Cell<Option<ParseStop>>,
+    value_count: Cell<usize>,
 }
 
-impl Guard {
-    pub(super) fn stop<E: de::Error>(&self, halt: ParseStop) -> E {
-        self.halt.set(Some(halt));
+impl JsonGuard {
+    /// Records `reason`, and returns a placeholder error that makes serde stop.
+    pub(super) fn stop<E: de::Error>(&self, reason: ParseStop) -> E {
+        self.failure.set(Some(reason));
         E::custom("stopped")
     }
 
-    pub(super) fn value(&self) -> Bounded<'_> {
-        Bounded { guard: self, depth: 0 }
+    /// Returns a seed that reads one value, of any kind, within the limits.
+    pub(super) fn value(&self) -> ValueSeed<'_> {
+        ValueSeed { guard: self, depth: 0 }
     }
 }
 
+/// Deserializes a [`Value`], and fails past the limits on nesting and on the number of values.
 #[derive(Clone, Copy)]
-pub(super) struct Bounded<'a> {
-    guard: &'a Guard,
+pub(super) struct ValueSeed<'a> {
+    guard: &'a JsonGuard,
     depth: usize,
 }
 
-impl<'de> DeserializeSeed<'de> for Bounded<'_> {
+impl<'de> DeserializeSeed<'de> for ValueSeed<'_> {
     type Value = Value;
 
     fn deserialize<D: de::Deserializer<'de>>(self, json: D) -> Result<Value, D::Error> {
         if self.depth > limits::NESTING {
             return Err(self.guard.stop(too_large("the nesting of metadata", limits::NESTING)));
         }
-        if self.guard.values.replace(self.guard.values.get() + 1) >= limits::METADATA_VALUES {
+        if self.guard.value_count.replace(self.guard.value_count.get() + 1) >= limits::METADATA_VALUES {
             return Err(self.guard.stop(too_large("the values in metadata", limits::METADATA_VALUES)));
         }
-        headroom::check_growth(self.guard.values.get(), VALUE_BYTES)
+        headroom::check_growth(self.guard.value_count.get(), VALUE_BYTES)
             .map_err(|error| self.guard.stop::<D::Error>(error.into()))?;
         json.deserialize_any(Self { depth: self.depth + 1, ..self })
     }
 }
 
-impl<'de> Visitor<'de> for Bounded<'_> {
+impl<'de> Visitor<'de> for ValueSeed<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,16 +4,18 @@ use std::ops::Range;
 
 use crate::format::Entry;
 
-/// Where a tensor's bytes lie in a buffer.
+/// Where a tensor's bytes lie in a buffer: as contiguous runs of equal length, placed by strides.
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
+    /// The offset of the first run in the buffer.
     start: usize,
-    /// Outermost first. None has a count of one.
+    /// The dimensions along which runs repeat, outermost first. No dimension has a count of one.
     steps: Vec<Dimension>,
-    /// The bytes that lie together at each position.
+    /// The length of each run in bytes.
     run: usize,
 }
 
+/// A dimension of `count` items that start `stride` bytes apart.
 #[derive(Debug, Clone, Copy)]
 struct Dimension {
     count: usize,
@@ -21,65 +23,68 @@ struct Dimension {
 }
 
 impl Layout {
-    /// The layout of an entry whose range is not empty, in a buffer that holds its file from the offset `from` on.
-    pub(crate) fn of(entry: &Entry, from: u64) -> Self {
-        let start = (entry.within().1 - from) as usize;
+    /// Returns the layout of `entry` in a buffer that starts at the file offset `buffer_offset`. The entry's range must
+    /// not be empty.
+    pub(crate) fn of(entry: &Entry, buffer_offset: u64) -> Self {
+        let start = (entry.within().1 - buffer_offset) as usize;
         match entry.strides() {
             Some(strides) => Self::new(start, &entry.array_shape(), strides, entry.stored_dtype().element_size()),
             None => Self::new(start, &[], &[], entry.range.end - entry.range.start),
         }
     }
 
-    /// `strides` are in bytes, and no size is zero.
-    fn new(start: usize, shape: &[u64], strides: &[u64], element: u64) -> Self {
+    /// Makes a layout, merging the innermost dimensions into one run while they are contiguous. `strides` are in bytes,
+    /// and no size in `shape` may be zero.
+    fn new(start: usize, shape: &[u64], strides: &[u64], element_size: u64) -> Self {
         let step = |(&count, &stride): (&u64, &u64)| Dimension { count: count as usize, stride: stride as usize };
         let mut steps: Vec<_> = shape.iter().zip(strides).map(step).filter(|step| step.count > 1).collect();
-        let mut run = element as usize;
+        let mut run = element_size as usize;
         while let Some(step) = steps.pop_if(|step| step.stride == run) {
             run *= step.count;
         }
         Self { start, steps, run }
     }
 
-    /// The bytes that it gathers.
+    /// Returns the total length of the runs, which is what [`Layout::gather`] writes.
     pub(crate) fn len(&self) -> usize {
         self.steps.iter().fold(self.run, |len, step| len * step.count)
     }
 
-    /// The length of its runs, if they follow one another through the buffer.
+    /// Returns the length of a run, if the runs lie in ascending order in the buffer and do not overlap.
     pub(crate) fn ascending_run(&self) -> Option<usize> {
         let reach =
             |inner: usize, step: &Dimension| (step.stride >= inner).then(|| inner + (step.count - 1) * step.stride);
         self.steps.iter().rev().try_fold(self.run, reach).map(|_| self.run)
     }
 
-    /// Where each run lies, in order.
+    /// Returns the range of each run in the buffer, in row-major order.
     pub(crate) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
         self.pieces(self.run).into_iter().map(|piece| piece.start..piece.start + piece.run)
     }
 
-    /// Its bytes, if they lie together.
+    /// Returns the tensor's bytes in `source`, if they are one run.
     pub(crate) fn contiguous<'a>(&self, source: &'a [u8]) -> Option<&'a [u8]> {
         self.steps.is_empty().then(|| &source[self.start..][..self.run])
     }
 
-    /// Cuts it into consecutive pieces of at most `most` bytes. If that is whole elements, so is each piece.
-    pub(crate) fn pieces(&self, most: usize) -> Vec<Self> {
+    /// Splits the layout into consecutive pieces of at most `max_bytes`. If that is a whole number of elements, so is
+    /// each piece.
+    pub(crate) fn pieces(&self, max_bytes: usize) -> Vec<Self> {
         let Some((&Dimension { count, stride }, inner)) = self.steps.split_first() else {
-            let piece = |at| Self { start: self.start + at, steps: Vec::new(), run: most.min(self.run - at) };
-            return (0..self.run).step_by(most).map(piece).collect();
+            let piece = |at| Self { start: self.start + at, steps: Vec::new(), run: max_bytes.min(self.run - at) };
+            return (0..self.run).step_by(max_bytes).map(piece).collect();
         };
-        let rows = (most / (self.len() / count)).max(1);
+        let rows = (max_bytes / (self.len() / count)).max(1);
         let pieces = |first| {
             let outer = Some(Dimension { count: rows.min(count - first), stride }).filter(|step| step.count > 1);
             let steps = outer.iter().chain(inner).copied().collect();
             let piece = Self { start: self.start + first * stride, steps, run: self.run };
-            if piece.len() > most { piece.pieces(most) } else { vec![piece] }
+            if piece.len() > max_bytes { piece.pieces(max_bytes) } else { vec![piece] }
         };
         (0..count).step_by(rows).flat_map(pieces).collect()
     }
 
-    /// `target` has [`Layout::len`] bytes.
+    /// Copies the runs from `source` into `target` in row-major order. `target` must have [`Layout::len`] bytes.
     pub(crate) fn gather(&self, source: &[u8], target: &mut [u8]) {
         gather(&source[self.start..], &self.steps, self.run, target);
     }
@@ -88,10 +93,10 @@ impl Layout {
 fn gather(source: &[u8], steps: &[Dimension], run: usize, target: &mut [u8]) {
     match (steps, run) {
         ([], _) => target.copy_from_slice(&source[..run]),
-        (&[rows, columns], 1) => matrix::<1>(source, rows, columns, target),
-        (&[rows, columns], 2) => matrix::<2>(source, rows, columns, target),
-        (&[rows, columns], 4) => matrix::<4>(source, rows, columns, target),
-        (&[rows, columns], 8) => matrix::<8>(source, rows, columns, target),
+        (&[rows, columns], 1) => gather_matrix::<1>(source, rows, columns, target),
+        (&[rows, columns], 2) => gather_matrix::<2>(source, rows, columns, target),
+        (&[rows, columns], 4) => gather_matrix::<4>(source, rows, columns, target),
+        (&[rows, columns], 8) => gather_matrix::<8>(source, rows, columns, target),
         (&[columns], 1 | 2 | 4 | 8) => gather(source, &[Dimension { count: 1, stride: 0 }, columns], run, target),
         ([outer, inner @ ..], _) => {
             for (index, row) in target.chunks_exact_mut(target.len() / outer.count).enumerate() {
@@ -101,8 +106,8 @@ fn gather(source: &[u8], steps: &[Dimension], run: usize, target: &mut [u8]) {
     }
 }
 
-/// Goes tile by tile, so that a transposed source is read from the cache.
-fn matrix<const N: usize>(source: &[u8], rows: Dimension, columns: Dimension, target: &mut [u8]) {
+/// Gathers a matrix of `N`-byte runs. It works tile by tile, so that a transposed source is read from the CPU's cache.
+fn gather_matrix<const N: usize>(source: &[u8], rows: Dimension, columns: Dimension, target: &mut [u8]) {
     const TILE: usize = 32;
     for (band, target) in target.as_chunks_mut::<N>().0.chunks_mut(TILE * columns.count).enumerate() {
         for first in (0..columns.count).step_by(TILE) {

@@ -49,7 +49,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// As the option `format` spells it.
+    /// The format's name, as the option `format` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Safetensors => "safetensors",
@@ -61,41 +61,45 @@ impl Format {
     }
 }
 
+/// The tensors and metadata that one file's header describes.
 #[derive(Debug, Default)]
 pub(crate) struct Table {
-    /// In the order of their bytes.
+    /// The tensors, sorted by their offsets in the file.
     pub(crate) entries: Vec<Entry>,
     pub(crate) metadata: BTreeMap<String, Value>,
-    /// Keys that hold tensors which are not among the entries.
+    /// The keys of a pickle whose tensors are not loaded, and so are not among the entries.
     pub(crate) left_out: Vec<String>,
-    /// Objects of a pickle that were skipped, each with its class.
+    /// The objects of a pickle that were skipped because their classes are unknown, each with its class's name.
     pub(crate) unbuilt: Vec<String>,
+    /// The file's place in a GGUF model that is split over several files.
     split: Option<gguf::Split>,
 }
 
 impl Table {
-    /// In ascending order, the offsets at which a tensor's bytes begin after those of another.
+    /// Returns, in ascending order, the offsets at which a tensor starts at or after the end of all earlier ones. The
+    /// first tensor's offset is not among them.
     pub(crate) fn boundaries(&self) -> impl Iterator<Item = u64> {
         let stored = self.entries.iter().map(|entry| &entry.range).filter(|range| !range.is_empty());
-        let follows = |end: &mut u64, range: &Range<u64>| {
-            let before = std::mem::replace(end, range.end.max(*end));
-            Some((before > 0 && range.start >= before).then_some(range.start))
+        let boundary = |end: &mut u64, range: &Range<u64>| {
+            let previous_end = std::mem::replace(end, range.end.max(*end));
+            Some((previous_end > 0 && range.start >= previous_end).then_some(range.start))
         };
-        stored.scan(0, follows).flatten()
+        stored.scan(0, boundary).flatten()
     }
 }
 
 /// Why a parser stopped.
 #[derive(Debug)]
 pub(crate) enum ParseStop {
-    /// Add these ranges to the view, and parse again.
+    /// The parser needs these ranges of the file. The caller adds them to the view and parses again.
     Need(Vec<Range<u64>>),
-    /// The error's message is what follows the file's name in a sentence.
+    /// The file cannot be parsed. The message has no subject ("is damaged: ..."), since the caller puts the file's name
+    /// in front of it.
     Fail(Error),
 }
 
 impl ParseStop {
-    /// The error of a parser that had all its bytes.
+    /// Returns the error of a parser that was given all its bytes, and so cannot have asked for more.
     fn into_error(self) -> Error {
         match self {
             Self::Fail(error) => error,
@@ -110,21 +114,23 @@ impl From<Error> for ParseStop {
     }
 }
 
-/// About the memory that one entry of a table takes, with its name and shape.
+/// An estimate of the memory that one entry of a table takes, with its name and shape.
 const ENTRY_BYTES: usize = 256;
-/// The same for one value of metadata.
+/// An estimate of the memory that one value of metadata takes.
 const VALUE_BYTES: usize = 64;
 
 type Parsed<T> = Result<T, ParseStop>;
 
-/// Parses a file whose name promised `format`, or else whatever its first bytes show.
+/// Parses a file's header as `format`, which the caller knows from the file's name.
+///
+/// Without a `format`, the file's first bytes decide, and safetensors is the default.
 pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
     let format = format.or_else(|| sniff::format_of(view.head())).unwrap_or(Format::Safetensors);
     let parsed = match format {
         Format::Safetensors => safetensors::parse(view),
-        Format::Pytorch => pytorch::parse(view).and_then(check_names),
-        Format::Tensorizer => tensorizer::parse(view).and_then(check_names),
-        Format::Gguf => gguf::parse(view).and_then(check_names),
+        Format::Pytorch => pytorch::parse(view).and_then(check_unique_names),
+        Format::Tensorizer => tensorizer::parse(view).and_then(check_unique_names),
+        Format::Gguf => gguf::parse(view).and_then(check_unique_names),
         Format::OpenVino => openvino::parse(view),
     };
     match parsed {
@@ -135,11 +141,12 @@ pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
         Err(ParseStop::Fail(error)) if sniff::format_of(view.head()) != Some(format) => {
             Err(ParseStop::Fail(impostor(view.head(), format.name()).unwrap_or(error)))
         }
-        Err(halt) => Err(halt),
+        Err(stop) => Err(stop),
     }
 }
 
-fn check_names(table: Table) -> Parsed<Table> {
+/// Fails if two tensors have the same name.
+fn check_unique_names(table: Table) -> Parsed<Table> {
     let mut names = HashSet::with_capacity(table.entries.len());
     match table.entries.iter().find(|entry| !names.insert(&entry.name)) {
         Some(entry) => Err(corrupt(format_args!("it has two tensors named `{}`", shown(&entry.name)))),
@@ -148,7 +155,7 @@ fn check_names(table: Table) -> Parsed<Table> {
 }
 
 /// Checks that the named ranges lie within the file, and that no two overlap.
-fn check_apart<'a>(ranges: impl Iterator<Item = (Range<u64>, &'a str)>, size: u64) -> Parsed<()> {
+fn check_disjoint<'a>(ranges: impl Iterator<Item = (Range<u64>, &'a str)>, size: u64) -> Parsed<()> {
     let mut ranges: Vec<_> = ranges.collect();
     if let Some(end) = ranges.iter().map(|(range, _)| range.end).max().filter(|&end| end > size) {
         return Err(truncated(size, end));
@@ -169,10 +176,12 @@ fn corrupt(why: impl fmt::Display) -> ParseStop {
     fail(ErrorCode::Corrupt, format_args!("is damaged: {why}"), "download or save the file again")
 }
 
+/// The error for a file that has fewer bytes than its header needs.
 fn truncated(has: u64, needs: u64) -> ParseStop {
     cut_short(format_args!("{} of {} ({has} of {needs} bytes)", Size(has), Size(needs)))
 }
 
+/// The error for a truncated file. `has` completes "it has ...".
 fn cut_short(has: impl fmt::Display) -> ParseStop {
     let what = format_args!("is cut short: it has {has}");
     fail(ErrorCode::Truncated, what, "a download or upload was probably interrupted; copy the file again")
@@ -191,7 +200,8 @@ fn header_too_large() -> ParseStop {
     too_large("a header's size", Size(limits::HEADER_BYTES))
 }
 
-fn foreign(format: Format) -> ParseStop {
+/// The error for a file that does not start with the signature of `format`.
+fn wrong_signature(format: Format) -> ParseStop {
     let what = format_args!("does not start as a {} file does", format.name());
     fail(ErrorCode::NotACheckpoint, what, "check that it is the right file, and not encrypted or compressed")
 }
@@ -203,7 +213,7 @@ fn check_dimensions(name: &str, dimensions: usize) -> Parsed<()> {
     Ok(())
 }
 
-/// The bytes that a tensor takes, unless its shape is impossible.
+/// Returns the size of a tensor in bytes. Fails if its shape has too many dimensions or is impossible.
 fn nbytes(name: &str, dtype: Dtype, shape: &[u64]) -> Parsed<u64> {
     check_dimensions(name, shape.len())?;
     dtype
@@ -211,7 +221,7 @@ fn nbytes(name: &str, dtype: Dtype, shape: &[u64]) -> Parsed<u64> {
         .ok_or_else(|| corrupt(format_args!("`{}` has the impossible shape {dtype} {shape:?}", shown(name))))
 }
 
-/// Whether a file's name ends as those of weight files do.
+/// Whether a file's name has one of the extensions of weight files, in any letter case.
 pub(crate) fn has_weights_suffix(name: &str) -> bool {
     const SUFFIXES: [&str; 9] =
         [".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".tensors", ".gguf"];

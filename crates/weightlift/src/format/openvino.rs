@@ -1,10 +1,14 @@
-//! The weights of an OpenVINO model, which the model manager's worker reads. Only its graph says where tensors lie.
+//! The weights file of an OpenVINO model, which the model manager's worker reads.
+//!
+//! The file has no header: only the model's XML graph says where each tensor lies.
 
 use super::{Entry, ParseStop, Parsed, Table, View, impostor};
 use crate::base::error::ErrorCode;
 use crate::format::dtype::Dtype;
 
+/// The name of the weights file.
 pub(crate) const WEIGHTS: &str = "openvino_model.bin";
+/// The model's other OpenVINO files: its graph, tokenizer and detokenizer.
 pub(crate) const COMPANIONS: [&str; 5] = [
     "openvino_detokenizer.bin",
     "openvino_detokenizer.xml",
@@ -13,15 +17,22 @@ pub(crate) const COMPANIONS: [&str; 5] = [
     "openvino_tokenizer.xml",
 ];
 
-/// The whole file is one tensor of bytes, named `weights`.
+/// Describes the whole file as one tensor of bytes, named `weights`.
 pub(super) fn parse(view: &View) -> Parsed<Table> {
     let size = view.size();
-    // Raw weights can start with any bytes, so only what is too small to be a model is judged by them.
+    // Raw weights can start with any bytes. So a file that looks like something else is refused only if it is a Git LFS
+    // pointer, or too small to be a model.
     match impostor(view.head(), "weights") {
         Some(error) if error.code() == ErrorCode::LfsPointer || size < 4096 => Err(ParseStop::Fail(error)),
         _ => {
-            let (name, shape) = ("weights".into(), vec![size]);
-            let entry = Entry { name, dtype: Dtype::U8, shape, nbytes: size, range: 0..size, encoding: None };
+            let entry = Entry {
+                name: "weights".into(),
+                dtype: Dtype::U8,
+                shape: vec![size],
+                nbytes: size,
+                range: 0..size,
+                encoding: None,
+            };
             Ok(Table { entries: vec![entry], ..Table::default() })
         }
     }

@@ -1,24 +1,27 @@
-//! Says what a file is from its first bytes.
+//! Identifies a file from its first bytes.
 
 use super::Format;
 use crate::base::error::{Error, ErrorCode};
 use crate::base::text::decode_text;
 
+/// Returns the format whose signature starts `head`, if any does.
 pub(super) fn format_of(head: &[u8]) -> Option<Format> {
     match head {
         [b'G', b'G', b'U', b'F', ..] => Some(Format::Gguf),
         [b'|', b'T', b'Z', b'R', b'|', ..] => Some(Format::Tensorizer),
-        // A length's low bytes can look like anything, so this comes before the short signatures.
+        // safetensors starts with a length, whose low bytes can match the short signatures below, so it comes first.
         [_, _, _, _, 0, 0, 0, 0, json @ ..] if json.trim_ascii_start().starts_with(b"{") => Some(Format::Safetensors),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Some(Format::Pytorch),
         _ => None,
     }
 }
 
-/// The error for a file that failed to parse as `expected` and is plainly something else.
+/// Returns an error that says what a file really is, if its first bytes show that: a Git LFS pointer, an HTML page, an
+/// archive or another format, say. `expected` names the format that the file should have had.
 pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
-    const AGAIN: &str = "download or save the file again";
-    const PAGE: &str = "a server's error or login page was probably saved in its place; download it again with access";
+    const DOWNLOAD_AGAIN: &str = "download or save the file again";
+    const SAVED_ERROR_PAGE: &str =
+        "a server's error or login page was probably saved in its place; download it again with access";
     const UNPACK: &str = "unpack it first";
     const RENAME: &str = "give it the extension of its real format";
     let head = &head[..head.len().min(4096)];
@@ -40,7 +43,7 @@ pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
         (Some(Format::Gguf), _) => ("a GGUF file", RENAME),
         (Some(Format::Tensorizer), _) => ("a tensorizer file", RENAME),
         (Some(Format::Safetensors), _) => ("a safetensors file", RENAME),
-        (_, []) => ("empty", AGAIN),
+        (_, []) => ("empty", DOWNLOAD_AGAIN),
         (_, [0, 5, 0x16, 7, ..]) => ("a macOS sidecar (AppleDouble)", "use the file of the same name without `._`"),
         (_, [0x1f, 0x8b, ..]) => ("compressed with gzip", UNPACK),
         (_, [0x28, 0xb5, 0x2f, 0xfd, ..]) => ("compressed with zstd", UNPACK),
@@ -53,12 +56,14 @@ pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
             return Some(Error::new(ErrorCode::Unsupported, "is in the tar format of torch 0.1.9 and earlier", hint));
         }
         _ if is_tar => ("a tar archive", UNPACK),
-        _ if head.iter().all(|&byte| byte == 0) => ("all zeros at its start, as if it was never written", AGAIN),
+        _ if head.iter().all(|&byte| byte == 0) => {
+            ("all zeros at its start, as if it was never written", DOWNLOAD_AGAIN)
+        }
         _ if !is_text => return None,
-        _ if text.starts_with('<') && text.contains("html") => ("an HTML page", PAGE),
-        _ if text.starts_with('<') => ("an XML document", PAGE),
-        _ if text.starts_with(['{', '[']) => ("a JSON document", PAGE),
-        _ if head.len() >= 8 => ("plain text", PAGE),
+        _ if text.starts_with('<') && text.contains("html") => ("an HTML page", SAVED_ERROR_PAGE),
+        _ if text.starts_with('<') => ("an XML document", SAVED_ERROR_PAGE),
+        _ if text.starts_with(['{', '[']) => ("a JSON document", SAVED_ERROR_PAGE),
+        _ if head.len() >= 8 => ("plain text", SAVED_ERROR_PAGE),
         _ => return None,
     };
     Some(Error::new(ErrorCode::NotACheckpoint, format!("is not a {expected} file: it is {what}"), hint))

@@ -6,21 +6,24 @@ use std::ops::Range;
 use super::{ParseStop, Parsed, header_too_large, truncated};
 use crate::base::limits;
 
-/// Ranges this close are asked for as one.
-const GAP: u64 = 1024;
+/// Missing ranges that are at most this many bytes apart are requested as one.
+const MERGE_GAP: u64 = 1024;
 
+/// The parts of a file that have been read so far. A parser that needs other parts gets [`ParseStop::Need`].
 pub(crate) struct View {
+    /// The size of the whole file.
     size: u64,
-    /// By offset. The first starts at zero, and no two touch.
+    /// The bytes that have been read, by offset. The first starts at zero, and no two overlap or are adjacent.
     chunks: BTreeMap<u64, Vec<u8>>,
 }
 
 impl View {
-    /// `head` is the start of a file of `size` bytes: all of it, or a few kilobytes at least.
+    /// Makes a view of a file of `size` bytes. `head` is the file's start: all of it, or a few kilobytes at least.
     pub(crate) fn new(size: u64, head: Vec<u8>) -> Self {
         Self { size, chunks: [(0, head)].into() }
     }
 
+    /// Adds the bytes that were read at `offset`, and merges them with any that they overlap or adjoin.
     pub(crate) fn insert(&mut self, offset: u64, bytes: Vec<u8>) {
         let join = |chunk: &mut Vec<u8>, at: u64, more: &[u8]| {
             chunk.extend_from_slice(more.get(chunk.len() - at as usize..).unwrap_or_default());
@@ -43,17 +46,21 @@ impl View {
         self.size
     }
 
+    /// Returns the bytes from the start of the file up to the first that has not been read.
     pub(super) fn head(&self) -> &[u8] {
         self.known_from(0)
     }
 
-    /// The bytes from `offset` up to the first that has not been read.
+    /// Returns the bytes from `offset` up to the first that has not been read.
     pub(super) fn known_from(&self, offset: u64) -> &[u8] {
         let nearest = self.chunks.range(..=offset).next_back();
-        nearest.and_then(|(start, bytes)| bytes.get(usize::try_from(offset - start).ok()?..)).unwrap_or_default()
+        let known = nearest.and_then(|(start, bytes)| bytes.get(usize::try_from(offset - start).ok()?..));
+        known.unwrap_or_default()
     }
 
-    /// `len` bytes from `offset`. Both may come straight from the file: they are checked before anything is read.
+    /// Returns `len` bytes from `offset`, or asks for those that are missing.
+    ///
+    /// Both numbers may come unchecked from the file: they are checked before anything is read.
     pub(super) fn get(&self, offset: u64, len: u64) -> Parsed<&[u8]> {
         if len > limits::HEADER_BYTES {
             return Err(header_too_large());
@@ -62,7 +69,7 @@ impl View {
         Ok(&self.known_from(offset)[..len as usize])
     }
 
-    /// Asks at once for all that is missing from these ranges.
+    /// Succeeds if all these ranges have been read, and otherwise asks for all their missing bytes at once.
     pub(super) fn require(&self, ranges: impl Iterator<Item = Range<u64>>) -> Parsed<()> {
         let mut missing = Vec::new();
         for range in ranges {
@@ -74,7 +81,7 @@ impl View {
         }
         missing.sort_unstable_by_key(|range| range.start);
         missing.dedup_by(|next, last| {
-            let near = next.start <= last.end.saturating_add(GAP);
+            let near = next.start <= last.end.saturating_add(MERGE_GAP);
             last.end = if near { last.end.max(next.end) } else { last.end };
             near
         });
@@ -85,18 +92,19 @@ impl View {
         }
     }
 
-    /// Asks for the head to reach `end` at least, and `likely` if that is further.
+    /// Asks for more of the file's start: up to `end` at least, and up to the estimate `likely_end` if that is further.
     ///
-    /// It grows fourfold or more, so that all the parsing that is thrown away costs less than the last.
-    pub(super) fn longer_head(&self, end: u64, likely: u64) -> ParseStop {
+    /// Parsing starts over after each read. The head therefore grows fourfold or more, so that all the abandoned
+    /// attempts together cost less than the last one.
+    pub(super) fn longer_head(&self, end: u64, likely_end: u64) -> ParseStop {
         if end > limits::HEADER_BYTES {
             return header_too_large();
         }
         if end > self.size {
             return truncated(self.size, end);
         }
-        let missing: Range<u64> =
-            self.head().len() as u64..(4 * end).max(likely).min(self.size).min(limits::HEADER_BYTES);
+        let new_end = (4 * end).max(likely_end).min(self.size).min(limits::HEADER_BYTES);
+        let missing: Range<u64> = self.head().len() as u64..new_end;
         ParseStop::Need(vec![missing])
     }
 }

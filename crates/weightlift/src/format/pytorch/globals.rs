@@ -1,4 +1,4 @@
-//! The names that a pickle may use. Each stands for data: none is ever imported or called.
+//! The globals (classes and functions) that a pickle may name. Each is treated as data: none is imported or called.
 
 use std::fmt;
 
@@ -7,6 +7,7 @@ use crate::format::dtype::Dtype;
 use crate::format::reader::lossy;
 use crate::format::{ParseStop, Parsed, fail};
 
+/// A known global, classified by what it would do if Python called it.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Global {
     OrderedDict,
@@ -15,28 +16,28 @@ pub(super) enum Global {
     Tensor,
     /// Rebuilds a tensor in the dtype that it is given.
     TypedTensor,
-    /// Wraps its first argument.
+    /// Wraps its first argument, a tensor, in a `Parameter`.
     Parameter,
     /// Moves its first argument to a device, in the dtype that it is given.
     DeviceTensor,
     /// Calls its first argument with its third, and adds attributes.
     WithAttributes,
-    /// Rebuilds a tensor that cannot be loaded, as these words describe it.
+    /// Rebuilds a tensor that cannot be loaded. The text describes it in the error, as in "as a sparse tensor".
     Unloadable(&'static str),
-    /// A class of storages: their dtype, if it can be loaded, and the bytes in an element.
+    /// A storage class, with its dtype (`None` if that cannot be loaded) and the size of an element in bytes.
     Storage(Option<Dtype>, u8),
     Dtype(Dtype),
-    /// Makes or is a value that holds no weights.
+    /// A value that holds no weights, or a function that makes one.
     Inert,
 }
 
-/// A name that is not among those that describe tensors. What it would make is never built.
-pub(super) struct Unknown<'a> {
+/// The module and name by which a pickle refers to a class or function.
+pub(super) struct GlobalName<'a> {
     pub(super) module: &'a [u8],
     pub(super) name: &'a [u8],
 }
 
-impl fmt::Display for Unknown<'_> {
+impl fmt::Display for GlobalName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", lossy(self.module), lossy(self.name))
     }
@@ -46,16 +47,16 @@ impl fmt::Display for Unknown<'_> {
 const DANGEROUS_MODULES: &str = "\
     aiohttp asyncio bdb builtin builtins cloudpickle code codeop commands compileall cProfile cPickle ctypes \
     dill doctest ensurepip ftplib http httplib httpx imp importlib joblib marshal multiprocessing nt operator os pdb \
-    pickle pip pkgutil popen2 posix posixsubprocess profile pty pydoc requests runpy shelve shutil signal smtplib socket \
-    ssl subprocess sys telnetlib thread timeit trace urllib urllib2 urllib3 venv webbrowser zipimport";
-/// The same for parts of other modules. Each stands for every name that starts with it.
+    pickle pip pkgutil popen2 posix posixsubprocess profile pty pydoc requests runpy shelve shutil signal smtplib \
+    socket ssl subprocess sys telnetlib thread timeit trace urllib urllib2 urllib3 venv webbrowser zipimport";
+/// Dangerous parts of other modules. Each is a prefix, which matches every name that starts with it.
 const DANGEROUS_NAMES: &str = "\
     _io.FileIO _io.open io.FileIO io.open numpy.f2py numpy.load numpy.testing pandas.read_pickle torch._dynamo \
     torch._inductor torch.hub torch.jit torch.load torch.serialization.load torch.storage._load_from_bytes \
     torch.utils.bottleneck torch.utils.collect_env types.CodeType types.FunctionType";
 
-/// `None` for a name that is unknown, and an error for one that no checkpoint has a reason to use.
-pub(super) fn find(global: &Unknown<'_>) -> Parsed<Option<Global>> {
+/// Looks up a global. Returns `None` if it is unknown, and fails if it is dangerous, since no checkpoint needs those.
+pub(super) fn find(global: &GlobalName<'_>) -> Parsed<Option<Global>> {
     let text = str::from_utf8(global.module).ok().zip(str::from_utf8(global.name).ok());
     match text.and_then(|(module, name)| allowed(module, name)) {
         None if is_dangerous(global) => Err(refuse_class(global)),
@@ -63,9 +64,9 @@ pub(super) fn find(global: &Unknown<'_>) -> Parsed<Option<Global>> {
     }
 }
 
-fn is_dangerous(global: &Unknown<'_>) -> bool {
+fn is_dangerous(global: &GlobalName<'_>) -> bool {
     let (module, name) = (lossy(global.module), lossy(global.name));
-    // Settings name plain types, as a `defaultdict(list)` does.
+    // Saved settings can name plain built-in types, as a `defaultdict(list)` does.
     let plain_types = "bool dict float int list long object range slice str tuple type unicode xrange";
     if matches!(&*module, "builtins" | "__builtin__") && plain_types.split(' ').any(|plain| plain == name) {
         return false;
@@ -77,16 +78,19 @@ fn is_dangerous(global: &Unknown<'_>) -> bool {
     modules.any(is_listed) || DANGEROUS_NAMES.split(' ').any(|start| full.starts_with(start))
 }
 
-pub(super) fn refuse_class(global: &Unknown<'_>) -> ParseStop {
+/// The error for a pickle that cannot be loaded without calling `global`.
+pub(super) fn refuse_class(global: &GlobalName<'_>) -> ParseStop {
     refuse(format_args!("`{global}`"))
 }
 
+/// The error for a pickle that cannot be loaded without running code. `what` names the code.
 pub(super) fn refuse(what: impl fmt::Display) -> ParseStop {
     let hint =
         "weightlift runs no code from a file; if you trust this one, load it with torch and save only its tensors";
     fail(ErrorCode::UnsafePickle, format_args!("is a pickle that needs {what}, and so could run code"), hint)
 }
 
+/// Looks up a global in the allowlist.
 fn allowed(module: &str, name: &str) -> Option<Global> {
     Some(match (module, name) {
         ("collections", "OrderedDict") => Global::OrderedDict,
@@ -114,7 +118,7 @@ fn allowed(module: &str, name: &str) -> Option<Global> {
     })
 }
 
-/// Classes, quantization schemes, and the dtypes that cannot be loaded.
+/// Names in the module `torch` that hold no weights: classes, quantization schemes and dtypes that cannot be loaded.
 const INERT_IN_TORCH: &[&str] = &[
     "Tensor",
     "device",
@@ -138,6 +142,7 @@ const INERT_IN_TORCH: &[&str] = &[
     "bits4x2",
 ];
 
+/// Returns the storage class that torch names `{kind}Storage`.
 fn storage(kind: &str) -> Option<Global> {
     let dtype = match kind {
         "Bool" => Dtype::BOOL,
@@ -159,7 +164,7 @@ fn storage(kind: &str) -> Option<Global> {
     Some(Global::Storage(Some(dtype), dtype.element_size() as u8))
 }
 
-/// The type that torch has under this name.
+/// Returns the dtype that torch names `torch.{name}`.
 pub(in crate::format) fn dtype(name: &str) -> Option<Dtype> {
     Some(match name {
         "bool" => Dtype::BOOL,

@@ -1,31 +1,35 @@
-//! The layout before torch 1.6: five pickles, then each storage after a count of its elements.
+//! The layout before torch 1.6: five pickles, then the storages, each preceded by a count of its elements.
+//!
+//! The pickles hold a magic number, a version, a description of the machine, the saved value and the storages' keys.
 
 use std::collections::HashMap;
 
 use super::pickle::{self, Item, Pickle};
-use super::{Archive, Stored};
+use super::{Archive, StorageLocation};
 use crate::base::error::ErrorCode;
 use crate::format::reader::ByteReader;
 use crate::format::{Parsed, View, corrupt, fail, truncated, unsupported};
 
 const MAGIC: &[u8] = b"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
+/// Reads the five pickles, and works out where each storage lies.
 pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
     let mut reader = ByteReader::at_start(view, 0);
-    if !matches!(plain(&mut reader)?.root, Item::Long(MAGIC)) {
+    if !matches!(read_plain(&mut reader)?.root, Item::Long(MAGIC)) {
         let hint = "give a file that `torch.save` wrote";
         return Err(fail(ErrorCode::NotACheckpoint, "is a pickle, but not one from torch.save", hint));
     }
-    if !matches!(plain(&mut reader)?.root, Item::Int(1001)) {
+    if !matches!(read_plain(&mut reader)?.root, Item::Int(1001)) {
         return Err(unsupported("is in an unknown version of torch's older layout"));
     }
-    // The third describes the machine, but storages are little-endian whatever it says.
-    plain(&mut reader)?;
-    let (pickle, keys) = (pickle::read(&mut reader)?, plain(&mut reader)?);
+    // The third pickle describes the machine that saved the file, but storages are little-endian whatever it says.
+    read_plain(&mut reader)?;
+    let pickle = pickle::read(&mut reader)?;
+    let keys = read_plain(&mut reader)?;
     let invalid = || corrupt("its list of storages disagrees with its tensors");
     let Item::List(list) = keys.root else { return Err(invalid()) };
 
-    // The pickle gives each size, which saves reading a count from in front of every storage.
+    // The main pickle gives each storage's size, which saves reading the count in front of every storage.
     let mut described: HashMap<_, _> = pickle.storages.iter().rev().map(|storage| (storage.key, storage)).collect();
     let mut storages = HashMap::new();
     let mut counts = Vec::new();
@@ -36,12 +40,12 @@ pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
         counts.push((end, storage.elements));
         let start = end.saturating_add(8);
         end = start.saturating_add(storage.nbytes);
-        storages.insert(key, Stored { range: start..end, crc32: None });
+        storages.insert(key, StorageLocation { range: start..end, crc32: None });
     }
     if end > view.size() {
         return Err(truncated(view.size(), end));
     }
-    // Sizes that add up to the file's are right. Otherwise, only the counts can tell.
+    // If the storages end where the file does, their sizes are trusted. Otherwise they are checked against the counts.
     if end < view.size() {
         view.require(counts.iter().map(|&(at, _)| at..at + 8))?;
         for (at, elements) in counts {
@@ -56,7 +60,7 @@ pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
 }
 
 /// Reads one of the pickles around the main one, which hold only plain data.
-fn plain<'a>(reader: &mut ByteReader<'a>) -> Parsed<Pickle<'a>> {
+fn read_plain<'a>(reader: &mut ByteReader<'a>) -> Parsed<Pickle<'a>> {
     let pickle = pickle::read(reader)?;
     pickle.refuse_unknown().map(|()| pickle)
 }

@@ -7,31 +7,36 @@ use std::ops::Range;
 
 use rawzip::{CompressionMethod, ErrorKind, ReaderAt, ZipLocator};
 
-use super::{Archive, Stored, pickle};
+use super::{Archive, StorageLocation, pickle};
 use crate::base::error::ErrorCode;
 use crate::base::limits;
 use crate::base::text::{Size, shown};
 use crate::format::reader::{ByteReader, lossy};
 use crate::format::{ParseStop, Parsed, View, corrupt, cut_short, fail, too_large, unsupported};
 
-/// The directory's end is within this many bytes of the file's, whatever comment follows it.
-const TAIL: u64 = 66 << 10;
-/// The fixed part of the header in front of each record.
-const HEADER: u64 = 30;
+/// The central directory's end record starts within this many bytes of the file's end, even with the longest comment.
+const TAIL_BYTES: u64 = 66 << 10;
+/// The size of the fixed part of the local header in front of each record.
+const LOCAL_HEADER_BYTES: u64 = 30;
 
+/// One file in the archive, as the central directory describes it.
 struct ZipRecord {
     name: Vec<u8>,
+    /// The file offset of the record's local header.
     header: u64,
+    /// The stored size of the record's data.
     len: u64,
     crc32: u32,
     compressed: bool,
+    /// Whether a data descriptor, which repeats the sizes and the CRC, follows the data.
     has_descriptor: bool,
-    /// Where the next record or the directory starts.
+    /// The file offset at which the next record or the directory starts.
     next: u64,
 }
 
+/// Reads the archive's pickle, and finds where each storage lies.
 pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
-    let records = directory(view)?;
+    let records = read_directory(view)?;
     // Every record is in one folder, named after the file as it was first saved.
     let is_pickle = |record: &&ZipRecord| record.name.splitn(2, |&byte| byte == b'/').nth(1) == Some(b"data.pkl");
     let Some(data) = records.iter().find(is_pickle) else {
@@ -52,33 +57,35 @@ pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
 
     let byte_order = by_name.get(&b"byteorder"[..]).copied();
     let predictable = is_from_torch(view, &records)?;
-    let headers = records.iter().filter(|_| !predictable).map(|record| record.header..record.header + HEADER);
-    view.require([data].into_iter().chain(byte_order).map(|record| record.header..record.next).chain(headers))?;
-    let place = |record: &ZipRecord| match record.predicted() {
+    let headers =
+        records.iter().filter(|_| !predictable).map(|record| record.header..record.header + LOCAL_HEADER_BYTES);
+    let whole_records = [data].into_iter().chain(byte_order).map(|record| record.header..record.next);
+    view.require(whole_records.chain(headers))?;
+    let data_range = |record: &ZipRecord| match record.predicted_range() {
         _ if record.compressed => {
             let hint =
                 "it was repacked after `torch.save`; pack it with `zip -0`, or load it with torch and save it again";
             Err(fail(ErrorCode::Unsupported, format_args!("has the compressed record `{}`", lossy(&record.name)), hint))
         }
         Some(range) if predictable => Ok(range),
-        _ => record.located(view),
+        _ => record.range_from_header(view),
     };
-    let bytes = |record: &ZipRecord| place(record).and_then(|range| view.get(range.start, record.len));
+    let contents = |record: &ZipRecord| data_range(record).and_then(|range| view.get(range.start, record.len));
 
-    let big_endian = match byte_order.map(bytes).transpose()? {
+    let big_endian = match byte_order.map(contents).transpose()? {
         None | Some(b"little") => false,
         Some(b"big") => true,
         Some(other) => return Err(unsupported(format_args!("has the unknown byte order `{}`", lossy(other)))),
     };
-    let text = bytes(data)?;
-    if data.crc32().is_some_and(|crc32| crc32 != crc32fast::hash(text)) {
+    let pickle_bytes = contents(data)?;
+    if data.crc32().is_some_and(|crc32| crc32 != crc32fast::hash(pickle_bytes)) {
         return Err(corrupt("its data.pkl does not match its CRC-32"));
     }
-    let pickle = pickle::read(&mut ByteReader::over(text, "its pickle"))?;
+    let pickle = pickle::read(&mut ByteReader::over(pickle_bytes, "its pickle"))?;
     let mut storages = HashMap::new();
     for storage in &pickle.storages {
         if let Some(record) = by_name.get(&[b"data/", storage.key].concat()[..]) {
-            storages.insert(storage.key, Stored { range: place(record)?, crc32: record.crc32() });
+            storages.insert(storage.key, StorageLocation { range: data_range(record)?, crc32: record.crc32() });
         }
     }
     Ok(Archive { pickle, storages, big_endian })
@@ -87,22 +94,24 @@ pub(super) fn read(view: &View) -> Parsed<Archive<'_>> {
 /// Whether torch's own writer laid the archive out, so that the directory alone says where each record's bytes are.
 /// That saves a request for each tensor.
 fn is_from_torch(view: &View, records: &[ZipRecord]) -> Parsed<bool> {
-    let Some(first) = records.first().filter(|_| records.iter().all(|record| record.predicted().is_some())) else {
+    let Some(first) = records.first().filter(|_| records.iter().all(|record| record.predicted_range().is_some()))
+    else {
         return Ok(false);
     };
-    // It pads each header with an extra field of its own, which has this id.
-    let extra_field = view.get(first.header + HEADER + first.name.len() as u64, 2)?;
-    Ok(extra_field == b"FB" && first.predicted() == Some(first.located(view)?))
+    // torch pads each local header with an extra field whose id is `FB`.
+    let extra_field = view.get(first.header + LOCAL_HEADER_BYTES + first.name.len() as u64, 2)?;
+    Ok(extra_field == b"FB" && first.predicted_range() == Some(first.range_from_header(view)?))
 }
 
 impl ZipRecord {
-    /// torch can be told to skip its CRCs, and then writes zeros.
+    /// Returns the record's CRC-32, unless it is zero, which torch writes when it is told to skip its CRCs.
     fn crc32(&self) -> Option<u32> {
         Some(self.crc32).filter(|&crc32| crc32 != 0)
     }
 
-    /// Where torch would have put the bytes: aligned to 64, with only a descriptor between them and the next record.
-    fn predicted(&self) -> Option<Range<u64>> {
+    /// Returns the range at which torch's writer would have put the data: aligned to 64 bytes, with only a descriptor
+    /// between it and the next record. Returns `None` if the record does not fit that layout.
+    fn predicted_range(&self) -> Option<Range<u64>> {
         let descriptor = match self.len {
             0 => 0,
             _ if !self.has_descriptor => return None,
@@ -110,15 +119,18 @@ impl ZipRecord {
             _ => 16,
         };
         let start = self.next.checked_sub(descriptor)?.checked_sub(self.len)?;
-        let extra = start.checked_sub(self.header + HEADER + self.name.len() as u64)?;
+        let extra = start.checked_sub(self.header + LOCAL_HEADER_BYTES + self.name.len() as u64)?;
         (start.is_multiple_of(64) && extra <= u16::MAX.into()).then_some(start..start + self.len)
     }
 
-    /// Where the record's own header puts the bytes.
-    fn located(&self, view: &View) -> Parsed<Range<u64>> {
-        let mut header = ByteReader::over(view.get(self.header, HEADER)?, "a record's header");
-        let (signature, _, name, extra) = (header.array()?, header.take(22u8)?, header.u16()?, header.u16()?);
-        let start = self.header + HEADER + u64::from(name) + u64::from(extra);
+    /// Returns the range of the data according to the record's local header, which has to be read for that.
+    fn range_from_header(&self, view: &View) -> Parsed<Range<u64>> {
+        let mut header = ByteReader::over(view.get(self.header, LOCAL_HEADER_BYTES)?, "a record's header");
+        let signature = header.array()?;
+        let _other_fields = header.take(22u8)?;
+        let name_len = header.u16()?;
+        let extra_len = header.u16()?;
+        let start = self.header + LOCAL_HEADER_BYTES + u64::from(name_len) + u64::from(extra_len);
         if &signature != b"PK\x03\x04" || start.saturating_add(self.len) > self.next {
             return Err(self.misplaced());
         }
@@ -130,21 +142,22 @@ impl ZipRecord {
     }
 }
 
-/// The records in file order, each with room for its header.
-fn directory(view: &View) -> Parsed<Vec<ZipRecord>> {
-    let tail = TAIL.min(view.size());
+/// Reads the central directory, and returns the records in file order. Fails unless each record has room for its local
+/// header and its data before the next.
+fn read_directory(view: &View) -> Parsed<Vec<ZipRecord>> {
+    let tail = TAIL_BYTES.min(view.size());
     view.get(view.size() - tail, tail)?;
-    let source = ZipInput { view, halt: Cell::new(None) };
+    let source = ZipInput { view, failure: Cell::new(None) };
     let invalid = |error: rawzip::Error| {
         let damaged = || corrupt(format_args!("its zip directory is not valid: {}", shown(&error.to_string())));
-        source.halt.take().unwrap_or_else(damaged)
+        source.failure.take().unwrap_or_else(damaged)
     };
-    // A record of the directory has three fields of up to 64 KiB.
+    // The buffer must fit one entry of the directory, which has three fields of up to 64 KiB.
     let mut buffer = vec![0; 200 << 10];
     let located = ZipLocator::new().max_search_space(tail).locate_in_reader(&source, &mut buffer[..1024], view.size());
-    // The search passes over some reads that fail, and guesses instead.
-    if let Some(halt) = source.halt.take() {
-        return Err(halt);
+    // The library ignores some failed reads during its search and guesses instead, so its result cannot be used then.
+    if let Some(stop) = source.failure.take() {
+        return Err(stop);
     }
     let archive = located.map_err(|(_, error)| match error.kind() {
         ErrorKind::MissingEndOfCentralDirectory | ErrorKind::Eof | ErrorKind::IO(_) => {
@@ -173,7 +186,7 @@ fn directory(view: &View) -> Parsed<Vec<ZipRecord>> {
     records.sort_by_key(|record| record.header);
     let mut next = archive.directory_offset().min(view.size());
     for record in records.iter_mut().rev() {
-        if record.header.saturating_add(HEADER).saturating_add(record.len) > next {
+        if record.header.saturating_add(LOCAL_HEADER_BYTES).saturating_add(record.len) > next {
             return Err(record.misplaced());
         }
         record.next = std::mem::replace(&mut next, record.header);
@@ -181,11 +194,11 @@ fn directory(view: &View) -> Parsed<Vec<ZipRecord>> {
     Ok(records)
 }
 
-/// Serves the view to the zip library, which reads nothing but the directory and what follows it.
+/// Lets the zip library read from a [`View`]. The library reads only the directory and what follows it.
 struct ZipInput<'a> {
     view: &'a View,
-    /// Why a read failed, which the library's errors cannot carry.
-    halt: Cell<Option<ParseStop>>,
+    /// Why a read failed. It is kept here because the library's errors cannot carry it.
+    failure: Cell<Option<ParseStop>>,
 }
 
 impl ReaderAt for ZipInput<'_> {
@@ -193,9 +206,9 @@ impl ReaderAt for ZipInput<'_> {
         let offset = offset.min(self.view.size());
         let known = self.view.known_from(offset);
         if known.is_empty()
-            && let Err(halt) = self.view.get(offset, self.view.size() - offset)
+            && let Err(stop) = self.view.get(offset, self.view.size() - offset)
         {
-            self.halt.set(Some(halt));
+            self.failure.set(Some(stop));
             return Err(io::ErrorKind::WouldBlock.into());
         }
         io::Read::read(&mut &*known, buffer)

@@ -7,13 +7,14 @@ use crate::base::text::{Size, shown};
 use crate::format::reader::ByteReader;
 use crate::format::{Entry, ParseStop, Parsed, corrupt, too_large, unsupported};
 
+/// What a record provides for verifying and decrypting its tensor.
 #[derive(Default)]
 pub(crate) struct Protection {
     pub(crate) hashes: Hashes,
     pub(crate) cipher: Option<Cipher>,
 }
 
-/// Hashes of `prefix` followed by the plain bytes.
+/// A tensor's expected hashes. Each covers `prefix` followed by the tensor's decrypted bytes.
 #[derive(Default)]
 pub(crate) struct Hashes {
     pub(crate) prefix: Vec<u8>,
@@ -21,18 +22,19 @@ pub(crate) struct Hashes {
     pub(crate) sha256: Option<[u8; 32]>,
 }
 
-/// XSalsa20-Poly1305 over each chunk of the bytes. The nonce counts up from one chunk to the next.
+/// The parameters of a tensor's encryption, which is XSalsa20-Poly1305 over each chunk of its bytes. The nonce counts
+/// up from one chunk to the next.
 pub(crate) struct Cipher {
-    /// Never zero.
+    /// The size of a chunk in bytes. It is never zero.
     pub(crate) chunk: usize,
     pub(crate) nonce: [u8; 24],
-    /// One for each chunk.
+    /// The authentication tag of each chunk.
     pub(crate) macs: Vec<[u8; 16]>,
-    /// How the key comes from a passphrase, if it does.
+    /// How the key is derived from a passphrase, if it is.
     pub(crate) derivation: Option<Derivation>,
 }
 
-/// The settings of Argon2id.
+/// The Argon2id parameters that derive a key from a passphrase.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Derivation {
     pub(crate) passes: u64,
@@ -41,7 +43,8 @@ pub(crate) struct Derivation {
 }
 
 impl Derivation {
-    /// Adds this derivation's cost to what its file has `spent`, unless that passes a limit.
+    /// Adds this derivation's cost, passes times memory, to `spent`, which is its file's running total. Fails if the
+    /// derivation's memory or the total exceeds its limit.
     pub(crate) fn charge(&self, spent: &mut u64) -> Result<()> {
         *spent = spent.saturating_add(self.passes.saturating_mul(self.memory));
         if self.memory > limits::KEY_MEMORY {
@@ -55,7 +58,9 @@ impl Derivation {
 }
 
 impl Record {
-    /// Parses the bytes in this record's range. An error's message is what follows the file's name in a sentence.
+    /// Parses `bytes`, the contents of this record's range, and checks them against `entry`.
+    ///
+    /// An error's message has no subject, since the caller puts the file's name in front of it.
     pub(crate) fn parse(&self, bytes: &[u8], entry: &Entry) -> Result<Protection> {
         self.read(bytes, entry).map_err(ParseStop::into_error)
     }
@@ -63,9 +68,10 @@ impl Record {
     fn read(&self, bytes: &[u8], entry: &Entry) -> Parsed<Protection> {
         let damaged = |how: &str| corrupt(format_args!("the record of `{}` {how}", shown(&entry.name)));
         let disagrees = || damaged("disagrees with the index");
-        let stored = entry.range.end - entry.range.start;
+        let stored_len = entry.range.end - entry.range.start;
         let mut reader = ByteReader::over(bytes, "a tensor's record");
-        let (len, _module_and_kind) = (reader.u64()?, reader.take(3u8)?);
+        let len = reader.u64()?;
+        let _module_and_kind = reader.take(3u8)?;
         if len != bytes.len() as u64 || super::name(&mut reader)? != entry.name {
             return Err(disagrees());
         }
@@ -75,12 +81,13 @@ impl Record {
             return Err(disagrees());
         }
 
-        // The hashes cover the record too, less their own values and the part on encryption.
+        // The hashes cover the record too, with their own values zeroed and the description of the encryption left out.
         let list_start = reader.position() as usize + 2;
-        let mut list = ByteReader::over(reader.sized(ByteReader::u16)?, "a tensor's list of hashes");
+        let mut list = ByteReader::over(reader.length_prefixed(ByteReader::u16)?, "a tensor's list of hashes");
         let mut hashes = Hashes { prefix: bytes[..reader.position() as usize].into(), ..Hashes::default() };
         for _ in 0..list.u8()? {
-            let (kind, value) = (list.u8()?, list.sized(ByteReader::u8)?);
+            let kind = list.u8()?;
+            let value = list.length_prefixed(ByteReader::u8)?;
             let end = list_start + list.position() as usize;
             hashes.prefix[end - value.len()..end].fill(0);
             match (kind, value.try_into(), value.try_into()) {
@@ -92,52 +99,55 @@ impl Record {
         if hashes.crc32.is_none() && hashes.sha256.is_none() {
             return Err(damaged("has no hash"));
         }
-        let encryption = if self.encrypted { reader.sized(ByteReader::u64)? } else { &[] };
+        let encryption = if self.encrypted { reader.length_prefixed(ByteReader::u64)? } else { &[] };
         let rest = &bytes[reader.position() as usize..];
-        if !rest.ends_with(&stored.to_le_bytes()) {
+        if !rest.ends_with(&stored_len.to_le_bytes()) {
             return Err(disagrees());
         }
         hashes.prefix.extend(rest);
         if !entry.is_encrypted() {
             return Ok(Protection { hashes, cipher: None });
         }
-        let cipher = cipher(encryption, stored)?.ok_or_else(|| damaged("does not say how it is encrypted"))?;
+        let cipher = cipher(encryption, stored_len)?.ok_or_else(|| damaged("does not say how it is encrypted"))?;
         Ok(Protection { hashes, cipher: Some(cipher) })
     }
 }
 
-/// `None` unless the sections describe one cipher that covers exactly `stored` bytes.
-fn cipher(bytes: &[u8], stored: u64) -> Parsed<Option<Cipher>> {
+/// Parses the description of a tensor's encryption. Returns `None` unless its sections describe one cipher that covers
+/// exactly `stored_len` bytes.
+fn cipher(bytes: &[u8], stored_len: u64) -> Parsed<Option<Cipher>> {
     const WHAT: &str = "the description of a tensor's encryption";
     let mut sections = ByteReader::over(bytes, WHAT);
-    let (mut ciphers, mut derivation) = (Vec::new(), None);
+    let mut ciphers = Vec::new();
+    let mut derivation = None;
     for _ in 0..sections.u16()? {
-        let mut section = ByteReader::over(sections.sized(ByteReader::u64)?, WHAT);
+        let mut section = ByteReader::over(sections.length_prefixed(ByteReader::u64)?, WHAT);
         match section.u16()? {
             1 => derivation = Some(read_derivation(&mut section)?),
             2 => {
-                let (chunk, nonce, macs) = (section.u64()?, section.array()?, section.u64()?);
-                ciphers.push((chunk.min(stored), nonce, section.take(macs.saturating_mul(16))?));
+                let chunk = section.u64()?;
+                let nonce = section.array()?;
+                let mac_count = section.u64()?;
+                ciphers.push((chunk.min(stored_len), nonce, section.take(mac_count.saturating_mul(16))?));
             }
-            3 => ciphers.push((stored, section.array()?, section.take(16u8)?)),
+            3 => ciphers.push((stored_len, section.array()?, section.take(16u8)?)),
             other => return Err(unsupported(format_args!("is encrypted by the unknown method {other}"))),
         }
     }
     let [(chunk @ 1.., nonce, macs)] = ciphers[..] else { return Ok(None) };
     let macs = macs.as_chunks().0.to_vec();
-    Ok((macs.len() as u64 == stored.div_ceil(chunk)).then_some(Cipher {
-        chunk: chunk as usize,
-        nonce,
-        macs,
-        derivation,
-    }))
+    let has_mac_per_chunk = macs.len() as u64 == stored_len.div_ceil(chunk);
+    Ok(has_mac_per_chunk.then_some(Cipher { chunk: chunk as usize, nonce, macs, derivation }))
 }
 
 fn read_derivation(section: &mut ByteReader<'_>) -> Parsed<Derivation> {
     const PWHASH: u16 = 1;
     const ARGON2ID: i32 = 2;
-    let (method, passes, memory, algorithm) = (section.u16()?, section.u64()?, section.u64()?, section.i32()?);
-    match (method, algorithm, section.sized(ByteReader::u16)?.try_into()) {
+    let method = section.u16()?;
+    let passes = section.u64()?;
+    let memory = section.u64()?;
+    let algorithm = section.i32()?;
+    match (method, algorithm, section.length_prefixed(ByteReader::u16)?.try_into()) {
         (PWHASH, ARGON2ID, Ok(salt)) => Ok(Derivation { passes, memory, salt }),
         _ => Err(unsupported("derives its key by something other than Argon2id")),
     }

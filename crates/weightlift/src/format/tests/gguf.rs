@@ -8,7 +8,8 @@ struct Writer {
 
 impl Writer {
     fn number(&mut self, number: u64, size: usize) {
-        let (little, big) = (number.to_le_bytes(), number.to_be_bytes());
+        let little = number.to_le_bytes();
+        let big = number.to_be_bytes();
         self.file.extend(if self.big_endian { &big[8 - size..] } else { &little[..size] });
     }
 
@@ -17,7 +18,7 @@ impl Writer {
         self.file.extend(text.bytes());
     }
 
-    /// A list has its first item's kind.
+    /// Writes a value without its type. A list declares the type of its first item for all its items.
     fn value(&mut self, value: &Value) {
         match value {
             Value::Int(number) => self.number(*number as u64, 8),

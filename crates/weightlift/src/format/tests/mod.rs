@@ -1,4 +1,4 @@
-//! Seeded properties of the parsers, over generated files. The makers' own writers are used by the tests in Python.
+//! Seeded property tests of the parsers, over generated files. The Python tests use each format's own writer.
 
 mod gguf;
 mod pytorch;
@@ -15,7 +15,7 @@ use crate::format::dtype::Dtype;
 /// A name, a type, a shape and the stored bytes.
 type Sample = (String, Dtype, Vec<u64>, Vec<u8>);
 
-/// One to five tensors in order of name. `types` pairs each dtype with whatever names it in the format.
+/// Generates one to five tensors, in order of name. `types` pairs each dtype with its name or code in the format.
 fn samples<T: Clone + std::fmt::Debug + 'static>(types: Vec<(Dtype, T)>) -> impl Strategy<Value = Vec<(Sample, T)>> {
     let letters = prop::sample::select(&['a', 'b', '.', '"', '\\', '\n', '\x1b', 'é', '😀'][..]);
     let name = prop::collection::vec(letters, 1..6).prop_map(String::from_iter);
@@ -39,7 +39,7 @@ fn samples<T: Clone + std::fmt::Debug + 'static>(types: Vec<(Dtype, T)>) -> impl
     })
 }
 
-/// What a table says that the file holds, in order of name.
+/// Returns the tensors that `table` describes, with their bytes from `file`, in order of name.
 fn contents(table: &Table, file: &[u8]) -> Vec<Sample> {
     let sample = |entry: &super::Entry| {
         let bytes = &file[entry.range.start as usize..entry.range.end as usize];
@@ -58,6 +58,7 @@ fn damage() -> impl Strategy<Value = Damage> {
     prop::collection::vec((any::<Index>(), bytes), 8)
 }
 
+/// Returns one copy of `file` for each overwrite in `damage`.
 fn damaged(file: &[u8], damage: &Damage) -> impl Iterator<Item = Vec<u8>> {
     damage.iter().map(|(at, bytes)| {
         let mut file = file.to_vec();
@@ -67,7 +68,8 @@ fn damaged(file: &[u8], damage: &Damage) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-/// Checks that the file is `truncated` when cut before `needed` bytes, and that damage breaks none of the parser's promises.
+/// Checks that the file fails as truncated when it is cut to fewer than `needed` bytes, and that damage breaks none of
+/// the parser's invariants.
 fn abuse(format: Format, file: &[u8], needed: usize, damage: &Damage) {
     for (at, _) in damage {
         let cut = &file[..9 + at.index(needed - 9)];

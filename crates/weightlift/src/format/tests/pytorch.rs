@@ -20,7 +20,8 @@ fn tuple(items: impl IntoIterator<Item = Vec<u8>>) -> Vec<u8> {
 fn pickle(tensors: &[Tensor], storages: &[Vec<u8>]) -> Vec<u8> {
     let mut pickle = b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\x000}(".to_vec();
     for (row, (storage, offset, dimensions)) in tensors.iter().enumerate() {
-        let (class, elements) = (b"ctorch\nHalfStorage\n".into(), int(storages[*storage].len() as u64 / 2));
+        let class = b"ctorch\nHalfStorage\n".into();
+        let elements = int(storages[*storage].len() as u64 / 2);
         let id = tuple([text("storage"), class, text(&storage.to_string()), text("cpu"), elements]);
         let (sizes, strides): (Vec<_>, Vec<_>) = dimensions.iter().map(|&(size, step)| (int(size), int(step))).unzip();
         let arguments = tuple([id, b"Q".into(), int(*offset), tuple(sizes), tuple(strides), b"\x89N".into()]);

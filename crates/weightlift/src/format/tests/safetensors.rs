@@ -64,7 +64,7 @@ proptest! {
     }
 }
 
-/// Mostly zero.
+/// Generates an error in an offset or a size: mostly zero, and sometimes one byte either way.
 fn slip() -> impl Strategy<Value = i64> {
     prop_oneof![6 => Just(0), 1 => -1..=1i64]
 }

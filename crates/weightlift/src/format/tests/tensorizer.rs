@@ -9,7 +9,9 @@ fn types() -> Vec<(Dtype, &'static str)> {
 
 /// Returns the file, and each tensor's record with its hash zeroed. The hash is the tensor's position.
 fn write(samples: &[(Sample, &str)], long_sizes: bool) -> (Vec<u8>, Vec<Vec<u8>>) {
-    let (mut index, mut body, mut records) = (Vec::new(), Vec::new(), Vec::new());
+    let mut index = Vec::new();
+    let mut body = Vec::new();
+    let mut records = Vec::new();
     for (position, ((name, _, shape, bytes), dtype)) in samples.iter().enumerate() {
         let name = [&(name.len() as u16).to_le_bytes(), name.as_bytes()].concat();
         let mut described = [&[dtype.len() as u8], dtype.as_bytes(), &[shape.len() as u8]].concat();
