@@ -11,6 +11,7 @@ use weightlift::{OpenOptions, Result};
 use crate::args::{CacheArgs, FillArgs, ListArgs, PruneArgs};
 use crate::report::Figures;
 
+/// The result of `cache list`: what the cache holds.
 #[derive(Serialize)]
 pub(crate) struct CacheListing {
     folder: String,
@@ -18,17 +19,19 @@ pub(crate) struct CacheListing {
     bytes: u64,
     models: Vec<ModelRow>,
     files: Vec<FileRow>,
+    /// Whether the text output has a row for each file instead of each model. JSON always has both.
     #[serde(skip)]
     shows_files: bool,
 }
 
+/// The result of `cache prune`: what was removed, and what is left.
 #[derive(Serialize)]
 pub(crate) struct Pruned {
     #[serde(flatten)]
     left: CacheListing,
     removed: Vec<FileRow>,
     removed_models: Vec<ModelRow>,
-    /// The bytes that stay only because they are in use.
+    /// The bytes that were not removed because they are in use.
     in_use: u64,
 }
 
@@ -49,7 +52,7 @@ struct FileRow {
     used: LastUse,
 }
 
-/// People see how long ago it was, and JSON has the seconds since 1970.
+/// When an entry was last used. It is displayed as an age, and serialised as seconds since 1970.
 struct LastUse(SystemTime);
 
 fn usage(args: &CacheArgs) -> Result<Usage> {
@@ -64,7 +67,7 @@ pub(crate) fn list(args: &ListArgs) -> Result<CacheListing> {
 
 pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
     let what = match &args.source {
-        Some(source) => Prune::Model(names_of(source)),
+        Some(source) => Prune::Model(listed_names(source)),
         None if args.all => Prune::All,
         None => Prune::ToLimit,
     };
@@ -78,13 +81,15 @@ pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
     })
 }
 
-/// The names that a model from this source may be listed under. A message shows the first, so it holds no secret.
-fn names_of(source: &OsStr) -> Vec<String> {
+/// The names that the cache may list a model from this source under.
+///
+/// The first may be shown in a message, so it never holds a secret.
+fn listed_names(source: &OsStr) -> Vec<String> {
     let text = source.to_string_lossy();
-    let usual = block_on(SourceFiles::cached_name(source, &OpenOptions::default()));
-    // A store that this machine is not set up for can still be named exactly as it is listed.
-    let usual = usual.unwrap_or_else(|_| "that source".into());
-    vec![usual, text.trim_end_matches('/').into()]
+    let canonical = block_on(SourceFiles::cached_name(source, &OpenOptions::default()));
+    // If this machine is not set up for the store, the model can still be named exactly as it is listed.
+    let canonical = canonical.unwrap_or_else(|_| "that source".into());
+    vec![canonical, text.trim_end_matches('/').into()]
 }
 
 impl CacheListing {
@@ -131,7 +136,7 @@ impl fmt::Display for LastUse {
     }
 }
 
-/// `size` is shown only if less than that is stored.
+/// Writes one row of a listing. The full `size` is shown only if the cache holds fewer `bytes` than that.
 fn write_row(
     f: &mut fmt::Formatter<'_>,
     bytes: u64,
@@ -176,6 +181,7 @@ impl fmt::Display for Pruned {
     }
 }
 
+/// The result of `cache fill`.
 #[derive(Serialize)]
 pub(crate) struct Filled(Figures);
 

@@ -8,6 +8,7 @@ use weightlift::internal::{Checked, Size, block_on, count, printable};
 
 use crate::args::CheckArgs;
 
+/// The result of `check`: each file, with the hashes that it matched.
 #[derive(Serialize)]
 pub(crate) struct Verdict {
     /// Whether every weight file has a hash, and matches it.
@@ -35,14 +36,14 @@ impl fmt::Display for Verdict {
             writeln!(f, "  {:>10}  {}  ({found})", Size(file.size), printable(&file.name))?;
         }
         let weights = self.files.iter().filter(|file| file.weights);
-        let (all, bare) =
-            (count(weights.clone().count(), "weight file"), weights.filter(|file| file.hashes.is_empty()).count());
+        let all = count(weights.clone().count(), "weight file");
+        let unhashed = weights.filter(|file| file.hashes.is_empty()).count();
         if self.verified {
             return writeln!(f, "verified {all}");
         }
         writeln!(
             f,
-            "the source offers no hash for {bare} of {all}: sizes and headers are sound, but damage could go unseen"
+            "the source offers no hash for {unhashed} of {all}: sizes and headers are sound, but damage could go unseen"
         )?;
         writeln!(f, "hint: put a SHA256SUMS beside the weights, as `weightlift pull` and `sha256sum` write it")
     }

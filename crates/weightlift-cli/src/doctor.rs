@@ -8,6 +8,7 @@ use weightlift::internal::{Finding, diagnose};
 
 use crate::args::DoctorArgs;
 
+/// The result of `doctor`.
 #[derive(Serialize)]
 pub(crate) struct Diagnosis {
     findings: Vec<Finding>,

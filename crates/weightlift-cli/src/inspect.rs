@@ -11,9 +11,10 @@ use weightlift::{Result, TensorInfo, Value};
 use crate::args::SourceArgs;
 use crate::output;
 
-/// The widest that a name pads its column, and the most of a metadata value that is shown.
-const WIDTH: usize = 80;
+/// The most characters that a column of names is padded to, and that are shown of a metadata value.
+const MAX_WIDTH: usize = 80;
 
+/// The result of `inspect`: a checkpoint's files, metadata and tensors.
 #[derive(Serialize)]
 pub(crate) struct Inspected {
     files: Vec<File>,
@@ -41,6 +42,7 @@ struct Tensor {
     file: String,
 }
 
+/// Sums over the tensors of one dtype, or over all tensors.
 #[derive(Serialize, Default)]
 struct Totals {
     tensors: u64,
@@ -58,7 +60,8 @@ impl Totals {
 
 pub(crate) fn run(args: &SourceArgs) -> Result<Inspected> {
     let checkpoint = args.open()?;
-    let (mut dtypes, mut total) = (BTreeMap::<_, Totals>::new(), Totals::default());
+    let mut dtypes = BTreeMap::<_, Totals>::new();
+    let mut total = Totals::default();
     for tensor in checkpoint.tensors() {
         dtypes.entry(tensor.dtype().name()).or_default().add(tensor);
         total.add(tensor);
@@ -94,14 +97,14 @@ fn to_json(value: &Value) -> serde_json::Value {
     }
 }
 
-fn column<'a>(names: impl Iterator<Item = &'a String>) -> usize {
-    names.map(|name| name.chars().count()).max().unwrap_or(0).min(WIDTH)
+fn column_width<'a>(names: impl Iterator<Item = &'a String>) -> usize {
+    names.map(|name| name.chars().count()).max().unwrap_or(0).min(MAX_WIDTH)
 }
 
 impl fmt::Display for Inspected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "files")?;
-        let width = column(self.files.iter().map(|file| &file.name));
+        let width = column_width(self.files.iter().map(|file| &file.name));
         for File { name, size, chosen, reason } in &self.files {
             let size = if name.ends_with('/') { String::new() } else { Size(*size).to_string() };
             writeln!(
@@ -114,10 +117,10 @@ impl fmt::Display for Inspected {
         if !self.metadata.is_empty() {
             writeln!(f, "\nmetadata")?;
         }
-        let width = column(self.metadata.keys());
+        let width = column_width(self.metadata.keys());
         for (key, value) in &self.metadata {
             let text = value.to_string();
-            let text = match (value.as_array(), text.char_indices().nth(WIDTH)) {
+            let text = match (value.as_array(), text.char_indices().nth(MAX_WIDTH)) {
                 (_, None) => text,
                 (Some(values), Some(_)) => format!("a list of {} values", values.len()),
                 (None, Some((cut, _))) => format!("{}...", &text[..cut]),
@@ -125,7 +128,7 @@ impl fmt::Display for Inspected {
             writeln!(f, "  {:width$}  {}", printable(key), printable(&text))?;
         }
         writeln!(f, "\ntensors")?;
-        let width = column(self.tensors.iter().map(|tensor| &tensor.name));
+        let width = column_width(self.tensors.iter().map(|tensor| &tensor.name));
         for Tensor { name, dtype, shape, nbytes, .. } in &self.tensors {
             writeln!(f, "  {:width$}  {dtype:7}  {:>10}  {shape:?}", printable(name), Size(*nbytes))?;
         }

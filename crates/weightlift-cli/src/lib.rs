@@ -20,7 +20,9 @@ use args::{CacheCommand, Cli, Command};
 use clap::{CommandFactory, Parser};
 pub use verbose::own_events;
 
-/// Runs the command, whose own name comes first in `args`. Returns 0, 1 for a failure, or 2 for a wrong call.
+/// Runs the command. The first of `args` is the name of the program.
+///
+/// Returns the exit status: 0 for success, 1 for a failure, or 2 for invalid arguments.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
@@ -41,7 +43,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Cache(CacheCommand::Prune(args)) => output::finish(cache::prune(&args), cli.json),
         Command::Cache(CacheCommand::Fill(args)) => output::finish(cache::fill(&args), cli.json),
         Command::Serve(args) => serve::run(args, cli.json),
-        Command::Ovms(flags) => output::ended(weightlift_serve::ovms(*flags, cli.json), cli.json),
+        Command::Ovms(flags) => output::finish_server(weightlift_serve::ovms(*flags, cli.json), cli.json),
         Command::Runpod(args) => runpod::run(args, cli.json),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -9,6 +9,7 @@ use weightlift::{Bottleneck, Result};
 use crate::args::LoadArgs;
 use crate::report::Figures;
 
+/// The result of `load`.
 #[derive(Serialize)]
 pub(crate) struct Loaded {
     files: usize,
@@ -23,13 +24,15 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) fn run(args: &LoadArgs) -> Result<Loaded> {
-    let (options, gpu) = (args.options()?, args.gpu()?);
+    let options = args.options()?;
+    let gpu = args.gpu()?;
     let checkpoint = args.source.open()?;
     match gpu {
         Some(gpu) => checkpoint.stream_cuda(gpu, &options)?.try_for_each(|tensor| tensor.map(drop))?,
         None => checkpoint.stream(&options)?.try_for_each(|tensor| tensor.map(drop))?,
     }
-    let (report, figures) = (checkpoint.report(), Figures::of(&checkpoint));
+    let report = checkpoint.report();
+    let figures = Figures::of(&checkpoint);
     Ok(Loaded {
         files: checkpoint.files().iter().filter(|file| file.chosen).count(),
         tensors: report.tensors,
@@ -44,9 +47,11 @@ pub(crate) fn run(args: &LoadArgs) -> Result<Loaded> {
 
 impl fmt::Display for Loaded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (tensors, files) = (count(self.tensors as usize, "tensor"), count(self.files, "file"));
-        let (size, rate, Figures { seconds, phases, .. }) =
-            (Size(self.bytes), self.bytes_per_second / 1e9, &self.figures);
+        let tensors = count(self.tensors as usize, "tensor");
+        let files = count(self.files, "file");
+        let size = Size(self.bytes);
+        let rate = self.bytes_per_second / 1e9;
+        let Figures { seconds, phases, .. } = &self.figures;
         let done = if self.verified { "loaded and verified" } else { "loaded" };
         writeln!(f, "{done} {tensors}, {size}, from {files} in {seconds:.2} s ({rate:.2} GB/s)")?;
         writeln!(f, "  finding files    {:7.3} s", phases.resolve)?;

@@ -1,4 +1,4 @@
-//! Results go to standard output, and messages to standard error.
+//! Prints results on standard output, and warnings and errors on standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -12,6 +12,7 @@ pub(crate) fn warn(warning: &Warning) {
     let _ = writeln!(io::stderr(), "warning[{}]: {warning}", warning.code());
 }
 
+/// The warnings from opening the checkpoint, as JSON records.
 pub(crate) fn warnings(checkpoint: &Checkpoint) -> Vec<serde_json::Value> {
     checkpoint.warnings().iter().map(warning_record).collect()
 }
@@ -26,12 +27,15 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
         Ok(result) => (if as_json { to_json(&result) } else { result.to_string() }, 0),
         Err(error) => {
             let _ = writeln!(io::stderr(), "error[{}]: {error}", error.code());
-            let (code, retryable) = (error.code().as_str(), error.retryable());
-            let record = json!({"error": {"code": code, "message": error.message(), "hint": error.hint(), "retryable": retryable}});
-            (
-                if as_json { to_json(&record) } else { String::new() },
-                if error.code() == ErrorCode::InvalidArgument { 2 } else { 1 },
-            )
+            let record = json!({"error": {
+                "code": error.code().as_str(),
+                "message": error.message(),
+                "hint": error.hint(),
+                "retryable": error.retryable(),
+            }});
+            let text = if as_json { to_json(&record) } else { String::new() };
+            let status = if error.code() == ErrorCode::InvalidArgument { 2 } else { 1 };
+            (text, status)
         }
     };
     let mut stdout = io::stdout().lock();
@@ -47,12 +51,12 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
     }
 }
 
-/// The same for a server, which has no result.
-pub(crate) fn ended(outcome: Result<()>, as_json: bool) -> u8 {
+/// Like [`finish`], for a server, which prints nothing if it ends without an error.
+pub(crate) fn finish_server(outcome: Result<()>, as_json: bool) -> u8 {
     outcome.map_or_else(|error| finish(Err::<String, _>(error), as_json), |()| 0)
 }
 
-/// JSON allows some characters that a terminal would obey, so those are escaped too.
+/// Serialises `value`. JSON allows some control characters that a terminal would act on, so those are escaped too.
 fn to_json(value: &impl Serialize) -> String {
     let mut out = String::new();
     for c in serde_json::to_string_pretty(value).expect("reports have only text keys").chars() {

@@ -9,6 +9,7 @@ use weightlift::internal::{PullOutcome, Pulled, Size, block_on, count, printable
 use crate::args::PullArgs;
 use crate::report::Figures;
 
+/// The result of `pull`.
 #[derive(Serialize)]
 pub(crate) struct Copied {
     folder: String,
@@ -22,16 +23,18 @@ pub(crate) struct Copied {
 
 pub(crate) fn run(args: &PullArgs) -> Result<Copied> {
     refuse_url("the folder to pull into", &args.dir)?;
-    let (options, overwrite) = (args.verify.add_to(args.read.options()?), args.overwrite);
+    let options = args.verify.add_to(args.read.options()?);
     let checkpoint = args.source.open()?;
-    let PullOutcome { files, left_out, removed } = block_on(checkpoint.pull(&args.dir, overwrite, &options))?;
-    let (folder, bytes) = (args.dir.to_string_lossy().into(), files.iter().map(|file| file.size).sum());
+    let PullOutcome { files, left_out, removed } = block_on(checkpoint.pull(&args.dir, args.overwrite, &options))?;
+    let folder = args.dir.to_string_lossy().into();
+    let bytes = files.iter().map(|file| file.size).sum();
     Ok(Copied { folder, files, left_out, removed, bytes, figures: Figures::of(&checkpoint) })
 }
 
 impl fmt::Display for Copied {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (files, folder) = (count(self.files.len(), "file"), printable(&self.folder));
+        let files = count(self.files.len(), "file");
+        let folder = printable(&self.folder);
         writeln!(f, "pulled {files}, {}, into {folder} in {:.2} s", Size(self.bytes), self.figures.seconds)?;
         for file in &self.files {
             let note = match (file.kept, file.verified) {

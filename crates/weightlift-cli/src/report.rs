@@ -1,4 +1,4 @@
-//! A piece of work's figures, as every command prints them.
+//! The timings and counters that the commands print after a load, a pull or a cache fill.
 
 use std::fmt;
 
@@ -8,6 +8,7 @@ use weightlift::{Bottleneck, Checkpoint};
 
 use crate::output;
 
+/// The timings, counters and warnings of one operation on a checkpoint.
 #[derive(Serialize)]
 pub(crate) struct Figures {
     pub(crate) seconds: f64,
@@ -23,6 +24,7 @@ pub(crate) struct Figures {
     pub(crate) limited_by: Option<Bottleneck>,
 }
 
+/// The seconds spent finding the files, reading their headers and reading their contents.
 #[derive(Serialize)]
 pub(crate) struct Phases {
     pub(crate) resolve: f64,
@@ -31,7 +33,7 @@ pub(crate) struct Phases {
 }
 
 impl Figures {
-    /// Those of the checkpoint's last piece of work, whose warnings it prints.
+    /// Returns the figures of the checkpoint's last operation, and prints that operation's warnings.
     pub(crate) fn of(checkpoint: &Checkpoint) -> Self {
         let report = checkpoint.report();
         report.warnings.iter().for_each(output::warn);

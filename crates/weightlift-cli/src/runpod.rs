@@ -32,11 +32,11 @@ enum Command {
     },
 }
 
-/// Returns the exit status.
+/// Runs the command, and returns the exit status.
 pub(crate) fn run(RunpodArgs { command, print_config, host, sdk_args }: RunpodArgs, json: bool) -> u8 {
     match command {
         Some(Command::Bake { dir }) => output::finish(weightlift_serve::runpod_bake(&dir), json),
         None if print_config => output::finish(weightlift_serve::runpod_config(!sdk_args.is_empty()), json),
-        None => output::ended(weightlift_serve::runpod(host, sdk_args, json), json),
+        None => output::finish_server(weightlift_serve::runpod(host, sdk_args, json), json),
     }
 }

@@ -43,7 +43,7 @@ pub(crate) struct ServeArgs {
     engine_args: Vec<String>,
 }
 
-/// Returns the exit status.
+/// Runs the command, and returns the exit status.
 pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
     let ServeArgs { source, config, name, variant, engine, engine_path, host, port, check, engine_args: args } = args;
     let single = SingleModel { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
@@ -53,5 +53,5 @@ pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
         let failed = checked.as_ref().is_ok_and(Checked::has_errors);
         return output::finish(checked, json).max(failed.into());
     }
-    output::ended(weightlift_serve::serve(options), json)
+    output::finish_server(weightlift_serve::serve(options), json)
 }

@@ -1,4 +1,4 @@
-//! A loaded tensor, as torch or numpy takes it over without a copy.
+//! Hands a loaded tensor to torch or numpy without a copy.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -7,7 +7,7 @@ use weightlift::Tensor;
 
 use crate::dlpack;
 
-/// Its memory can be taken once, by either framework.
+/// A loaded tensor whose memory torch or numpy can take over. It can be taken only once.
 #[pyclass(module = "weightlift._native")]
 pub(crate) struct Buffer(Option<Tensor>);
 
@@ -17,7 +17,7 @@ impl Buffer {
     }
 }
 
-fn given_away() -> PyErr {
+fn already_taken() -> PyErr {
     PyValueError::new_err("this buffer has been handed to a framework")
 }
 
@@ -25,26 +25,28 @@ fn given_away() -> PyErr {
 impl Buffer {
     /// The tensor's name and dtype.
     fn describe(&self) -> PyResult<(&str, &'static str)> {
-        let info = self.0.as_ref().ok_or_else(given_away)?.info();
+        let info = self.0.as_ref().ok_or_else(already_taken)?.info();
         Ok((info.name(), info.dtype().name()))
     }
 
-    /// Gives the memory to an object that `numpy.asarray` takes, as opaque elements of this many bytes.
+    /// Moves the memory to an object that `numpy.asarray` accepts, as opaque elements of `item_size` bytes.
     fn take_array(&mut self, item_size: u64) -> PyResult<ArrayOwner> {
-        let mut tensor = self.0.take().ok_or_else(given_away)?;
+        let mut tensor = self.0.take().ok_or_else(already_taken)?;
         check_item_size(&tensor, item_size)?;
         let address = tensor.bytes_mut().as_mut_ptr().expose_provenance();
         Ok(ArrayOwner { tensor, address, item_size })
     }
 
-    /// Gives the memory away, as elements of the DLPack type with this code and width.
+    /// Moves the memory to a DLPack capsule, as elements of the type with this code and width in bits.
     fn take_dlpack<'py>(&mut self, py: Python<'py>, code: u8, bits: u8) -> PyResult<Bound<'py, PyAny>> {
-        let tensor = self.0.take().ok_or_else(given_away)?;
+        let tensor = self.0.take().ok_or_else(already_taken)?;
         check_item_size(&tensor, u64::from(bits.div_ceil(8)))?;
         dlpack::export(py, tensor, code, bits)
     }
 }
 
+/// Checks that elements of `item_size` bytes fill the tensor's memory exactly.
+///
 /// Wider elements would let the framework reach past the end of the memory.
 fn check_item_size(tensor: &Tensor, item_size: u64) -> PyResult<()> {
     let info = tensor.info();
@@ -55,7 +57,9 @@ fn check_item_size(tensor: &Tensor, item_size: u64) -> PyResult<()> {
     }
 }
 
-/// Becomes a numpy array's `base`, and so keeps its memory alive. Nothing can take the memory from it.
+/// Owns the memory of a numpy array. It becomes the array's `base`, and so lives as long as the array.
+///
+/// Unlike a `Buffer`, it has no method that takes the memory away.
 #[pyclass(frozen, module = "weightlift._native")]
 pub(crate) struct ArrayOwner {
     tensor: Tensor,

@@ -8,7 +8,7 @@ use weightlift::internal::Lease;
 
 use crate::checkpoint::Checkpoint;
 
-/// The folder cannot be evicted while this object lives.
+/// A leased folder in the cache. It cannot be evicted while this object lives.
 #[pyclass(frozen, module = "weightlift._native")]
 pub(crate) struct CacheFolder {
     #[pyo3(get)]
@@ -18,7 +18,7 @@ pub(crate) struct CacheFolder {
 
 #[pymethods]
 impl CacheFolder {
-    /// The folder for this version of the checkpoint's weights, unless they are not cached.
+    /// Returns the folder for this version of the checkpoint's weights, or `None` if they cannot be cached.
     #[staticmethod]
     fn of(py: Python<'_>, checkpoint: &Checkpoint) -> Option<Self> {
         py.detach(|| checkpoint.0.source_files().scratch_folder()).map(|(path, lease)| Self { path, _lease: lease })

@@ -1,4 +1,4 @@
-//! Opening a checkpoint, and what it says about itself.
+//! Opens a checkpoint, describes its files and tensors, and starts its loads.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -29,11 +29,12 @@ pub(crate) fn open(py: Python<'_>, source: OsString, request: OpenRequest) -> Py
     wait(py, weightlift::Checkpoint::open_async(source, &options))?.map(Checkpoint).or_raise(py)
 }
 
-/// A dtype, an array's shape and its bytes.
-type Part = (&'static str, Vec<u64>, u64);
+/// A tensor's dtype, array shape and size in bytes.
+type ArraySpec = (&'static str, Vec<u64>, u64);
 
 #[pymethods]
 impl Checkpoint {
+    /// The name, dtype, shape, size in bytes and file of each tensor.
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         let rows = PyList::empty(py);
         for tensor in self.0.tensors() {
@@ -48,7 +49,8 @@ impl Checkpoint {
         Ok(rows)
     }
 
-    fn selected(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<(String, Part)>> {
+    /// The tensors that a load would hand out for this request, with the shapes and types that they would have.
+    fn selected(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<(String, ArraySpec)>> {
         let tensors = self.0.selected(&request.check().or_raise(py)?).or_raise(py)?;
         Ok(tensors
             .iter()
@@ -56,11 +58,13 @@ impl Checkpoint {
             .collect())
     }
 
+    /// The name of each selected tensor, with the dimension along which the request's shard cuts it.
     fn split(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<(String, Option<usize>)>> {
         let tensors = self.0.split(&request.check().or_raise(py)?).or_raise(py)?;
         Ok(tensors.into_iter().map(|(info, dim)| (info.name().into(), dim)).collect())
     }
 
+    /// The indices of the request's slices, in the order in which a load hands them out.
     fn slice_order(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<usize>> {
         self.0.slice_order(&request.check().or_raise(py)?).or_raise(py)
     }
@@ -81,14 +85,17 @@ impl Checkpoint {
         self.0.is_for_one_rank()
     }
 
+    /// A digest of the files' versions, which changes if a remote file is replaced.
     fn versions(&self) -> Option<String> {
         self.0.source_files().versions()
     }
 
+    /// The name and size of each file, whether it was chosen, and the reason.
     fn files(&self) -> Vec<(&str, u64, bool, &str)> {
         self.0.files().iter().map(|file| (&*file.name, file.size, file.chosen, &*file.reason)).collect()
     }
 
+    /// The code and the message of each warning from opening the checkpoint.
     fn warnings(&self) -> Vec<(&str, &str)> {
         self.0.warnings().iter().map(|warning| (warning.code(), warning.message())).collect()
     }
@@ -130,6 +137,7 @@ impl Checkpoint {
         wait(py, self.0.stream_into(destination::check(destinations)?, &options))?.map(StreamInto::new).or_raise(py)
     }
 
+    /// Starts a load to a GPU. `keeps` says whether the caller keeps every tensor.
     fn upload(&self, py: Python<'_>, gpu: u32, keeps: bool, request: ReadRequest) -> PyResult<Upload> {
         wait(py, self.0.upload(gpu, &request.check().or_raise(py)?, keeps))?.map(Upload::new).or_raise(py)
     }

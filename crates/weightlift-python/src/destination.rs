@@ -1,4 +1,4 @@
-//! The caller's own memory, as a load writes to it.
+//! Checks the ranges of the caller's own memory that a load is to write to.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -19,7 +19,8 @@ pub(crate) struct Destination<'py> {
     nbytes: usize,
 }
 
-/// A destination that lies within its array, keeps that alive, and overlaps no other of its load.
+/// A destination that lies within its array and overlaps no other destination of the same load. It keeps the array
+/// alive.
 pub(crate) struct CheckedDestination {
     addresses: Range<usize>,
     _array: Arc<ImportedBytes>,
@@ -36,7 +37,9 @@ impl AsMut<[u8]> for CheckedDestination {
     }
 }
 
-/// Each destination comes with the name or the position of the tensor that is to fill it.
+/// Checks that each destination lies within its array, and that no two overlap.
+///
+/// Each comes with a key, which is returned with it: the name or the position of the tensor that is to fill it.
 pub(crate) fn check<K>(destinations: Vec<(K, Destination<'_>)>) -> PyResult<Vec<(K, CheckedDestination)>> {
     // Thousands of experts may share one array, which is imported once.
     let mut arrays = HashMap::new();

@@ -2,6 +2,7 @@
 
 use pyo3::prelude::*;
 
+/// Converts a library result to a Python one, whose error is the package's exception for that error code.
 pub(crate) trait OrRaise<T> {
     fn or_raise(self, py: Python<'_>) -> PyResult<T>;
 }

@@ -40,13 +40,14 @@ mod _native {
         Ok((indices.start, indices.end))
     }
 
-    /// Each range is an address and a length.
+    /// Asks for huge pages for memory that is about to be filled. Each range is an address and a length.
     #[pyfunction]
     fn prefer_huge_pages(ranges: Vec<(usize, usize)>) {
         let ranges = ranges.into_iter().map(|(address, len)| address..address.saturating_add(len));
         weightlift::internal::prefer_huge_pages(ranges.collect());
     }
 
+    /// Runs the `weightlift` command, and returns its exit status.
     #[pyfunction]
     fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {
         py.detach(|| weightlift_cli::run(args))

@@ -11,29 +11,30 @@ use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-/// While Python is busy elsewhere, events past this many are dropped.
-const MOST_QUEUED: usize = 1000;
+/// Further events are dropped while this many are queued, which happens when Python is busy elsewhere.
+const MAX_QUEUED_EVENTS: usize = 1000;
 
 static QUEUE: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
 
-/// Gives up after a moment, since in a forked child the lock's holder may not exist.
-fn queue() -> Option<MutexGuard<'static, Vec<(Level, String)>>> {
+/// Locks the queue, or gives up after a few tries. In a forked child, the thread that holds the lock may not exist.
+fn try_lock_queue() -> Option<MutexGuard<'static, Vec<(Level, String)>>> {
     (0..100).find_map(|_| QUEUE.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
 }
 
+/// A `tracing` layer that adds each event to the queue.
 struct QueueLayer;
 
 impl<S: Subscriber> Layer<S> for QueueLayer {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| message += &format!("{value:?}"));
-        if let Some(mut queue) = queue().filter(|queue| queue.len() < MOST_QUEUED) {
+        if let Some(mut queue) = try_lock_queue().filter(|queue| queue.len() < MAX_QUEUED_EVENTS) {
             queue.push((*event.metadata().level(), message));
         }
     }
 }
 
-/// Does nothing if events have a subscriber already.
+/// Starts queueing events, unless a `tracing` subscriber is already set.
 pub(crate) fn start() {
     if !tracing::dispatcher::has_been_set() {
         let subscriber = tracing_subscriber::registry().with(QueueLayer).with(weightlift_cli::own_events());
@@ -43,7 +44,7 @@ pub(crate) fn start() {
 
 /// Logs the events that have been queued.
 pub(crate) fn flush(py: Python<'_>) -> PyResult<()> {
-    let events = queue().map(|mut queue| std::mem::take(&mut *queue)).unwrap_or_default();
+    let events = try_lock_queue().map(|mut queue| std::mem::take(&mut *queue)).unwrap_or_default();
     for (level, message) in events {
         let logger = py.import("logging")?.call_method1("getLogger", ("weightlift",))?;
         logger.call_method1(if level <= Level::INFO { "info" } else { "debug" }, (message,))?;

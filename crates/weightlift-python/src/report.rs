@@ -8,7 +8,7 @@ pub(crate) struct Reporter(pub(crate) weightlift::Reporter);
 
 #[pymethods]
 impl Reporter {
-    /// The package's `Report`, with the figures so far.
+    /// Returns the package's `Report`, with the figures so far.
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let report = self.0.report();
         let phases = PyDict::new(py);
@@ -31,7 +31,7 @@ impl Reporter {
         py.import("weightlift._records")?.call_method("Report", (), Some(&fields))
     }
 
-    /// The code and the message of each.
+    /// The code and the message of each warning so far.
     fn warnings(&self) -> Vec<(String, String)> {
         self.0.report().warnings.iter().map(|warning| (warning.code().into(), warning.message().into())).collect()
     }

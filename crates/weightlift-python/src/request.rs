@@ -34,6 +34,7 @@ pub(crate) struct OpenRequest {
 }
 
 impl OpenRequest {
+    /// Validates the values, and converts them to the library's options.
     pub(crate) fn check(self) -> Result<OpenOptions> {
         let mut options = OpenOptions::default();
         options.file = self.file;
@@ -42,7 +43,7 @@ impl OpenRequest {
         options.variant = self.variant;
         options.format = self.format;
         options.extras = self.extras;
-        // The rank only chooses files here. Each read says for itself how its tensors are cut.
+        // Here the rank only chooses the files. How tensors are cut is set by each read request.
         options.shard = self.shard.map(|shard| Shard::new(shard.rank, shard.world_size)).transpose()?;
         options.timeout = self.timeout.map(|text| parse_duration("timeout", &text)).transpose()?;
         options.concurrency = self.concurrency;
@@ -82,8 +83,9 @@ pub(crate) struct ReadRequest {
 }
 
 impl ReadRequest {
+    /// Validates the values, and converts them to the library's options.
     pub(crate) fn check(self) -> Result<LoadOptions> {
-        let exactly = |names: Vec<String>| {
+        let select_names = |names: Vec<String>| {
             let names: HashSet<_> = names.into_iter().collect();
             Select::predicate(move |tensor| names.contains(tensor.name()))
         };
@@ -91,7 +93,7 @@ impl ReadRequest {
         let slice = |slice: SliceFields| SliceRequest { name: slice.name, axes: slice.axes, dtype: dtype(slice.dtype) };
 
         let mut options = LoadOptions::default();
-        options.select = self.patterns.map(Select::patterns).or(self.names.map(exactly));
+        options.select = self.patterns.map(Select::patterns).or(self.names.map(select_names));
         options.slices = self.slices.map(|slices| slices.into_iter().map(slice).collect());
         if let Some(ShardRequest { rank, world_size, dims }) = self.shard {
             let shard = Shard::new(rank, world_size)?;

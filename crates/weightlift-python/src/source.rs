@@ -1,4 +1,4 @@
-//! Questions about a source that need no checkpoint.
+//! Functions on a source that do not open a checkpoint.
 
 use std::ffi::OsString;
 

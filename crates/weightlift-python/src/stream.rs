@@ -1,4 +1,4 @@
-//! Iterating over a stream.
+//! A Python iterator over a stream's tensors.
 
 use pyo3::prelude::*;
 

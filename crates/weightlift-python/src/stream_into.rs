@@ -1,4 +1,4 @@
-//! Iterating over a stream in which some tensors land in the caller's memory.
+//! A Python iterator over a stream in which some tensors are read into the caller's memory.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -29,7 +29,7 @@ impl StreamInto {
         this
     }
 
-    /// A buffer, or Python's `None` for a tensor that is now in the caller's memory.
+    /// Returns the next tensor's buffer, or Python's `None` if that tensor was read into the caller's memory.
     fn __next__(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let stream = self.inner().as_mut().ok_or_else(|| PyStopIteration::new_err(()))?;
         match wait_if_needed(py, stream.next())?.or_raise(py)? {
@@ -39,7 +39,7 @@ impl StreamInto {
         }
     }
 
-    /// Returns when no write is under way.
+    /// Stops the stream, and waits until no write to the caller's memory is in progress.
     fn close(&mut self, py: Python<'_>) {
         let stream = self.inner().take();
         py.detach(|| drop(stream));

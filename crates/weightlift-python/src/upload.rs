@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use crate::error::OrRaise;
 use crate::wait::wait_if_needed;
 
-/// A tensor's name, dtype, array shape and bytes.
-type Wanted = (String, &'static str, Vec<u64>, u64);
+/// A tensor's name, dtype, array shape and size in bytes.
+type TensorSpec = (String, &'static str, Vec<u64>, u64);
 
 #[pyclass(module = "weightlift._native")]
 pub(crate) struct Upload(Mutex<Option<weightlift::internal::Upload>>);
@@ -27,29 +27,32 @@ impl Upload {
 
 #[pymethods]
 impl Upload {
+    /// Limits how much GPU memory `wanted` asks for ahead of the caller.
     fn limit_ahead(&mut self, bytes: u64) {
         self.inner().iter_mut().for_each(|upload| upload.limit_ahead(bytes));
     }
 
-    fn wanted(&mut self) -> Vec<Wanted> {
+    /// The next tensors that the caller should allocate now, and pass to `give`.
+    fn wanted(&mut self) -> Vec<TensorSpec> {
         let wanted = self.inner().iter().flat_map(|upload| upload.wanted());
         wanted.map(|info| (info.name().into(), info.dtype().name(), info.array_shape(), info.nbytes())).collect()
     }
 
+    /// Sets the GPU address of each wanted tensor. No copy to them starts before the work now queued on `stream`.
     fn give(&mut self, py: Python<'_>, addresses: Vec<u64>, stream: usize) -> PyResult<()> {
         let Some(upload) = self.inner() else { return Ok(()) };
-        // SAFETY: `_cuda.py` passes contiguous tensors of the wanted sizes on this GPU, and torch's current stream there.
-        // It holds each until `next` has named it or `close` has returned.
+        // SAFETY: `_cuda.py` passes contiguous tensors of the wanted sizes on this GPU, and torch's current stream on
+        // that GPU. It keeps each tensor alive until `next` has returned its name or `close` has returned.
         unsafe { upload.give(&addresses, stream) }.or_raise(py)
     }
 
-    /// The name of the next tensor that is whole.
+    /// Waits for the next tensor to be complete, and returns its name. Returns `None` at the end.
     fn next(&mut self, py: Python<'_>) -> PyResult<Option<String>> {
         let Some(upload) = self.inner() else { return Ok(None) };
         Ok(wait_if_needed(py, upload.next())?.or_raise(py)?.map(|info| info.name().into()))
     }
 
-    /// Returns when no copy is under way.
+    /// Stops the load, and waits until no copy to the GPU is in progress.
     fn close(&mut self, py: Python<'_>) {
         let upload = self.inner().take();
         py.detach(|| drop(upload));

@@ -9,8 +9,9 @@ use pyo3::prelude::*;
 
 use crate::logging;
 
-const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
+/// A waker that unparks the waiting thread.
 struct Unpark(Thread);
 
 impl Wake for Unpark {
@@ -19,20 +20,18 @@ impl Wake for Unpark {
     }
 }
 
-/// Runs `future` to its end, or drops it when a signal's handler raises.
+/// Runs `future` to completion without the GIL. If a signal handler raises, it drops the future and returns the error.
 pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
     let mut future = Box::pin(future);
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
         let polled = py.detach(|| {
-            let deadline = Instant::now() + SIGNAL_CHECKS;
+            let deadline = Instant::now() + SIGNAL_CHECK_INTERVAL;
             loop {
-                match (
-                    future.as_mut().poll(&mut Context::from_waker(&waker)),
-                    deadline.checked_duration_since(Instant::now()),
-                ) {
-                    (Poll::Pending, Some(left)) => thread::park_timeout(left),
-                    (polled, _) => return polled,
+                let polled = future.as_mut().poll(&mut Context::from_waker(&waker));
+                match deadline.checked_duration_since(Instant::now()) {
+                    Some(remaining) if polled.is_pending() => thread::park_timeout(remaining),
+                    _ => return polled,
                 }
             }
         });
@@ -46,7 +45,7 @@ pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Se
     }
 }
 
-/// Like [`wait`], but keeps the GIL if the result is there already. Taking it back can cost milliseconds.
+/// Like [`wait`], but keeps the GIL if the result is ready at once, since taking the GIL back can cost milliseconds.
 pub(crate) fn wait_if_needed<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
     let mut future = std::pin::pin!(future);
     match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {

@@ -15,24 +15,25 @@ use crate::store::Object;
 /// Which hashes the bytes of one file are compared with.
 #[derive(Clone, Copy)]
 pub(crate) struct Checks {
-    /// Those of single tensors.
+    /// Whether each tensor is compared with its own hash, if it has one.
     pub(crate) tensors: bool,
-    /// That of the whole file.
+    /// Whether the whole file is compared with the file's hash.
     pub(crate) file: bool,
 }
 
+/// Which files and tensors one load compares with their expected hashes.
 pub(crate) struct HashPlan {
     pub(crate) verify: Verify,
-    /// The files that are hashed as they are read.
+    /// The expected hashes of the files that are hashed as they are read.
     pub(crate) hashed: ExpectedHashes,
-    /// The paths of the files that need no hashing, since they have matched before.
+    /// The paths of the files that need no hashing, since the same version has matched its hash before.
     proved: HashSet<String>,
 }
 
 impl HashPlan {
-    /// `files` are those that the load touches, each with whether it reads all of it.
+    /// Plans the hashing for a load. `files` are the files that it reads, each with whether it reads the whole file.
     ///
-    /// It fails for a half-downloaded file, unless a hash will settle whether its holes are true zeros.
+    /// Fails if a file looks half-downloaded, unless a hash will show whether its holes are meant to be zeros.
     pub(crate) async fn new(
         transfer: Arc<Transfer>,
         origin: Arc<Origin>,
@@ -49,7 +50,7 @@ impl HashPlan {
             Verify::Whole => {
                 let hashes = origin.hashes.as_ref().map_err(Clone::clone)?;
                 let with_hashes = || files.iter().filter(|(object, _)| !hashes.of(&object.path).is_empty());
-                // A file whose expected hashes disagree with each other is never taken as proved. It is hashed, and fails.
+                // A file whose expected hashes conflict never counts as verified before. It is hashed, and fails.
                 let agreed = with_hashes().filter_map(|(object, _)| {
                     let (first, rest) = hashes.of(&object.path).split_first()?;
                     rest.iter()
@@ -63,21 +64,24 @@ impl HashPlan {
                     let find = move || Ok(proved::among(&transfer, &origin.folder, &origin.header_checksums, &agreed));
                     plan.proved = blocking(find).await?;
                 }
-                for (object, _) in
-                    with_hashes().filter(|(object, is_whole)| *is_whole && !plan.proved.contains(&object.path))
-                {
-                    plan.hashed.insert(&object.path, hashes.of(&object.path));
+                for (object, is_whole) in with_hashes() {
+                    if *is_whole && !plan.proved.contains(&object.path) {
+                        plan.hashed.insert(&object.path, hashes.of(&object.path));
+                    }
                 }
             }
         }
-        let unsettled = files.iter().filter(|(object, _)| !plan.covers(object));
-        unsettled.filter_map(|(object, _)| origin.holes.get(&object.path)).next().cloned().map_or(Ok(plan), Err)
+        let mut unverified = files.iter().filter(|(object, _)| !plan.covers(object));
+        let hole_error = unverified.find_map(|(object, _)| origin.holes.get(&object.path)).cloned();
+        hole_error.map_or(Ok(plan), Err)
     }
 
+    /// Whether the whole file is hashed as it is read.
     pub(crate) fn hashes(&self, object: &Object) -> bool {
         !self.hashed.is_empty() && !self.hashed.of(&object.path).is_empty()
     }
 
+    /// Which hashes the file's bytes are compared with.
     pub(crate) fn checks(&self, object: &Object) -> Checks {
         let tensors = match self.verify {
             Verify::Nothing => false,

@@ -11,11 +11,12 @@ use crate::request::tensor::TensorInfo;
 use crate::store::Object;
 
 /// Tensors are gathered into a span until it has this many bytes.
-const SPAN: u64 = 32 << 20;
-/// A slice with runs this long is read run by run. Shorter ones are gathered from a read of all that they span.
-const RUN: usize = 32 << 10;
-/// The same for a local file, whose runs can be copied out of the page cache one by one.
-const LOCAL_RUN: usize = 1 << 10;
+const TARGET_SPAN_BYTES: u64 = 32 << 20;
+/// A slice whose contiguous runs of bytes are at least this long is read run by run. For shorter runs, the whole range
+/// is read, gaps included, and the runs are copied out of it.
+const MIN_RUN_BYTES: usize = 32 << 10;
+/// The same threshold for a local file, whose runs can be copied out of the page cache one by one.
+const MIN_LOCAL_RUN_BYTES: usize = 1 << 10;
 
 /// A tensor to read, and the caller's memory for it if there is any.
 pub(crate) struct WantedTensor {
@@ -26,14 +27,16 @@ pub(crate) struct WantedTensor {
 /// One range of a file, which is read once, and the tensors that are made from it.
 pub(crate) struct Extent {
     pub(crate) range: Range<u64>,
-    /// A range just before it that is needed to check or decrypt it. An extent with a record has one tensor.
+    /// The range of the tensorizer record just before `range`, if it is needed to check or decrypt the bytes. An extent
+    /// with a record has one tensor.
     pub(crate) record: Option<Range<u64>>,
-    /// In file order.
+    /// The tensors that are made from the range, in file order.
     pub(crate) tensors: Vec<WantedTensor>,
+    /// The total size of the tensors in memory.
     nbytes: u64,
-    /// The first tensor that is the whole range as it is stored.
+    /// The index of the first tensor that consists of exactly the bytes that are read, in the same order.
     whole: Option<usize>,
-    /// Where in the file the runs of its only tensor lie, if just those are read.
+    /// Where in the file the runs of its only tensor lie, if the gaps between them are skipped.
     pub(crate) runs: Option<Layout>,
 }
 
@@ -44,23 +47,27 @@ impl Extent {
             Some(Seal::Tensorizer(record)) if checks.tensors || entry.is_encrypted() => Some(record.range.clone()),
             _ => None,
         };
-        let (range, nbytes, whole) = (entry.range.clone(), entry.nbytes, entry.is_verbatim().then_some(0));
+        let range = entry.range.clone();
+        let nbytes = entry.nbytes;
         let is_hashed = checks.file || (checks.tensors && entry.has_hash());
-        let may_skip = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
-        let runs = may_skip.then(|| Layout::of(entry, 0));
-        let least = if tensor.info.object().stamp().is_some() { LOCAL_RUN } else { RUN };
+        let may_skip_gaps = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
+        let runs = may_skip_gaps.then(|| Layout::of(entry, 0));
+        let min_run = if tensor.info.object().stamp().is_some() { MIN_LOCAL_RUN_BYTES } else { MIN_RUN_BYTES };
         let runs =
-            runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= least));
-        Self { range, record, tensors: vec![tensor], nbytes, whole: whole.or(runs.as_ref().map(|_| 0)), runs }
+            runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= min_run));
+        let whole = (entry.is_verbatim() || runs.is_some()).then_some(0);
+        Self { range, record, tensors: vec![tensor], nbytes, whole, runs }
     }
 
-    /// Takes in a tensor that shares some of its bytes, if the two then need `most` bytes of memory at most.
-    fn join(&mut self, tensor: WantedTensor, most: u64) -> Option<WantedTensor> {
+    /// Adds a tensor that overlaps this extent, if the extent then needs at most `max_memory` bytes.
+    ///
+    /// Returns the tensor if it was not added.
+    fn join(&mut self, tensor: WantedTensor, max_memory: u64) -> Option<WantedTensor> {
         let entry = tensor.info.entry();
         let range = self.range.start..self.range.end.max(entry.range.end);
         let is_whole = entry.is_verbatim() && entry.range == range;
         // Short runs are read together with the gaps between them, so tensors that interleave should share that read.
-        let has_long_runs = self.runs.as_ref().and_then(Layout::ascending_run).is_some_and(|run| run >= RUN);
+        let has_long_runs = self.runs.as_ref().and_then(Layout::ascending_run).is_some_and(|run| run >= MIN_RUN_BYTES);
         let whole = self
             .whole
             .filter(|_| range == self.range && self.runs.is_none())
@@ -68,13 +75,14 @@ impl Extent {
         let nbytes = self.nbytes.saturating_add(entry.nbytes);
         let overlaps =
             Arc::ptr_eq(self.tensors[0].info.object(), tensor.info.object()) && self.range.contains(&entry.range.start);
-        if !overlaps
-            || has_long_runs
-            || nbytes.saturating_add(if whole.is_some() { 0 } else { range.end - range.start }) > most
-        {
+        let memory = || nbytes.saturating_add(if whole.is_some() { 0 } else { range.end - range.start });
+        if !overlaps || has_long_runs || memory() > max_memory {
             return Some(tensor);
         }
-        (self.range, self.whole, self.nbytes, self.runs) = (range, whole, nbytes, None);
+        self.range = range;
+        self.whole = whole;
+        self.nbytes = nbytes;
+        self.runs = None;
         self.tensors.push(tensor);
         None
     }
@@ -83,30 +91,32 @@ impl Extent {
         self.range.end - self.range.start
     }
 
-    /// The tensor that the range is read straight into. The others are copied from it, or from staging if there is none.
+    /// The index of the tensor that the range is read straight into.
+    ///
+    /// The other tensors are copied from that one, or from a staging buffer if there is none.
     pub(crate) fn in_place_tensor(&self) -> Option<usize> {
-        // Several threads copy from a host at once, and the caller's memory cannot be shared between them.
+        // Several threads copy from that tensor at once, and the caller's memory cannot be shared between them.
         self.whole.filter(|&whole| self.tensors.len() == 1 || self.tensors[whole].destination.is_none())
     }
 
-    /// The memory that it needs beside its tensors, until they are decoded.
+    /// The temporary memory that the extent needs, in addition to its tensors, until they are decoded.
     fn staging(&self) -> u64 {
         self.record.as_ref().map_or(0, |record| record.end - record.start)
             + self.in_place_tensor().map_or(self.len(), |_| 0)
     }
 }
 
-/// Neighbours in one file, which are given memory, read and handed out together.
+/// Neighbouring extents of one file, which are given memory, read and handed out together.
 pub(crate) struct Span {
     pub(crate) object: Arc<Object>,
-    /// In file order. No two overlap.
+    /// The extents, in file order. No two overlap.
     pub(crate) extents: Vec<Extent>,
     pub(crate) range: Range<u64>,
-    /// The bytes of its tensors.
+    /// The total size of its tensors in memory.
     pub(crate) nbytes: u64,
-    /// The further memory that it needs until they are decoded.
+    /// The temporary memory that it needs, in addition to its tensors, until they are decoded.
     pub(crate) staging: u64,
-    /// The bytes that it needs from the file.
+    /// How many bytes it needs from the file.
     pub(crate) stored: u64,
 }
 
@@ -115,31 +125,32 @@ impl Span {
         self.extents.iter().flat_map(|extent| &extent.tensors).map(|tensor| &tensor.info)
     }
 
-    /// The bytes of the tensors that the caller has given a destination.
+    /// The total size of the tensors that are read into the caller's memory.
     pub(crate) fn in_callers_memory(&self) -> u64 {
         let tensors = self.extents.iter().flat_map(|extent| &extent.tensors);
         tensors.filter(|tensor| tensor.destination.is_some()).map(|tensor| tensor.info.nbytes()).sum()
     }
 
+    /// The peak memory that the span needs: its tensors and its staging.
     pub(crate) fn memory(&self) -> u64 {
         self.nbytes.saturating_add(self.staging)
     }
 }
 
-/// How large spans are.
+/// The limits on the size of a span, in bytes of memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
-    /// A span needs at most this much memory, or else has one tensor.
+    /// A span needs at most this much memory, unless it has only one extent.
     pub(crate) most: u64,
-    /// It takes in no more once it needs this much.
+    /// No more extents are added to a span once it needs this much.
     pub(crate) gathered: u64,
-    /// An extent that needs this much shares no span.
+    /// An extent that needs this much gets a span of its own.
     pub(crate) alone: u64,
 }
 
 impl Sizes {
-    pub(crate) fn up_to(most: u64) -> Self {
-        Self { most, gathered: SPAN.min(most / 4), alone: u64::MAX }
+    pub(crate) fn up_to(max_memory: u64) -> Self {
+        Self { most: max_memory, gathered: TARGET_SPAN_BYTES.min(max_memory / 4), alone: u64::MAX }
     }
 }
 
@@ -152,23 +163,25 @@ pub(crate) fn spans(
     let mut extents: Vec<Extent> = Vec::new();
     for tensor in wanted {
         let checks = checks(tensor.info.object());
-        let apart = match extents.last_mut() {
-            // A file is hashed once from front to back, so then no byte may be read twice.
+        let unjoined = match extents.last_mut() {
+            // A file's hash is computed in one pass from front to back, so no byte of a hashed file may be read twice.
             Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { most }),
             None => Some(tensor),
         };
-        extents.extend(apart.map(|tensor| Extent::new(tensor, checks)));
+        extents.extend(unjoined.map(|tensor| Extent::new(tensor, checks)));
     }
 
     let mut spans: Vec<Span> = Vec::new();
     for extent in extents {
-        let (object, nbytes, staging) = (extent.tensors[0].info.object(), extent.nbytes, extent.staging());
+        let object = extent.tensors[0].info.object();
+        let nbytes = extent.nbytes;
+        let staging = extent.staging();
         let range = extent.record.as_ref().unwrap_or(&extent.range).start..extent.range.end;
         let stored = if extent.runs.is_some() { nbytes } else { range.end - range.start };
         let memory = nbytes.saturating_add(staging);
         let has_room = |span: &Span| {
-            let is_company = memory.max(span.extents[0].nbytes) < alone;
-            is_company && span.memory() < gathered && span.memory().saturating_add(memory) <= most
+            let may_share = memory.max(span.extents[0].nbytes) < alone;
+            may_share && span.memory() < gathered && span.memory().saturating_add(memory) <= most
         };
         let follows = |span: &Span| range.start >= span.range.end || range.is_empty();
         match spans.last_mut().filter(|span| Arc::ptr_eq(&span.object, object) && has_room(span) && follows(span)) {

@@ -3,17 +3,19 @@
 
 use std::arch::x86_64::*;
 
-use super::{Conversion, overflow};
+use super::{Conversion, overflow_threshold};
 use crate::format::dtype::Dtype;
 
 const LANES: usize = 16;
+// Tags for the const generics below, which cannot take a `Dtype`.
 const F32: u8 = 0;
 const F16: u8 = 1;
 const BF16: u8 = 2;
 
-/// Converts all but the last few values, from `source` or else in place. Returns how many, and whether any overflowed.
+/// Converts as many whole groups of [`LANES`] values as `target` holds, from `source` or else in place.
 ///
-/// It does nothing if the processor or the types do not suit.
+/// Returns how many values it converted, and whether a finite one became infinite. Returns `None`, and does nothing, if
+/// the processor or the pair of types is not supported.
 pub(super) fn convert(conversion: Conversion, source: Option<&[u8]>, target: &mut [u8]) -> Option<(usize, bool)> {
     let kernel = match (conversion.from, conversion.to) {
         _ if !is_x86_feature_detected!("avx2") || !is_x86_feature_detected!("f16c") => return None,
@@ -29,17 +31,23 @@ pub(super) fn convert(conversion: Conversion, source: Option<&[u8]>, target: &mu
     let (read, written) = conversion.sizes(count);
     assert!(source.map_or(read == written, |source| source.len() >= read));
     let target = target.as_mut_ptr();
-    // SAFETY: the features are there, both buffers hold `count` values, and in place the two sizes agree.
-    Some((count, unsafe { kernel(source.map_or(target, <[u8]>::as_ptr), target, count, overflow(conversion.to)) }))
+    let source = source.map_or(target.cast_const(), <[u8]>::as_ptr);
+    // SAFETY: the processor has both features, both buffers hold `count` values, and for a conversion in place the two
+    // types have the same size.
+    Some((count, unsafe { kernel(source, target, count, overflow_threshold(conversion.to)) }))
 }
 
+/// Converts `count` values, and returns whether a finite one had a magnitude of `limit` or more.
+///
 /// # Safety
-/// Both pointers must have `count` values, a multiple of [`LANES`]. They may be equal, but not overlap otherwise.
+/// Both pointers must be valid for `count` values, a multiple of [`LANES`]. They may be equal, but must not overlap
+/// otherwise.
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn kernel<const FROM: u8, const TO: u8>(source: *const u8, target: *mut u8, count: usize, limit: f32) -> bool {
     let size = |kind| if kind == F32 { 4 } else { 2 };
     // Adding this to a magnitude's bits makes infinities and NaNs negative, so a signed maximum ignores them.
-    let (shift, mut largest) = (0x0080_0000, _mm256_setzero_si256());
+    let shift = 0x0080_0000;
+    let mut largest = _mm256_setzero_si256();
     for at in (0..count).step_by(LANES) {
         // SAFETY: these sixteen values are within both buffers, and are all read before any is written.
         unsafe {
@@ -61,10 +69,10 @@ fn magnitude(bits: __m256i) -> __m256i {
     _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX))
 }
 
-/// The bits of eight values as f32.
+/// Loads eight values, and returns their bits as f32.
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn load<const FROM: u8>(source: *const u8) -> __m256i {
-    // SAFETY: the caller has eight values there.
+    // SAFETY: the caller guarantees that `source` points to eight values.
     unsafe {
         match FROM {
             F16 => _mm256_castps_si256(_mm256_cvtph_ps(_mm_loadu_si128(source.cast()))),
@@ -74,10 +82,11 @@ unsafe fn load<const FROM: u8>(source: *const u8) -> __m256i {
     }
 }
 
+/// Stores sixteen f32 values as the type `TO`.
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn store<const TO: u8>([first, second]: [__m256i; 2], target: *mut u8) {
     let to_f16 = |bits| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_castsi256_ps(bits));
-    // SAFETY: the caller has room for sixteen values there.
+    // SAFETY: the caller guarantees that `target` has room for sixteen values.
     unsafe {
         match TO {
             F16 => target.cast::<[__m128i; 2]>().write_unaligned([to_f16(first), to_f16(second)]),
@@ -90,7 +99,7 @@ unsafe fn store<const TO: u8>([first, second]: [__m256i; 2], target: *mut u8) {
     }
 }
 
-/// In the low half of each lane.
+/// Rounds eight f32 values to bf16. Each result is in the low half of its lane.
 #[target_feature(enable = "avx2")]
 fn to_bf16(bits: __m256i) -> __m256i {
     let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));

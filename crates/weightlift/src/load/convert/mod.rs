@@ -8,10 +8,10 @@ use half::{bf16, f16};
 
 use crate::format::dtype::Dtype;
 
-/// Values that are converted at a time. They stay in the first-level cache between the two steps.
+/// How many values are converted at a time. They stay in the L1 cache between widening and narrowing.
 const BATCH: usize = 1024;
 
-/// `from` is F64, F32, F16 or BF16, and `to` one of the last three.
+/// A conversion between float types. `from` is F64, F32, F16 or BF16, and `to` is one of the last three.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Conversion {
     pub(crate) from: Dtype,
@@ -29,7 +29,7 @@ impl Conversion {
         self.portable(source, target)
     }
 
-    /// As `apply`, between types of one size.
+    /// Like `apply`, but converts in place. The two types must have the same size.
     pub(crate) fn in_place(self, bytes: &mut [u8]) -> bool {
         #[cfg(target_arch = "x86_64")]
         let (count, mut overflowed) = avx2::convert(self, None, bytes).unwrap_or_default();
@@ -43,18 +43,21 @@ impl Conversion {
         overflowed
     }
 
-    /// The bytes of so many values, before and after.
+    /// The size in bytes of `count` values, before and after the conversion.
     pub(crate) fn sizes(self, count: usize) -> (usize, usize) {
         (count * self.from.element_size() as usize, count * self.to.element_size() as usize)
     }
 
+    /// Like `apply`, for any processor: widens each batch to f32, then narrows it to the target type.
     fn portable(self, source: &[u8], target: &mut [u8]) -> bool {
         let (read, written) = self.sizes(BATCH);
-        let (mut wide, mut overflowed) = ([0.0; BATCH], false);
+        let mut wide = [0.0; BATCH];
+        let mut overflowed = false;
         for (source, target) in source.chunks(read).zip(target.chunks_mut(written)) {
             let wide = &mut wide[..source.len() / self.sizes(1).0];
             overflowed |= widen(self, source, wide);
-            overflowed |= wide.iter().fold(false, |any, x| any | (overflow(self.to)..f32::INFINITY).contains(&x.abs()));
+            let overflows = |value: &f32| (overflow_threshold(self.to)..f32::INFINITY).contains(&value.abs());
+            overflowed |= wide.iter().fold(false, |any, value| any | overflows(value));
             narrow(wide, self.to, target);
         }
         overflowed
@@ -62,7 +65,7 @@ impl Conversion {
 }
 
 /// The least magnitude that rounds to infinity.
-fn overflow(to: Dtype) -> f32 {
+fn overflow_threshold(to: Dtype) -> f32 {
     match to {
         Dtype::F16 => 65520.0,
         Dtype::BF16 => f32::from_bits(0x7F7F_8000),
@@ -70,31 +73,33 @@ fn overflow(to: Dtype) -> f32 {
     }
 }
 
-fn each<const N: usize, T>(source: &[u8], target: &mut [T], mut read: impl FnMut([u8; N]) -> T) {
+/// Fills `target` by decoding each `N` bytes of `source` with `read`.
+fn read_each<const N: usize, T>(source: &[u8], target: &mut [T], mut read: impl FnMut([u8; N]) -> T) {
     target.iter_mut().zip(source.as_chunks().0).for_each(|(value, bytes)| *value = read(*bytes));
 }
 
-/// Returns whether a value was too large even for f32.
+/// Converts the values in `source` to f32. Returns whether one was too large even for f32.
 fn widen(Conversion { from, to }: Conversion, source: &[u8], wide: &mut [f32]) -> bool {
     let mut overflowed = false;
     match from {
-        Dtype::F64 => each(source, wide, |bytes| {
+        Dtype::F64 => read_each(source, wide, |bytes| {
             let value = f64::from_le_bytes(bytes);
             overflowed |= value.is_finite() & (value as f32).is_infinite();
             if to == Dtype::F32 { value as f32 } else { round_to_odd(value) }
         }),
-        Dtype::BF16 => each(source, wide, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
+        Dtype::BF16 => read_each(source, wide, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
         Dtype::F16 => {
             let halves = &mut [f16::ZERO; BATCH][..wide.len()];
-            each(source, halves, f16::from_le_bytes);
+            read_each(source, halves, f16::from_le_bytes);
             halves.convert_to_f32_slice(wide);
         }
-        _ => each(source, wide, f32::from_le_bytes),
+        _ => read_each(source, wide, f32::from_le_bytes),
     }
     overflowed
 }
 
-/// Keeps in the last bit whether anything was lost, so that rounding again gives what rounding once would.
+/// Rounds to f32, setting the last bit if the result is inexact. Rounding that result to a narrower type gives the same
+/// value as rounding `value` to it directly.
 fn round_to_odd(value: f64) -> f32 {
     let near = value as f32;
     if !near.is_finite() || f64::from(near) == value {
@@ -103,6 +108,7 @@ fn round_to_odd(value: f64) -> f32 {
     f32::from_bits((near.to_bits() - u32::from(f64::from(near).abs() > value.abs())) | 1)
 }
 
+/// Writes f32 values to `target` as the type `to`.
 fn narrow(wide: &[f32], to: Dtype, target: &mut [u8]) {
     fn write<const N: usize>(values: impl Iterator<Item = [u8; N]>, target: &mut [u8]) {
         target.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value);

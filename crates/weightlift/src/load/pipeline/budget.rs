@@ -1,4 +1,4 @@
-//! Bounds what is read ahead and not yet handed out.
+//! Limits the memory that holds bytes which were read ahead and not yet handed out.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use crate::base::memory::Pool;
 use crate::store::Medium;
 
+/// A load's `memory_limit`. Each span takes a share before it is read, and releases it once it is handed out.
 pub(super) struct Budget {
     limit: u64,
     cores: u64,
@@ -16,7 +17,9 @@ pub(super) struct Budget {
 
 #[derive(Default)]
 struct BudgetState {
+    /// The bytes that have been taken and not yet released.
     ahead: u64,
+    /// Whether the caller is waiting for a tensor while no span is queued.
     caller_waits: bool,
 }
 
@@ -25,37 +28,41 @@ impl Budget {
         Self { limit, cores: cores as u64, state: watch::Sender::default(), pool }
     }
 
-    /// How far reads may run ahead. The rest of the limit is kept for recycled pages.
-    pub(super) fn window_of(limit: u64) -> u64 {
+    /// How many bytes may be read ahead under `limit`. The rest of the limit is kept for recycled pages.
+    pub(super) fn max_read_ahead(limit: u64) -> u64 {
         limit - limit / 4
     }
 
-    /// Waits until `bytes` more may be read, and returns how much of the limit is then left.
+    /// Waits until `bytes` more may be read ahead, and takes them. Returns how much of the limit is then left.
     pub(super) async fn take(&self, bytes: u64, medium: Medium) -> u64 {
-        let window = match medium {
-            // Cached bytes need no head start, and a short one recycles the same few pages.
-            Medium::PageCache => Self::window_of(self.limit).min(self.cores * (64 << 20)),
-            _ => Self::window_of(self.limit),
+        let max_ahead = match medium {
+            // Bytes in the page cache need little read-ahead, and a short one keeps reusing the same few pages.
+            Medium::PageCache => Self::max_read_ahead(self.limit).min(self.cores * (64 << 20)),
+            _ => Self::max_read_ahead(self.limit),
         };
-        // A tensor past the limit is read alone, and only once the caller has had the chance to drop the last one.
+        // A tensor that is larger than the limit is read alone, and only once the caller has asked for it, and so has
+        // had the chance to drop the previous one.
         let fits = |state: &BudgetState| match state.ahead {
             0 => bytes <= self.limit || state.caller_waits,
-            ahead => bytes == 0 || ahead.saturating_add(bytes) <= window,
+            ahead => bytes == 0 || ahead.saturating_add(bytes) <= max_ahead,
         };
         let _ = self.state.subscribe().wait_for(fits).await;
         self.state.send_modify(|state| state.ahead += bytes);
         self.limit.saturating_sub(self.state.borrow().ahead)
     }
 
-    pub(super) fn give_back(&self, bytes: u64) {
+    /// Returns `bytes` to the budget.
+    pub(super) fn release(&self, bytes: u64) {
         if bytes > 0 {
-            // Reads from a network end in bursts, whose pages come back before the next reads begin. This goes first,
-            // so that those bytes are not counted twice if `take` runs in between.
+            // Network reads finish in bursts, so their pages are freed before the next reads start, and the pool needs
+            // room to keep them. It is widened first, so that the bytes are not counted twice if `take` runs in
+            // between.
             self.pool.widen(bytes);
             self.state.send_modify(|state| state.ahead -= bytes);
         }
     }
 
+    /// Records whether the caller is waiting with no span queued. Only a change to `true` wakes `take`.
     pub(super) fn set_caller_waits(&self, waits: bool) {
         self.state.send_if_modified(|state| std::mem::replace(&mut state.caller_waits, waits) != waits && waits);
     }

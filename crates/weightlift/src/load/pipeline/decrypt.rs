@@ -7,7 +7,7 @@ use dryoc::classic::crypto_secretbox::{Key, crypto_secretbox_open_detached};
 use tokio::sync::Mutex;
 
 use super::span::Memory;
-use super::workers::{JOB, Workers};
+use super::workers::{JOB_BYTES, Workers};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::machine;
 use crate::base::runtime::blocking;
@@ -16,20 +16,22 @@ use crate::format::{Cipher, Derivation};
 use crate::request::options::Decryption;
 use crate::request::tensor::TensorInfo;
 
-/// The messages of its errors are what follows the file's name in a sentence.
+/// A load's key or passphrase, and the keys that have been derived from it.
+///
+/// Its error messages have no subject ("is encrypted"); the caller puts the file's URL in front of them.
 pub(super) struct Keyring {
     secret: Option<Decryption>,
-    derived: Mutex<Derived>,
+    derived: Mutex<DerivedKeys>,
 }
 
 #[derive(Default)]
-struct Derived {
+struct DerivedKeys {
     keys: HashMap<Derivation, Key>,
-    /// The cost so far, by file.
+    /// The cost of the derivations so far, by file name. `Derivation::charge` limits it.
     spent: HashMap<String, u64>,
 }
 
-fn locked(what: impl AsRef<str>, hint: &str) -> Error {
+fn access_denied(what: impl AsRef<str>, hint: &str) -> Error {
     Error::new(ErrorCode::AccessDenied, what, hint)
 }
 
@@ -38,12 +40,13 @@ impl Keyring {
         Self { secret, derived: Mutex::default() }
     }
 
-    /// The key or the passphrase, unless there is none that could open a file.
+    /// Returns the key or the passphrase. Fails if there is neither, or if the key has the wrong length.
     pub(super) fn secret(&self) -> Result<&Decryption> {
         match &self.secret {
-            None => {
-                Err(locked("is encrypted", "give its `decryption_key` or `passphrase`, or set WEIGHTLIFT_PASSPHRASE"))
-            }
+            None => Err(access_denied(
+                "is encrypted",
+                "give its `decryption_key` or `passphrase`, or set WEIGHTLIFT_PASSPHRASE",
+            )),
             Some(Decryption::Key(key)) if key.len() != size_of::<Key>() => Err(Error::invalid(
                 format!("needs a key of 32 bytes, and the one given has {}", key.len()),
                 "give the raw bytes of the key, not its hex or base64; text goes in `passphrase`",
@@ -52,12 +55,13 @@ impl Keyring {
         }
     }
 
+    /// Returns the key that was given, or else the one that `derivation` makes from the passphrase.
     async fn key(&self, derivation: Option<Derivation>, file: &str) -> Result<Key> {
         let (passphrase, derivation) = match (self.secret()?, derivation) {
             (Decryption::Key(key), _) => return Ok(key[..].try_into().expect("its length was checked")),
             (Decryption::Passphrase(passphrase), Some(derivation)) => (passphrase.clone(), derivation),
             (Decryption::Passphrase(_), None) => {
-                return Err(locked("was encrypted with a key, not a passphrase", "give its `decryption_key`"));
+                return Err(access_denied("was encrypted with a key, not a passphrase", "give its `decryption_key`"));
             }
         };
         // The lock is held throughout, so that a key is derived once and only one derivation's memory is in use.
@@ -70,7 +74,7 @@ impl Keyring {
         Ok(*derived.keys.entry(derivation).or_insert(key))
     }
 
-    /// `memory` holds exactly the tensor's stored bytes.
+    /// Decrypts a tensor in place. `memory` must hold exactly the tensor's stored bytes.
     pub(super) async fn decrypt(
         &self,
         mut memory: Memory,
@@ -80,33 +84,35 @@ impl Keyring {
     ) -> Result<Memory> {
         let Cipher { chunk, mut nonce, macs, derivation } = cipher;
         let key = self.key(derivation, tensor.file()).await?;
-        let mut left = memory.as_mut().len();
+        let mut remaining = memory.as_mut().len();
         let mut jobs = Vec::new();
-        for macs in macs.chunks(JOB.div_ceil(chunk)) {
+        for macs in macs.chunks(JOB_BYTES.div_ceil(chunk)) {
             let next_nonce = std::iter::repeat_with(|| {
                 let current = nonce;
                 dryoc::utils::increment_bytes(&mut nonce);
                 current
             });
-            let (seals, tensor): (Vec<_>, _) = (macs.iter().copied().zip(next_nonce).collect(), tensor.clone());
-            let len = left.min(macs.len() * chunk);
-            left -= len;
+            let macs_and_nonces: Vec<_> = macs.iter().copied().zip(next_nonce).collect();
+            let tensor = tensor.clone();
+            let len = remaining.min(macs.len() * chunk);
+            remaining -= len;
             jobs.push((len, move |bytes: &mut [u8]| {
-                let mut sealed = Vec::new();
-                for (bytes, (mac, nonce)) in bytes.chunks_mut(chunk).zip(&seals) {
-                    bytes[..].clone_into(&mut sealed);
-                    crypto_secretbox_open_detached(bytes, &sealed, mac, nonce, &key).map_err(|_| {
+                let mut ciphertext = Vec::new();
+                for (bytes, (mac, nonce)) in bytes.chunks_mut(chunk).zip(&macs_and_nonces) {
+                    bytes[..].clone_into(&mut ciphertext);
+                    crypto_secretbox_open_detached(bytes, &ciphertext, mac, nonce, &key).map_err(|_| {
                         let what = format!("cannot be decrypted: the secret does not open `{}`", shown(tensor.name()));
-                        locked(what, "check the key or passphrase; if it is right, the file is damaged")
+                        access_denied(what, "check the key or passphrase; if it is right, the file is damaged")
                     })?;
                 }
                 Ok(())
             }));
         }
-        workers.share(memory, jobs).await
+        workers.run_split(memory, jobs).await
     }
 }
 
+/// Derives a key from a passphrase with Argon2id. It blocks.
 fn derive(passphrase: &[u8], Derivation { passes, memory, salt }: Derivation) -> Result<Key> {
     if let Some(free) = machine::free_memory().filter(|free| free.bytes < memory) {
         let what = format!("needs {} to derive its key, but only {} is free", Size(memory), Size(free.bytes));

@@ -22,7 +22,7 @@ pub(crate) trait StagedSpan: Send + Sync {
     /// Whether the device might read this span from the disk by itself.
     fn tries_direct(&self) -> bool;
 
-    /// Lets the device read the span by itself. Returns false if the span must be read the usual way after all.
+    /// Lets the device read the span by itself. Returns false if it did not, and the host must read the span.
     async fn read_direct(&self) -> Result<bool>;
 
     /// Copies the span to the device. `blocks` has the memory of each tensor that did not fit in the staging buffer.

@@ -9,12 +9,15 @@ use crate::base::text::{rows, shown};
 use crate::load::plan::WantedTensor;
 use crate::request::tensor::TensorInfo;
 
-/// Fills each buffer with the tensor of its name. However this ends, no buffer is written afterwards.
+/// Fills each buffer with the tensor of the same name.
+///
+/// No buffer is written after this has returned, failed or been cancelled.
 pub(crate) async fn fill<B>(load: Load, tensors: &[TensorInfo], buffers: Vec<(String, B)>) -> Result<Vec<(String, B)>>
 where
     B: AsMut<[u8]> + Send + 'static,
 {
-    // Locals are dropped last to first: reads are stopped, then awaited, and only then may their threads go.
+    // The order of these locals matters, since they are dropped last to first: the pipeline stops the reads, the
+    // barrier waits for them to end, and only then are their threads released.
     let _threads = std::sync::Arc::clone(&load.threads);
     let (_barrier, buffers) = Barrier::track(buffers);
     let lend = |(name, buffer)| {
@@ -35,10 +38,11 @@ where
     loans.into_iter().map(|(name, loan)| Ok((name, loan.reclaim()?.buffer))).collect()
 }
 
-/// Fails unless each buffer, given by its name and length, is the only one of one of the tensors, and has its size.
+/// Checks that each buffer, given by its name and length, names a different tensor and has that tensor's size.
 pub(crate) fn check_buffers<'a>(tensors: &[TensorInfo], buffers: impl Iterator<Item = (&'a str, u64)>) -> Result<()> {
     let sizes: HashMap<_, _> = tensors.iter().map(|info| (info.name(), info.nbytes())).collect();
-    let (mut seen, mut problems) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut problems = Vec::new();
     for (name, len) in buffers {
         if !seen.insert(name) {
             return Err(Error::invalid(

@@ -40,19 +40,18 @@ use crate::request::report::{Meter, Progress};
 /// What the caller does with the tensors, which decides what counts against `memory_limit`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// It keeps them all, so reading ahead costs no extra memory.
+    /// The caller keeps every tensor, so reading ahead costs no extra memory.
     Keep,
+    /// The caller takes the tensors one at a time, so those that are read ahead count against the limit.
     Stream,
-    /// They land in its own memory.
+    /// The tensors are read into the caller's own memory.
     Fill,
-    /// They pass to a GPU, through buffers that hold this many bytes.
-    Upload {
-        buffer: u64,
-    },
+    /// The tensors go to a GPU, through staging buffers of `buffer` bytes each.
+    Upload { buffer: u64 },
 }
 
 impl Purpose {
-    /// What a span takes from the budget.
+    /// How many bytes of the budget a span holds until its tensors are handed out.
     fn charge(self, span: &Span) -> u64 {
         match self {
             Self::Stream => span.memory() - span.in_callers_memory(),
@@ -70,11 +69,15 @@ pub(crate) struct Load {
     pub(crate) meter: Arc<Meter>,
 }
 
-/// A load under way. Dropping it stops the reads and frees what was not handed out.
+/// A load in progress. Dropping it stops the reads and frees the tensors that were not handed out.
 pub(crate) struct Pipeline {
+    /// The tensors of the current span that have yet to be handed out.
     ready: vec::IntoIter<LoadedTensor>,
+    /// What the current span took from the budget. It is released with the last of `ready`.
     ready_charge: u64,
+    /// The span that is being waited for. It is kept here so that cancelling `next` does not lose it.
     awaited: Option<Pending>,
+    /// The spans that the feeder has started, in file order.
     queue: mpsc::UnboundedReceiver<Pending>,
     feeder: Task<Result<()>>,
     /// Dropped when the last tensor has been handed out, which lets the feeder end.
@@ -88,28 +91,32 @@ pub(crate) struct Pipeline {
 }
 
 impl Load {
-    /// `wanted` is in file order.
+    /// Groups `wanted`, which must be in file order, into spans, and starts reading them into host memory.
     fn start(self, wanted: Vec<WantedTensor>, purpose: Purpose) -> Result<Pipeline> {
-        prefer_huge_pages(
-            wanted.iter().filter_map(|tensor| tensor.destination.as_ref()).map(Window::addresses).collect(),
-        );
-        let most = if purpose == Purpose::Stream { Budget::window_of(self.settings.memory_limit) } else { u64::MAX };
-        let spans = plan::spans(wanted, Sizes::up_to(most), |object| self.reader.plan.checks(object));
+        let destinations = wanted.iter().filter_map(|tensor| tensor.destination.as_ref());
+        prefer_huge_pages(destinations.map(Window::addresses).collect());
+        let max_span_memory =
+            if purpose == Purpose::Stream { Budget::max_read_ahead(self.settings.memory_limit) } else { u64::MAX };
+        let spans = plan::spans(wanted, Sizes::up_to(max_span_memory), |object| self.reader.plan.checks(object));
         self.run(spans, purpose, None)
     }
 
+    /// Starts reading `spans` in the background, and sending them to `device` if there is one.
+    ///
+    /// Fails at once if the load cannot fit in the free memory, or if a tensor is encrypted and no usable secret is
+    /// set.
     pub(crate) fn run(self, spans: Vec<Span>, purpose: Purpose, device: Option<Arc<dyn Device>>) -> Result<Pipeline> {
         let Self { threads, reader, settings, meter } = self;
         let tensors = || spans.iter().flat_map(Span::tensors);
         let verifies = reader.covers(tensors());
         let nbytes = total(&spans, |span| span.nbytes);
-        let own = nbytes - total(&spans, Span::in_callers_memory);
-        let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { own } else { 0 });
+        let allocated = nbytes - total(&spans, Span::in_callers_memory);
+        let arenas = Arenas::new(if matches!(purpose, Purpose::Keep | Purpose::Stream) { allocated } else { 0 });
         let budget = Arc::new(Budget::new(settings.memory_limit, settings.tuning.cores, arenas.pool()));
         let decoder = Arc::new(Decoder::new(&reader, &settings, tensors())?);
         let kept = if purpose == Purpose::Keep { nbytes } else { 0 };
-        let largest = spans.iter().map(|span| purpose.charge(span)).max().unwrap_or(0);
-        check_fit(kept.saturating_add(largest), settings.free_memory, purpose)?;
+        let largest_charge = spans.iter().map(|span| purpose.charge(span)).max().unwrap_or(0);
+        check_free_memory(kept.saturating_add(largest_charge), settings.free_memory, purpose)?;
 
         let stored = total(&spans, |span| span.stored);
         tracing::debug!("reading {}, at most {} ahead", Size(stored), Size(settings.memory_limit));
@@ -149,7 +156,8 @@ impl Load {
     }
 }
 
-fn check_fit(needed: u64, free: Option<FreeMemory>, purpose: Purpose) -> Result<()> {
+/// Fails if the free memory is known, and is less than `needed` bytes.
+fn check_free_memory(needed: u64, free: Option<FreeMemory>, purpose: Purpose) -> Result<()> {
     let Some(free) = free.filter(|free| needed > free.bytes) else { return Ok(()) };
     let place = free
         .cgroup_limit
@@ -165,23 +173,26 @@ fn check_fit(needed: u64, free: Option<FreeMemory>, purpose: Purpose) -> Result<
 }
 
 impl Pipeline {
-    /// The next tensor in file order. It may be cancelled and called again, but not called after `None` or an error.
+    /// Waits for the next tensor in file order.
+    ///
+    /// It is cancel-safe, but must not be called again after it has returned `None` or an error.
     async fn next(&mut self) -> Result<Option<LoadedTensor>> {
         Ok(self.next_piece().await?.inspect(|tensor| self.meter.handed_out(tensor.info.nbytes())))
     }
 
-    /// As `next`, for what is only a piece of a tensor, and so is not counted as one.
+    /// Like `next`, but does not count the result in the report, since it may be only a piece of a tensor.
     pub(crate) async fn next_piece(&mut self) -> Result<Option<LoadedTensor>> {
         loop {
             if let Some(tensor) = self.ready.next() {
                 if self.ready.len() == 0 {
-                    self.budget.give_back(self.ready_charge);
+                    self.budget.release(self.ready_charge);
                 }
                 return Ok(Some(tensor));
             }
             let _lap = self.meter.waiting.lap();
             if let Some(Pending { tensors, charge }) = &mut self.awaited {
-                (self.ready, self.ready_charge) = (tensors.await??.into_iter(), *charge);
+                self.ready = tensors.await??.into_iter();
+                self.ready_charge = *charge;
                 self.awaited = None;
                 continue;
             }

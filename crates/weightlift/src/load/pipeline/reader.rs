@@ -1,4 +1,4 @@
-//! Starts a load's reads, by way of each file's verifier where there is one.
+//! Starts a load's reads. Those of a file that is being hashed go through its verifier.
 
 use std::sync::Arc;
 
@@ -14,32 +14,35 @@ use crate::request::options::Verify;
 use crate::request::tensor::TensorInfo;
 use crate::store::{Medium, Object};
 
+/// Starts the reads of one span after another, and keeps the verifier of the current file between them.
 pub(crate) struct SpanReader {
     pub(super) transfer: Arc<Transfer>,
     pub(crate) plan: Arc<HashPlan>,
     origin: Arc<Origin>,
-    /// The most that a verifier may hold of its own.
-    memory: u64,
+    /// The most memory that a verifier may allocate for itself.
+    verifier_memory: u64,
+    /// The verifier of the current file, until its last span has been started.
     verifier: Option<FileVerifier>,
 }
 
 impl SpanReader {
-    pub(crate) fn new(transfer: Arc<Transfer>, plan: Arc<HashPlan>, origin: Arc<Origin>, memory: u64) -> Self {
-        Self { transfer, plan, origin, memory, verifier: None }
+    pub(crate) fn new(transfer: Arc<Transfer>, plan: Arc<HashPlan>, origin: Arc<Origin>, verifier_memory: u64) -> Self {
+        Self { transfer, plan, origin, verifier_memory, verifier: None }
     }
 
-    /// Whether a hash covers each of these tensors. Warns if not, where everything was to be verified.
+    /// Whether a hash covers each of these tensors. If not, and the caller asked to verify everything, it also warns.
     pub(super) fn covers<'a>(&self, tensors: impl Iterator<Item = &'a TensorInfo>) -> bool {
         let is_covered = |info: &TensorInfo| self.plan.covers(info.object()) || self.plan.checks_tensor(info);
-        let mut bare = tensors.filter(|info| !info.entry().range.is_empty() && !is_covered(info));
+        let mut unhashed = tensors.filter(|info| !info.entry().range.is_empty() && !is_covered(info));
         if self.plan.verify != Verify::Everything {
-            return self.plan.verify == Verify::Whole && bare.next().is_none();
+            return self.plan.verify == Verify::Whole && unhashed.next().is_none();
         }
-        let mut files: Vec<_> = bare.map(TensorInfo::file).collect();
+        let mut files: Vec<_> = unhashed.map(TensorInfo::file).collect();
         files.dedup();
         if !files.is_empty() {
             let message = format!(
-                "the source offers no hash for {}, so those bytes were not checked; put a SHA256SUMS beside the weights",
+                "the source offers no hash for {}, so those bytes were not checked; \
+                 put a SHA256SUMS beside the weights",
                 some_of(&files)
             );
             self.transfer.counters.warn(Warning::new("no_hash", message));
@@ -47,13 +50,17 @@ impl SpanReader {
         files.is_empty()
     }
 
-    /// Readies the cache for a load of these files. No tensor may be handed out before the returned reads end.
+    /// Marks these files as in use in the cache, and starts to revalidate them with the store.
+    ///
+    /// No tensor may be handed out before the returned reads have finished.
     pub(super) async fn begin(&self, objects: Vec<Arc<Object>>) -> Result<Reads> {
         self.transfer.mark_in_use(&objects).await?;
         Ok(vec![spawn(Arc::clone(&self.transfer).revalidate(self.origin.unpinned(objects)))])
     }
 
-    /// As [`Transfer::start`]. The parts of one file come in file order, and `last` marks the last of them.
+    /// Like [`Transfer::start`], but also hashes the file if the plan says so.
+    ///
+    /// Calls for one file must come in file order, and `last` must be true for the last of them.
     pub(super) async fn start(
         &mut self,
         object: &Arc<Object>,
@@ -61,12 +68,13 @@ impl SpanReader {
         (medium, remaining): (Medium, u64),
         last: bool,
     ) -> Result<Reads> {
-        let offers = self.plan.hashed.of(&object.path);
-        if offers.is_empty() {
+        let expected = self.plan.hashed.of(&object.path);
+        if expected.is_empty() {
             return Ok(self.transfer.start(object, parts, medium, remaining).await);
         }
-        let new = || FileVerifier::new(&self.transfer, object, offers, &self.origin.header_checksums, self.memory);
-        let mut verifier = self.verifier.take().unwrap_or_else(new);
+        let checksums = &self.origin.header_checksums;
+        let new_verifier = || FileVerifier::new(&self.transfer, object, expected, checksums, self.verifier_memory);
+        let mut verifier = self.verifier.take().unwrap_or_else(new_verifier);
         let mut reads = verifier.start(parts, medium).await?;
         if last {
             reads.extend(verifier.finish(medium).await?);

@@ -9,12 +9,13 @@ use crate::load::plan::{Extent, Span};
 use crate::request::tensor::TensorInfo;
 use crate::store::Medium;
 
-/// A tensor whose bytes are all there. It has no block if they went to the caller's memory.
+/// A tensor that is fully read and decoded. It has no block if it was read into the caller's memory.
 pub(crate) struct LoadedTensor {
     pub(super) info: TensorInfo,
     pub(super) block: Option<Block>,
 }
 
+/// Memory that a tensor or an extent is written to: either allocated by the load, or given by the caller.
 pub(super) enum Memory {
     Own(Block),
     Callers(Window),
@@ -41,91 +42,101 @@ impl AsMut<[u8]> for Memory {
 /// A tensor still to be decoded.
 pub(super) struct Output {
     pub(super) info: TensorInfo,
-    /// `None` if its extent was read straight into it.
+    /// The tensor's memory, or `None` if its extent was read straight into it. Then the extent's `source` holds it.
     pub(super) memory: Option<Memory>,
 }
 
-/// An extent's bytes, as its file has them unless they are recoded.
+/// An extent whose reads have finished.
 pub(super) struct FetchedExtent {
+    /// The offset in the file at which the extent starts.
     pub(super) start: u64,
+    /// The bytes that were read. They are as the file stores them, unless `is_recoded`.
     pub(super) source: Memory,
-    /// Empty unless the extent has a record.
+    /// The bytes of the extent's tensorizer record. Empty if it has none.
     pub(super) record: Vec<u8>,
     pub(super) outputs: Vec<Output>,
     /// Whether its only tensor was recoded as it was read, and so is ready.
     pub(super) is_recoded: bool,
 }
 
-/// An extent whose memory is out on loan to its reads.
+/// An extent that has its memory, which is lent to its reads until they finish.
 pub(super) struct PlacedExtent {
     start: u64,
     source: Loan<Memory>,
     record: Option<Loan<Vec<u8>>>,
     outputs: Vec<Output>,
-    early: Option<Arc<ConvertOnRead>>,
+    converter: Option<Arc<ConvertOnRead>>,
 }
 
 impl PlacedExtent {
+    /// Takes the memory back. The reads must have finished.
     pub(super) fn reclaim(self) -> Result<FetchedExtent> {
         let record = self.record.map(Loan::reclaim).transpose()?.unwrap_or_default();
-        let (source, is_recoded) = (self.source.reclaim()?, self.early.map_or(Ok(false), |early| early.is_done())?);
+        let source = self.source.reclaim()?;
+        let is_recoded = self.converter.map_or(Ok(false), |converter| converter.is_done())?;
         Ok(FetchedExtent { start: self.start, source, record, outputs: self.outputs, is_recoded })
     }
 }
 
-/// The memory of one load. Staging has pages of its own, which no tensor keeps alive.
+/// The allocators of one load. Staging memory has its own pages, so that no tensor keeps it alive.
 pub(super) struct Arenas {
     tensors: Arena,
     staging: Arena,
 }
 
 impl Arenas {
-    /// `expected` is about how many bytes of tensors will be asked for in all.
+    /// Creates the arenas for a load that will allocate about `expected` bytes of tensors in all.
     pub(super) fn new(expected: u64) -> Self {
         Self { tensors: Arena::new(expected), staging: Arena::new(0) }
     }
 
-    /// Where the pages of dropped tensors go.
+    /// The pool that keeps the pages of dropped tensors for reuse.
     pub(super) fn pool(&self) -> Arc<Pool> {
         self.tensors.pool()
     }
 
-    /// Gives the span its memory, and returns the parts to read into it. See [`Arena::allocate`] for `spare`.
+    /// Allocates the span's memory, and returns its extents and the parts to read into them.
+    ///
+    /// At most `spare` bytes of freed memory are kept for reuse; see [`Arena::allocate`]. `convert_on_read` returns the
+    /// converter for a tensor that can be converted as it is read.
     pub(super) fn place(
         &mut self,
         span: Span,
         medium: Medium,
         spare: u64,
-        early: impl Fn(&TensorInfo) -> Option<ConvertOnRead>,
+        convert_on_read: impl Fn(&TensorInfo) -> Option<ConvertOnRead>,
     ) -> Result<(Vec<PlacedExtent>, Vec<Part>)> {
-        let (mut own, mut staged) = (Vec::new(), Vec::new());
+        let mut tensor_requests = Vec::new();
+        let mut staging_requests = Vec::new();
         for extent in &span.extents {
-            // A direct read needs the address to mirror the offset, which must not leave the elements misaligned.
+            // A direct read needs the address and the file offset to be equal modulo the sector size. A tensor is
+            // placed that way only if its elements stay aligned.
             let mirror = Some(extent.range.start).filter(|_| medium == Medium::Disk && extent.runs.is_none());
-            let host = extent.in_place_tensor();
-            if host.is_none() {
-                staged.push(Request { len: extent.len() as usize, mirror });
+            let in_place = extent.in_place_tensor();
+            if in_place.is_none() {
+                staging_requests.push(Request { len: extent.len() as usize, mirror });
             }
             for (index, tensor) in extent.tensors.iter().enumerate().filter(|(_, tensor)| tensor.destination.is_none())
             {
-                let suits =
-                    |offset: &u64| host == Some(index) && offset.is_multiple_of(tensor.info.dtype().element_size());
-                own.push(Request { len: tensor.info.nbytes() as usize, mirror: mirror.filter(suits) });
+                let may_mirror =
+                    |offset: &u64| in_place == Some(index) && offset.is_multiple_of(tensor.info.dtype().element_size());
+                tensor_requests.push(Request { len: tensor.info.nbytes() as usize, mirror: mirror.filter(may_mirror) });
             }
         }
-        let for_staging = spare.min(span.staging.saturating_mul(2));
-        let mut own = self.tensors.allocate(&own, spare - for_staging)?.into_iter();
-        let mut staged = self.staging.allocate(&staged, for_staging)?.into_iter();
-        let next =
+        let staging_spare = spare.min(span.staging.saturating_mul(2));
+        let mut tensor_blocks = self.tensors.allocate(&tensor_requests, spare - staging_spare)?.into_iter();
+        let mut staging_blocks = self.staging.allocate(&staging_requests, staging_spare)?.into_iter();
+        let next_block =
             |blocks: &mut std::vec::IntoIter<Block>| Memory::Own(blocks.next().expect("each request has a block"));
 
-        let (mut placed, mut parts) = (Vec::new(), Vec::new());
+        let mut placed = Vec::new();
+        let mut parts = Vec::new();
         for extent in span.extents {
-            let host = extent.in_place_tensor();
+            let in_place = extent.in_place_tensor();
             let Extent { range, record, tensors, runs, .. } = extent;
             let outputs = tensors.into_iter().map(|tensor| Output {
                 info: tensor.info,
-                memory: Some(tensor.destination.map_or_else(|| next(&mut own), Memory::Callers)),
+                memory: Some(tensor.destination.map_or_else(|| next_block(&mut tensor_blocks), Memory::Callers)),
             });
             let mut outputs: Vec<_> = outputs.collect();
             let record = record.map(|range| {
@@ -133,14 +144,15 @@ impl Arenas {
                 parts.push(Part { offset: range.start, window });
                 loan
             });
-            let source = host.and_then(|host| outputs[host].memory.take()).unwrap_or_else(|| next(&mut staged));
+            let source = in_place.and_then(|index| outputs[index].memory.take());
+            let source = source.unwrap_or_else(|| next_block(&mut staging_blocks));
             let (source, mut window) = Loan::new(source);
-            let early = match &outputs[..] {
-                [only] if host.is_some() => early(&only.info).map(Arc::new),
+            let converter = match &outputs[..] {
+                [only] if in_place.is_some() => convert_on_read(&only.info).map(Arc::new),
                 _ => None,
             };
-            if let Some(early) = &early {
-                window.set_finisher(Arc::clone(early) as _);
+            if let Some(converter) = &converter {
+                window.set_finisher(Arc::clone(converter) as _);
             }
             match runs {
                 Some(runs) => parts.extend(
@@ -148,7 +160,7 @@ impl Arenas {
                 ),
                 None => parts.push(Part { offset: range.start, window }),
             }
-            placed.push(PlacedExtent { start: range.start, source, record, outputs, early });
+            placed.push(PlacedExtent { start: range.start, source, record, outputs, converter });
         }
         Ok((placed, parts))
     }

@@ -1,5 +1,6 @@
-//! Tensors, one at a time.
+//! Hands out the tensors of a load one at a time.
 
+use super::span::LoadedTensor;
 use super::{Load, Pipeline, Purpose};
 use crate::base::error::{Error, Result};
 use crate::base::runtime::ProcessBound;
@@ -28,10 +29,8 @@ impl Stream {
         if !matches!(next, Ok(Some(_))) {
             self.0 = None;
         }
-        let tensor = |filled: super::span::LoadedTensor| Tensor {
-            info: filled.info,
-            block: filled.block.expect("a stream lends no memory"),
-        };
+        let tensor =
+            |loaded: LoadedTensor| Tensor { info: loaded.info, block: loaded.block.expect("a stream lends no memory") };
         next.map(|next| next.map(tensor)).transpose()
     }
 }

@@ -1,4 +1,4 @@
-//! A stream in which some tensors land in the caller's own memory.
+//! A stream in which some tensors are read into the caller's own memory.
 
 use std::sync::Arc;
 
@@ -9,10 +9,15 @@ use crate::base::runtime::{ProcessBound, Threads};
 use crate::load::plan::WantedTensor;
 use crate::request::tensor::{Tensor, TensorInfo};
 
-/// No part of the stable interface. Dropping it blocks until no write to the caller's memory is under way.
+/// A stream that reads some tensors into the caller's buffers. It is not part of the stable interface.
+///
+/// Dropping it blocks until no write to the caller's memory is in progress.
 pub struct StreamInto(ProcessBound<RunningStream>);
 
-/// Fields are dropped first to last: reads are stopped, then awaited, and only then may their threads go.
+/// The state of a [`StreamInto`].
+///
+/// The order of the fields matters, since they are dropped first to last: the pipeline stops the reads, the barrier
+/// waits for them to end, and only then are their threads released.
 struct RunningStream {
     pipeline: Option<Pipeline>,
     _barrier: Barrier,
@@ -20,7 +25,7 @@ struct RunningStream {
 }
 
 impl StreamInto {
-    /// Each buffer comes with the position of its tensor in `tensors`.
+    /// Starts the stream. Each buffer comes with the position in `tensors` of the tensor that is read into it.
     pub(crate) fn start<B>(load: Load, tensors: Vec<TensorInfo>, buffers: Vec<(usize, B)>) -> Result<Self>
     where
         B: AsMut<[u8]> + Send + 'static,
@@ -31,8 +36,8 @@ impl StreamInto {
         for (position, buffer) in buffers {
             let window = Loan::new(buffer).1;
             let tensor = wanted.get_mut(position).filter(|tensor| tensor.info.nbytes() == window.len() as u64);
-            tensor.ok_or_else(|| Error::bug("a buffer does not have the size of its tensor"))?.destination =
-                Some(window);
+            let tensor = tensor.ok_or_else(|| Error::bug("a buffer does not have the size of its tensor"))?;
+            tensor.destination = Some(window);
         }
         let pipeline = Some(load.start(wanted, Purpose::Stream)?);
         Ok(Self(ProcessBound::new(RunningStream { pipeline, _barrier, _threads })))
@@ -49,6 +54,6 @@ impl StreamInto {
         if !matches!(next, Ok(Some(_))) {
             running.pipeline = None;
         }
-        Ok(next?.map(|filled| filled.block.map(|block| Tensor { info: filled.info, block })))
+        Ok(next?.map(|loaded| loaded.block.map(|block| Tensor { info: loaded.info, block })))
     }
 }

@@ -5,12 +5,13 @@ use std::ops::Range;
 use ring::digest::{Context, SHA256};
 
 use super::span::Memory;
-use super::workers::{JOB, Workers};
+use super::workers::{JOB_BYTES, Workers};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::shown;
 use crate::format::Hashes;
 
+/// The running state of each hash that the file has for a tensor.
 struct Hashers {
     crc32: Option<crc32fast::Hasher>,
     sha256: Option<Context>,
@@ -18,7 +19,7 @@ struct Hashers {
 
 impl Hashers {
     fn update(&mut self, bytes: &[u8]) {
-        // The second hash finds each piece in the cache.
+        // Small pieces are still in the processor's cache when the second hasher reads them.
         for piece in bytes.chunks(128 << 10) {
             self.crc32.iter_mut().for_each(|hasher| hasher.update(piece));
             self.sha256.iter_mut().for_each(|hasher| hasher.update(piece));
@@ -26,7 +27,9 @@ impl Hashers {
     }
 }
 
-/// Checks the tensor that lies at `range` of `memory`. An error's message is what follows the file's name in a sentence.
+/// Compares the tensor at `range` of `memory` with its expected hashes, and returns the memory if they match.
+///
+/// The message for a mismatch has no subject ("is damaged: ..."); the caller puts the file's URL in front of it.
 pub(super) async fn verify(
     mut memory: Memory,
     range: Range<usize>,
@@ -38,8 +41,10 @@ pub(super) async fn verify(
     let Hashes { mut prefix, crc32, sha256 } = expected;
     let mut hashers =
         Hashers { crc32: crc32.map(|_| Default::default()), sha256: sha256.map(|_| Context::new(&SHA256)) };
-    for start in (range.start..range.end.max(range.start + 1)).step_by(JOB) {
-        let (prefix, piece) = (std::mem::take(&mut prefix), start..range.end.min(start + JOB));
+    // The loop runs at least once, so that the prefix is hashed even for an empty tensor.
+    for start in (range.start..range.end.max(range.start + 1)).step_by(JOB_BYTES) {
+        let prefix = std::mem::take(&mut prefix);
+        let piece = start..range.end.min(start + JOB_BYTES);
         (memory, hashers) = blocking(move || {
             hashers.update(&prefix);
             hashers.update(&memory.as_mut()[piece]);

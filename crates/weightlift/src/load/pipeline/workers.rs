@@ -7,9 +7,10 @@ use crate::base::error::Result;
 use crate::base::memory::Loan;
 use crate::base::runtime::blocking;
 
-/// The bytes in one job. A job cannot be stopped, so this sets how soon a cancelled load ends.
-pub(super) const JOB: usize = 8 << 20;
+/// How many bytes one job processes. A job cannot be stopped, so this sets how soon a cancelled load ends.
+pub(super) const JOB_BYTES: usize = 8 << 20;
 
+/// Limits a load's CPU-bound jobs to one for each core at a time.
 pub(super) struct Workers(Semaphore);
 
 impl Workers {
@@ -17,28 +18,29 @@ impl Workers {
         Self(Semaphore::new(cores))
     }
 
-    /// Waits for a core, for jobs that must run one after another. Those who ask first get one first.
+    /// Waits for a free core, first come first served. Jobs that must run in sequence hold one permit throughout.
     pub(super) async fn reserve(&self) -> Option<SemaphorePermit<'_>> {
         self.0.acquire().await.ok()
     }
 
-    /// Runs jobs side by side, each on the next so many bytes of `buffer`.
-    pub(super) async fn share<B, F>(&self, buffer: B, jobs: impl IntoIterator<Item = (usize, F)>) -> Result<B>
+    /// Splits `buffer` into consecutive pieces, and runs one job on each in parallel. Each job comes with the length of
+    /// its piece.
+    pub(super) async fn run_split<B, F>(&self, buffer: B, jobs: impl IntoIterator<Item = (usize, F)>) -> Result<B>
     where
         B: AsMut<[u8]> + Send + 'static,
         F: FnOnce(&mut [u8]) -> Result<()> + Send + 'static,
     {
         let (loan, mut rest) = Loan::new(buffer);
-        let mut runs = Vec::new();
+        let mut tasks = Vec::new();
         for (len, job) in jobs {
             let mut window = rest.split_to(len);
-            runs.push(async move {
+            tasks.push(async move {
                 let _core = self.reserve().await;
                 blocking(move || job(window.as_mut())).await
             });
         }
         drop(rest);
-        try_join_all(runs).await?;
+        try_join_all(tasks).await?;
         loan.reclaim()
     }
 
@@ -53,7 +55,7 @@ impl Workers {
             change(bytes);
             Ok(())
         };
-        let jobs: Vec<_> = (0..len).step_by(JOB).map(|at| (JOB.min(len - at), job.clone())).collect();
-        self.share(buffer, jobs).await
+        let jobs: Vec<_> = (0..len).step_by(JOB_BYTES).map(|at| (JOB_BYTES.min(len - at), job.clone())).collect();
+        self.run_split(buffer, jobs).await
     }
 }
