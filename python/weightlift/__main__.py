@@ -8,10 +8,10 @@ from . import _native
 
 
 def main() -> int:
-    # Python's own handler would run only once the command had returned.
+    # Let Ctrl-C end the process: Python's own handler would not run until the native command had returned.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # `serve` looks for its engines here first.
+    # `serve` looks for its engines in this interpreter's environment first.
     os.environ["_WEIGHTLIFT_PYTHON"] = sys.executable
     return _native.main(sys.argv)
 

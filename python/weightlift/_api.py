@@ -1,4 +1,4 @@
-"""The calls that take a source."""
+"""The top-level functions, each of which opens a source."""
 
 from __future__ import annotations
 

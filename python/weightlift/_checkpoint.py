@@ -57,12 +57,12 @@ class Checkpoint:
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:
-        """The metadata in the files' headers. Where they disagree, the first file's stands."""
+        """The metadata in the files' headers. Where they disagree, the first file's value is used."""
         return self._native.metadata()
 
     @property
     def report(self) -> Report:
-        """The figures of the load that was started last. It can still be read after closing."""
+        """The statistics of the most recently started load. It can still be read after closing."""
         return self._last_load.report()
 
     def load(self, **options: Unpack[LoadOptions]) -> dict[str, Any]:
@@ -87,8 +87,9 @@ class Checkpoint:
     def load_into(self, target: Any, *, strict: bool = True, **options: Unpack[ReadOptions]) -> IncompatibleKeys:
         """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place, and returns the unmatched names.
 
-        Another shape is a `mismatch`, raised before anything is written. With `strict`, so is a name that only one
-        side has, unless it is tied to a tensor that is loaded. After any other error the contents are undefined.
+        A tensor of a different shape is a `mismatch`, raised before anything is written. With `strict`, so is a name
+        that only one side has, unless it is tied to a tensor that is loaded. After any other error the target's
+        contents are undefined.
         """
         check_names(options, ReadOptions)
         request = self._begin_load({**options, "dtype": None})
@@ -97,7 +98,7 @@ class Checkpoint:
         return keys
 
     def close(self) -> None:
-        """Lets go of threads, connections and files. Tensors, and streams under way, stay valid."""
+        """Releases threads, connections and files. Tensors, and streams under way, stay valid."""
         self._opened = None
 
     def __enter__(self) -> Self:
@@ -107,23 +108,25 @@ class Checkpoint:
         self.close()
 
     def _with_defaults(self, **options: Unpack[LoadOptions]) -> Checkpoint:
-        """The same open files, with other defaults for its loads. Each of the two must be closed."""
+        """Returns a copy that shares the open files but has other default options. Both must be closed."""
         other = copy.copy(self)
         other._defaults = {**self._defaults, **options}
         return other
 
     def _request(self, options: Mapping[str, object]) -> ReadRequest:
-        """The checkpoint's defaults fill in what `options` leave out."""
+        """Builds a read request from `options`, with the checkpoint's defaults for those left out."""
         return _options.read_request({**self._defaults, **options}, lambda: self.tensors)
 
     def _begin_load(self, options: Mapping[str, object]) -> ReadRequest:
-        """A request that has a report of its own, which `report` shows from now on."""
-        request = replace(self._request(options), reporter=(reporter := self._native.reporter()))
+        """Builds a read request with a new reporter, whose statistics `report` shows from now on."""
+        request = self._request(options)
+        reporter = self._native.reporter()
+        request = replace(request, reporter=reporter)
         self._last_load = reporter
         return request
 
     def _load(self, options: Mapping[str, object], slices: Sequence[SliceRequest] | None = None) -> dict[str, Any]:
-        """`slices`, if given, take the place of `select` and `shard`."""
+        """Reads tensors into host or GPU memory. `slices`, if given, replace `select` and `shard`."""
         check_names(options, LoadOptions)
         convert, gpu = self._output(options)
         request = replace(self._begin_load(options), slices=slices)
@@ -135,16 +138,16 @@ class Checkpoint:
         return tensors
 
     def _stream(self, request: ReadRequest, options: Mapping[str, object]) -> Generator[tuple[str, Any], None, None]:
-        """Of `options`, only the framework and the device count."""
+        """Streams the tensors of `request`. Only `framework` and `device` are taken from `options`."""
         convert, gpu = self._output(options)
         if gpu is None:
             buffers = self._native.stream(request)
-            return _drained(request, map(convert, buffers), buffers.close)
+            return _stream_then_close(request, map(convert, buffers), buffers.close)
         received = _cuda.receive(self._native.upload(gpu, False, request), gpu)
-        return _drained(request, received, received.close)
+        return _stream_then_close(request, received, received.close)
 
     def _output(self, options: Mapping[str, object]) -> tuple[_frameworks.Convert, int | None]:
-        """What hands a buffer on the host to the framework, and the GPU if the tensors go to one."""
+        """Returns the converter from host buffers to the framework's tensors, and the GPU's index or None."""
         options = {**self._defaults, **options}
         return _frameworks.converter(options), _cuda.gpu_of(options)
 
@@ -161,6 +164,7 @@ class Checkpoint:
         return self._native.hashed_files(self._request(options))
 
     def _chosen(self) -> list[str]:
+        """The names of the files that were chosen to be loaded."""
         return [file.name for file in self.files if file.chosen]
 
     def _pull_small_files(self, folder: os.PathLike[str]) -> None:
@@ -169,22 +173,25 @@ class Checkpoint:
 
 
 def warn(records: list[tuple[str, str]]) -> None:
-    """Blames the nearest caller outside this package."""
-    level, frame = 1, inspect.currentframe()
+    """Issues a `LoadWarning` for each (code, message), attributed to the nearest caller outside this package."""
+    level = 1
+    frame = inspect.currentframe()
     while frame and str(frame.f_globals.get("__package__")).partition(".")[0] == __package__:
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     for code, message in records:
         warnings.warn(LoadWarning(message, code), stacklevel=level)
 
 
 def raise_warnings(request: ReadRequest) -> None:
-    """Warns of what was odd about the load that the request is part of."""
+    """Issues the warnings that the request's reporter has collected."""
     warn(request.reporter.warnings() if request.reporter else [])
 
 
-def _drained(
+def _stream_then_close(
     request: ReadRequest, pairs: Iterator[tuple[str, Any]], close: Callable[[], None]
 ) -> Generator[tuple[str, Any], None, None]:
+    """Yields `pairs` and then issues the load's warnings. Calls `close` however the iteration ends."""
     try:
         yield from pairs
         raise_warnings(request)

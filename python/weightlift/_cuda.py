@@ -1,4 +1,4 @@
-"""Loads to a GPU. torch allocates, on the caller's thread, and the native upload copies."""
+"""Loads tensors to a GPU. torch allocates them on the caller's thread, and the native upload fills them."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
@@ -10,7 +10,7 @@ from ._errors import invalid, make_error
 from ._requests import ReadRequest
 
 AHEAD_ON_GPU = 256 << 20
-"""The most of a GPU's memory that a stream takes beside a model. Reads run further ahead, in pinned host memory."""
+"""How many bytes a stream reads ahead on a GPU that also holds a model. More is read ahead in pinned host memory."""
 
 
 def gpu_of(options: Mapping[str, Any]) -> int | None:
@@ -44,17 +44,17 @@ def gpu_of(options: Mapping[str, Any]) -> int | None:
 
 
 def has_room_to_stream(gpu: int, largest: int, total: int) -> bool:
-    """Whether tensors of these sizes can pass through the GPU's free memory.
+    """Whether the GPU has enough free memory to stream `total` bytes of tensors, none larger than `largest`.
 
-    An engine holds one tensor while the next arrives, and may copy it.
+    The margin allows for an engine that holds one tensor while the next arrives, and may copy it.
     """
     free: int = _frameworks.import_torch().cuda.mem_get_info(gpu)[0]
     return free > 2 * min(AHEAD_ON_GPU, total) + 3 * largest
 
 
 def stream_beside_a_model(checkpoint: _native.Checkpoint, gpu: int, request: ReadRequest) -> _native.Upload:
-    """An upload that takes little of the GPU's memory, and none once it has ended."""
-    # cuFile keeps its buffers on the GPU for as long as the process lives.
+    """Starts an upload to a GPU that holds a model. It uses little GPU memory, and none once it has ended."""
+    # GPUDirect Storage is off by default, because cuFile keeps its buffers on the GPU until the process ends.
     upload = checkpoint.upload(gpu, False, replace(request, gds=request.gds or "off"))
     upload.limit_ahead(AHEAD_ON_GPU)
     return upload
@@ -63,7 +63,10 @@ def stream_beside_a_model(checkpoint: _native.Checkpoint, gpu: int, request: Rea
 def receive(
     upload: _native.Upload, gpu: int, target_for: Callable[[str], Any] = lambda name: None
 ) -> Generator[tuple[str, Any], None, None]:
-    """Yields each tensor once it is whole. `target_for` is asked in the same order, and gives None for new memory."""
+    """Gives `upload` its GPU memory, and yields each name and tensor once the tensor is complete.
+
+    `target_for` is called with each name, in the same order. It returns the tensor to fill, or None to allocate one.
+    """
     torch = _frameworks.import_torch()
     pending: deque[Any] = deque()
     try:
@@ -78,13 +81,13 @@ def receive(
             if addresses:
                 # The allocator hands out blocks that this stream's earlier work may still be using.
                 upload.give(addresses, torch.cuda.current_stream(gpu).cuda_stream)
-            if (whole := upload.next()) is None:
+            if (completed := upload.next()) is None:
                 return
-            yield whole, pending.popleft()
+            yield completed, pending.popleft()
     except torch.cuda.OutOfMemoryError:
         needed = sum(nbytes for *_, nbytes in wanted)
     finally:
-        # No tensor is let go while a copy to it is under way.
+        # Close first, so that no tensor is freed while a copy to it is in progress.
         upload.close()
         pending.clear()
     torch.cuda.empty_cache()

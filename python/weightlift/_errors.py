@@ -1,9 +1,9 @@
-"""The error and warning records."""
+"""The package's exception and warning classes."""
 
 from collections.abc import Sequence
 from typing import Any
 
-_SHOWN = 20
+_MAX_LISTED_LINES = 20
 
 
 class Error(Exception):
@@ -23,7 +23,7 @@ class Error(Exception):
         return make_error, (self.code, self.message, self.hint, self.retryable), self.__dict__
 
 
-_BUILTINS: dict[type[Exception], str] = {
+_CODES_BY_BUILTIN: dict[type[Exception], str] = {
     FileNotFoundError: "not_found no_weights missing_shards",
     PermissionError: "access_denied",
     ConnectionError: "unavailable",
@@ -34,16 +34,17 @@ _BUILTINS: dict[type[Exception], str] = {
     Exception: "cancelled device peer_failed",
 }
 # Each code has a class of its name, so that a traceback shows the code to people and to the manager.
-_CLASSES: dict[str, type[Error]] = {
+_CLASS_BY_CODE: dict[str, type[Error]] = {
     code: type(code.title().replace("_", "") + "Error", (Error, builtin), {})
-    for builtin, codes in _BUILTINS.items()
+    for builtin, codes in _CODES_BY_BUILTIN.items()
     for code in codes.split()
 }
-globals().update({kind.__name__: kind for kind in _CLASSES.values()})
+globals().update({kind.__name__: kind for kind in _CLASS_BY_CODE.values()})
 
 
 def make_error(code: str, message: str, hint: str, retryable: bool = False) -> Error:
-    return _CLASSES.get(code, Error)(code, message, hint, retryable)
+    """Creates an error of the subclass for `code`, or a plain `Error` if the code is unknown."""
+    return _CLASS_BY_CODE.get(code, Error)(code, message, hint, retryable)
 
 
 def invalid(message: str, hint: str) -> Error:
@@ -51,12 +52,13 @@ def invalid(message: str, hint: str) -> Error:
 
 
 def listed(heading: str, lines: Sequence[str]) -> str:
-    more = [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
-    return "\n  ".join([heading, *lines[:_SHOWN], *more])
+    """Formats a heading with indented lines below it. A long list is cut short, with a count of the rest."""
+    more = [f"and {len(lines) - _MAX_LISTED_LINES} more"] * (len(lines) > _MAX_LISTED_LINES)
+    return "\n  ".join([heading, *lines[:_MAX_LISTED_LINES], *more])
 
 
 class LoadWarning(UserWarning):
-    """Something odd that did not stop the load. `code` is stable."""
+    """A problem that did not stop the load. `code` is stable."""
 
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)

@@ -16,10 +16,10 @@ from ._errors import Error
 
 
 def small_files_in_cache(checkpoint: Checkpoint) -> _native.CacheFolder | None:
-    """Puts the config, the tokenizer and the like in a folder of the node cache, and mends any that are damaged.
+    """Puts the config, the tokenizer and the like in a folder of the node cache, and repairs any that are damaged.
 
-    The folder is safe from eviction while the result lives. There is none if the cache does not keep this checkpoint's
-    weights, or cannot take the files.
+    The folder is safe from eviction while the result lives. Returns None if the cache does not keep this
+    checkpoint's weights, or the files cannot be written to it.
     """
     if (folder := _native.CacheFolder.of(checkpoint._native)) is None:
         return None
@@ -35,22 +35,23 @@ def small_files_in_cache(checkpoint: Checkpoint) -> _native.CacheFolder | None:
 class PrivateFolder:
     """A temporary folder that only this user can read, and that is removed with the last object that holds it.
 
-    Its path follows from `key`, since vLLM's compile cache is keyed by the model's path. Processes that give the same
-    key share it. What a killed process left is removed by the next one.
+    Its path is derived from `key`, since vLLM's compile cache is keyed by the model's path. Processes that give the
+    same key share it. A folder left by a killed process is removed when the next one is made.
     """
 
     def __init__(self, key: str) -> None:
         name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
-        while (held := _hold(_parent() / f"{name}.lock")) is None:
+        while (held := _lock_shared(_parent() / f"{name}.lock")) is None:
             pass
         lock, descriptor = held
         self.path = lock.with_suffix("")
         self.path.mkdir(exist_ok=True)
         self.release = weakref.finalize(self, _release, lock, descriptor, os.getpid())
-        _sweep(lock.parent)
+        _remove_unused(lock.parent)
 
 
 def _parent() -> Path:
+    """Creates this user's parent folder. Falls back to a new temporary folder if the usual one is not private."""
     parent = Path(tempfile.gettempdir(), f"weightlift-{os.geteuid()}")
     with contextlib.suppress(FileExistsError):
         parent.mkdir(0o700)
@@ -62,8 +63,8 @@ def _parent() -> Path:
     return parent if is_private else Path(tempfile.mkdtemp(prefix="weightlift-"))
 
 
-def _hold(lock: Path) -> tuple[Path, int] | None:
-    """Locks the file, and returns it with its descriptor. Returns None if another process removed it meanwhile."""
+def _lock_shared(lock: Path) -> tuple[Path, int] | None:
+    """Takes a shared lock on the file, and returns it with its descriptor, or None if it was removed meanwhile."""
     try:
         descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -75,18 +76,19 @@ def _hold(lock: Path) -> tuple[Path, int] | None:
     return None
 
 
-def _release(lock: Path, descriptor: int, owner: int) -> None:
-    if os.getpid() == owner:
+def _release(lock: Path, descriptor: int, owner_pid: int) -> None:
+    """Drops the lock and removes unused folders. It does nothing in a forked child of the process `owner_pid`."""
+    if os.getpid() == owner_pid:
         # Closing is not enough while a forked child has the descriptor too.
         fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
-        _sweep(lock.parent)
+        _remove_unused(lock.parent)
         with contextlib.suppress(OSError):
             lock.parent.rmdir()
 
 
-def _sweep(parent: Path) -> None:
-    """Removes each folder that nobody holds."""
+def _remove_unused(parent: Path) -> None:
+    """Removes each folder whose lock file no process has locked."""
     for lock in parent.glob("*.lock"):
         with contextlib.suppress(OSError), lock.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -9,37 +9,45 @@ from ._errors import invalid, make_error
 
 Convert = Callable[[_native.Buffer], tuple[str, Any]]
 
-_INT, _UINT, _FLOAT, _BFLOAT, _COMPLEX = 0, 1, 2, 4, 5
+# DLPack's type codes.
+_INT = 0
+_UINT = 1
+_FLOAT = 2
+_BFLOAT = 4
+_COMPLEX = 5
 
 
-class _Type(NamedTuple):
+class _ElementType(NamedTuple):
+    """How an element type of a checkpoint is represented in the frameworks."""
+
     name: str
     """Its name in torch, and in numpy or ml_dtypes."""
     bits: int
     dlpack: int | None = None
-    """Its DLPack code, if every supported torch knows that. The rest cross as integers and are then viewed."""
+    """Its DLPack type code, if every supported torch knows it. Other types are passed as integers and reinterpreted."""
 
 
-_BYTES = _Type("uint8", 8, _UINT)
+_BYTES = _ElementType("uint8", 8, _UINT)
 _TYPES = {
-    "BOOL": _Type("bool", 8),
+    "BOOL": _ElementType("bool", 8),
     "U8": _BYTES,
-    **{f"U{bits}": _Type(f"uint{bits}", bits) for bits in (16, 32, 64)},
-    **{f"I{bits}": _Type(f"int{bits}", bits, _INT) for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": _Type(f"float{bits}", bits, _FLOAT) for bits in (16, 32, 64)},
-    "BF16": _Type("bfloat16", 16, _BFLOAT),
-    "C64": _Type("complex64", 64, _COMPLEX),
-    "C128": _Type("complex128", 128, _COMPLEX),
-    "F8_E4M3": _Type("float8_e4m3fn", 8),
-    "F8_E5M2": _Type("float8_e5m2", 8),
-    "F8_E8M0": _Type("float8_e8m0fnu", 8),
-    "F8_E4M3FNUZ": _Type("float8_e4m3fnuz", 8),
-    "F8_E5M2FNUZ": _Type("float8_e5m2fnuz", 8),
+    **{f"U{bits}": _ElementType(f"uint{bits}", bits) for bits in (16, 32, 64)},
+    **{f"I{bits}": _ElementType(f"int{bits}", bits, _INT) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": _ElementType(f"float{bits}", bits, _FLOAT) for bits in (16, 32, 64)},
+    "BF16": _ElementType("bfloat16", 16, _BFLOAT),
+    "C64": _ElementType("complex64", 64, _COMPLEX),
+    "C128": _ElementType("complex128", 128, _COMPLEX),
+    "F8_E4M3": _ElementType("float8_e4m3fn", 8),
+    "F8_E5M2": _ElementType("float8_e5m2", 8),
+    "F8_E8M0": _ElementType("float8_e8m0fnu", 8),
+    "F8_E4M3FNUZ": _ElementType("float8_e4m3fnuz", 8),
+    "F8_E5M2FNUZ": _ElementType("float8_e5m2fnuz", 8),
 }
-_TORCH_TYPES = {**_TYPES, "F4": _Type("float4_e2m1fn_x2", 8)}
+_TORCH_TYPES = {**_TYPES, "F4": _ElementType("float4_e2m1fn_x2", 8)}
 
 
 def converter(options: Mapping[str, object]) -> Convert:
+    """Returns the function that turns a native buffer into a name and a tensor of the `framework` in `options`."""
     framework = options.get("framework") or "torch"
     if framework not in ("torch", "numpy"):
         raise invalid(f"framework is {framework!r}", "give 'torch' or 'numpy'")
@@ -47,7 +55,7 @@ def converter(options: Mapping[str, object]) -> Convert:
 
 
 def torch_dtype(torch: Any, dtype: str) -> Any:
-    """Packed types that torch lacks are held as bytes."""
+    """The torch type for a checkpoint's type name. Packed types that torch lacks are held as bytes."""
     name = _TORCH_TYPES.get(dtype, _BYTES).name
     if not hasattr(torch, name):
         raise make_error("unsupported", f"torch {torch.__version__} has no {name}", "upgrade torch, or use numpy")
@@ -55,11 +63,12 @@ def torch_dtype(torch: Any, dtype: str) -> Any:
 
 
 def numpy_dtype(dtype: str) -> Any:
+    """The numpy type for a checkpoint's type name. bfloat16 and 8-bit floats come from ml_dtypes."""
     import numpy
 
     name = _TYPES.get(dtype, _BYTES).name
-    is_extra = name.startswith(("bfloat", "float8_"))
-    return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_extra else name)
+    needs_ml_dtypes = name.startswith(("bfloat", "float8_"))
+    return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name) if needs_ml_dtypes else name)
 
 
 def bytes_of(storage: Any) -> Any:

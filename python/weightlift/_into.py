@@ -14,16 +14,19 @@ from ._requests import Destination, ReadRequest, SliceRequest
 from ._slices import along, share
 
 
-class _Part(NamedTuple):
-    """A tensor as the loader will hand it out."""
+class _ExpectedTensor(NamedTuple):
+    """The type, shape and size that a tensor will have once it is sliced and converted."""
 
     dtype: str
     array_shape: list[int]
     nbytes: int
 
 
-class _Target:
-    """A torch tensor or a numpy array, seen in the same terms."""
+class _FillTarget:
+    """A torch tensor or a numpy array to be filled, behind one interface.
+
+    Targets with equal `identity` are the same view of the same memory, as tied weights are.
+    """
 
     def __init__(self, name: str, value: Any) -> None:
         self.torch: Any = sys.modules.get("torch")
@@ -36,7 +39,7 @@ class _Target:
                 raise invalid(f"{name!r} has the layout {value.layout}", "give dense tensors")
             self.value = value = value.detach()
             dense = type(value) is self.torch.Tensor
-            if dense and value.numel() and _reach(value) > value.untyped_storage().nbytes():
+            if dense and value.numel() and _end_offset(value) > value.untyped_storage().nbytes():
                 raise invalid(
                     f"the storage of {name!r} has been freed", "load before the model is sharded or offloaded"
                 )
@@ -50,7 +53,9 @@ class _Target:
         elif numpy and isinstance(value, numpy.ndarray):
             if not value.flags.writeable:
                 raise invalid(f"{name!r} is read-only", "give a writable array")
-            self.torch, self.value, self.address = None, value, value.ctypes.data
+            self.torch = None
+            self.value = value
+            self.address = value.ctypes.data
             self.writable_in_place = value.flags.c_contiguous
             self.identity = (self.address, None, value.dtype, value.shape, value.strides)
         else:
@@ -58,19 +63,25 @@ class _Target:
 
     def conversion(self, dtype: str) -> str | None:
         """The type that the loader should convert a tensor to for this target, if it can."""
-        return next((name for name in ("F32", "F16", "BF16") if self.converts(dtype) and self.holds(name)), None)
+        return next(
+            (name for name in ("F32", "F16", "BF16") if self.can_convert_from(dtype) and self.has_dtype(name)), None
+        )
 
-    def holds(self, dtype: str) -> bool:
+    def has_dtype(self, dtype: str) -> bool:
+        """Whether the target's element type is the one that `dtype` is loaded as."""
         expected = _frameworks.torch_dtype(self.torch, dtype) if self.torch else _frameworks.numpy_dtype(dtype)
         return bool(self.value.dtype == expected)
 
-    def converts(self, dtype: str) -> bool:
-        """Only wide floats convert: an 8-bit float or an integer means nothing without its scale."""
+    def can_convert_from(self, dtype: str) -> bool:
+        """Whether a tensor of `dtype` may be converted to the target's type.
+
+        Only floats of 16 bits or more convert: an 8-bit float or an integer means nothing without its scale.
+        """
         wide = ("float16", "bfloat16", "float32", "float64")
         return dtype in ("F16", "BF16", "F32", "F64") and str(self.value.dtype).removeprefix("torch.") in wide
 
     def destination(self, nbytes: int) -> Destination:
-        """Its memory, which must be on the host and writable in place."""
+        """The target's memory as a destination for a read. It must be on the host and writable in place."""
         if self.torch:
             offset = self.value.storage_offset() * self.value.element_size() if nbytes else 0
             return Destination(_frameworks.bytes_of(self.value.untyped_storage()), offset, nbytes)
@@ -85,24 +96,25 @@ class _Target:
             self.value[...] = loaded
 
     def mark_changed(self) -> None:
-        """Lets autograd notice a write that went around it."""
+        """Tells autograd that the tensor has changed, since a direct write to its memory bypasses torch."""
         if self.torch and not self.value.is_inference():
             self.torch.autograd.graph.increment_version(self.value)
 
 
-def _reach(tensor: Any) -> int:
-    """How far into its storage a tensor's last element ends."""
+def _end_offset(tensor: Any) -> int:
+    """The offset in bytes, within its storage, at which a tensor's last element ends."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int((tensor.storage_offset() + last + 1) * tensor.element_size())
 
 
 def _refuse_copies(module: Any, state: Mapping[str, Any], selected: Iterable[str]) -> None:
+    """Raises if the module's `state_dict` gives a copy of a selected tensor, since filling that has no effect."""
     own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    if doubtful := [name for name in selected if name in state and id(state[name]) not in own]:
+    if maybe_copies := [name for name in selected if name in state and id(state[name]) not in own]:
         # A hook may hand out views, which can be filled, or copies. Copies differ from one call to the next.
         again = module.state_dict(keep_vars=True)
-        for name in doubtful:
-            if _Target(name, state[name]).identity != _Target(name, again[name]).identity:
+        for name in maybe_copies:
+            if _FillTarget(name, state[name]).identity != _FillTarget(name, again[name]).identity:
                 message = f"the module's state_dict gives only a copy of {name!r}, so it cannot be filled in place"
                 raise invalid(message, "call `load_state_dict(weightlift.load(source))` on it")
 
@@ -110,6 +122,7 @@ def _refuse_copies(module: Any, state: Mapping[str, Any], selected: Iterable[str
 def fill(
     checkpoint: _native.Checkpoint, stored: Mapping[str, TensorInfo], target: Any, strict: bool, request: ReadRequest
 ) -> IncompatibleKeys:
+    """Implements `load_into` for a module or a mapping. `stored` describes the checkpoint's tensors."""
     selected = dict(checkpoint.split(request))
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.nn.Module):
@@ -132,9 +145,12 @@ def _fill(
     strict: bool,
     request: ReadRequest,
 ) -> IncompatibleKeys:
-    """`selected` has the dimension along which each tensor is cut."""
-    targets = {name: _Target(name, value) for name, value in values.items()}
-    # Of tied targets, only the last is read, whose value `load_state_dict` would leave too.
+    """Checks that `values` match the checkpoint, and fills them: in place where possible, and otherwise by a copy.
+
+    `selected` maps each name to the dimension along which the tensor is sharded, or to None.
+    """
+    targets = {name: _FillTarget(name, value) for name, value in values.items()}
+    # Of tied targets, only the last is read, since its value is the one that `load_state_dict` would leave.
     chosen = {target.identity: name for name, target in targets.items() if name in selected}
 
     def slice_request(name: str, dim: int | None) -> SliceRequest:
@@ -146,15 +162,17 @@ def _fill(
 
     slices = {name: slice_request(name, dim) for name, dim in selected.items() if name in targets}
     everything = replace(request, slices=list(slices.values()), reporter=None)
-    parts = {name: _Part(*part) for name, part in checkpoint.selected(everything)}
+    parts = {name: _ExpectedTensor(*part) for name, part in checkpoint.selected(everything)}
     problems = [p for name in slices if (p := _difference(stored[name], parts[name], targets[name]))]
     keys = IncompatibleKeys(
         missing_keys=[name for name, target in targets.items() if name not in stored and target.identity not in chosen],
         unexpected_keys=[name for name in selected if name not in targets],
     )
     if not slices and (selected or targets):
-        ours, theirs = (f"names like {next(iter(names))!r}" if names else "none" for names in (targets, selected))
-        message = f"no name matches: the target has {ours}, and the checkpoint has {theirs}"
+        in_target, in_checkpoint = (
+            f"names like {next(iter(names))!r}" if names else "none" for names in (targets, selected)
+        )
+        message = f"no name matches: the target has {in_target}, and the checkpoint has {in_checkpoint}"
         raise make_error("mismatch", message, "check that it is this model's checkpoint, and look for a prefix")
     if strict:
         problems += [f"{name!r} is not in the target" for name in keys.unexpected_keys]
@@ -173,16 +191,17 @@ def _fill(
         return replace(request, slices=[slices[name] for name in names], whole_files=list(files))
 
     in_place = (name for name in chosen.values() if targets[name].writable_in_place)
-    direct = _disjoint((targets[n].address, parts[n].nbytes, n) for n in in_place if targets[n].holds(parts[n].dtype))
+    same_type = (name for name in in_place if targets[name].has_dtype(parts[name].dtype))
+    direct = _disjoint((targets[name].address, parts[name].nbytes, name) for name in same_type)
     try:
         for gpu in {targets[name].gpu for name in direct}:
-            here = {name: targets[name] for name in direct if targets[name].gpu == gpu}
+            on_device = {name: targets[name] for name in direct if targets[name].gpu == gpu}
             if gpu is None:
-                destinations = [(name, target.destination(parts[name].nbytes)) for name, target in here.items()]
-                checkpoint.read_into(destinations, request_for(here))
+                destinations = [(name, target.destination(parts[name].nbytes)) for name, target in on_device.items()]
+                checkpoint.read_into(destinations, request_for(on_device))
             else:
-                values = {name: target.value for name, target in here.items()}
-                deque(_cuda.receive(checkpoint.upload(gpu, True, request_for(here)), gpu, values.get), 0)
+                values = {name: target.value for name, target in on_device.items()}
+                deque(_cuda.receive(checkpoint.upload(gpu, True, request_for(on_device)), gpu, values.get), 0)
     finally:
         for name in direct:
             targets[name].mark_changed()
@@ -193,18 +212,25 @@ def _fill(
     return keys
 
 
-def _difference(info: TensorInfo, part: _Part, target: _Target) -> str | None:
-    if list(target.value.shape) == part.array_shape and (target.holds(info.dtype) or target.converts(info.dtype)):
+def _difference(info: TensorInfo, part: _ExpectedTensor, target: _FillTarget) -> str | None:
+    """Describes how the target's shape or type differs from the tensor's, or returns None if it can be filled."""
+    if list(target.value.shape) == part.array_shape and (
+        target.has_dtype(info.dtype) or target.can_convert_from(info.dtype)
+    ):
         return None
     wanted = f"{target.value.dtype} {list(target.value.shape)}"
     cut = f", this rank's part is {part.array_shape}" * (part.dtype == info.dtype and part.nbytes != info.nbytes)
     return f"{info.name!r} is {info.dtype} {list(info.shape)} in the checkpoint{cut}, and {wanted} in the target"
 
 
-def _disjoint(spans: Iterable[tuple[int, int, str]]) -> list[str]:
-    """The names of the spans, less each whose memory overlaps an earlier one's, since reads write side by side."""
-    kept, end = [], 0
-    for address, length, name in sorted(spans):
+def _disjoint(ranges: Iterable[tuple[int, int, str]]) -> list[str]:
+    """Returns the names of the (address, length, name) ranges, leaving out each that overlaps one already kept.
+
+    Reads write concurrently, so their destinations must not overlap.
+    """
+    kept = []
+    end = 0
+    for address, length, name in sorted(ranges):
         if address >= end:
             kept.append(name)
             end = address + length

@@ -14,7 +14,7 @@ from ._requests import OpenRequest, ReadRequest, ShardRequest
 Source = str | os.PathLike[str]
 _DTYPES = {"F32": "f32 fp32 float32", "F16": "f16 fp16 float16 half", "BF16": "bf16 bfloat16"}
 _OS_TEXT = ("cache_dir", "passphrase")
-"""These may hold any bytes, which Python escapes as lone surrogates."""
+"""The options that may hold arbitrary bytes, which Python escapes as lone surrogates."""
 
 
 class SourceOptions(TypedDict, total=False):
@@ -31,7 +31,9 @@ class SourceOptions(TypedDict, total=False):
     storage_options: Mapping[str, object] | None
 
 
-class _Reading(TypedDict, total=False):
+class _CommonReadOptions(TypedDict, total=False):
+    """The read options other than `shard`, which distributed loads set themselves."""
+
     select: str | Iterable[str] | Callable[[str], bool] | None
     concurrency: int | None
     memory_limit: int | str | None
@@ -42,14 +44,14 @@ class _Reading(TypedDict, total=False):
     passphrase: str | bytes | None
 
 
-class ReadOptions(_Reading, total=False):
+class ReadOptions(_CommonReadOptions, total=False):
     """Which tensors to read, and how."""
 
     shard: Shard | None
 
 
 class LoadOptions(ReadOptions, total=False):
-    """Those, and what comes back."""
+    """The read options, and the framework, device and type of the tensors that are returned."""
 
     framework: Literal["torch", "numpy"]
     device: Any
@@ -57,14 +59,16 @@ class LoadOptions(ReadOptions, total=False):
 
 
 class Options(SourceOptions, LoadOptions, total=False):
-    pass
+    """The options of `open`, `load` and `stream`."""
 
 
 class IntoOptions(SourceOptions, ReadOptions, total=False):
-    pass
+    """The options of `load_into`, whose target decides the framework, the device and the type."""
 
 
-class DistributedOptions(SourceOptions, _Reading, total=False):
+class DistributedOptions(SourceOptions, _CommonReadOptions, total=False):
+    """The options of `weightlift.distributed.load` and `stream`."""
+
     dtype: Any
 
 
@@ -76,6 +80,7 @@ def check_names(options: Mapping[str, object], kind: Any) -> None:
 
 
 def _get(options: Mapping[str, object], name: str, kinds: type | tuple[type, ...], expected: str) -> Any:
+    """Returns an option's value or None, after checking its type. `expected` describes a valid value in the hint."""
     value = options.get(name)
     if isinstance(value, str) and name not in _OS_TEXT and value.encode(errors="ignore").decode() != value:
         raise invalid(f"{name} is not valid Unicode", f"give {expected}")
@@ -88,10 +93,11 @@ def _text(value: object) -> str | None:
     return None if value is None else os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _count(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+def _bounded_int(name: str, value: object, minimum: int, maximum: int) -> int:
+    """Returns `value` after checking that it is an integer within the bounds, which are inclusive."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and minimum <= int(value) <= maximum:
         return int(value)
-    raise invalid(f"{name} is {value!r}", f"give a whole number from {least} to {most}")
+    raise invalid(f"{name} is {value!r}", f"give a whole number from {minimum} to {maximum}")
 
 
 def _size(options: Mapping[str, object], name: str) -> str | None:
@@ -100,11 +106,11 @@ def _size(options: Mapping[str, object], name: str) -> str | None:
 
 def _concurrency(options: Mapping[str, object]) -> int | None:
     value = options.get("concurrency")
-    return None if value is None else _count("concurrency", value, 1, 1024)
+    return None if value is None else _bounded_int("concurrency", value, 1, 1024)
 
 
 def dtype_name(dtype: object) -> str | None:
-    """Takes a type of torch or numpy, or a name."""
+    """Normalises a torch type, a numpy type or a name to `F32`, `F16` or `BF16`. Raises for any other."""
     if dtype is None:
         return None
     text = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
@@ -120,14 +126,17 @@ def _shard(options: Mapping[str, object]) -> ShardRequest | None:
     given = shard.dims or {}
     if not isinstance(given, Mapping) or not all(isinstance(pattern, str) for pattern in given):
         raise invalid("dims does not map names to dimensions", 'write it as {"*.q_proj.weight": 0}')
-    dims = [(name, dim if dim is None else _count(f"the dim of {name!r}", dim, -64, 63)) for name, dim in given.items()]
+    dims = [
+        (name, dim if dim is None else _bounded_int(f"the dim of {name!r}", dim, -64, 63))
+        for name, dim in given.items()
+    ]
     return ShardRequest(
-        _count("rank", shard.rank, 0, 1 << 24), _count("world_size", shard.world_size, 1, 1 << 24), dims
+        _bounded_int("rank", shard.rank, 0, 1 << 24), _bounded_int("world_size", shard.world_size, 1, 1 << 24), dims
     )
 
 
 def shown(source: object) -> str:
-    """The source without the credentials that a web address may hold."""
+    """The source as messages may show it, without the credentials that a URL may hold."""
     return _native.without_secrets(source_text(source))
 
 
@@ -136,6 +145,7 @@ def is_on_hub(source: object) -> bool:
 
 
 def source_text(source: object) -> str:
+    """The source as the string that the native module parses."""
     if isinstance(source, str):
         return source
     if isinstance(source, bytes | os.PathLike):
@@ -145,6 +155,7 @@ def source_text(source: object) -> str:
 
 
 def open_request(options: Mapping[str, object], file: str | None = None) -> OpenRequest:
+    """Validates the options for opening a source. `file` is as in `OpenRequest`."""
     storage = _get(options, "storage_options", Mapping, "a dict") or {}
     return OpenRequest(
         file=file,
@@ -163,7 +174,10 @@ def open_request(options: Mapping[str, object], file: str | None = None) -> Open
 
 
 def read_request(options: Mapping[str, object], all_names: Callable[[], Iterable[str]]) -> ReadRequest:
-    """`all_names` lists the checkpoint's tensors, and is called only if `select` is a function."""
+    """Validates the options for a read.
+
+    `all_names` lists the checkpoint's tensors, and is called only if `select` is a function.
+    """
     select = options.get("select")
     patterns: list[Any] | None = None
     names = None

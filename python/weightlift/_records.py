@@ -1,4 +1,4 @@
-"""Plain records that calls take and give."""
+"""The plain data classes of the public interface."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class FileInfo:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """The figures of one load, together with those of opening its checkpoint."""
+    """The statistics of one load, together with those of opening its checkpoint."""
 
     phases: dict[str, float]
     """Seconds spent on `resolve`, `headers` and `read`."""

@@ -1,4 +1,4 @@
-"""What the package asks of the native module. `_options` makes the requests from a caller's keyword options."""
+"""The requests that are passed to the native module. `_options` builds them from a caller's keyword options."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +36,8 @@ class Destination(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ShardRequest:
+    """A validated `Shard`."""
+
     rank: int
     world_size: int
     dims: Sequence[tuple[str, int | None]] = ()
@@ -44,7 +46,10 @@ class ShardRequest:
 
 @dataclass(frozen=True, slots=True)
 class OpenRequest:
-    """The fields are those of `SourceOptions`. Sizes and times are text, which the native module parses."""
+    """How to open a source.
+
+    The fields are those of `SourceOptions`. Sizes and times are text, which the native module parses.
+    """
 
     file: str | None
     """The path of one file or index inside the source, which is then opened in place of the usual choice."""
@@ -63,7 +68,10 @@ class OpenRequest:
 
 @dataclass(frozen=True, slots=True)
 class ReadRequest:
-    """The fields without a description are those of `LoadOptions`."""
+    """What to read from an open checkpoint, and how.
+
+    The fields without a description are those of `LoadOptions`.
+    """
 
     patterns: Sequence[str] | None
     """The names and globs to select."""
@@ -87,4 +95,4 @@ class ReadRequest:
     shared: bool = False
     """Whether other processes read the same local files now, so that they should be read through the page cache."""
     reporter: _native.Reporter | None = None
-    """Collects the figures and warnings of the load that this read is part of."""
+    """Collects the statistics and warnings of the load that this read is part of."""

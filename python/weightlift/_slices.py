@@ -44,12 +44,13 @@ class Array:
         return self.item_size * math.prod(map(len, box))
 
     def slice_request(self, box: Box) -> SliceRequest:
-        """What to read for `box`, which must not part a packed type's block."""
+        """The request that reads `box`, which must not split a packed type's block."""
         return SliceRequest(self.name, _axes(box, self.shape, self.stored_shape))
 
 
 @functools.lru_cache(4096)
 def _axes(box: Box, shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> list[Axis]:
+    """Converts a box of the loaded array to axes of the stored tensor, whose shape differs for a packed type."""
     if box_shape(box) == shape:
         return []
     scales = [(stored, size) if size else (1, 1) for size, stored in zip(shape, stored_shape, strict=True)]
@@ -57,11 +58,12 @@ def _axes(box: Box, shape: tuple[int, ...], stored_shape: tuple[int, ...]) -> li
 
 
 def share(size: int, rank: int, world_size: int) -> range:
-    """A rank's indices, as `torch.tensor_split` deals them."""
+    """A rank's indices along a dimension of `size`, as `torch.tensor_split` divides them."""
     return range(*_native.share(size, rank, world_size))
 
 
 def along(shape: Sequence[int], dim: int, indices: range) -> list[Axis]:
+    """The axes that select `indices` along `dim`, and all of every other dimension."""
     return [*(Axis(0, size) for size in shape[:dim]), Axis(indices.start, len(indices))]
 
 
@@ -69,7 +71,10 @@ class TensorSlice:
     """A tensor that has not been read. Indexing it with integers, slices, `...` and `None` reads just that part."""
 
     def __init__(self, info: TensorInfo, read: Callable[[SliceRequest], Any]) -> None:
-        self.shape, self.dtype, self._name, self._read = info.shape, info.dtype, info.name, read
+        self.shape = info.shape
+        self.dtype = info.dtype
+        self._name = info.name
+        self._read = read
 
     def __repr__(self) -> str:
         return f"<unread tensor {self._name!r}: {self.dtype} {list(self.shape)}>"
@@ -78,20 +83,21 @@ class TensorSlice:
         axes: list[Axis] = []
         # What is left to do once the ranges are read: dropping and adding dimensions.
         rest: list[Any] = []
-        for item in self._spread(index if isinstance(index, tuple) else (index,)):
+        for item in self._expand_ellipsis(index if isinstance(index, tuple) else (index,)):
             if item is not None:
                 axes.append(self._axis(item, len(axes)))
             rest.append(None if item is None else slice(None) if isinstance(item, slice) else 0)
         return self._read(SliceRequest(self._name, axes))[(*rest, ...)]
 
-    def _spread(self, items: tuple[Any, ...]) -> list[Any]:
+    def _expand_ellipsis(self, items: tuple[Any, ...]) -> list[Any]:
         """Replaces `...` with the slices that it stands for."""
-        free = len(self.shape) - sum(item is not None and item is not ... for item in items)
-        if free < 0 or sum(item is ... for item in items) > 1:
+        unindexed = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        if unindexed < 0 or sum(item is ... for item in items) > 1:
             raise IndexError(f"too many indices for {self._name!r}, whose shape is {list(self.shape)}")
-        return [each for item in items for each in ([slice(None)] * free if item is ... else [item])]
+        return [each for item in items for each in ([slice(None)] * unindexed if item is ... else [item])]
 
     def _axis(self, item: Any, dim: int) -> Axis:
+        """Converts one integer or slice of an index to the range to read along `dim`."""
         size = self.shape[dim]
         if isinstance(item, slice):
             if item.step is not None and item.step < 1:

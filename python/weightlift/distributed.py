@@ -43,5 +43,5 @@ def load(
     device: Any = "cpu",
     **options: Unpack[DistributedOptions],
 ) -> dict[str, Any]:
-    """All that `stream` yields."""
+    """Returns all that `stream` yields, as a dict."""
     return dict(stream(source, dims, group, device, **options))

@@ -21,8 +21,8 @@ from ._requests import SliceRequest
 
 __all__ = ["from_pretrained", "tokenizer"]
 
-_CONVERTED = (torch.float32, torch.float16, torch.bfloat16)
-_NO_TOKENIZER = {"config.json", "generation_config.json", "SHA256SUMS"}
+_CONVERSION_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
+_NON_TOKENIZER_FILES = {"config.json", "generation_config.json", "SHA256SUMS"}
 
 
 def from_pretrained(
@@ -35,74 +35,81 @@ def from_pretrained(
     """
     old_spelling = options.pop("torch_dtype", None)
     dtype = options.pop("dtype", None) or old_spelling or "auto"
-    ours, theirs = _separate(source, options)
-    trust = {name: theirs.pop(name) for name in ("trust_remote_code",) if name in theirs}
-    with Checkpoint(source, ours) as checkpoint:
+    load_options, hf_options = _split_options(source, options)
+    trust = {name: hf_options.pop(name) for name in ("trust_remote_code",) if name in hf_options}
+    with Checkpoint(source, load_options) as checkpoint:
         folder = _small_files(checkpoint)
         try:
             if checkpoint._chosen()[0].endswith(".gguf"):
                 raise make_error("unsupported", "GGUF files hold no transformers model", "give its safetensors")
-            config, theirs = _config(source, folder, theirs, trust)
+            config, hf_options = _config(source, folder, hf_options, trust)
             dtype = _dtype(checkpoint, config, dtype)
             with torch.device("meta"):
                 is_auto = not issubclass(model_class, transformers.PreTrainedModel)
                 build = model_class.from_config if is_auto else model_class._from_config
                 skeleton = build(config, dtype=dtype, **(trust if is_auto else {}))
-            theirs.setdefault("generation_config", _generation_config(folder))
+            hf_options.setdefault("generation_config", _generation_config(folder))
         finally:
             folder.release()
         tensors = _load(checkpoint, skeleton, dtype)
-    if ours.get("device") is not None and torch.device(ours["device"]).type != "cpu":
-        theirs.setdefault("device_map", ours["device"])
+    if load_options.get("device") is not None and torch.device(load_options["device"]).type != "cpu":
+        hf_options.setdefault("device_map", load_options["device"])
 
-    wants_info = theirs.pop("output_loading_info", False)
-    strict = strict and not theirs.pop("ignore_mismatched_sizes", False)
-    theirs |= {"config": skeleton.config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    wants_info = hf_options.pop("output_loading_info", False)
+    strict = strict and not hf_options.pop("ignore_mismatched_sizes", False)
+    hf_options |= {
+        "config": skeleton.config,
+        "dtype": dtype,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+    }
     try:
-        model, info = type(skeleton).from_pretrained(None, state_dict=tensors, **theirs)
+        model, info = type(skeleton).from_pretrained(None, state_dict=tensors, **hf_options)
     except RuntimeError:
         # Experts with a part missing cannot be fused, and transformers does not say which part.
-        _refuse(skeleton, _missing_from_experts(tensors), ())
+        _raise_if_mismatched(skeleton, _missing_from_experts(tensors), ())
         raise
     if strict:
-        _refuse(skeleton, info["missing_keys"], info["mismatched_keys"])
+        _raise_if_mismatched(skeleton, info["missing_keys"], info["mismatched_keys"])
     model.name_or_path = model.config.name_or_path = _options.shown(source)
     return (model, info) if wants_info else model
 
 
 def tokenizer(source: Source, tokenizer_class: Any = transformers.AutoTokenizer, **options: Any) -> Any:
     """Loads the tokenizer beside a model's weights. `tokenizer_class` may be a processor's class too."""
-    ours, theirs = _separate(source, options)
-    with Checkpoint(source, ours) as checkpoint:
+    load_options, hf_options = _split_options(source, options)
+    with Checkpoint(source, load_options) as checkpoint:
         folder = _small_files(checkpoint)
     # Given only a config, transformers makes a tokenizer with no vocabulary.
-    if not {path.name for path in folder.path.glob("[!.]*")} - _NO_TOKENIZER:
+    if not {path.name for path in folder.path.glob("[!.]*")} - _NON_TOKENIZER_FILES:
         raise make_error("not_found", f"{_options.shown(source)} has no tokenizer", "put its files beside the weights")
-    loaded = tokenizer_class.from_pretrained(folder.path, **theirs)
+    loaded = tokenizer_class.from_pretrained(folder.path, **hf_options)
     loaded.name_or_path = _options.shown(source)
     # Some tokenizers read their files again when they are saved.
     weakref.finalize(loaded, folder.release)
     return loaded
 
 
-def _separate(source: Source, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_options(source: Source, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits the options into those for weightlift and those for transformers."""
     known = _options.Options.__optional_keys__ - {"framework", "shard", "select"}
-    ours = {name: value for name, value in options.items() if name in known}
-    theirs = {name: value for name, value in options.items() if name not in known}
-    # It is the Hub's token, which no other server may see.
-    if isinstance(token := theirs.pop("token", None), str) and _options.is_on_hub(source):
-        ours["storage_options"] = {"token": token, **(ours.get("storage_options") or {})}
-    return ours, theirs
+    load_options = {name: value for name, value in options.items() if name in known}
+    hf_options = {name: value for name, value in options.items() if name not in known}
+    # `token` is the Hub's, so it must not be sent to any other server.
+    if isinstance(token := hf_options.pop("token", None), str) and _options.is_on_hub(source):
+        load_options["storage_options"] = {"token": token, **(load_options.get("storage_options") or {})}
+    return load_options, hf_options
 
 
 def _small_files(checkpoint: Checkpoint) -> PrivateFolder:
+    """Copies the config, the tokenizer and the like to a new private folder."""
     folder = PrivateFolder(uuid.uuid4().hex)
     checkpoint._pull_small_files(folder.path)
     return folder
 
 
 def _config(source: Source, folder: PrivateFolder, options: dict[str, Any], trust: dict[str, Any]) -> tuple[Any, Any]:
-    """Returns the config, and the options that were not for it."""
+    """Returns the model's config, and the options that the config did not consume."""
     given = options.pop("config", None)
     if isinstance(given, transformers.PretrainedConfig):
         return given, options
@@ -125,6 +132,7 @@ def _generation_config(folder: PrivateFolder) -> Any:
 
 
 def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
+    """Resolves the `dtype` option. `auto` is the config's type, or else that of the checkpoint's first float tensor."""
     if given == "auto":
         floats = (info.dtype for info in checkpoint.tensors.values() if info.dtype in ("F16", "BF16", "F32", "F64"))
         given = getattr(config, "dtype", None) or next(floats, "F32")
@@ -137,32 +145,35 @@ def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
     return {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[str(_options.dtype_name(given))]
 
 
-def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str, _Handover]:
-    """Converts while loading what transformers would only convert later, which is all but what it keeps in f32."""
+def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str, _ReadOnceSlice]:
+    """Loads the tensors, converting them to `dtype` on the way, except those that the model keeps in another type."""
     kept = [*(getattr(skeleton, f"_keep_in_fp32_modules{end}", None) or () for end in ("", "_strict"))]
-    # Names in a checkpoint may differ from the model's, and shapes do not.
-    exact = {
+    # The tensors to leave unconverted are matched by shape, since the checkpoint's names may differ from the model's.
+    unconverted_shapes = {
         tuple(tensor.shape)
         for name, tensor in skeleton.state_dict().items()
         if tensor.dtype != dtype or any(part in name for parts in kept for part in parts)
     }
-    converts = dtype in _CONVERTED and getattr(skeleton.config, "quantization_config", None) is None
+    converts = dtype in _CONVERSION_TARGETS and getattr(skeleton.config, "quantization_config", None) is None
     wanted = _options.dtype_name(dtype) if converts else None
     infos = checkpoint.tensors.values()
     tensors = checkpoint._load(
-        {}, [SliceRequest(info.name, dtype=None if info.shape in exact else wanted) for info in infos]
+        {}, [SliceRequest(info.name, dtype=None if info.shape in unconverted_shapes else wanted) for info in infos]
     )
-    return {name: _Handover(tensor, checkpoint.tensors[name].dtype) for name, tensor in tensors.items()}
+    return {name: _ReadOnceSlice(tensor, checkpoint.tensors[name].dtype) for name, tensor in tensors.items()}
 
 
-class _Handover:
-    """Stands in for a slice of a safetensors file, and lets go of its tensor once that has been taken.
+class _ReadOnceSlice:
+    """Imitates a slice of a safetensors file, and drops its reference to the tensor once that has been indexed.
 
-    So what transformers copies, such as experts that it fuses, is freed as it goes.
+    A tensor that transformers copies, such as an expert that it fuses, is thus freed during the load.
     """
 
     def __init__(self, tensor: torch.Tensor, stored: str) -> None:
-        self._held, self._stored, self.dtype, self.shape = [tensor], stored, tensor.dtype, tensor.shape
+        self._held = [tensor]
+        self._stored = stored
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._held.pop()[index]
@@ -175,6 +186,7 @@ class _Handover:
 
 
 def _missing_from_experts(names: Collection[str]) -> set[str]:
+    """The names of the tensors that one expert lacks and another expert of the same layer has."""
     layers: dict[str, tuple[set[str], set[str]]] = {}
     for found in filter(None, (re.fullmatch(r"(.*\.experts\.)(\d+)(\..*)", name) for name in names)):
         numbers, parts = layers.setdefault(found[1], (set(), set()))
@@ -184,7 +196,8 @@ def _missing_from_experts(names: Collection[str]) -> set[str]:
     return expected.difference(names)
 
 
-def _refuse(model: Any, missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
+def _raise_if_mismatched(model: Any, missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
+    """Raises a `mismatch` if any parameter is missing or has the wrong shape."""
     problems = [f"{name!r} is not in the checkpoint" for name in sorted(missing)]
     for name, stored, wanted in sorted(misshapen):
         problems.append(f"{name!r} is {list(stored)} in the checkpoint, and {list(wanted)} in the model")

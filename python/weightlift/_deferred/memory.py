@@ -1,7 +1,7 @@
-"""Makes a use of memory that is not filled yet fail, where torch's dispatcher cannot see it.
+"""Detects uses of memory that has not been filled yet, where they bypass torch's dispatcher.
 
-An extension or another thread can use a tensor's memory unseen. For a placeholder, any such use raises. For a
-parameter that waits for its contents, it is noticed unless it goes through a constant pointer.
+An extension or another thread can use a tensor's memory directly. For a placeholder, any such use raises. For a
+parameter that waits for its contents, the use is detected later, unless it goes through a constant pointer.
 """
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from .._errors import Error, make_error
 from .views import View
 
-_NOTHING = View(torch.uint8, (0,), (1,), 0)
+_EMPTY_VIEW = View(torch.uint8, (0,), (1,), 0)
 _CAUSE = "the model's `load_weights` used a tensor's memory directly, before weightlift had read that tensor"
 _HINT = 'set {"whole_tensors": true} in --model-loader-extra-config, and please report the model to weightlift'
 
@@ -28,12 +28,12 @@ def allocate(storage: torch.UntypedStorage) -> None:
 
 
 def mark(storage: torch.UntypedStorage) -> bool:
-    """Marks a real storage, until anything takes its address, as every write does. Returns whether it could.
+    """Marks a real storage until anything takes its address, as every write does. Returns whether it was marked.
 
-    The mark is torch's copy-on-write. With no other owner, taking the address clears it and copies nothing.
+    The mark is torch's copy-on-write state. With no other owner, taking the address clears it and copies nothing.
     """
     try:
-        torch._lazy_clone(_NOTHING.on(storage))
+        torch._lazy_clone(_EMPTY_VIEW.on(storage))
     except RuntimeError:
         # torch marks only memory from its ordinary allocators: not pinned or mapped memory, as offloading uses.
         return False
@@ -41,8 +41,8 @@ def mark(storage: torch.UntypedStorage) -> bool:
 
 
 def unmark(storage: torch.UntypedStorage) -> bool:
-    """Returns whether the mark was still there."""
-    was_marked: bool = torch._C._is_cow_tensor(_NOTHING.on(storage))
+    """Clears the mark, and returns whether it was still set, which means that nothing has taken the address."""
+    was_marked: bool = torch._C._is_cow_tensor(_EMPTY_VIEW.on(storage))
     storage.data_ptr()
     return was_marked
 

@@ -1,4 +1,4 @@
-"""Sorts torch's operations by what they do with a tensor's data, and predicts their outputs without it."""
+"""Classifies torch's operations by what they do with a tensor's data, and predicts their outputs' layouts."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,15 +8,19 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from .views import View
 
-_aten, _Tensor = torch.ops.aten, torch.Tensor
+_aten = torch.ops.aten
+_Tensor = torch.Tensor
 
+# Operators that replace all the values of their first argument without reading them.
 OVERWRITES = {_aten.copy_.default, _aten.fill_.Scalar, _aten.fill_.Tensor, _aten.zero_.default}
 
+# Common methods that only make a view, and so need not go through the dispatch mode.
 VIEW_METHODS = {
     *(getattr(_Tensor, name) for name in ("narrow", "view", "t", "transpose", "unsqueeze", "unbind", "chunk")),
     _Tensor.data.__get__,  # type: ignore[attr-defined]
 }
 
+# Methods that reach a tensor's memory without calling an operator.
 MEMORY_METHODS = {
     *(getattr(_Tensor, name) for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "apply_")),
     *(getattr(_Tensor, f"__{name}__") for name in ("array", "dlpack", "repr", "format", "deepcopy", "reduce_ex")),
@@ -25,7 +29,7 @@ MEMORY_METHODS = {
     getattr(_Tensor, "const_data_ptr", _Tensor.data_ptr),  # Only later versions of torch have it.
 }
 
-_TAKE_ONLY_THE_SHAPE = {
+_SHAPE_ONLY_OPERATORS = {
     *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.is_same_size),
     *(_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full),
 }
@@ -33,18 +37,22 @@ _TAKE_ONLY_THE_SHAPE = {
 
 @functools.cache
 def is_composite(operator: Any) -> bool:
-    """Whether it only calls other operators. Those, such as `reshape`, that may give a view or a copy all do."""
+    """Whether the operator only calls other operators, as do all that may return a view or a copy, like `reshape`."""
     return bool(operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
 
 
 @functools.cache
 def reads_no_data(operator: Any) -> bool:
+    """Whether the operator uses only its arguments' layouts, and so can run on placeholders."""
     changes_view = torch.Tag.inplace_view in operator.tags and "resize" not in operator.name()
-    return bool(operator.is_view or changes_view or operator.overloadpacket in _TAKE_ONLY_THE_SHAPE)
+    return bool(operator.is_view or changes_view or operator.overloadpacket in _SHAPE_ONLY_OPERATORS)
 
 
 def is_plain_write(target: torch.Tensor, value: Any) -> bool:
-    """Whether it is sure to succeed later. A write that would fail must do so where the engine made it."""
+    """Whether writing `value` to `target` is sure to succeed, and so may be deferred.
+
+    A write that would fail must run at once, so that it raises where the engine made it.
+    """
     if target.layout != torch.strided or target.is_conj() or target.is_neg():
         return False
     if not isinstance(value, torch.Tensor) or value.shape == target.shape:
@@ -54,29 +62,38 @@ def is_plain_write(target: torch.Tensor, value: Any) -> bool:
 
 
 class Prediction(NamedTuple):
+    """The layouts of an operator's outputs, how they nest in its return value, and their device."""
+
     layouts: list[View]
     structure: TreeSpec
     device: torch.device
 
 
 class Predictor:
-    """Runs operators on the meta device. That is slow, and every expert asks the same, so it keeps the answers."""
+    """Predicts outputs by running operators on the meta device.
+
+    The results are cached, because that is slow and every expert makes the same calls.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[Any, Prediction | None] = {}
+        self._cache: dict[Any, Prediction | None] = {}
 
     def predict(self, operator: Any, leaves: list[Any], structure: TreeSpec) -> Prediction | None:
-        """None unless the operator just computes new tensors, whose shapes do not depend on any values."""
+        """Predicts the outputs of a call, given its flattened arguments.
+
+        Returns None unless the operator only computes new tensors, whose shapes do not depend on any values.
+        """
         is_pure = not operator._schema.is_mutable and torch.Tag.nondeterministic_seeded not in operator.tags
         if operator.namespace != "aten" or not is_pure:
             return None
         key = (operator, structure, *map(_signature, leaves))
-        if key not in self._known:
-            self._known[key] = _run_on_meta(operator, leaves, structure)
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = _run_on_meta(operator, leaves, structure)
+        return self._cache[key]
 
 
 def _signature(leaf: Any) -> Any:
+    """The part of an argument that a prediction depends on, as a cache key."""
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, leaf.shape, leaf.layout == torch.strided and leaf.stride(), leaf.device
     return type(leaf), leaf
@@ -92,11 +109,11 @@ def _run_on_meta(operator: Any, leaves: list[Any], structure: TreeSpec) -> Predi
         arguments, options = tree_unflatten(map(on_meta, leaves), structure)
         outputs, returned = tree_flatten(operator(*arguments, **options))
     except Exception:
-        # It needs the values. If the arguments are wrong, the real call says so.
+        # Either the operator needs the values, or the arguments are wrong and the real call will raise.
         return None
     if not outputs or not all(isinstance(each, torch.Tensor) and not each.storage_offset() for each in outputs):
         return None
-    # A device that is named comes first, and a scalar on the CPU may join tensors on a GPU.
+    # A device argument decides the output's device. Failing that, a GPU tensor does, since a CPU scalar may be with it.
     devices = [leaf for leaf in leaves if isinstance(leaf, torch.device)]
     devices += sorted((leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)), key=lambda d: d.type == "cpu")
     return None if devices[0].type == "meta" else Prediction([View.of(each) for each in outputs], returned, devices[0])

@@ -1,4 +1,4 @@
-"""What the recorder notes: writes to real tensors, and how their values follow from the checkpoint."""
+"""The recorded operations: writes to real tensors, and how their values are computed from the checkpoint."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Slice:
     source: Source
     view: View
     device: torch.device | None = None
-    """The device that the operation only copies it to, so that it may as well arrive there."""
+    """Set if the operation only copies the slice to this device, so that it can be read there directly."""
     value: torch.Tensor | None = None
     """Set when it has been read."""
 
@@ -48,9 +48,9 @@ class Call:
     """Flattened, with a `Slice` or a `Result` in place of each placeholder."""
     structure: TreeSpec
     layouts: list[View]
-    """Those of the placeholders that stand for its outputs."""
+    """The layouts of the placeholders that stand for its outputs."""
     slices: list[Slice] = field(init=False)
-    """All that must be read before it can run."""
+    """The slices that must be read before it can run."""
     outputs: list[torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
@@ -58,17 +58,21 @@ class Call:
         self.slices = list(dict.fromkeys(each for operand in operands for each in operand.slices))
 
     def run(self) -> list[torch.Tensor]:
-        """It runs once, and then lets go of its inputs."""
+        """Returns the outputs. The first call computes them, and releases the inputs."""
         if self.outputs is None:
             arguments, options = tree_unflatten(map(evaluate, self.arguments), self.structure)
             outputs = tree_leaves(self.function(*arguments, **options))
-            self.outputs = [_laid_out(output, layout) for output, layout in zip(outputs, self.layouts, strict=True)]
-            self.arguments, self.slices = [], []
+            self.outputs = [_with_layout(output, layout) for output, layout in zip(outputs, self.layouts, strict=True)]
+            self.arguments = []
+            self.slices = []
         return self.outputs
 
 
-def _laid_out(tensor: torch.Tensor, layout: View) -> torch.Tensor:
-    """A kernel may choose other strides than were predicted, and the recorded views rely on the prediction."""
+def _with_layout(tensor: torch.Tensor, layout: View) -> torch.Tensor:
+    """Returns the tensor with the predicted `layout`, copying it if necessary.
+
+    A kernel may choose other strides than were predicted, and the recorded views rely on the prediction.
+    """
     if View.of(tensor) == layout:
         return tensor
     return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=tensor.device).copy_(tensor)
@@ -91,12 +95,13 @@ class Result:
 
 
 def evaluate(argument: Any) -> Any:
+    """The tensor for a `Slice` or a `Result`. Any other argument is returned as it is."""
     return argument.evaluate() if isinstance(argument, Slice | Result) else argument
 
 
 @dataclass(eq=False, slots=True)
 class Write:
-    """Overwrites a view of a real storage."""
+    """A deferred copy or fill that overwrites a view of a real storage."""
 
     target: View
     value: Slice | Result | torch.Tensor | float
@@ -109,5 +114,6 @@ class Write:
 
     def run(self, storage: torch.UntypedStorage) -> None:
         if not self.is_done:
-            target, value = self.target.on(storage), evaluate(self.value)
+            target = self.target.on(storage)
+            value = evaluate(self.value)
             target.copy_(value) if isinstance(value, torch.Tensor) else target.fill_(value)

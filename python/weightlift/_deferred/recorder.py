@@ -1,4 +1,4 @@
-"""Watches what an engine does with placeholders, and puts off all that can wait until their bytes have been read."""
+"""Records what an engine does with placeholders, and defers every operation that can wait for their data."""
 
 import gc
 import weakref
@@ -29,18 +29,18 @@ _INTERCEPTED = {*operations.VIEW_METHODS, *operations.MEMORY_METHODS, torch.Tens
 def load(load_weights: Callable[[Weights], T], sources: Iterable[tuple[str, Source]], reader: Reader) -> T:
     """Calls `load_weights` once with each name and a placeholder, and leaves the model as the real tensors would."""
     recorder = _Recorder(reader)
-    with _without_collection(), reader:
+    with _gc_paused(), reader:
         with _FunctionMode(recorder), _DispatchMode(recorder):
             result = load_weights(weights := recorder.weights(sources))
         weights.close()
-        with _unwatched():
+        with _recording_paused():
             recorder.finish()
     return result
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """The notes are many small objects, which would set off collections of an engine's whole heap."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses garbage collection: recording makes many small objects, which would trigger scans of the whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -51,27 +51,32 @@ def _without_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _unwatched() -> Iterator[None]:
+def _recording_paused() -> Iterator[None]:
+    """Turns off the recorder's torch modes, and autograd, inside the block."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 class _Recorder:
-    """Tensors are tracked by their storage, so views, `.data` and wrapping in a `Parameter` need no handling."""
+    """Tracks the placeholders, and the writes that have been deferred.
+
+    Tensors are tracked by their storage, so views, `.data` and wrapping in a `Parameter` need no handling.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._placeholders: weakref.WeakKeyDictionary[Any, Slice | Result] = weakref.WeakKeyDictionary()
-        """For each storage without memory, what all of it stands for."""
+        """For each storage without memory, the slice or result that the whole storage stands for."""
         self._writes: dict[Any, Writes] = {}
         """For each real storage whose contents are out of date, the writes that it waits for."""
         self._predictor = operations.Predictor()
 
     def weights(self, sources: Iterable[tuple[str, Source]]) -> Weights:
+        """Yields each name with a placeholder, and makes the deferred writes after the last."""
         for name, source in sources:
             yield name, self._placeholder_for(source)
         # A model may repack its parameters after its last weight, with kernels that cannot be watched.
-        with _unwatched():
+        with _recording_paused():
             self._flush()
 
     def finish(self) -> None:
@@ -85,24 +90,26 @@ class _Recorder:
 
     def _placeholder_for(self, source: Source) -> torch.Tensor:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            dtype, shape = _frameworks.torch_dtype(torch, source.array.dtype), source.array.shape
+            dtype = _frameworks.torch_dtype(torch, source.array.dtype)
+            shape = source.array.shape
             layout = View(dtype, shape, contiguous_strides(shape), 0)
             return self._placeholder(Slice(source, layout), _CPU)
 
-    def _placeholder(self, meaning: Slice | Result, device: torch.device) -> torch.Tensor:
-        if not all(meaning.view.shape):
-            return torch.empty(meaning.view.shape, dtype=meaning.view.dtype, device=device)
-        tensor = memory.placeholder(meaning.view, device)
-        self._placeholders[tensor.untyped_storage()] = meaning
+    def _placeholder(self, expression: Slice | Result, device: torch.device) -> torch.Tensor:
+        if not all(expression.view.shape):
+            return torch.empty(expression.view.shape, dtype=expression.view.dtype, device=device)
+        tensor = memory.placeholder(expression.view, device)
+        self._placeholders[tensor.untyped_storage()] = expression
         return tensor
 
     def is_unready(self, value: Any) -> bool:
+        """Whether `value` is a placeholder, or a real tensor with deferred writes."""
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return False
         return (storage := value.untyped_storage()) in self._writes or storage in self._placeholders
 
     def _capture(self, value: Any, device: torch.device | None = None) -> Any:
-        """What to note for an argument, or `NotImplemented` if an operation on it cannot wait."""
+        """Returns what to record for an argument, or `NotImplemented` if an operation on it cannot be deferred."""
         if not isinstance(value, torch.Tensor):
             return value
         if value.layout != torch.strided or value.is_conj() or value.is_neg():
@@ -118,7 +125,7 @@ class _Recorder:
         return NotImplemented if storage in self._writes or value.nbytes > SMALL else value.clone()
 
     def defer_write(self, target: torch.Tensor, value: Any) -> bool:
-        """Notes that `value` overwrites `target`, unless that cannot wait."""
+        """Records that `value` overwrites `target`. Returns False if the write cannot be deferred."""
         storage = target.untyped_storage()
         if storage in self._placeholders or not operations.is_plain_write(target, value):
             return False
@@ -135,7 +142,7 @@ class _Recorder:
         self._writes[storage].queue.append(write)
 
     def defer_call(self, function: Any, leaves: list[Any], structure: TreeSpec) -> Any:
-        """Placeholders for the outputs, or `NotImplemented` if the operation cannot wait."""
+        """Records a call and returns placeholders for its outputs, or `NotImplemented` if it cannot be deferred."""
         if (prediction := self._predictor.predict(function, leaves, structure)) is None:
             return NotImplemented
         moves_to = prediction.device if function is _aten._to_copy.default else None
@@ -147,8 +154,8 @@ class _Recorder:
         return tree_unflatten([self._placeholder(each, prediction.device) for each in results], prediction.structure)
 
     def make_ready(self, values: list[Any]) -> None:
-        """Gives these tensors their true contents now."""
-        with _unwatched():
+        """Reads whatever is needed to give the tensors among `values` their real contents now."""
+        with _recording_paused():
             storages = {value.untyped_storage() for value in values if self.is_unready(value)}
             for storage in filter(self._placeholders.__contains__, storages):
                 self._allocate(storage)
@@ -160,24 +167,27 @@ class _Recorder:
 
     def _allocate(self, storage: torch.UntypedStorage) -> None:
         """Turns a placeholder into a real tensor that waits for its contents."""
-        meaning = self._placeholders.pop(storage)
+        expression = self._placeholders.pop(storage)
         memory.allocate(storage)
-        self._queue(storage, Write(meaning.view, meaning))
+        self._queue(storage, Write(expression.view, expression))
 
     def _flush(self) -> None:
-        pending, self._writes = list(self._writes.values()), {}
+        """Reads the data for all the deferred writes, and makes them."""
+        pending = list(self._writes.values())
+        self._writes = {}
         replay(pending, self._reader.read)
 
 
 class _DispatchMode(TorchDispatchMode):
-    """Sees every operator, whichever function or method called it."""
+    """Intercepts every operator, whichever function or method called it."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        recorder = self._recorder
+        kwargs = kwargs or {}
         if operations.is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
@@ -195,7 +205,10 @@ class _DispatchMode(TorchDispatchMode):
 
 
 class _FunctionMode(TorchFunctionMode):
-    """Sees the methods that reach a tensor's memory without an operator, and is a shortcut for the commonest calls."""
+    """Intercepts the methods that reach a tensor's memory without an operator.
+
+    It is also a fast path around `_DispatchMode` for the commonest calls.
+    """
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -204,7 +217,8 @@ class _FunctionMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _INTERCEPTED:
             return func(*args, **kwargs) if kwargs else func(*args)
-        recorder, kwargs = self._recorder, kwargs or {}
+        recorder = self._recorder
+        kwargs = kwargs or {}
         if func in operations.VIEW_METHODS or (func is torch.Tensor.__getitem__ and type(args[1]) in (int, slice)):
             with torch._C._DisableTorchDispatch():
                 return func(*args, **kwargs)

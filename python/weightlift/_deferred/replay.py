@@ -19,20 +19,25 @@ class Writes:
     """The writes to one storage that have not been made. They are made in the order in which they were recorded."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.is_marked = storage, memory.mark(storage)
+        self.storage = storage
+        self.is_marked = memory.mark(storage)
         self.queue: deque[Write] = deque()
 
     def run_ready(self) -> None:
+        """Makes the writes at the front of the queue whose data has arrived."""
         while self.queue and (self.queue[0].is_done or all(each.value is not None for each in self.queue[0].slices)):
             self.queue.popleft().run(self.storage)
 
     def unordered(self) -> Iterator[Write]:
-        """Those that touch no byte of an earlier write, and so may be made at any time before the later ones."""
+        """Yields the writes that overlap no earlier write, and so may be made at any time before the later ones."""
         edges: list[int] = []  # The starts and ends of the disjoint ranges of bytes that have been written.
         for write in self.queue:
-            size, extent = write.target.dtype.itemsize, write.target.extent
-            start, stop = extent.start * size, extent.stop * size
-            first, last = bisect.bisect_right(edges, start), bisect.bisect_left(edges, stop)
+            size = write.target.dtype.itemsize
+            extent = write.target.extent
+            start = extent.start * size
+            stop = extent.stop * size
+            first = bisect.bisect_right(edges, start)
+            last = bisect.bisect_left(edges, stop)
             if first == last and first % 2 == 0:
                 yield write
             edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
@@ -52,7 +57,7 @@ class Target(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Read:
-    """One box of a source."""
+    """A read of one box of a source, with the slices that lie in it and the queues of writes that wait for it."""
 
     source: Source
     box: Box
@@ -73,13 +78,14 @@ class Read:
         else:
             for each in self.slices:
                 each.value = _view_in(each, self.box).on(tensor.untyped_storage())
-        self.slices, self.target = [], None
+        self.slices = []
+        self.target = None
         for writes in self.waiting:
             writes.run_ready()
 
 
 def replay(pending: list[Writes], fetch: Callable[[list[Read]], None]) -> None:
-    """`fetch` must deliver each of the reads that it is given."""
+    """Plans the reads that the pending writes need, and makes the writes. `fetch` must deliver every read."""
     if [writes for writes in pending if writes.is_marked and not memory.unmark(writes.storage)]:
         raise memory.used_too_early()
     reads = _plan(pending)
@@ -90,6 +96,7 @@ def replay(pending: list[Writes], fetch: Callable[[list[Read]], None]) -> None:
 
 
 def _plan(pending: list[Writes]) -> list[Read]:
+    """Groups the unread slices into reads, and gives a read a target if it can go directly into a parameter."""
     waiting: dict[Source, dict[Slice, list[Writes]]] = defaultdict(dict)
     for writes in pending:
         for write in writes.queue:
@@ -104,13 +111,20 @@ def _plan(pending: list[Writes]) -> list[Read]:
     used_once = {read.slices[0]: read for read in reads if len(read.slices) == 1}
     for writes in pending:
         for write in writes.unordered() if writes.is_marked else ():
-            if isinstance(write.value, Slice) and (read := used_once.get(write.value)) and _fits(read, write.target):
+            if (
+                isinstance(write.value, Slice)
+                and (read := used_once.get(write.value))
+                and _is_plain_copy(read, write.target)
+            ):
                 read.target = Target(writes.storage, write)
     return reads
 
 
 def _boxes(array: Array, slices: Iterable[Slice]) -> dict[Box, list[Slice]]:
-    """A box for each distinct slice, or one for all where that is less, as it is for slices that interleave."""
+    """Groups the slices by the box to read for them.
+
+    Each gets its enclosing box, unless one box around them all is fewer bytes, as it is for slices that interleave.
+    """
     by_box: dict[Box, list[Slice]] = {}
     for each in slices:
         by_box.setdefault(enclosing_box(each.view, array.shape) if _can_cut(each) else array.whole, []).append(each)
@@ -120,19 +134,23 @@ def _boxes(array: Array, slices: Iterable[Slice]) -> dict[Box, list[Slice]]:
 
 
 def _can_cut(taken: Slice) -> bool:
-    """Not if it is viewed with wider or narrower elements, or if its type packs values across bytes."""
+    """Whether a slice can be read without the rest of its tensor.
+
+    It cannot if it is viewed with wider or narrower elements, or if its type packs values across bytes.
+    """
     array = taken.source.array
     has_rows = len(array.shape) == len(array.stored_shape) > 0
     return has_rows and taken.view.dtype.itemsize == array.item_size and array.stored_shape[-1] % array.shape[-1] == 0
 
 
 def _view_in(taken: Slice, box: Box) -> View:
+    """The slice's view, relative to a contiguous copy of `box`."""
     shape = taken.source.array.shape
     return taken.view if box_shape(box) == shape else within(taken.view, shape, box)
 
 
-def _fits(read: Read, target: View) -> bool:
-    """Whether the copy of the read's only slice leaves the box's bytes in `target`, as they are."""
+def _is_plain_copy(read: Read, target: View) -> bool:
+    """Whether copying the read's only slice to `target` would put the box's bytes there unchanged."""
     view = _view_in(read.slices[0], read.box)
     is_same_size = math.prod(view.shape) == math.prod(target.shape) == read.nbytes / view.dtype.itemsize
     return view.dtype == target.dtype and view.is_contiguous and target.is_contiguous and is_same_size

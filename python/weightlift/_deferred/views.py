@@ -22,13 +22,14 @@ class View(NamedTuple):
         return View(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """A tensor with this layout over `storage`."""
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
             storage, self.offset, self.shape, self.strides
         )
 
     @property
     def extent(self) -> range:
-        """The elements from its first to its last."""
+        """The range of the storage's elements from the view's first to its last."""
         return range(self.offset, self.offset + _measure(self.shape, self.strides)[0])
 
     @property
@@ -36,9 +37,10 @@ class View(NamedTuple):
         return _measure(self.shape, self.strides)[1]
 
 
-# A model has tens of thousands of tensors but few shapes, so what follows from a shape is kept.
+# A model has tens of thousands of tensors but few shapes, so the functions of a shape are cached.
 @functools.lru_cache(4096)
 def _measure(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, bool]:
+    """Returns how many elements of its storage a layout spans, and whether it is contiguous."""
     dims = list(zip(shape, strides, contiguous_strides(shape), strict=True))
     length = 1 + sum((size - 1) * stride for size, stride, _ in dims) if all(shape) else 0
     return length, all(size == 1 or stride == expected for size, stride, expected in dims)
@@ -53,6 +55,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _unravel(offset: int, shape: tuple[int, ...]) -> list[int]:
+    """Converts an offset in a contiguous array to an index along each dimension."""
     index = []
     for stride in contiguous_strides(shape):
         index.append(offset // stride)
@@ -78,7 +81,7 @@ def bounding_box(boxes: Sequence[Box]) -> Box:
 
 @functools.lru_cache(4096)
 def within(view: View, shape: tuple[int, ...], box: Box) -> View:
-    """The same view, of a contiguous copy of `box`, which must contain the view's enclosing box."""
+    """Translates a view of an array of `shape` to a contiguous copy of `box`, which must contain its enclosing box."""
     strides = contiguous_strides(box_shape(box))
 
     def moved(offset: int) -> int:

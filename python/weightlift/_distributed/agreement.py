@@ -9,7 +9,7 @@ from .._records import Shard
 
 
 def describe(checkpoint: Checkpoint, tensors: object) -> dict[str, Any]:
-    """What the other ranks need to know of this one. `tensors` must have the same `repr` on all of them."""
+    """Summarises this rank's checkpoint for the other ranks. `tensors` must have the same `repr` on all of them."""
     # With `verify=True`, each rank hashes every file that it touches.
     is_default = not checkpoint._request({"select": None}).verify
     return {
@@ -20,17 +20,20 @@ def describe(checkpoint: Checkpoint, tensors: object) -> dict[str, Any]:
     }
 
 
-def check(heard: list[dict[str, Any]]) -> None:
-    """`heard` is every rank's description."""
-    for rank, news in enumerate(heard):
-        if news["tensors"] != heard[0]["tensors"]:
+def check(descriptions: list[dict[str, Any]]) -> None:
+    """Raises if the ranks' descriptions show different tensors, or different versions of one source."""
+    for rank, description in enumerate(descriptions):
+        if description["tensors"] != descriptions[0]["tensors"]:
             message = f"rank {rank} would load other names, shapes, types or cuts than rank 0"
             raise make_error("mismatch", message, "give every rank the same checkpoint, `dims` and `dtype`")
-        if any(news["source"] == other["source"] and _differ(news, other) for other in heard[:rank]):
+        if any(
+            description["source"] == other["source"] and _versions_differ(description, other)
+            for other in descriptions[:rank]
+        ):
             message = f"rank {rank} found other versions of the files than the ranks before it"
             raise make_error("changed", message, "wait until whatever writes the model has finished", True)
 
 
-def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """A rank that reads a local copy knows no versions."""
+def _versions_differ(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two ranks found different versions of the files. A rank that reads a local copy knows no versions."""
     return bool(one["versions"] and other["versions"] and one["versions"] != other["versions"])

@@ -16,34 +16,36 @@ from .mover import Mover
 from .peers import Peers
 from .plan import Tensor, rounds_in_file_order
 
-Pairs = Generator[tuple[str, torch.Tensor], None, None]
+NamedTensors = Generator[tuple[str, torch.Tensor], None, None]
 
 
 def round_size(world_size: int) -> int:
-    """Leaves each rank a read that is worth a request."""
+    """The bytes in one round, which are enough that each rank's part is worth a request."""
     return max(64 << 20, world_size << 22)
 
 
-def exchange(open_for: Callable[[int, int], Checkpoint], group: Any, device: Any, pinned: bool = False) -> Pairs:
-    """`open_for` opens the checkpoint, given this rank and the number of ranks. Its options say what to load.
+def exchange(open_for: Callable[[int, int], Checkpoint], group: Any, device: Any, pinned: bool = False) -> NamedTensors:
+    """Streams this rank's part of each tensor, sharing the reads among the ranks of `group`.
 
-    With `pinned`, the tensors that are exchanged arrive in pinned host memory.
+    `open_for` opens the checkpoint, given this rank and the number of ranks. Its options say what to load. With
+    `pinned`, the tensors that are exchanged arrive in pinned host memory.
     """
     pairs = _run(open_for, Peers(group, device), pinned)
-    # Once begun, a generator can tell the others if it is dropped.
+    # Run it to its first yield: only a generator that has started can tell the other ranks that it was dropped.
     next(pairs)
     return pairs
 
 
-def _run(open_for: Callable[[int, int], Checkpoint], peers: Peers, pinned: bool) -> Pairs:
+def _run(open_for: Callable[[int, int], Checkpoint], peers: Peers, pinned: bool) -> NamedTensors:
+    """Plans the exchange, yields one dummy pair, which `exchange` discards, and then yields the tensors."""
     with ExitStack() as stack:
-        with peers.answerable():
+        with peers.sharing_failures():
             checkpoint = stack.enter_context(open_for(peers.rank, peers.size))
-            table, news = _describe(checkpoint)
-        agreement.check(heard := peers.tell(news))
-        with peers.answerable():
-            tensors = _shares(table, [news["selected"] for news in heard])
-            hashers = _hashers(checkpoint, tensors, heard)
+            table, description = _describe(checkpoint)
+        agreement.check(descriptions := peers.all_gather(description))
+        with peers.sharing_failures():
+            tensors = _shares(table, [description["selected"] for description in descriptions])
+            hashers = _hashers(checkpoint, tensors, descriptions)
             tensors = [replace(t, reader=hashers.get(checkpoint.tensors[t.array.name].file)) for t in tensors]
             hashed = [file for file, rank in hashers.items() if rank == peers.rank]
             plan = rounds_in_file_order(tensors, peers.size, round_size(peers.size))
@@ -70,7 +72,10 @@ def _describe(checkpoint: Checkpoint) -> tuple[list[tuple[Array, int | None]], d
 
 
 def _shares(table: list[tuple[Array, int | None]], choices: list[str]) -> list[Tensor]:
-    """Each rank's choice has a digit for each tensor, or is empty if the rank takes them all."""
+    """The tensors that any rank selected, with each rank's box.
+
+    `choices` has a string for each rank, with a 0 or a 1 for each tensor. It is empty if the rank takes them all.
+    """
     tensors = []
     for index, (array, dim) in enumerate(table):
         takes = [not chosen or chosen[index] == "1" for chosen in choices]
@@ -81,20 +86,23 @@ def _shares(table: list[tuple[Array, int | None]], choices: list[str]) -> list[T
 
 
 def _share(array: Array, dim: int | None, rank: int, world_size: int) -> Box:
+    """One rank's box of an array that is sharded along `dim`."""
     if dim is None or world_size == 1 or not (stored := array.stored_shape[dim]):
         return array.whole
-    values, size = share(stored, rank, world_size), array.shape[dim]
+    values = share(stored, rank, world_size)
+    size = array.shape[dim]
     indices = range(values.start * size // stored, values.stop * size // stored)
     return (*array.whole[:dim], indices, *array.whole[dim + 1 :])
 
 
-def _hashers(checkpoint: Checkpoint, tensors: list[Tensor], heard: list[dict[str, Any]]) -> dict[str, int]:
-    """For each file that has a hash and that the ranks read whole between them, the rank that reads it for all."""
-    hashed = {file for news in heard for file in news["hashed"]}
-    sizes, taken = Counter[str](), Counter[str]()
+def _hashers(checkpoint: Checkpoint, tensors: list[Tensor], descriptions: list[dict[str, Any]]) -> dict[str, int]:
+    """Assigns each file that has a hash, and that the ranks read nearly whole between them, to one rank to read."""
+    hashed = {file for description in descriptions for file in description["hashed"]}
+    sizes = Counter[str]()
+    taken = Counter[str]()
     for info in checkpoint.tensors.values():
         sizes[info.file] += info.nbytes
     for info in (checkpoint.tensors[tensor.array.name] for tensor in tensors):
         taken[info.file] += info.nbytes
     whole = (file for file, size in sizes.items() if file in hashed and taken[file] >= size - size // 16)
-    return {file: index % len(heard) for index, file in enumerate(whole)}
+    return {file: index % len(descriptions) for index, file in enumerate(whole)}

@@ -16,7 +16,7 @@ from .plan import Round
 _READ_AHEAD = 256 << 20
 
 
-class _Reader:
+class _SliceStream:
     """This rank's slices of all the rounds, read ahead as one stream."""
 
     def __init__(self, checkpoint: Checkpoint, plan: list[Round], rank: int, hashed: list[str]) -> None:
@@ -28,19 +28,19 @@ class _Reader:
         request = replace(request, slices=slices, whole_files=hashed, default_memory_limit=_READ_AHEAD)
         self._order = iter(checkpoint._native.slice_order(request))
         self.stream = checkpoint._stream(request, {})
-        self._early: dict[int, torch.Tensor] = {}
-        self._taken = 0
+        self._arrived: dict[int, torch.Tensor] = {}
+        self._next_index = 0
 
     def take(self) -> torch.Tensor:
         """The next slice in the plan's order."""
-        while self._taken not in self._early:
-            self._early[next(self._order)] = next(self.stream)[1]
-        self._taken += 1
-        return self._early.pop(self._taken - 1)
+        while self._next_index not in self._arrived:
+            self._arrived[next(self._order)] = next(self.stream)[1]
+        self._next_index += 1
+        return self._arrived.pop(self._next_index - 1)
 
 
 def _as_bytes(tensor: torch.Tensor, array: Array) -> torch.Tensor:
-    """The same shape, with one more dimension for the bytes of each element."""
+    """Views the tensor as bytes, with one more dimension for the bytes of each element."""
     return tensor.view(-1).view(torch.uint8).view(*tensor.shape, array.item_size)
 
 
@@ -54,8 +54,10 @@ class Mover:
     def __init__(
         self, checkpoint: Checkpoint, plan: list[Round], peers: Peers, pinned: bool, hashed: list[str]
     ) -> None:
-        self._plan, self._peers, self._pinned = plan, peers, pinned
-        self._reader = _Reader(checkpoint, plan, peers.rank, hashed)
+        self._plan = plan
+        self._peers = peers
+        self._pinned = pinned
+        self._reader = _SliceStream(checkpoint, plan, peers.rank, hashed)
         self._parts: dict[tuple[str, Box], torch.Tensor] = {}
         self._outgoing = self._incoming = torch.empty(0, dtype=torch.uint8, device=peers.device)
 
@@ -67,32 +69,38 @@ class Mover:
         peers = self._peers
         for step in self._plan:
             is_last = step is self._plan[-1]
-            with peers.answerable():
+            with peers.sharing_failures():
                 sent, taken = self._pack(step)
                 if is_last:
                     # The end of a stream can still fail, as when a hash does not match.
                     deque(self._reader.stream, 0)
-            peers.tell()
-            peers.swap(self._outgoing[: sum(sent)], sent, self._incoming[: sum(taken)], taken)
-            with nullcontext() if is_last else peers.answerable():
+            peers.all_gather()
+            peers.all_to_all(self._outgoing[: sum(sent)], sent, self._incoming[: sum(taken)], taken)
+            with nullcontext() if is_last else peers.sharing_failures():
                 yield from self._unpack(step)
 
     def _pack(self, step: Round) -> tuple[list[int], list[int]]:
-        """Does all that can fail before the exchange. Returns the bytes to send to each rank, and to take from each."""
-        me, ranks = self._peers.rank, range(self._peers.size)
-        for tensor in (rows.tensor for dealt in step.shared for rows in dealt):
+        """Reads this round's slices and fills the outgoing buffer, which is all that can fail before the exchange.
+
+        Returns the number of bytes to send to each rank, and to receive from each.
+        """
+        me = self._peers.rank
+        ranks = range(self._peers.size)
+        for tensor in (rows.tensor for rank_rows in step.shared for rows in rank_rows):
             for box in tensor.boxes[me]:
                 if (tensor.array.name, box) not in self._parts:
                     dtype = _frameworks.torch_dtype(torch, tensor.array.dtype)
                     part = torch.empty(box_shape(box), dtype=dtype, device=self._peers.device, pin_memory=self._pinned)
                     self._parts[tensor.array.name, box] = part
 
-        def volume(reader: int, taker: int) -> int:
+        def bytes_between(reader: int, taker: int) -> int:
             overlaps = (overlap for rows in step.shared[reader] for overlap in rows.overlaps(taker))
             return 0 if reader == taker else sum(overlap.nbytes for overlap in overlaps)
 
-        sent, taken = [volume(me, rank) for rank in ranks], [volume(rank, me) for rank in ranks]
-        self._outgoing, self._incoming = _at_least(self._outgoing, sum(sent)), _at_least(self._incoming, sum(taken))
+        sent = [bytes_between(me, rank) for rank in ranks]
+        taken = [bytes_between(rank, me) for rank in ranks]
+        self._outgoing = _ensure_capacity(self._outgoing, sum(sent))
+        self._incoming = _ensure_capacity(self._incoming, sum(taken))
         offsets = [sum(sent[:rank]) for rank in ranks]
         for rows in step.shared[me]:
             array = rows.tensor.array
@@ -111,8 +119,10 @@ class Mover:
         return sent, taken
 
     def _unpack(self, step: Round) -> Iterator[tuple[str, Box, torch.Tensor]]:
-        me, offset = self._peers.rank, 0
-        for rows in (rows for rank, dealt in enumerate(step.shared) if rank != me for rows in dealt):
+        """Copies the received rows into their tensors, and yields the boxes that this round completes."""
+        me = self._peers.rank
+        offset = 0
+        for rows in (rows for rank, rank_rows in enumerate(step.shared) if rank != me for rows in rank_rows):
             array = rows.tensor.array
             for overlap in rows.overlaps(me):
                 place = _as_bytes(self._parts[array.name, overlap.box], array)[overlap.in_box]
@@ -123,6 +133,7 @@ class Mover:
                 yield tensor.array.name, box, self._parts.pop((tensor.array.name, box))
 
 
-def _at_least(buffer: torch.Tensor, size: int) -> torch.Tensor:
-    # Rounds differ a little in size, and should not each ask for a new buffer.
+def _ensure_capacity(buffer: torch.Tensor, size: int) -> torch.Tensor:
+    """Returns `buffer`, or a new one if it is smaller than `size`."""
+    # Rounds differ a little in size, so the extra eighth saves an allocation in each.
     return buffer if buffer.numel() >= size else buffer.new_empty(size + size // 8)

@@ -1,4 +1,4 @@
-"""Deals a checkpoint's bytes out among the ranks, in rounds. Every rank makes the same plan, with no I/O."""
+"""Divides a checkpoint's bytes among the ranks, in rounds. Every rank makes the same plan, with no I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from .._slices import Array, Box, SliceRequest, box_shape
 
-_DIRECT = 1 << 20
+_MIN_DIRECT_BYTES = 1 << 20
 """A rank reads its own part if it lies in runs of this many bytes. Smaller reads would cost more than an exchange."""
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor to be loaded, with the parts of it that each rank needs."""
+
     array: Array
     boxes: Sequence[Sequence[Box]]
     """The parts that each rank takes."""
@@ -22,12 +24,17 @@ class Tensor:
 
     @cached_property
     def takers(self) -> list[int]:
+        """The ranks that need any part of it."""
         return [rank for rank, boxes in enumerate(self.boxes) if boxes]
 
     @cached_property
     def axis(self) -> int | None:
-        """The outermost dimension with several rows, unless reading part of it would part a packed type's block."""
-        shape, stored = self.array.shape, self.array.stored_shape
+        """The dimension that indexes its rows: the outermost that is longer than 1.
+
+        It is None if there is no such dimension, or if cutting it would split a packed type's block.
+        """
+        shape = self.array.shape
+        stored = self.array.stored_shape
         axis = next((dim for dim, size in enumerate(shape) if size > 1), None)
         return axis if axis is not None and len(shape) == len(stored) and shape[axis] == stored[axis] else None
 
@@ -41,20 +48,20 @@ class Tensor:
 
     @cached_property
     def is_direct(self) -> bool:
-        """Whether each taker reads its own parts."""
+        """Whether each rank reads its own parts, with no exchange."""
         if not self.array.nbytes or len(self.boxes) == 1:
             return True
         if self.reader is not None:
             return self.takers == [self.reader]
         boxes = [box for rank in self.takers for box in self.boxes[rank]]
         overlap = sum(map(self.array.nbytes_of, boxes)) > self.array.nbytes
-        return not overlap and all(self._run_bytes(box) >= _DIRECT for box in boxes)
+        return not overlap and all(self._run_bytes(box) >= _MIN_DIRECT_BYTES for box in boxes)
 
     def bytes_taken(self, rank: int) -> int:
         return sum(map(self.array.nbytes_of, self.boxes[rank]))
 
     def _run_bytes(self, box: Box) -> int:
-        """The length of the stretches of the file in which the box lies."""
+        """The length in bytes of each contiguous range of the file that the box covers."""
         run = self.array.item_size
         for indices, size in zip(reversed(box), reversed(self.array.shape), strict=True):
             run *= len(indices)
@@ -64,7 +71,7 @@ class Tensor:
 
 
 class Overlap(NamedTuple):
-    """What some rows hold of one box that a rank takes."""
+    """The intersection of some `Rows` with one box that a rank takes, as an index into each of the two."""
 
     box: Box
     in_rows: tuple[slice, ...]
@@ -81,7 +88,8 @@ class Rows:
 
     @cached_property
     def box(self) -> Box:
-        whole, axis = self.tensor.array.whole, self.tensor.axis
+        whole = self.tensor.array.whole
+        axis = self.tensor.axis
         return whole if axis is None else (*whole[:axis], self.indices, *whole[axis + 1 :])
 
     def slice_request(self) -> SliceRequest:
@@ -101,11 +109,13 @@ def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 
 class Round:
+    """One step of a plan, in which every rank reads and then all exchange once."""
+
     def __init__(self, world_size: int) -> None:
         self.shared: list[list[Rows]] = [[] for _ in range(world_size)]
-        """By the rank that reads them."""
+        """For each rank, the rows that it reads and sends to the ranks that need them."""
         self.finished: list[list[Tensor]] = [[] for _ in range(world_size)]
-        """By the rank that takes them. It reads those that are direct in this round."""
+        """For each rank, the tensors that this round completes. It reads the direct ones itself, in this round."""
 
     def finish(self, tensor: Tensor) -> None:
         for rank in tensor.takers:
@@ -113,41 +123,53 @@ class Round:
 
 
 def rounds_in_file_order(tensors: Sequence[Tensor], world_size: int, size: int) -> list[Round]:
-    """No rank gets much more than `size` bytes in a round, or a single row or direct part if that is larger."""
-    plan, loads, room = [Round(world_size)], [0] * world_size, size
+    """Plans rounds that complete the tensors in the order given.
+
+    No rank gets much more than `size` bytes in a round, or a single row or direct part if that is larger.
+    """
+    plan = [Round(world_size)]
+    loads = [0] * world_size
+    budget = size
     pending: list[Rows] = []
     for tensor in tensors:
         start = 0
         while start < tensor.rows:
-            if room <= 0:
-                _deal(pending, loads, plan[-1])
+            if budget <= 0:
+                _assign_rows(pending, loads, plan[-1])
                 plan.append(Round(world_size))
-                pending, room = [], size
+                pending = []
+                budget = size
             if tensor.is_direct:
                 for rank in tensor.takers:
                     loads[rank] += tensor.bytes_taken(rank)
-                room -= tensor.bytes_taken(tensor.takers[0])
+                budget -= tensor.bytes_taken(tensor.takers[0])
                 break
-            stop = min(start + -(-room // tensor.row_bytes), tensor.rows)
+            stop = min(start + -(-budget // tensor.row_bytes), tensor.rows)
             pending.append(Rows(tensor, range(start, stop)))
-            start, room = stop, room - (stop - start) * tensor.row_bytes
+            budget -= (stop - start) * tensor.row_bytes
+            start = stop
         plan[-1].finish(tensor)
-    _deal(pending, loads, plan[-1])
+    _assign_rows(pending, loads, plan[-1])
     return plan
 
 
-def _deal(pending: list[Rows], loads: list[int], step: Round) -> None:
-    """Gives each rank one stretch of the rows, so that all will have read about as much."""
+def _assign_rows(pending: list[Rows], loads: list[int], step: Round) -> None:
+    """Assigns the pending rows to the ranks, in consecutive runs, so that all will have read about as much.
+
+    `loads` has the bytes that each rank reads so far, and is updated. Rows of a tensor with a fixed reader go to that
+    rank, and are not counted.
+    """
     for rows in pending:
         if rows.tensor.reader is not None:
             step.shared[rows.tensor.reader].append(rows)
     pending = [rows for rows in pending if rows.tensor.reader is None]
-    level = (sum(loads) + sum(len(rows.indices) * rows.tensor.row_bytes for rows in pending)) / len(loads)
+    mean_load = (sum(loads) + sum(len(rows.indices) * rows.tensor.row_bytes for rows in pending)) / len(loads)
     rank = 0
     for rows in pending:
-        left, row = rows.indices, rows.tensor.row_bytes
+        left = rows.indices
+        row = rows.tensor.row_bytes
         while left:
-            count = len(left) if rank == len(loads) - 1 else min(len(left), round((level - loads[rank]) / row))
+            count = len(left) if rank == len(loads) - 1 else min(len(left), round((mean_load - loads[rank]) / row))
             if count <= 0:
                 rank += 1
                 continue
@@ -157,12 +179,14 @@ def _deal(pending: list[Rows], loads: list[int], step: Round) -> None:
 
 
 def rounds_in_any_order(tensors: Sequence[Tensor], world_size: int, size: int) -> list[Round]:
-    """Each rank reads about `size` bytes in every round, wherever its share lies.
+    """Plans rounds in which each rank reads about `size` bytes, wherever in the files its share lies.
 
-    So pipeline stages, and ranks that hash different files, read at the same time.
+    Pipeline stages, and ranks that hash different files, thus read at the same time.
     """
     plan: dict[int, Round] = defaultdict(lambda: Round(world_size), {0: Round(world_size)})
-    loads, reader, stretch = [0] * world_size, 0, size
+    loads = [0] * world_size
+    reader = 0
+    stretch = size
     for tensor in tensors:
         if tensor.is_direct:
             for rank in tensor.takers:
@@ -173,11 +197,13 @@ def rounds_in_any_order(tensors: Sequence[Tensor], world_size: int, size: int) -
         # A load reads through short gaps, so small neighbours have one reader, whichever ranks take them.
         if tensor.reader is not None:
             reader = tensor.reader
-        elif stretch >= size or (tensor.array.nbytes >= _DIRECT and reader not in tensor.takers):
-            reader, stretch = min(tensor.takers, key=loads.__getitem__), 0
+        elif stretch >= size or (tensor.array.nbytes >= _MIN_DIRECT_BYTES and reader not in tensor.takers):
+            reader = min(tensor.takers, key=loads.__getitem__)
+            stretch = 0
         count = max(size // tensor.row_bytes, 1)
         for start in range(0, tensor.rows, count):
-            step, indices = plan[loads[reader] // size], range(tensor.rows)[start : start + count]
+            step = plan[loads[reader] // size]
+            indices = range(tensor.rows)[start : start + count]
             step.shared[reader].append(Rows(tensor, indices))
             loads[reader] += len(indices) * tensor.row_bytes
         step.finish(tensor)

@@ -18,32 +18,37 @@ from . import standby
 
 
 class Adapter(Protocol):
-    """The module of this package that is named after an engine."""
+    """The interface of an engine's adapter, which is the module of this package that is named after the engine."""
 
     def load(self) -> None:
         """Imports what the engine's own command would."""
 
     def preload(self) -> None:
-        """Imports all that a start would in any of its processes, and makes those fork. It touches no device."""
+        """Prepares a standby: imports what any of the engine's processes would, and makes them start by forking.
+
+        It must not touch a device.
+        """
 
     def run(self, args: list[str]) -> None: ...
 
 
 def import_any(names: Iterable[str]) -> None:
-    """Imports modules that only save time later, so that a version without one of them loses nothing else."""
+    """Imports each module that can be imported. They only save time later, so a failure is ignored."""
     for name in names:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
 
 
 def _announce(channel: socket.socket) -> None:
+    """Tells the manager that the imports are done, and this process's id."""
     channel.sendall(json.dumps({"imported": os.getpid()}).encode() + b"\n")
 
 
 def _launch(mode: str, engine: str, version: str) -> None:
+    """Imports the engine, waits for its arguments and runs it. In `standby` mode, a forked child does the last two."""
     channel = socket.socket(fileno=os.dup(0))
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
+    with open(os.devnull) as devnull:
+        os.dup2(devnull.fileno(), 0)
     if version != weightlift.__version__:
         message = f"{sys.executable} has weightlift {weightlift.__version__}, and the manager is {version}"
         raise weightlift.Error("engine_missing", message, f"install weightlift=={version} there")
@@ -60,7 +65,7 @@ def _launch(mode: str, engine: str, version: str) -> None:
             _announce(channel)
             job = json.loads(lines.readline())
     except (OSError, ValueError):
-        return  # The start was called off.
+        return  # The manager cancelled the start.
     if job["folder"]:
         os.chdir(job["folder"])
     adapter.run(job["args"])

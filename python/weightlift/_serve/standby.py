@@ -12,7 +12,8 @@ import sys
 import threading
 from pathlib import Path
 
-# Those of AMD, Intel, Google, AWS and Huawei. NVIDIA's files say nothing: NVML opens them too, and survives a fork.
+# The device files of AMD, Intel, Google, AWS and Huawei. NVIDIA's are left out, because NVML opens them too and
+# survives a fork.
 _DEVICES = ("/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfio/", "/dev/neuron", "/dev/davinci")
 _CUDA_NOT_INITIALIZED = 3
 
@@ -35,7 +36,7 @@ def open_device() -> str | None:
 
 
 def prepare() -> None:
-    """Exits if a fork would not be safe, which makes the manager start engines plainly."""
+    """Readies this process to be forked. If that is unsafe it exits, and the manager does without a standby."""
     if device := open_device():
         sys.exit(f"the imports have opened {device}, which a forked process could not use")
     if others := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
@@ -46,24 +47,29 @@ def prepare() -> None:
 
 
 def fork_on_request(control: socket.socket) -> socket.socket:
-    """Returns only in a child, with its own channel to the manager. The parent says there how the child ended."""
+    """Forks a child for each request on `control`. Returns only in a child, with its channel to the manager.
+
+    A request has a process group's id, and the descriptors of the channel and of the child's output. The parent sends
+    the child's exit status on that channel, and exits when `control` closes.
+    """
     children: dict[int, socket.socket] = {}
-    wake, woken = socket.socketpair()
-    wake.setblocking(False)
+    wakeup_writer, wakeup_reader = socket.socketpair()
+    wakeup_writer.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
-    with control, wake, woken, selectors.PollSelector() as selector:
+    signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
+    with control, wakeup_writer, wakeup_reader, selectors.PollSelector() as selector:
         selector.register(control, selectors.EVENT_READ)
-        selector.register(woken, selectors.EVENT_READ)
+        selector.register(wakeup_reader, selectors.EVENT_READ)
         while True:
-            if selector.select()[0][0].fileobj is woken:
-                woken.recv(4096)
+            if selector.select()[0][0].fileobj is wakeup_reader:
+                wakeup_reader.recv(4096)
                 _reap(children)
                 continue
             group, files, _, _ = socket.recv_fds(control, 4, 2)
             if not group:
                 sys.exit()
-            channel, output = socket.socket(fileno=files[0]), files[1]
+            channel = socket.socket(fileno=files[0])
+            output = files[1]
             if (pid := os.fork()) == 0:
                 for other in children.values():
                     other.close()
@@ -74,6 +80,7 @@ def fork_on_request(control: socket.socket) -> socket.socket:
 
 
 def _reap(children: dict[int, socket.socket]) -> None:
+    """Collects each child that has ended, and sends its wait status on its channel."""
     for pid in list(children):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
@@ -82,12 +89,13 @@ def _reap(children: dict[int, socket.socket]) -> None:
 
 
 def _become_engine(group: int, output: int) -> None:
+    """Sets up a new child: resets its signals, joins `group`, redirects its output and reseeds its generators."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         os.setpgid(0, group)
     except OSError:
-        os._exit(1)  # The start was called off while the imports went on.
+        os._exit(1)  # The manager cancelled the start while the imports went on.
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)

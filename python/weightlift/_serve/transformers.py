@@ -1,4 +1,4 @@
-"""`transformers serve`."""
+"""The launcher's adapter for `transformers serve`."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from .launcher import import_any
 from .standby import open_device
 
 _COMMAND = "transformers.cli.transformers"
-_LATER = (
+_PRELOADED_MODULES = (
     "accelerate",
     "uvicorn",
     "transformers.cli.serving.chat_completion",
@@ -35,13 +35,16 @@ def load() -> None:
 
 
 def preload() -> None:
-    import_any(_LATER)
+    import_any(_PRELOADED_MODULES)
     if manager := sys.modules.get("transformers.cli.serving.model_manager"):
-        vars(manager)["multiprocessing"] = _Forking()
+        vars(manager)["multiprocessing"] = _ForkingMultiprocessing()
 
 
-class _Forking:
-    """Stands for `multiprocessing` where the server starts the model's process, which would import everything again."""
+class _ForkingMultiprocessing:
+    """Replaces `multiprocessing` in the server, so that it forks the model's process unless a device is open.
+
+    A spawned process would import everything again.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return getattr(multiprocessing, name)
@@ -57,7 +60,7 @@ def _listen_on(path: str) -> None:
 
 
 def run(args: list[str]) -> None:
-    """`args` end with `--uds PATH`, which its command lacks."""
+    """Runs the command. `args` end with `--uds PATH`, which is handled here because the command has no such flag."""
     *args, _, path = args
     _listen_on(path)
     # Its `main` would first ask the network whether there is a newer version.

@@ -1,4 +1,4 @@
-"""`vllm serve`."""
+"""The launcher's adapter for `vllm serve`."""
 
 import importlib
 import multiprocessing
@@ -12,9 +12,9 @@ from typing import Any
 from .launcher import import_any
 from .standby import open_device
 
-_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 _COMMAND = "vllm.entrypoints.cli.main"
-_LATER = (
+_PRELOADED_MODULES = (
     *(f"vllm.entrypoints.cli.{name}" for name in ("benchmark.main", "collect_env", "launch", "openai", "run_batch")),
     *(f"vllm.entrypoints.cli.{name}" for name in ("download_kernels", "preload", "snapshot")),
     "vllm.v1.engine.async_llm",
@@ -23,13 +23,14 @@ _LATER = (
     # This imports what nearly every architecture shares.
     "vllm.model_executor.models.llama",
 )
-# How vLLM lists a rank's cores, for each library of OpenMP.
-_CORES = {
+# The variable in which vLLM lists a rank's cores for each OpenMP library, and the pattern of its value.
+_AFFINITY_PATTERNS = {
     "GOMP_CPU_AFFINITY": r"(\d[\d ]*)",
     "KMP_AFFINITY": r".*proclist=\[(\d[\d,]*)\]",
     "OMP_PLACES": r"\{(\d[\d,]*)\}",
 }
 
+# The function that `_call_inspect` runs. A forked child inherits it, so it need not be pickled.
 _inspect: Callable[[], Any] = lambda: None  # noqa: E731
 
 
@@ -40,8 +41,8 @@ def load() -> None:
 
 def preload() -> None:
     is_cpu = importlib.import_module("vllm.platforms").current_platform.is_cpu()
-    import_any([*_LATER, "vllm.v1.worker.cpu_worker" if is_cpu else "vllm.v1.worker.gpu_worker"])
-    if os.environ.get(_METHOD) != "spawn":
+    import_any([*_PRELOADED_MODULES, "vllm.v1.worker.cpu_worker" if is_cpu else "vllm.v1.worker.gpu_worker"])
+    if os.environ.get(_START_METHOD_VARIABLE) != "spawn":
         _fork_children()
         _fork_to_inspect()
     if is_cpu:
@@ -49,12 +50,15 @@ def preload() -> None:
 
 
 def _fork_children() -> None:
-    """vLLM asks for `spawn` as a precaution, and each spawned process imports everything again."""
+    """Makes vLLM fork its processes unless that is unsafe.
+
+    vLLM asks for `spawn` as a precaution, and each spawned process imports everything again.
+    """
     utils = vars(importlib.import_module("vllm.utils.system_utils"))
     check = utils["_maybe_force_spawn"]
 
     def fork_unless_unsafe() -> None:
-        os.environ[_METHOD] = "spawn" if open_device() else "fork"
+        os.environ[_START_METHOD_VARIABLE] = "spawn" if open_device() else "fork"
         check()  # It has more reasons to go back to `spawn`, such as Ray and NUMA binding.
 
     utils["_maybe_force_spawn"] = fork_unless_unsafe
@@ -65,7 +69,10 @@ def _call_inspect() -> Any:
 
 
 def _fork_to_inspect() -> None:
-    """vLLM imports a model's class in a new interpreter the first time, to keep its own process clean."""
+    """Makes vLLM inspect a model's class in a forked child, unless a device is open.
+
+    vLLM imports a model's class in a new interpreter the first time, to keep its own process clean.
+    """
     registry = vars(importlib.import_module("vllm.model_executor.models.registry"))
     in_new_interpreter = registry["_run_in_subprocess"]
 
@@ -81,8 +88,11 @@ def _fork_to_inspect() -> None:
 
 
 def _follow_thread_settings() -> None:
-    """vLLM gives a CPU worker its cores in variables, which OpenMP has already read in a forked one."""
-    for name, form in _CORES.items():
+    """Applies the cores that vLLM has chosen for a CPU worker to a forked child.
+
+    vLLM passes them in environment variables, which OpenMP read before the fork and does not read again.
+    """
+    for name, form in _AFFINITY_PATTERNS.items():
         if found := re.fullmatch(form, os.environ.get(name, "")):
             cores = [int(core) for core in re.findall(r"\d+", found[1])]
             os.sched_setaffinity(0, cores)

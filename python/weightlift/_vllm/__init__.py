@@ -4,7 +4,10 @@ FORMAT = "weightlift"
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, whatever the load format, and perhaps more than once."""
+    """Registers the load format, and patches vLLM to accept weightlift's sources.
+
+    vLLM calls this in each of its processes, whatever the load format, and perhaps more than once.
+    """
     from vllm.model_executor import model_loader
 
     from . import arguments, workers

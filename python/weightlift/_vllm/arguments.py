@@ -14,13 +14,15 @@ from .small_files import folder_for
 
 
 def install() -> None:
-    """Only a process that builds the engine's config has imported its arguments."""
+    """Patches `EngineArgs` if this process has imported it, as only one that builds the engine's config does."""
     if module := sys.modules.get("vllm.engine.arg_utils"):
         for name in ("__post_init__", "create_model_config", "create_engine_config"):
             setattr(module.EngineArgs, name, _after_localising(getattr(module.EngineArgs, name)))
 
 
 def _after_localising(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method of `EngineArgs` so that `_localise` runs first, if the load format is weightlift's."""
+
     @functools.wraps(method)
     def wrapper(arguments: Any, *rest: Any, **options: Any) -> Any:
         if str(arguments.load_format).lower() == FORMAT:
@@ -31,28 +33,33 @@ def _after_localising(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _localise(arguments: Any) -> None:
+    """Replaces the sources of the model, the tokenizer and the draft model with local folders, unless done already.
+
+    The origin of each folder is recorded in the extra config, where the workers find it.
+    """
     settings = Settings.read(arguments.model_loader_extra_config, arguments.download_dir)
     if arguments.model in settings.folders:
         return
-    given, folders = os.fspath(arguments.model), {}
+    given = os.fspath(arguments.model)
+    folders = {}
     place = Place(0, arguments.tensor_parallel_size, 0, arguments.pipeline_parallel_size)
 
-    def stand_in(model: str, source: str, revision: str | None, pattern: str | None = None) -> str:
+    def local_folder(model: str, source: str, revision: str | None, pattern: str | None = None) -> str:
         origin = Origin(model, source, revision, pattern)
         folders[folder := folder_for(origin, place, settings, arguments)] = list(origin)
         return folder
 
-    arguments.model = stand_in(given, settings.source or given, arguments.revision, settings.pattern)
+    arguments.model = local_folder(given, settings.source or given, arguments.revision, settings.pattern)
     if arguments.model != given:
         arguments.model_weights = arguments.model
         arguments.served_model_name = arguments.served_model_name or _options.shown(given)
     if arguments.tokenizer == given:
         arguments.tokenizer = arguments.model
     elif "://" in str(arguments.tokenizer):
-        arguments.tokenizer = stand_in(arguments.tokenizer, arguments.tokenizer, arguments.tokenizer_revision)
+        arguments.tokenizer = local_folder(arguments.tokenizer, arguments.tokenizer, arguments.tokenizer_revision)
     if isinstance(draft := arguments.speculative_config, dict):
         if (model := str(draft.get("model"))) == given:
             arguments.speculative_config = {**draft, "model": arguments.model}
         elif "://" in model:
-            arguments.speculative_config = {**draft, "model": stand_in(model, model, draft.get("revision"))}
+            arguments.speculative_config = {**draft, "model": local_folder(model, model, draft.get("revision"))}
     arguments.model_loader_extra_config = {**(arguments.model_loader_extra_config or {}), FOLDERS: folders}

@@ -1,6 +1,6 @@
 """Checks that a checkpoint filled every parameter that the model will use, and every part of a fused one.
 
-vLLM serves a model with a part missing, with no error and other text.
+Without this check, vLLM would serve a model with a part missing: it raises no error, and generates different text.
 """
 
 import contextlib
@@ -21,13 +21,14 @@ _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
 def refuse(problems: list[str]) -> None:
+    """Raises a `mismatch` that lists the problems, if there are any."""
     if problems:
         hint = 'check that the weights are whole and match the config; the extra config {"strict": false} skips this'
         raise make_error("mismatch", listed("the checkpoint does not fill the model", problems), hint)
 
 
 class Coverage:
-    """While it is entered, it notes which parameters are written, and which parts of the fused ones."""
+    """A context manager that records which parameters are written, and which parts of the fused ones."""
 
     def __init__(self, model: Any, model_config: Any, stored: Iterable[str]) -> None:
         """`stored` has the names of the checkpoint's tensors."""
@@ -35,10 +36,10 @@ class Coverage:
         self._model_config = model_config
         self._buffers = _stored_buffers(model, stored)
         self._parts: dict[str, set[Any]] = defaultdict(set)
-        """By parameter. `None` stands for all of it."""
+        """For each fused parameter, the parts that have been loaded. `None` stands for all of it."""
         self._watched: dict[str, tuple[Any, Any, Callable[..., Any]]] = {}
         self._marked: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        """For each storage that the parameters had at first, whether it took the mark that a write clears."""
+        """For each storage that the parameters had at first, whether it could be marked. A write clears the mark."""
 
     def __enter__(self) -> "Coverage":
         for prefix, module in self._model.named_modules():
@@ -46,7 +47,7 @@ class Coverage:
                 for name, parameter in module.named_parameters(prefix, recurse=False):
                     if loader := getattr(parameter, "weight_loader", None):
                         self._watched[name] = (module, parameter, loader)
-                        parameter.weight_loader = self._noting(name, loader)
+                        parameter.weight_loader = self._recording_loader(name, loader)
         tensors = [*self._model.parameters(), *(buffer for kind in self._buffers for buffer in kind.values())]
         storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
         self._marked.update({storage: memory.mark(storage) for storage in storages})
@@ -58,11 +59,12 @@ class Coverage:
         for storage in self._marked:
             memory.unmark(storage)
 
-    def _noting(self, name: str, loader: Callable[..., Any]) -> Callable[..., Any]:
+    def _recording_loader(self, name: str, loader: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a parameter's `weight_loader` so that it records which part each call loads."""
         names = list(inspect.signature(loader).parameters)
 
         @functools.wraps(loader)
-        def noting(*arguments: Any, **options: Any) -> Any:
+        def recording(*arguments: Any, **options: Any) -> Any:
             given = dict(zip(names, arguments, strict=False)) | options
             # A quantisation may wrap a linear layer's loader in one that does not name its third argument.
             part = given.get("shard_id", given.get("loaded_shard_id", arguments[2] if arguments[2:] else None))
@@ -80,33 +82,40 @@ class Coverage:
                 self._parts[name].update(part if isinstance(part, tuple) else [part])
             return loader(*arguments, **options)
 
-        return noting
+        return recording
 
     def check(self, track: Callable[..., None], reported: set[str] | None) -> None:
-        """`track` is vLLM's own check, which knows what a checkpoint cannot hold. Not every model reports its names."""
-        unused, parameters = unused_parameters(self._model, self._model_config), dict(self._model.named_parameters())
+        """Raises if a parameter, a stored buffer or a part of a fused parameter was not loaded.
+
+        `track` is vLLM's own check, which knows what a checkpoint cannot hold. `reported` has the names that the
+        model's `load_weights` returned, and is None for a model that returns none.
+        """
+        unused = unused_parameters(self._model, self._model_config)
+        parameters = dict(self._model.named_parameters())
         # Where writes cannot be seen and no names are reported, nothing is known to be missing.
         unwritten = {s for s, marked in self._marked.items() if (memory.unmark(s) if marked else reported is not None)}
         written = {
             name for name, each in parameters.items() if not each.is_meta and each.untyped_storage() not in unwritten
         }
-        excused = set(reported or ()) | written | self._parts.keys() | unused
-        # It adds its exemptions to the set. Only for a quantised model does it look inside each layer.
+        accounted_for = set(reported or ()) | written | self._parts.keys() | unused
+        # `track` adds vLLM's exemptions to the set. It looks inside each layer only for a quantised model.
         with contextlib.suppress(ValueError):
-            track(self._model, excused, quantized=True)
+            track(self._model, accounted_for, quantized=True)
         problems = [
-            f"it has nothing for {name!r}" for name, each in parameters.items() if each.numel() and name not in excused
+            f"it has nothing for {name!r}"
+            for name, each in parameters.items()
+            if each.numel() and name not in accounted_for
         ]
         for kind in self._buffers:
             absent = [
                 name for name, buffer in kind.items() if not buffer.is_meta and buffer.untyped_storage() in unwritten
             ]
-            # Most buffers are computed. That some of a kind were loaded is what shows that the others should have been.
+            # Most buffers are computed, so one counts as missing only if others of its kind were loaded.
             if len(absent) < len(kind):
-                problems += [f"it has nothing for {name!r}" for name in absent if name not in excused]
+                problems += [f"it has nothing for {name!r}" for name in absent if name not in accounted_for]
         for name, parts in self._parts.items():
             if None not in parts and name not in unused:
-                lacking = list(_lacking(self._model, self._watched[name][0], name, parts))
+                lacking = list(_missing_parts(self._model, self._watched[name][0], name, parts))
                 problems += [f"it lacks {', '.join(lacking[:4])} of {name!r}"] * bool(lacking)
         refuse(problems)
 
@@ -127,7 +136,8 @@ def _has_experts(module: Any) -> bool:
     return hasattr(module, "moe_config") and any(name.startswith("w13_") for name in module._parameters)
 
 
-def _lacking(model: Any, module: Any, name: str, parts: set[Any]) -> Iterator[str]:
+def _missing_parts(model: Any, module: Any, name: str, parts: set[Any]) -> Iterator[str]:
+    """Describes each part of the fused parameter `name` that is not among the loaded `parts`."""
     if isinstance(module, QKVParallelLinear):
         yield from (f"the {part} part" for part in "qkv" if part not in parts)
     elif isinstance(module, MergedColumnParallelLinear):

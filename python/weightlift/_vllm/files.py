@@ -11,15 +11,16 @@ from .._checkpoint import Checkpoint, warn
 from .._errors import Error, invalid, make_error
 from .._records import Shard
 
+# The name of the tensor by which vLLM marks the tensorizer files that it has saved.
 MARKER = ".vllm_tensorized_marker"
 _INDEX = "model.safetensors.index.json"
 _RANK_TEMPLATE = re.compile(r"%0(\d)d(?=[^/]*\.tensors)")
-_STAGES = "model-pp-{pp_rank}-tp-{tp_rank}-part-{part}.safetensors"
+_PIPELINE_PATTERN = "model-pp-{pp_rank}-tp-{tp_rank}-part-{part}.safetensors"
 
 
 @dataclass(frozen=True)
 class Place:
-    """A worker's place in the job."""
+    """A worker's tensor-parallel rank and pipeline stage, with the number of each."""
 
     rank: int
     ranks: int
@@ -33,7 +34,7 @@ class Files:
 
     checkpoints: list[Checkpoint]
     is_state: bool = False
-    """Whether vLLM saved them from this very worker, so that they hold its parameters under their own names."""
+    """Whether vLLM saved them from a worker in this place, so that they hold its parameters under their own names."""
 
     def close(self) -> None:
         for checkpoint in self.checkpoints:
@@ -42,20 +43,25 @@ class Files:
 
 @dataclass(frozen=True)
 class Location:
+    """A source, with the options to open it with."""
+
     source: str
     options: dict[str, Any] = field(default_factory=dict)
 
-    def but(self, **options: Any) -> "Location":
+    def with_options(self, **options: Any) -> "Location":
+        """Returns a copy with these options added or replaced."""
         return replace(self, options={**self.options, **options})
 
     def open(self, file: str | None = None) -> Checkpoint:
         return Checkpoint(self.source, self.options, file)
 
     def glob(self, pattern: str) -> list[str]:
-        """The paths that match, where each step of the pattern is matched as `fnmatch` does."""
-        paths, steps = [""], pattern.split("/")
+        """The paths in the source that match `pattern`, each of whose components is matched as `fnmatch` does."""
+        paths = [""]
+        steps = pattern.split("/")
         for index, step in enumerate(steps, 1):
-            is_last, tail = index == len(steps), "/" * (index < len(steps))
+            is_last = index == len(steps)
+            tail = "/" * (index < len(steps))
             if not re.search(r"[*?\[]", step):
                 paths = [path + step + tail for path in paths]
                 continue
@@ -65,7 +71,7 @@ class Location:
 
 
 def locate(source: str, options: dict[str, Any], revision: str | None, token: Any) -> Location:
-    """Adds vLLM's own settings for the Hub, if that is where the source is."""
+    """Makes a `Location`, adding vLLM's revision and token if the source is on the Hub."""
     if _options.is_on_hub(source):
         storage = {"token": token} if isinstance(token, str) else {}
         storage |= options.get("storage_options") or {}
@@ -74,7 +80,7 @@ def locate(source: str, options: dict[str, Any], revision: str | None, token: An
 
 
 def open_model(location: Location, place: Place, pattern: str | None) -> Files:
-    """`pattern` is the name that `sharded_state` files were saved under."""
+    """Opens the files for the worker at `place`. `pattern` is the name that `sharded_state` files were saved under."""
     source, is_template = _RANK_TEMPLATE.subn(lambda found: f"{place.rank:0{found[1]}}", location.source)
     location = Location(source, {**location.options, "shard": Shard(place.rank, place.ranks)})
     if pattern:
@@ -84,7 +90,7 @@ def open_model(location: Location, place: Place, pattern: str | None) -> Files:
     except Error as error:
         if error.code != "ambiguous":
             raise
-        if place.stages > 1 and location.glob(staged := _render(_STAGES, place)):
+        if place.stages > 1 and location.glob(staged := _render(_PIPELINE_PATTERN, place)):
             return Files(open_matching(location, [staged]), is_state=True)
         try:
             checkpoint = location.open(_INDEX)
@@ -100,7 +106,7 @@ def open_model(location: Location, place: Place, pattern: str | None) -> Files:
 
 
 def open_matching(location: Location, patterns: list[str]) -> list[Checkpoint]:
-    """Each file that matches the first pattern that any does."""
+    """Opens each file that matches a pattern, using the first of `patterns` that has a match."""
     for pattern in patterns:
         try:
             if opened := [location.open(path) for path in location.glob(pattern)]:
@@ -113,6 +119,7 @@ def open_matching(location: Location, patterns: list[str]) -> list[Checkpoint]:
 
 
 def _render(pattern: str, place: Place) -> str:
+    """Fills the worker's rank and stage into a file name pattern. `{part}` becomes a wildcard."""
     values = {"rank": place.rank, "tp_rank": place.rank, "pp_rank": place.stage, "part": "*"}
     if unknown := {name for _, name, _, _ in string.Formatter().parse(pattern) if name is not None} - set(values):
         raise invalid(f"`pattern` has the field {{{min(unknown)}}}", f"its fields are {', '.join(values)}")

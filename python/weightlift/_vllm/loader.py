@@ -1,4 +1,4 @@
-"""The model loader."""
+"""The model loader that vLLM uses for `--load-format weightlift`."""
 
 import dataclasses
 import functools
@@ -30,11 +30,12 @@ Pairs = Generator[tuple[str, torch.Tensor], None, None]
 
 logger = init_logger("vllm.weightlift")
 
+# A single rank skips planning if it has this many tensors or more, and their mean size is at most this many bytes.
 _MANY_TENSORS = 1000
-_WORTH_PLANNING = 1 << 20
+_SMALL_MEAN_BYTES = 1 << 20
 
 
-class _Part(NamedTuple):
+class _ModelPart(NamedTuple):
     """One of the checkpoints that fill a model."""
 
     checkpoint: Checkpoint
@@ -42,11 +43,12 @@ class _Part(NamedTuple):
     is_unused: Callable[[str], bool] | None
 
 
-class _Loading:
-    """The model, as the default loader's `load_weights` is given it: `fill` takes the place of its `load_weights`."""
+class _ModelProxy:
+    """A proxy for the model, given to the default loader, whose `load_weights` calls `fill` instead."""
 
     def __init__(self, model: Any, fill: Callable[[], Any]) -> None:
-        self._model, self._fill = model, fill
+        self._model = model
+        self._fill = fill
 
     def load_weights(self, _weights: object) -> Any:
         return self._fill()
@@ -56,7 +58,7 @@ class _Loading:
 
 
 class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
-    """Takes the place of the default loader's reading, and keeps its choice of experts and its exemptions."""
+    """Replaces the default loader's reading, and keeps its choice of experts and its exemptions from checks."""
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(dataclasses.replace(load_config, model_loader_extra_config={}))
@@ -86,7 +88,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             parts = self._parts(files, model_config, model, stack)
             self._coverage = coverage.Coverage(model, model_config, _names(files))
             with self._coverage if self._settings.strict else nullcontext():
-                super().load_weights(_Loading(model, lambda: self._fill(model, model_config, parts)), model_config)
+                super().load_weights(_ModelProxy(model, lambda: self._fill(model, model_config, parts)), model_config)
             self._coverage = None
             model._weightlift_loaded = (self._locate(model_config).source, _names(files))
 
@@ -95,8 +97,11 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             self._coverage.check(super().track_weights_loading, loaded_weights)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """For a reload. That begins by emptying the model, so what can be refused is refused before this returns."""
-        if isinstance(model, _Loading):
+        """Returns the tensors for a reload.
+
+        A reload begins by emptying the model, so every check that can be made early is made before this returns.
+        """
+        if isinstance(model, _ModelProxy):
             return iter(())
         with ExitStack() as stack:
             files = stack.enter_context(closing(self._open(model_config, model)))
@@ -112,25 +117,27 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         has_replicas = get_world_group().world_size != get_tp_group().world_size * get_pp_group().world_size
         return self._whole_tensors(parts, get_tp_group() if has_replicas else get_world_group())
 
-    def _parts(self, files: Files, model_config: Any, model: Any, stack: ExitStack) -> list[_Part]:
+    def _parts(self, files: Files, model_config: Any, model: Any, stack: ExitStack) -> list[_ModelPart]:
         """The model's own checkpoints, and then those of any other model that it is built from."""
         is_unused = getattr(model, "is_unused_checkpoint_weight", None)
-        parts = [_Part(checkpoint, "", is_unused) for checkpoint in files.checkpoints]
+        parts = [_ModelPart(checkpoint, "", is_unused) for checkpoint in files.checkpoints]
         for other in getattr(model, "secondary_weights", ()):
             location = self._locate(model_config, other.model_or_path, other.revision)
-            location = location.but(subfolder=other.subfolder) if other.subfolder else location
+            location = location.with_options(subfolder=other.subfolder) if other.subfolder else location
             patterns = other.allow_patterns_overrides
             files = stack.enter_context(
                 closing(Files(open_matching(location, patterns) if patterns else [location.open()]))
             )
             _check_format(files, other.fall_back_to_pt or bool(patterns))
-            parts += [_Part(each, other.prefix, getattr(other, "is_unused_weight", None)) for each in files.checkpoints]
+            parts += [
+                _ModelPart(each, other.prefix, getattr(other, "is_unused_weight", None)) for each in files.checkpoints
+            ]
         return parts
 
-    def _fill(self, model: Any, model_config: Any, parts: list[_Part]) -> Any:
-        """Calls the model's `load_weights`, and returns what that does."""
+    def _fill(self, model: Any, model_config: Any, parts: list[_ModelPart]) -> Any:
+        """Calls the model's `load_weights`, with placeholders or with whole tensors, and returns its result."""
         group = _ranks_that_load(model_config)
-        if self._settings.whole_tensors or not _gains_from_a_plan(model, parts, group):
+        if self._settings.whole_tensors or not _should_plan(model, parts, group):
             return model.load_weights(self._whole_tensors(parts, group))
         self._refuse_torchao()
         cpu_group = group.cpu_group if group.world_size > 1 else None
@@ -149,7 +156,8 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             _log_read(part.checkpoint, reader.bytes_taken[part.checkpoint])
         return loaded
 
-    def _whole_tensors(self, parts: list[_Part], group: Any) -> Pairs:
+    def _whole_tensors(self, parts: list[_ModelPart], group: Any) -> Pairs:
+        """Yields every wanted tensor whole, and closes each checkpoint after its last."""
         self._refuse_torchao()
         for part in parts:
             with part.checkpoint:
@@ -161,7 +169,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
                     yield part.prefix + name, tensor
                 _log_read(checkpoint, taken)
 
-    def _is_wanted(self, part: _Part, name: str) -> bool:
+    def _is_wanted(self, part: _ModelPart, name: str) -> bool:
         return not (part.is_unused and part.is_unused(name)) and not should_skip_weight(name, self.local_expert_ids)
 
     def _refuse_torchao(self) -> None:
@@ -170,9 +178,11 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             raise make_error("unsupported", message, "use vLLM's default load format for this checkpoint")
 
     def _locate(self, model_config: Any, path: str | None = None, revision: str | None = None) -> Location:
+        """Finds the source and the options for `path`, which is the model's by default and may be a local stand-in."""
         settings = self._settings
         if path is None:
-            path, revision = model_config.model, model_config.revision
+            path = model_config.model
+            revision = model_config.revision
         # The first folder is the served model's.
         is_served = path == next(iter(settings.folders), path)
         origin = settings.folders.get(path)
@@ -183,13 +193,16 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         return locate(source, options, revision, model_config.hf_token)
 
     def _open(self, model_config: Any, model: Any) -> Files:
-        location, ranks, stages = self._locate(model_config), get_tp_group(), get_pp_group()
+        """Opens this worker's weight files, in the format that the model and its config call for."""
+        location = self._locate(model_config)
+        ranks = get_tp_group()
+        stages = get_pp_group()
         if patterns := getattr(model, "allow_patterns_overrides", None):
             return Files(open_matching(location, patterns))
         if _has_mistral_config(model_config):
-            location = location.but(format=location.options.get("format") or "mistral")
+            location = location.with_options(format=location.options.get("format") or "mistral")
         if model_config.runner_type == "draft":
-            location = location.but(extras=location.options.get("extras", True))
+            location = location.with_options(extras=location.options.get("extras", True))
         place = Place(ranks.rank_in_group, ranks.world_size, stages.rank_in_group, stages.world_size)
         files = open_model(location, place, self._settings.pattern)
         _check_format(files, getattr(model, "fall_back_to_pt_during_load", True))
@@ -201,13 +214,20 @@ def _gpu() -> int | None:
 
 
 def _prefer_huge_pages(model: Any) -> None:
-    """Parameters on the host have no pages until they are written, and small pages take longer than the read."""
+    """Asks the kernel to back the model's parameters on the host with huge pages.
+
+    Parameters on the host have no pages until they are written, and small pages take longer than the read.
+    """
     storages = (each.untyped_storage() for each in model.parameters() if each.device.type == "cpu")
     _native.prefer_huge_pages([(storage.data_ptr(), storage.nbytes()) for storage in storages])
 
 
 def _ranks_that_load(model_config: Any) -> Any:
-    """Only the last pipeline stage has a draft, and an elastic engine's ranks do not all start together."""
+    """The group of ranks that load this model together.
+
+    That is every rank, except for a draft model, which only the last pipeline stage has, and an elastic engine, whose
+    ranks do not all start together. Those use the tensor-parallel group.
+    """
     config = get_current_vllm_config()
     draft = getattr(config.speculative_config, "draft_model_config", None)
     # A method with no model of its own, such as `ngram`, names the target as its draft.
@@ -215,24 +235,25 @@ def _ranks_that_load(model_config: Any) -> Any:
     return get_tp_group() if is_draft or config.parallel_config.enable_elastic_ep else get_world_group()
 
 
-def _gains_from_a_plan(model: Any, parts: list[_Part], group: Any) -> bool:
+def _should_plan(model: Any, parts: list[_ModelPart], group: Any) -> bool:
     """Whether to learn first which slices the model takes, rather than to hand it every tensor as that arrives."""
-    # Quantising on load makes each layer only when its tensors are there, so nothing can be put off.
+    # Quantising on load makes each layer only when its tensors are there, so nothing can be deferred.
     quantises = torch.tensor(int(any(parameter.is_meta for parameter in model.parameters())), device="cpu")
     if group.world_size > 1:
-        # The ranks must all take the same way, and a pipeline stage may have no such layer.
+        # The ranks must all make the same choice, and a pipeline stage may have no such layer.
         torch.distributed.all_reduce(quantises, group=group.cpu_group)
     if quantises:
         return False
     if group.world_size > 1 or get_current_vllm_config().speculative_config:
         return True
-    # A lone model takes everything, so a plan saves only one copy. For a small tensor that is less than planning costs.
+    # One rank with no draft takes every byte, so a plan saves only a copy. For small tensors, planning costs more.
     sizes = [info.nbytes for part in parts for info in part.checkpoint.tensors.values()]
-    return len(sizes) < _MANY_TENSORS or sum(sizes) > len(sizes) * _WORTH_PLANNING
+    return len(sizes) < _MANY_TENSORS or sum(sizes) > len(sizes) * _SMALL_MEAN_BYTES
 
 
 def _log_read(checkpoint: Checkpoint, taken: int) -> None:
-    total, source = sum(info.nbytes for info in checkpoint.tensors.values()), _options.shown(checkpoint._source)
+    total = sum(info.nbytes for info in checkpoint.tensors.values())
+    source = _options.shown(checkpoint._source)
     figures = (taken / 1e9, total / 1e9, source, checkpoint.report.limited_by)
     logger.info("weightlift read %.2f of %.2f GB from %s; limited by: %s", *figures)
 
@@ -242,14 +263,16 @@ def _names(files: Files) -> set[str]:
 
 
 def _has_mistral_config(model_config: Any) -> bool:
-    """Whether vLLM chose that config, whose tensors have other names."""
-    model, revision = model_config.model, model_config.revision
+    """Whether vLLM chose the config in Mistral's format, which goes with tensors of other names."""
+    model = model_config.model
+    revision = model_config.revision
     if model_config.config_format != "auto":
         return bool(model_config.config_format == "mistral")
     return os.path.isdir(model) and file_or_path_exists(model, "params.json", revision) and is_mistral_model_repo(model)
 
 
 def _check_format(files: Files, may_be_pt: bool) -> None:
+    """Raises if the weights are in a format that the model's class cannot load."""
     name = files.checkpoints[0]._chosen()[0]
     if name.endswith(".gguf") or (name.endswith(".pt") and not may_be_pt):
         raise make_error("unsupported", f"this model's class in vLLM cannot load {name}", "give it as safetensors")

@@ -12,7 +12,10 @@ from .files import Location
 
 
 def install(locate: Callable[[str], Location]) -> None:
-    """Only a worker that loads through weightlift calls this."""
+    """Patches vLLM to load through weightlift each adapter that is not a local folder.
+
+    Only a worker that loads its model through weightlift calls this.
+    """
     import msgspec
     from vllm.lora.worker_manager import WorkerLoRAManager
 

@@ -11,12 +11,12 @@ from .._errors import invalid
 FOLDERS = "_folders"
 """The key under which the workers learn the `Origin` of each folder of small files."""
 
-_PASSED = _options.IntoOptions.__optional_keys__ - {"select", "shard", "decryption_key"}
-_OWN = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile"}
+_OPEN_OPTIONS = _options.IntoOptions.__optional_keys__ - {"select", "shard", "decryption_key"}
+_PLUGIN_OPTIONS = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile"}
 
 
 class Origin(NamedTuple):
-    """What a folder of small files stands for."""
+    """The model and the source that a local folder of small files was made for."""
 
     model: str
     """As the user gave it: where the config and the tokenizer are."""
@@ -28,8 +28,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """The validated extra config."""
+
     options: dict[str, Any]
-    """For `weightlift.open`."""
+    """The options that are passed on to `weightlift.open`."""
     source: str | None
     folders: dict[str, Origin]
     distributed: bool | None
@@ -39,19 +41,20 @@ class Settings:
 
     @staticmethod
     def read(extra: Any, download_dir: str | None) -> "Settings":
+        """Validates the extra config. vLLM's `download_dir` is the default for `cache_dir`."""
         if not isinstance(extra := extra or {}, dict):
             raise invalid("--model-loader-extra-config is not a JSON object", 'write it as {"name": value}')
-        for name in sorted(extra.keys() - _PASSED - _OWN - {FOLDERS}):
-            known = sorted(_PASSED | _OWN)
+        for name in sorted(extra.keys() - _OPEN_OPTIONS - _PLUGIN_OPTIONS - {FOLDERS}):
+            known = sorted(_OPEN_OPTIONS | _PLUGIN_OPTIONS)
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
             raise invalid(f"--model-loader-extra-config has no option {name!r}", hint)
-        options = {name: value for name, value in extra.items() if name in _PASSED and value is not None}
+        options = {name: value for name, value in extra.items() if name in _OPEN_OPTIONS and value is not None}
         for name in options.keys() & {"extras", "progress", "verify"}:
-            options[name] = _switch(extra, name)
+            options[name] = _boolean(extra, name)
         if isinstance(concurrency := options.get("concurrency"), str) and concurrency.strip().isdecimal():
             options["concurrency"] = int(concurrency)
-        # To Run:ai's streamer, 0 means one tensor at a time, and -1 no limit.
+        # As in Run:ai's streamer, 0 means one tensor at a time, and -1 no limit.
         limit = str(options.get("memory_limit")).strip()
         if limit in ("0", "-1"):
             options["memory_limit"] = 1 if limit == "0" else 1 << 62
@@ -62,10 +65,12 @@ class Settings:
                 options["decryption_key"] = Path(keyfile).read_bytes()
             except OSError as error:
                 raise invalid(f"cannot read `encryption_keyfile`: {error}", "give a local file") from None
-        source, pattern = _text(extra, "source"), _text(extra, "pattern")
-        distributed, strict = _switch(extra, "distributed"), _switch(extra, "strict") is not False
+        source = _text(extra, "source")
+        pattern = _text(extra, "pattern")
+        distributed = _boolean(extra, "distributed")
+        strict = _boolean(extra, "strict") is not False
         folders = {folder: Origin(*origin) for folder, origin in extra.get(FOLDERS, {}).items()}
-        return Settings(options, source, folders, distributed, strict, bool(_switch(extra, "whole_tensors")), pattern)
+        return Settings(options, source, folders, distributed, strict, bool(_boolean(extra, "whole_tensors")), pattern)
 
     def for_other_sources(self) -> dict[str, Any]:
         """The options, less those that choose among the served model's files."""
@@ -79,7 +84,8 @@ def _text(extra: dict[str, Any], name: str) -> str | None:
     raise invalid(f"{name} is of type {type(value).__name__}", "give a string")
 
 
-def _switch(extra: dict[str, Any], name: str) -> bool | None:
+def _boolean(extra: dict[str, Any], name: str) -> bool | None:
+    """Reads a boolean option, which may be written as text or as 0 or 1. Returns None if it is not set."""
     if (value := extra.get(name)) is None:
         return None
     if (text := str(value).strip().lower()) not in ("true", "1", "false", "0"):

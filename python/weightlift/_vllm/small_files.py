@@ -17,11 +17,15 @@ from .files import Files, Place, locate, open_model
 from .settings import Origin, Settings
 
 _held: list[PrivateFolder | _native.CacheFolder] = []
-"""Kept until the process ends, since vLLM reads the files again at any time."""
+"""The folders that were made. They are kept until the process ends, since vLLM reads the files again at any time."""
 
 
 def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any) -> str:
-    """`arguments` are vLLM's, or its model config. Opening the source finds most faults before an engine starts."""
+    """Returns what vLLM should be given as the model: a folder of small files, or `origin.model` if that will do.
+
+    `arguments` are vLLM's engine arguments, or its model config. The source is opened in either case, which finds most
+    faults before an engine starts.
+    """
     model, source, revision, pattern = origin
     location = locate(source, settings.options, revision, arguments.hf_token)
     files = open_model(location, place, pattern)
@@ -39,7 +43,7 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
                 hint = 'put it beside the weights, or serve a folder that has it, with {"source": ...} as extra config'
                 raise make_error("not_found", f"{_options.shown(model)} has no config.json", hint)
         elif _is_mistral(files, folder.path, arguments.config_format):
-            with location.but(format="mistral").open() as consolidated:
+            with location.with_options(format="mistral").open() as consolidated:
                 _write_header(consolidated, folder.path / "consolidated.safetensors")
         elif not files.is_state:
             _write_header(first, folder.path / "model.safetensors")
@@ -49,6 +53,7 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
 
 
 def _temporary_folder(origin: Origin, weights: Checkpoint, settings: Settings, token: Any) -> PrivateFolder:
+    """Makes a private folder with the model's small files, or with links to them if they are local."""
     model, source, revision, _ = origin
     folder = PrivateFolder(repr((model, source, revision, weights._chosen(), weights._native.versions())))
     if model == source:
@@ -68,16 +73,21 @@ def _link_small_files(origin: Path, folder: Path) -> None:
 
 
 def _is_mistral(files: Files, folder: Path, config_format: str) -> bool:
+    """Whether the model has weights and a config in Mistral's format, and `config_format` allows them."""
     names = (file.name for file in files.checkpoints[0].files)
     has_weights = any(name.startswith("consolidated") and name.endswith(".safetensors") for name in names)
     return has_weights and config_format in ("auto", "mistral") and (folder / "params.json").exists()
 
 
 def _write_header(checkpoint: Checkpoint, path: Path) -> None:
-    header, end = {}, 0
+    """Writes a safetensors header that lists the checkpoint's tensors, with no data after it."""
+    header = {}
+    end = 0
     for name, info in checkpoint.tensors.items():
-        header[name] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": [end, end := end + info.nbytes]}
+        header[name] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": [end, end + info.nbytes]}
+        end += info.nbytes
     text = json.dumps(header).encode()
-    # Another process may be reading it.
-    (unfinished := path.with_name(f".{os.getpid()}")).write_bytes(len(text).to_bytes(8, "little") + text)
+    # The file is replaced atomically, since another process may be reading it.
+    unfinished = path.with_name(f".{os.getpid()}")
+    unfinished.write_bytes(len(text).to_bytes(8, "little") + text)
     unfinished.replace(path)

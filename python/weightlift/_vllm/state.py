@@ -11,6 +11,7 @@ from .files import MARKER
 
 
 def load(model: Any, model_config: Any, checkpoints: list[Checkpoint], strict: bool) -> None:
+    """Fills the model's state dict in place, by name. With `strict`, a name that only one side has is an error."""
     is_tensorized = MARKER in checkpoints[0].tensors
     if is_tensorized and model_config.quantization:
         message = "vLLM writes a quantised model's tensorizer file after repacking its weights for one kind of device"
@@ -32,7 +33,10 @@ def load(model: Any, model_config: Any, checkpoints: list[Checkpoint], strict: b
 
 
 def _unpadded(name: str, parameter: Any, shape: tuple[int, ...]) -> Any:
-    """With LoRA on, the embeddings have more rows than were saved. Any other difference is left to be refused."""
+    """The rows of `parameter` that a tensor of `shape` fills.
+
+    With LoRA on, the embeddings have more rows than were saved. Any other difference is left for `load_into` to refuse.
+    """
     is_vocabulary = name.endswith(("embed_tokens.weight", "lm_head.weight"))
     has_padding = is_vocabulary and len(shape) == 2 and 0 < parameter.shape[0] - shape[0] <= 512
     return parameter[: shape[0]] if has_padding else parameter

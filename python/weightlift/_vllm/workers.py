@@ -13,11 +13,14 @@ from .files import Place
 from .settings import FOLDERS, Settings
 from .small_files import folder_for
 
-_PATHS = ("model", "tokenizer", "model_weights", "_name_or_path")
+_PATH_ATTRIBUTES = ("model", "tokenizer", "model_weights", "_name_or_path")
 
 
 def install() -> None:
-    """vLLM loads its plugins in a worker's process just before it makes the worker, and perhaps earlier too."""
+    """Patches the workers' constructor, once, to call `_localise` first.
+
+    vLLM loads its plugins in a worker's process just before it makes the worker, and perhaps earlier too.
+    """
     module = sys.modules.get("vllm.v1.worker.worker_base")
     if not module or getattr(original := module.WorkerBase.__init__, "localises", False):
         return
@@ -33,7 +36,10 @@ def install() -> None:
 
 
 def _localise(config: Any) -> None:
-    load, parallel, draft = config.load_config, config.parallel_config, config.speculative_config
+    """Makes each folder of small files that this node lacks, and points the config's paths at it."""
+    load = config.load_config
+    parallel = config.parallel_config
+    draft = config.speculative_config
     settings = Settings.read(load.model_loader_extra_config, load.download_dir)
     place = Place(0, parallel.tensor_parallel_size, 0, parallel.pipeline_parallel_size)
     local = {
@@ -42,7 +48,7 @@ def _localise(config: Any) -> None:
     }
     models = [config.model_config, *(getattr(draft, f"{role}_model_config", None) for role in ("draft", "target"))]
     for holder in filter(None, [draft, *models, *(getattr(model, "hf_config", None) for model in models)]):
-        for name in _PATHS:
+        for name in _PATH_ATTRIBUTES:
             if isinstance(path := getattr(holder, name, None), str) and local.get(path, path) != path:
                 setattr(holder, name, local[path])
     folders = {local[folder]: list(origin) for folder, origin in settings.folders.items()}

@@ -15,10 +15,10 @@ def load() -> None:
 
 
 def preload() -> None:
-    """`load` has imported everything, and the worker is one process."""
+    """Does nothing: `load` has imported everything, and the worker is one process."""
 
 
-def _object(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     try:
         if isinstance(value := json.loads(text), dict):
             return value
@@ -27,7 +27,7 @@ def _object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("it is not a JSON object")
 
 
-def _count(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError("it is not a whole number")
     return int(text)
@@ -38,28 +38,28 @@ def _parser() -> argparse.ArgumentParser:
     # The manager gives these.
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--served-model-name", required=True)
-    parser.add_argument("--loader", type=_object, required=True)
+    parser.add_argument("--loader", type=_json_object, required=True)
     parser.add_argument("--compiled", required=True)
     parser.add_argument("--uds", required=True)
     # docs/serve-engines.md lists these.
     parser.add_argument("--device", default="CPU")
-    parser.add_argument("--plugin-config", type=_object, default={})
-    parser.add_argument("--max-model-len", type=_count)
-    parser.add_argument("--cache-size", type=_count, default=0)
-    parser.add_argument("--max-num-seqs", type=_count, default=256)
-    parser.add_argument("--max-num-batched-tokens", type=_count, default=256)
+    parser.add_argument("--plugin-config", type=_json_object, default={})
+    parser.add_argument("--max-model-len", type=_whole_number)
+    parser.add_argument("--cache-size", type=_whole_number, default=0)
+    parser.add_argument("--max-num-seqs", type=_whole_number, default=256)
+    parser.add_argument("--max-num-batched-tokens", type=_whole_number, default=256)
     parser.add_argument("--enable-prefix-caching", action="store_true")
-    parser.add_argument("--scheduler-config", type=_object, default={})
+    parser.add_argument("--scheduler-config", type=_json_object, default={})
     parser.add_argument("--draft-models-path")
     parser.add_argument("--draft-device")
-    parser.add_argument("--draft-scheduler-config", type=_object, default={})
+    parser.add_argument("--draft-scheduler-config", type=_json_object, default={})
     parser.add_argument("--tool-parser", choices=["none", *FORMS])
     parser.add_argument("--reasoning-parser", choices=["none", *MARKS])
     parser.add_argument("--enable-tool-guided-generation", action="store_true")
-    parser.add_argument("--max-tokens-limit", type=_count)
-    parser.add_argument("--best-of-limit", type=_count, default=20)
-    parser.add_argument("--default-max-tokens", type=_count, default=16)
-    parser.add_argument("--default-top-k", type=_count, default=0)
+    parser.add_argument("--max-tokens-limit", type=_whole_number)
+    parser.add_argument("--best-of-limit", type=_whole_number, default=20)
+    parser.add_argument("--default-max-tokens", type=_whole_number, default=16)
+    parser.add_argument("--default-top-k", type=_whole_number, default=0)
     parser.add_argument("--embeddings", action="store_true")
     parser.add_argument("--no-normalize", action="store_true")
     parser.add_argument("--truncate", action="store_true")

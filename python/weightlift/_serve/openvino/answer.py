@@ -11,61 +11,76 @@ from typing import Any
 
 from .batcher import Batcher, Generation, Step
 from .fields import Fields, Refused, unsupported
-from .grammar import Rehearsal
+from .grammar import GrammarChecker
 from .output import THINK, Marks, Splitter
 from .sampling import Sampling
 from .text import Decoder
 from .tools import Tools
 
-MOST_CHOICES = 16
+MAX_CHOICES = 16
 
 Piece = tuple[int, dict[str, Any], str | None]
-"""A choice's number, what its message has gained, and why it ended if it has."""
+"""A choice's index, the new text or calls of its message, and its finish reason if it has ended."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """The loaded model, and the state that all requests share."""
+
     args: argparse.Namespace
     context: int
     tokenizer: Any
     defaults: Any
-    """The model's own, from its generation_config.json."""
+    """The model's default sampling options, from its generation_config.json."""
     batcher: Batcher
-    rehearsal: Rehearsal
+    grammar_checker: GrammarChecker
 
     @property
     def longest_prompt(self) -> int:
-        """A prompt that may not be split must fit one step, or that step fails for every request."""
+        """The most tokens that a prompt may have.
+
+        If the scheduler may not split a prompt, it must fit in one step, or that step fails for every request.
+        """
         splits = self.args.scheduler_config.get("dynamic_split_fuse", True)
         return int(min(self.context - 1, self.context if splits else self.args.max_num_batched_tokens))
 
 
 class Answer:
-    """Each choice is a generation of its own, so that each can stop by itself."""
+    """Validates one completion request, runs it and builds the reply.
+
+    Each choice is a generation of its own, so that each can stop by itself. `chat` has a chat request's reasoning
+    markers and tools, and is None for a plain completion.
+    """
 
     def __init__(
         self,
         model: Model,
         fields: Fields,
         prompts: list[str],
-        has_hung_up: Callable[[], bool],
+        has_disconnected: Callable[[], bool],
         chat: tuple[Marks | None, Tools | None] | None,
     ) -> None:
-        self.model, self.has_hung_up, self.is_chat = model, has_hung_up, chat is not None
+        self.model = model
+        self.has_disconnected = has_disconnected
+        self.is_chat = chat is not None
         marks, tools = chat or (None, None)
-        self.is_stream = fields.switch("stream")
+        self.is_stream = fields.boolean("stream")
         self.wants_usage = bool(fields.take("stream_options", dict, "an object", {}).get("include_usage"))
-        stops, keeps_stop = fields.texts("stop"), fields.switch("include_stop_str_in_output")
-        copies, limit = fields.number("n", 1, MOST_CHOICES, whole=True) or 1, self._limit(fields)
+        stops = fields.texts("stop")
+        keeps_stop = fields.boolean("include_stop_str_in_output")
+        copies = fields.number("n", 1, MAX_CHOICES, whole=True) or 1
+        limit = self._limit(fields)
         # Many models mark their calls and their reasoning with special tokens.
-        skips = fields.take("skip_special_tokens", bool, "true or false", True) and not tools and marks in (None, THINK)
-        decode = functools.partial(model.tokenizer.decode, skip_special_tokens=skips)
+        skips_special_tokens = (
+            fields.take("skip_special_tokens", bool, "true or false", True) and not tools and marks in (None, THINK)
+        )
+        decode = functools.partial(model.tokenizer.decode, skip_special_tokens=skips_special_tokens)
         sampling = Sampling(fields, model.defaults, model.args, tools)
         if sampling.beams > 1 and (self.is_stream or copies > 1):
             raise unsupported("`best_of` together with `stream` or `n`")
         fields.finish()
         if structure := sampling.options.get("structured_output_config"):
-            model.rehearsal.check(structure)
+            model.grammar_checker.check(structure)
 
         self.steps: queue.SimpleQueue[Step | Refused] = queue.SimpleQueue()
         self.generations: list[Generation] = []
@@ -88,16 +103,21 @@ class Answer:
         self.head = {"id": number, "object": kind, "created": int(time.time()), "model": model.args.served_model_name}
 
     def _limit(self, fields: Fields) -> int:
-        args, most = self.model.args, self.model.args.max_tokens_limit or 1 << 62
-        given = [fields.number(name, 1, most, whole=True) for name in ("max_completion_tokens", "max_tokens")]
-        return int(min(next(filter(None, [*given, not self.is_chat and args.default_max_tokens]), most), most))
+        """The most tokens to generate: the request's limit or else the default, capped by the server's."""
+        args = self.model.args
+        server_limit = self.model.args.max_tokens_limit or 1 << 62
+        given = [fields.number(name, 1, server_limit, whole=True) for name in ("max_completion_tokens", "max_tokens")]
+        default = not self.is_chat and args.default_max_tokens
+        requested = next(filter(None, [*given, default]), server_limit)
+        return int(min(requested, server_limit))
 
     def _pieces(self) -> Iterator[Piece]:
+        """Starts the generations and yields their output. They are cancelled if it ends early or the client leaves."""
         for generation in self.generations:
             self.model.batcher.add(generation)
         try:
             while not all(generation.cancelled for generation in self.generations):
-                if self.has_hung_up():
+                if self.has_disconnected():
                     raise ConnectionResetError
                 try:
                     step = self.steps.get(timeout=0.1)
@@ -112,7 +132,9 @@ class Answer:
                 generation.cancelled = True
 
     def _read(self, step: Step) -> Piece:
-        generation, (decoder, splitter) = self.generations[step.choice], self.readers[step.choice]
+        """Decodes a step's tokens, and marks its generation as cancelled if it has finished."""
+        generation = self.generations[step.choice]
+        decoder, splitter = self.readers[step.choice]
         self.completion_tokens += len(step.tokens)
         ends = {generation.config.eos_token_id, *generation.config.stop_token_ids} if step.finish == "stop" else ()
         text = decoder.add([token for token in step.tokens if token not in ends], step.finish is not None)
@@ -121,12 +143,17 @@ class Answer:
         delta = splitter.add(text, generation.cancelled)
         return step.choice, delta, "tool_calls" if "tool_calls" in delta else finish
 
-    def _choice(self, index: int, gained: dict[str, Any], finish: str | None, is_first: bool = True) -> dict[str, Any]:
-        message = {"role": "assistant", "content": "", **gained} if is_first else gained
+    def _choice(
+        self, index: int, delta_fields: dict[str, Any], finish: str | None, is_first: bool = True
+    ) -> dict[str, Any]:
+        """Formats one entry of a reply's `choices`. Only the first chunk of a streamed choice names the role."""
+        message = {"role": "assistant", "content": "", **delta_fields} if is_first else delta_fields
         if self.is_stream and "tool_calls" in message:
             message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(message["tool_calls"])]
         body = (
-            {"delta" if self.is_stream else "message": message} if self.is_chat else {"text": gained.get("content", "")}
+            {"delta" if self.is_stream else "message": message}
+            if self.is_chat
+            else {"text": delta_fields.get("content", "")}
         )
         return {"index": index, **body, "logprobs": None, "finish_reason": finish}
 
@@ -136,19 +163,21 @@ class Answer:
 
     def _chunks(self) -> Iterator[dict[str, Any]]:
         begun = set()
-        for index, gained, finish in self._pieces():
-            yield {**self.head, "choices": [self._choice(index, gained, finish, index not in begun)]}
+        for index, delta_fields, finish in self._pieces():
+            yield {**self.head, "choices": [self._choice(index, delta_fields, finish, index not in begun)]}
             begun.add(index)
         if self.wants_usage:
             yield {**self.head, "choices": [], "usage": self._usage()}
 
     def reply(self) -> dict[str, Any] | Iterator[dict[str, Any]]:
+        """Returns the whole reply, or an iterator over its chunks if the request is for a stream."""
         if self.is_stream:
             return self._chunks()
         messages: list[dict[str, Any]] = [{} for _ in self.generations]
         finishes = {}
-        for index, gained, finish in self._pieces():
-            message, finishes[index] = messages[index], finish
-            message |= {name: message[name] + more if name in message else more for name, more in gained.items()}
+        for index, delta_fields, finish in self._pieces():
+            message = messages[index]
+            finishes[index] = finish
+            message |= {name: message[name] + more if name in message else more for name, more in delta_fields.items()}
         choices = [self._choice(index, message, finishes[index]) for index, message in enumerate(messages)]
         return {**self.head, "choices": choices, "usage": self._usage()}

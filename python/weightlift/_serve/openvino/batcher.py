@@ -16,7 +16,7 @@ from .fields import Refused
 
 @dataclass
 class Step:
-    """What one of a request's choices gained."""
+    """The new tokens of one of a request's choices, and its finish reason if it has ended."""
 
     choice: int
     tokens: list[int]
@@ -25,6 +25,8 @@ class Step:
 
 @dataclass
 class Generation:
+    """One choice of a request. The batcher puts its output in `steps`, until it ends or `cancelled` is set."""
+
     choice: int
     prompt: Any
     config: Any
@@ -34,8 +36,11 @@ class Generation:
 
 
 class Batcher:
+    """Owns the pipeline, and steps it on a thread of its own. Any thread may call `add`."""
+
     def __init__(self, pipeline: Any) -> None:
-        self._pipeline, self._ids = pipeline, itertools.count()
+        self._pipeline = pipeline
+        self._ids = itertools.count()
         self._new: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -44,7 +49,7 @@ class Batcher:
 
     def _run(self) -> None:
         running: list[Generation] = []
-        cache = 0
+        logged_cache_size = 0
         try:
             while True:
                 with contextlib.suppress(queue.Empty):
@@ -53,8 +58,8 @@ class Batcher:
                         running += self._admit(self._new.get(block=is_idle))
                 self._pipeline.step()
                 # A cache that grows on demand is reported each time that it has doubled.
-                if (size := self._pipeline.get_metrics().cache_size_in_bytes) > 2 * cache:
-                    print(f"the KV cache has {(cache := size) / 2**20:.0f} MiB")
+                if (size := self._pipeline.get_metrics().cache_size_in_bytes) > 2 * logged_cache_size:
+                    print(f"the KV cache has {(logged_cache_size := size) / 2**20:.0f} MiB")
                 running = [generation for generation in running if self._deliver(generation)]
         except BaseException:
             # The pipeline cannot be used after a failed step. The manager reads this, and starts another worker.
@@ -62,6 +67,7 @@ class Batcher:
             os._exit(1)
 
     def _admit(self, generation: Generation) -> list[Generation]:
+        """Adds the generation to the pipeline and returns it in a list, which is empty if OpenVINO refuses it."""
         try:
             generation.handle = self._pipeline.add_request(next(self._ids), generation.prompt, generation.config)
         except RuntimeError as error:
@@ -70,8 +76,9 @@ class Batcher:
         return [generation]
 
     def _deliver(self, generation: Generation) -> bool:
-        """Returns whether it goes on."""
-        handle, finish = generation.handle, None
+        """Passes the generation's new tokens to its request, and returns whether it is still running."""
+        handle = generation.handle
+        finish = None
         if generation.cancelled:
             handle.cancel()
             return False
@@ -94,5 +101,5 @@ class Batcher:
 
 
 def last_line(error: Exception) -> str:
-    """OpenVINO's messages start with the place in its source."""
+    """The last line of an error's message. OpenVINO's messages start with a location in its source code."""
     return str(error).strip().rpartition("\n")[2]

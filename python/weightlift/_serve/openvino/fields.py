@@ -1,10 +1,12 @@
-"""Reads a request's fields. Whatever nobody reads is refused, so that no option is ignored."""
+"""Reads a request's fields. A field that no code reads is refused, so that no option is silently ignored."""
 
 import math
 from typing import Any
 
 
 class Refused(Exception):
+    """An error to reply with: an HTTP status, and a body in the form of OpenAI's errors."""
+
     def __init__(self, message: str, hint: str, code: str = "invalid_argument", status: int = 400) -> None:
         super().__init__(message)
         self.status = status
@@ -16,9 +18,9 @@ def unsupported(what: str) -> Refused:
     return Refused(f"the openvino engine cannot honour {what}", "leave it out, or use another engine", "unsupported")
 
 
-# They ask for nothing that changes the answer.
-_LABELS = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")
-# With these values they ask for what happens anyway.
+# Fields that do not affect the answer, and so are ignored.
+_IGNORED = ("model", "user", "metadata", "safety_identifier", "prompt_cache_key")
+# Unsupported fields, each with the values that are accepted because they ask for the default behaviour.
 _NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],
     "logit_bias": [{}],
@@ -31,27 +33,32 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 
 class Fields:
+    """A request's body. Each field is removed as it is read, and `finish` refuses what is left."""
+
     def __init__(self, body: dict[str, Any]) -> None:
-        self._left = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+        self._unread = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
 
     def take(self, name: str, kinds: type | tuple[type, ...], expected: str, default: Any = None) -> Any:
-        value = self._left.pop(name, default)
+        """Removes and returns a field, after checking its type. `expected` describes a valid value in the error."""
+        value = self._unread.pop(name, default)
         if value is not default and (not isinstance(value, kinds) or isinstance(value, bool) != (kinds is bool)):
             raise Refused(f"`{name}` is not {expected}", f"give {expected}")
         return value
 
-    def switch(self, name: str) -> bool:
+    def boolean(self, name: str) -> bool:
         return bool(self.take(name, bool, "true or false"))
 
-    def number(self, name: str, least: float, most: float = math.inf, whole: bool = False) -> Any:
-        bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+    def number(self, name: str, minimum: float, maximum: float = math.inf, whole: bool = False) -> Any:
+        """Takes a number within the bounds, which are inclusive. Returns None if the field is absent."""
+        bounds = f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
         expected = f"a {'whole ' * whole}number {bounds}"
         value = self.take(name, int if whole else (int, float), expected)
-        if value is not None and not least <= value <= most:
+        if value is not None and not minimum <= value <= maximum:
             raise Refused(f"`{name}` is {value}", f"give {expected}")
         return value
 
     def texts(self, name: str) -> list[str]:
+        """Takes a string or a list of strings, as a list."""
         value = self.take(name, (str, list), "a string or a list of strings", [])
         texts = [value] if isinstance(value, str) else value
         if not all(isinstance(text, str) for text in texts):
@@ -59,6 +66,7 @@ class Fields:
         return texts
 
     def finish(self) -> None:
-        for name, value in self._left.items():
+        """Refuses the request if it has an unread field that would affect the answer."""
+        for name, value in self._unread.items():
             if not any(value == neutral and type(value) is type(neutral) for neutral in _NEUTRAL.get(name, [])):
                 raise unsupported(f"`{name}`")

@@ -45,11 +45,12 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
 
 
 def read_json(path: Path) -> Any:
-    """An absent file reads as an empty object."""
+    """Parses a JSON file. An absent file reads as an empty object."""
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def context_length(args: argparse.Namespace) -> int:
+    """The model's context length in tokens: from the flag, or else from its config or GGUF metadata, or else 4096."""
     if args.model.is_file():
         options = dict(args.loader)
         with weightlift.open(options.pop("source"), **options) as checkpoint:
@@ -61,5 +62,6 @@ def context_length(args: argparse.Namespace) -> int:
 
 
 def properties(args: argparse.Namespace) -> dict[str, Any]:
+    """The properties to compile the model with: the cache of compiled models, and `--plugin-config`."""
     # For a CPU, the cache would be a second copy of the weights that saves little.
     return ({} if args.device == "CPU" else {"CACHE_DIR": args.compiled}) | dict(args.plugin_config)

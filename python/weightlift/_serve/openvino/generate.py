@@ -10,49 +10,52 @@ from . import files, output, pipeline, tools
 from .answer import Answer, Model
 from .batcher import Batcher, last_line
 from .fields import Fields, Refused, unsupported
-from .grammar import Rehearsal
+from .grammar import GrammarChecker
 
 
-class Generator:
+class TextGenerator:
+    """Serves a model that generates text."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         built = pipeline.build(args)
         self.tokenizer = built.get_tokenizer()
-        context, defaults = files.context_length(args), built.get_config()
-        self.model = Model(args, context, self.tokenizer, defaults, Batcher(built), Rehearsal(args.model))
+        context = files.context_length(args)
+        defaults = built.get_config()
+        self.model = Model(args, context, self.tokenizer, defaults, Batcher(built), GrammarChecker(args.model))
         template = self.tokenizer.get_original_chat_template()
-        self.form, self.marks = (
-            tools.form_for(args.tool_parser, template),
-            output.marks_for(args.reasoning_parser, template),
-        )
+        self.form = tools.form_for(args.tool_parser, template)
+        self.marks = output.marks_for(args.reasoning_parser, template)
         if args.enable_tool_guided_generation and not (self.form and self.form.around):
             print("warning: guided generation is not honoured with this tool parser", file=sys.stderr)
 
     def routes(self) -> dict[str, Callable[..., Any]]:
         return {"/v1/chat/completions": self.chat, "/v1/completions": self.complete}
 
-    def chat(self, fields: Fields, has_hung_up: Callable[[], bool]) -> Any:
+    def chat(self, fields: Fields, has_disconnected: Callable[[], bool]) -> Any:
         messages = [_message(message) for message in fields.take("messages", list, "a list", [])]
         if not messages:
             raise Refused("there are no `messages`", 'give some, such as [{"role": "user", "content": "Hello"}]')
         if not self.tokenizer.chat_template:
             hint = "use /v1/completions, or put a chat_template.jinja beside the model"
             raise Refused("the model has no chat template", hint, "unsupported")
-        extra, asked = fields.take("chat_template_kwargs", dict, "an object"), tools.Tools.asked(fields, self.form)
+        extra = fields.take("chat_template_kwargs", dict, "an object")
+        asked = tools.Tools.asked(fields, self.form)
         try:
             prompt = self.tokenizer.apply_chat_template(
                 messages, True, tools=asked and asked.listed, extra_context=extra
             )
         except RuntimeError as error:
             raise Refused(f"the chat template fails: {last_line(error)}", "check the messages' roles") from None
-        return Answer(self.model, fields, [prompt], has_hung_up, (self.marks, asked)).reply()
+        return Answer(self.model, fields, [prompt], has_disconnected, (self.marks, asked)).reply()
 
-    def complete(self, fields: Fields, has_hung_up: Callable[[], bool]) -> Any:
+    def complete(self, fields: Fields, has_disconnected: Callable[[], bool]) -> Any:
         if not (prompts := fields.texts("prompt")):
             raise Refused("there is no `prompt`", "give a string")
-        return Answer(self.model, fields, prompts, has_hung_up, None).reply()
+        return Answer(self.model, fields, prompts, has_disconnected, None).reply()
 
 
 def _message(message: object) -> dict[str, Any]:
+    """Validates a chat message, and converts it to the form that chat templates expect."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise Refused("a message has no `role`", 'write each as {"role": "user", "content": "Hello"}')
     content = message.get("content") or ""
@@ -63,7 +66,7 @@ def _message(message: object) -> dict[str, Any]:
     if not isinstance(content, str):
         raise unsupported("content other than text")
     try:
-        # Templates expect an object where the API has its text.
+        # The API gives a call's arguments as JSON text, and templates expect an object.
         for function in (call["function"] for call in message.get("tool_calls") or ()):
             if isinstance(function.get("arguments"), str):
                 function["arguments"] = json.loads(function["arguments"] or "{}")

@@ -20,9 +20,12 @@ from .batcher import last_line
 from .fields import Refused
 
 
-class Rehearsal:
+class GrammarChecker:
+    """Tests grammars on a model that has the real one's tokenizer and no weights."""
+
     def __init__(self, model: Path) -> None:
-        self._model, self._lock = model, threading.Lock()
+        self._model = model
+        self._lock = threading.Lock()
 
     @cached_property
     def _pipeline(self) -> Any:
@@ -38,6 +41,7 @@ class Rehearsal:
             return genai.LLMPipeline(folder, tokenizer, "CPU", ATTENTION_BACKEND="SDPA")
 
     def check(self, structure: Any) -> None:
+        """Raises `Refused` if OpenVINO cannot compile this `StructuredOutputConfig`."""
         config = genai.GenerationConfig(max_new_tokens=1, structured_output_config=structure)
         with self._lock:
             pipeline = self._pipeline

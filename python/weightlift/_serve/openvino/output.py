@@ -1,4 +1,4 @@
-"""Parts a chat answer, as it comes, into reasoning, content and tool calls."""
+"""Splits a chat answer, as it is generated, into reasoning, content and tool calls."""
 
 from typing import Any
 
@@ -12,15 +12,22 @@ MARKS = {"qwen3": THINK, "lfm2": THINK, "gemma4": ("<|channel>thought\n", "<chan
 
 
 def marks_for(name: str | None, template: str) -> Marks | None:
-    """What comes before and after the reasoning. With no name, those that the chat template has."""
+    """The markers before and after the reasoning: the named parser's, or else those that the chat template has."""
     return MARKS.get(name) if name else next((marks for marks in MARKS.values() if marks[1] in template), None)
 
 
 class Splitter:
-    """Each stage takes what is its own from the held text, and hands over to a later one."""
+    """A state machine that splits one choice's text into the fields of its message.
+
+    Each stage is a method, which `add` finds by its name. It consumes its part of the buffered text, and may advance to
+    a later stage.
+    """
 
     def __init__(self, prompt: str, marks: Marks | None, tools: Tools | None) -> None:
-        self._marks, self._tools, self._held, self._has_thought = marks or ("", ""), tools, "", False
+        self._marks = marks or ("", "")
+        self._tools = tools
+        self._buffer = ""
+        self._reasoning_ended = False
         if tools and tools.forced_schema:
             self._stage = "calls"
         elif marks:
@@ -30,8 +37,8 @@ class Splitter:
             self._stage = "answer" if tools else "content"
 
     def add(self, text: str, is_last: bool) -> dict[str, Any]:
-        """Returns the message's fields that have grown."""
-        self._held += text
+        """Takes more text, and returns what that adds to each field of the message."""
+        self._buffer += text
         delta: dict[str, Any] = {}
         for stage in ("opening", "reasoning", "answer", "content", "calls"):
             if self._stage == stage:
@@ -39,27 +46,35 @@ class Splitter:
         return {name: value for name, value in delta.items() if value}
 
     def _up_to(self, mark: str, is_last: bool) -> tuple[str, bool]:
-        """Takes the text before `mark`, and says whether that is there."""
-        at = self._held.find(mark) if mark else -1
-        cut = at if at >= 0 else len(self._held) if is_last else start_of_possible(self._held, [mark])
-        taken, self._held = self._held[:cut], self._held[cut:]
+        """Consumes the text before `mark`, and returns it with whether `mark` was found.
+
+        Text that may be the start of `mark` stays in the buffer, unless no more will come.
+        """
+        at = self._buffer.find(mark) if mark else -1
+        cut = at if at >= 0 else len(self._buffer) if is_last else start_of_possible(self._buffer, [mark])
+        taken = self._buffer[:cut]
+        self._buffer = self._buffer[cut:]
         return taken, at >= 0
 
     def _opening(self, delta: dict[str, Any], is_last: bool) -> None:
-        if (text := self._held.lstrip()).startswith(self._marks[0]):
-            self._stage, self._held = "reasoning", text.removeprefix(self._marks[0])
+        """Waits until it is clear whether the text starts with the marker that opens the reasoning."""
+        if (text := self._buffer.lstrip()).startswith(self._marks[0]):
+            self._stage = "reasoning"
+            self._buffer = text.removeprefix(self._marks[0])
         elif is_last or not self._marks[0].startswith(text):
             self._stage = "answer"
 
     def _reasoning(self, delta: dict[str, Any], is_last: bool) -> None:
-        delta["reasoning_content"], self._has_thought = self._up_to(self._marks[1], is_last)
-        if self._has_thought:
-            self._stage, self._held = "answer", self._held.removeprefix(self._marks[1])
+        delta["reasoning_content"], self._reasoning_ended = self._up_to(self._marks[1], is_last)
+        if self._reasoning_ended:
+            self._stage = "answer"
+            self._buffer = self._buffer.removeprefix(self._marks[1])
 
     def _answer(self, delta: dict[str, Any], is_last: bool) -> None:
-        if (text := self._held.lstrip()) or is_last:
+        """Decides, from the first text after any reasoning, whether the answer is tool calls with no marker."""
+        if (text := self._buffer.lstrip()) or is_last:
             self._stage = "calls" if self._tools and text.startswith(self._tools.form.bare) else "content"
-            self._held = text if self._has_thought else self._held
+            self._buffer = text if self._reasoning_ended else self._buffer
 
     def _content(self, delta: dict[str, Any], is_last: bool) -> None:
         delta["content"], has_calls = self._up_to(self._tools.form.mark if self._tools else "", is_last)
@@ -67,6 +82,7 @@ class Splitter:
             self._stage = "calls"
 
     def _calls(self, delta: dict[str, Any], is_last: bool) -> None:
+        """Parses the tool calls once the text is complete. Text that does not parse becomes content."""
         if is_last and self._tools:
-            delta["tool_calls"] = self._tools.calls(self._held)
-            delta["content"] = delta.get("content", "") + ("" if delta["tool_calls"] else self._held)
+            delta["tool_calls"] = self._tools.calls(self._buffer)
+            delta["content"] = delta.get("content", "") + ("" if delta["tool_calls"] else self._buffer)

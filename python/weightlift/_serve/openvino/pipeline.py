@@ -10,7 +10,7 @@ from . import files
 
 
 def choose_device(given: str) -> str:
-    """`auto` is a discrete GPU, or else an integrated one, or else the CPU."""
+    """Resolves `auto` to a discrete GPU, or else an integrated one, or else the CPU."""
     if given != "auto":
         return given
     core = openvino.Core()
@@ -19,7 +19,9 @@ def choose_device(given: str) -> str:
     return str(next(iter(gpus), "CPU"))
 
 
-def _eviction(aggregation_mode: str = "NORM_SUM", kv_crush_config: dict[str, Any] | None = None, **sizes: Any) -> Any:
+def _eviction_config(
+    aggregation_mode: str = "NORM_SUM", kv_crush_config: dict[str, Any] | None = None, **sizes: Any
+) -> Any:
     config = genai.CacheEvictionConfig(aggregation_mode=getattr(genai.AggregationMode, aggregation_mode), **sizes)
     if (crush := kv_crush_config) is not None:
         mode = getattr(genai.KVCrushAnchorPointMode, crush.get("anchor_point_mode", "RANDOM"))
@@ -27,17 +29,19 @@ def _eviction(aggregation_mode: str = "NORM_SUM", kv_crush_config: dict[str, Any
     return config
 
 
-def _sparse(mode: str = "TRISHAPE", **numbers: Any) -> Any:
+def _sparse_config(mode: str = "TRISHAPE", **numbers: Any) -> Any:
     return genai.SparseAttentionConfig(mode=getattr(genai.SparseAttentionMode, mode), **numbers)
 
 
-def _scheduler(settings: dict[str, Any]) -> Any:
+def _scheduler_config(settings: dict[str, Any]) -> Any:
     scheduler = genai.SchedulerConfig()
     for name, value in settings.items():
         if name == "cache_eviction_config":
-            scheduler.use_cache_eviction, value = True, _eviction(**value)
+            scheduler.use_cache_eviction = True
+            value = _eviction_config(**value)
         elif name == "sparse_attention_config":
-            scheduler.use_sparse_attention, value = True, _sparse(**value)
+            scheduler.use_sparse_attention = True
+            value = _sparse_config(**value)
         setattr(scheduler, name, value)
     return scheduler
 
@@ -47,8 +51,10 @@ def build(args: argparse.Namespace) -> Any:
     settings = {name: getattr(args, name) for name in names} | args.scheduler_config
     properties = files.properties(args)
     if args.draft_models_path:
-        # Left alone, the two models share the main one's cache.
-        own = {"scheduler_config": _scheduler(settings | given)} if (given := args.draft_scheduler_config) else {}
+        # Without a scheduler config of its own, the draft model shares the main model's cache.
+        own = (
+            {"scheduler_config": _scheduler_config(settings | given)} if (given := args.draft_scheduler_config) else {}
+        )
         properties["draft_model"] = genai.draft_model(args.draft_models_path, args.draft_device or args.device, **own)
     with files.model_folder(args) as folder:
-        return genai.ContinuousBatchingPipeline(folder, _scheduler(settings), args.device, properties)
+        return genai.ContinuousBatchingPipeline(folder, _scheduler_config(settings), args.device, properties)

@@ -1,4 +1,4 @@
-"""HTTP for the manager alone, which has already checked each request's size and JSON."""
+"""The worker's HTTP server. Its only client is the manager, which has checked each request's size and JSON."""
 
 import argparse
 import contextlib
@@ -39,8 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
-            with _explained():
-                answer = self._route()(_fields(body), self._has_hung_up)
+            with _as_server_error():
+                answer = self._route()(_fields(body), self._has_disconnected)
                 if isinstance(answer, dict):
                     return self._reply(200, answer)
                 # Up to its first chunk, a stream can still fail with a status.
@@ -55,8 +55,11 @@ class _Handler(BaseHTTPRequestHandler):
             return route
         raise Refused(f"this model has no route {path}", f"use {' or '.join(self.server.routes)}", "unsupported", 404)
 
-    def _has_hung_up(self) -> bool:
-        """The manager sends nothing more before it has its answer, so whatever can be read is the end."""
+    def _has_disconnected(self) -> bool:
+        """Whether the manager has closed the connection.
+
+        It sends nothing more before it has its answer, so a readable socket means the end of the stream.
+        """
         poll = select.poll()
         poll.register(self.connection, select.POLLIN)
         return bool(poll.poll(0))
@@ -70,12 +73,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _stream(self, first: object, rest: Generator[object, None, None]) -> None:
+        """Sends the chunks as server-sent events. An error after the first is sent as an event too."""
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         try:
-            with _explained():
+            with _as_server_error():
                 for chunk in itertools.chain([first], rest):
                     self._event(json.dumps(chunk))
         except Refused as refused:
@@ -98,7 +102,8 @@ def _fields(body: bytes) -> Fields:
 
 
 @contextlib.contextmanager
-def _explained() -> Generator[None, None, None]:
+def _as_server_error() -> Generator[None, None, None]:
+    """Logs an unexpected exception, and turns it into a `Refused` with the status 500."""
     try:
         yield
     except (Refused, ConnectionError):
@@ -111,7 +116,7 @@ def _explained() -> Generator[None, None, None]:
 
 def serve(args: argparse.Namespace) -> None:
     args.device = pipeline.choose_device(args.device)
-    model = embed.Embedder(args) if args.embeddings else generate.Generator(args)
+    model = embed.Embedder(args) if args.embeddings else generate.TextGenerator(args)
     with _Server(args.uds, _Handler) as server:
         server.routes = model.routes()
         server.serve_forever()

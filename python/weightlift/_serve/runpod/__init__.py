@@ -11,7 +11,11 @@ from typing import Any
 
 
 def _wait_for_model(url: str) -> None:
-    """A worker that may only be unlucky leaves its jobs to others. One that can never start tells each job why."""
+    """Waits until the model has started or failed to.
+
+    After a transient failure the process exits, which leaves the jobs to other workers. After a permanent one this
+    returns, so that each job fails with the reason.
+    """
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         while True:

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 
 class JobFailed(Exception):
-    """Its text is what the client is told."""
+    """Fails the job. The message is sent to the client."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """The HTTP request to send to the manager for a job."""
+
     method: str
     route: str
     body: dict[str, Any] | None
@@ -20,6 +23,7 @@ class Request:
 
 
 def _typed(job: dict[str, Any], name: str, kind: type, expected: str) -> Any:
+    """Returns a field of the job or None, after checking its type."""
     if (value := job.get(name)) is not None and not isinstance(value, kind):
         raise JobFailed(f"`{name}` is not {expected}")
     return value
@@ -44,7 +48,8 @@ def request_for(job: object) -> Request:
             raise JobFailed("`method` is neither GET nor POST")
         return Request(method, _route(job, "route"), body if method == "POST" else None)
 
-    messages, prompt = job.get("messages"), job.get("prompt")
+    messages = job.get("messages")
+    prompt = job.get("prompt")
     if messages is None and prompt is None:
         raise JobFailed(
             "the job's `input` has none of `openai_input`, `openai_route`, `route`, `messages` and `prompt`"
@@ -58,10 +63,10 @@ def request_for(job: object) -> Request:
     return Request("POST", CHAT, {**body, "messages": messages}, True)
 
 
-def batch_sizes(job: dict[str, Any], least: int, growth: float, most: int) -> tuple[float, float, float]:
-    """The job's own, where it gives them."""
+def batch_sizes(job: dict[str, Any], min_size: int, growth: float, max_size: int) -> tuple[float, float, float]:
+    """The first size, the growth factor and the largest size of a stream's batches: the job's, or else those given."""
     names = ("min_batch_size", "batch_size_growth_factor", "max_batch_size")
-    given = [job.get(name) or default for name, default in zip(names, (least, growth, most), strict=True)]
+    given = [job.get(name) or default for name, default in zip(names, (min_size, growth, max_size), strict=True)]
     if wrong := [name for name, value in zip(names, given, strict=True) if not isinstance(value, int | float)]:
         raise JobFailed(f"`{wrong[0]}` is not a number")
     return given[0], given[1], given[2]

@@ -15,6 +15,8 @@ Sizes = tuple[float, float, float]
 
 @dataclass(frozen=True)
 class Worker:
+    """Answers jobs by sending each to the manager at `url`."""
+
     url: str
     model: str
     max_concurrency: int
@@ -66,6 +68,7 @@ class Worker:
 
 
 def _cause(text: str) -> str:
+    """The message and the hint in an error's JSON body, or the text itself if it has another form."""
     try:
         error = json.loads(text)["error"]
         return str(error["message"]) + (f"; hint: {error['hint']}" if error.get("hint") else "")
@@ -74,10 +77,10 @@ def _cause(text: str) -> str:
 
 
 async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
-    """All the whole events that have arrived each time, so that no character is cut in two."""
-    held = b""
+    """Yields the complete server-sent events that have arrived each time, so that no character is cut in two."""
+    buffer = b""
     async for arrived in reply.content.iter_any():
-        whole, end, held = (held + arrived).rpartition(b"\n\n")
+        whole, end, buffer = (buffer + arrived).rpartition(b"\n\n")
         text = (whole + end).decode()
         if failures := [event for event in text.split("\n\n") if event.startswith('data: {"error"')]:
             raise JobFailed(_cause(failures[0].removeprefix("data: ")))
@@ -86,15 +89,19 @@ async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[str]:
 
 
 async def _batches(reply: aiohttp.ClientResponse, sizes: Sizes) -> AsyncIterator[list[Any]]:
-    """The parsed chunks, in lists that grow. A chunk with no text does not count, and joins the next list."""
-    (size, growth, most), batch, count = sizes, [], 0
+    """Yields the parsed chunks in lists of growing size. A chunk with no text does not count towards the size."""
+    size, growth, max_size = sizes
+    batch = []
+    count = 0
     async for text in _events(reply):
         for chunk in (json.loads(event[5:]) for event in text.split("\n\n") if event.startswith("data: {")):
             batch.append(chunk)
             count += any(map(_text, chunk.get("choices", ())))
-            if count >= max(1, min(size, most)):
+            if count >= max(1, min(size, max_size)):
                 yield batch
-                size, batch, count = min(size * growth, most), [], 0
+                size = min(size * growth, max_size)
+                batch = []
+                count = 0
     if batch:
         yield batch
 
@@ -104,6 +111,7 @@ def _text(choice: dict[str, Any]) -> str:
 
 
 def _tokens(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+    """Converts OpenAI's chunks or reply to the older workers' output, which lists each choice's pieces of text."""
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     texts: list[list[str]] = [[] for _ in range(1 + max((choice["index"] for choice in choices), default=0))]
     for choice in choices:
