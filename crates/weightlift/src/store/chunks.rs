@@ -24,7 +24,7 @@ impl ChunkHasher {
         self.remaining.start
     }
 
-    /// Takes the file's bytes from `offset` on, where `offset` is not past the position.
+    /// Hashes `bytes`, which start at `offset` in the file. `offset` must not be past [`Self::position`].
     ///
     /// Bytes that were hashed already, and bytes past the end of the range, are ignored.
     pub(crate) fn update(&mut self, offset: u64, bytes: &[u8]) {
@@ -46,7 +46,7 @@ impl ChunkHasher {
     }
 }
 
-/// The chunks of a range that starts where a chunk does.
+/// Splits `range`, which must start at a chunk boundary, into chunks.
 pub(crate) fn chunks_of(range: &Range<u64>) -> impl Iterator<Item = Range<u64>> + use<> {
     let end = range.end;
     range.clone().step_by(CHUNK as usize).map(move |start| start..end.min(start + CHUNK))

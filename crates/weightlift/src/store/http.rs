@@ -15,10 +15,11 @@ use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store};
 use crate::base::error::{ErrorCode, Result};
 use crate::base::memory::lock;
 
-const DENIED: &str =
+const DENIED_HINT: &str =
     "give a bearer token as the storage option `token`, or user:password@ in the URL; a signed URL may have expired";
 
-/// Each scheme of signed URLs: the parameter that holds its signature, and the others that only grant access.
+/// For each scheme of signed URLs: the query parameter that holds the signature, and the other parameters that only
+/// grant access.
 const SIGNATURES: [(&str, &str); 4] = [
     (
         "x-amz-signature",
@@ -43,15 +44,18 @@ pub(super) fn connect(url: &Url, options: &StorageOptions) -> Result<(Arc<dyn St
     let mut parent = url.clone();
     parent.set_path(folder);
     let redirects = Redirects::new(client, authorization);
-    let server = WebServer { given: url.clone(), name: name.clone(), parent, redirects, found_at: Mutex::default() };
-    Ok((Arc::new(Site(Remote::new(server))), name))
+    let server = WebServer { given: url.clone(), name: name.clone(), parent, redirects, served_from: Mutex::default() };
+    Ok((Arc::new(WebStore(Remote::new(server))), name))
 }
 
-/// Takes a web page at a guessed name for an absent file, since many servers answer every unknown path with one.
-struct Site(Remote<WebServer>);
+/// The store for a [`WebServer`].
+///
+/// An HTML page at any path but the given URL's counts as an absent file, since many servers answer every unknown path
+/// with one.
+struct WebStore(Remote<WebServer>);
 
 #[async_trait]
-impl Store for Site {
+impl Store for WebStore {
     fn url(&self, path: &str) -> String {
         self.0.url(path)
     }
@@ -84,31 +88,33 @@ impl Store for Site {
     }
 }
 
-/// Its root is the folder above the given URL. That URL's query goes with every file.
+/// A web server, rooted at the folder that holds the given URL. That URL's query is sent with every file.
 struct WebServer {
     given: Url,
+    /// The decoded last part of the given URL's path.
     name: String,
     parent: Url,
     redirects: Redirects,
-    /// The path that first served each file. A link such as `latest` may move between files whose tags are equal.
-    found_at: Mutex<HashMap<String, String>>,
+    /// For each file, the URL path that first served it, after redirects. It is part of the file's identity, since a
+    /// link such as `latest` may move between files whose ETags are equal.
+    served_from: Mutex<HashMap<String, String>>,
 }
 
 impl WebServer {
     fn locate(&self, path: &str) -> Url {
         // Encoding the given URL anew could break its signature.
-        if path == self.name { self.given.clone() } else { net::below(&self.parent, path) }
+        if path == self.name { self.given.clone() } else { net::append_path(&self.parent, path) }
     }
 }
 
 #[async_trait]
 impl Service for WebServer {
     fn url(&self, path: &str) -> String {
-        net::public(&self.locate(path))
+        net::redacted(&self.locate(path))
     }
 
     fn address(&self, path: &str) -> Option<String> {
-        Some(format!("{}\n{}", resource(&self.locate(path)), lock(&self.found_at).get(path)?))
+        Some(format!("{}\n{}", without_signature(&self.locate(path)), lock(&self.served_from).get(path)?))
     }
 
     async fn list(&self, _: &str, _: Option<&str>) -> Result<Option<Listing>> {
@@ -118,16 +124,16 @@ impl Service for WebServer {
     async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
         let response = self.redirects.send(method, &self.locate(path), headers).await?;
         if response.status().is_success() {
-            lock(&self.found_at).entry(path.into()).or_insert_with(|| response.url().path().into());
+            lock(&self.served_from).entry(path.into()).or_insert_with(|| response.url().path().into());
             Ok(response)
         } else {
-            Err(net::refusal(&response, &self.url(path), None, DENIED))
+            Err(net::status_error(&response, &self.url(path), None, DENIED_HINT))
         }
     }
 }
 
 /// A URL without the parts that only grant access, so that it stays the same when it is signed again.
-fn resource(url: &Url) -> String {
+fn without_signature(url: &Url) -> String {
     let name = |pair: &str| pair.split('=').next().unwrap_or(pair).to_ascii_lowercase();
     let mut pairs: Vec<_> = url.query().unwrap_or("").split('&').collect();
     for (signature, others) in SIGNATURES {
@@ -152,7 +158,7 @@ mod tests {
             ("id=1&sv=2&policy=3", "id=1&sv=2&policy=3"),
         ] {
             let url = format!("https://user:password@a.example/m?{query}#part").parse().unwrap();
-            assert_eq!(resource(&url), format!("https://a.example/m?{kept}"));
+            assert_eq!(without_signature(&url), format!("https://a.example/m?{kept}"));
         }
     }
 }

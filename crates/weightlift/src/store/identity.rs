@@ -1,4 +1,4 @@
-//! What tells one version of one remote file from every other.
+//! The identity of one version of one remote file.
 
 use crate::base::digest::short_digest;
 
@@ -32,7 +32,7 @@ impl FileIdentity {
         short_digest(&self.address)
     }
 
-    /// Unlike the address, this is the same on machines that reach the store by different endpoints.
+    /// The file's version. Unlike the address, it is the same on machines that reach the store by different endpoints.
     pub(crate) fn version(&self) -> &str {
         &self.version
     }

@@ -33,13 +33,15 @@ use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
 
+/// A place that holds files: a disk, a bucket, a Hub repository or a web server.
+///
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
-    /// How a message names `path`. It holds no secret.
+    /// The name of `path` for use in messages. It holds no secret.
     fn url(&self, path: &str) -> String;
 
-    /// Where `path` is, if it is on this machine.
+    /// The file system path of `path`, if the store is on this machine.
     fn local_path(&self, _path: &str) -> Option<std::path::PathBuf> {
         None
     }
@@ -49,24 +51,29 @@ pub(crate) trait Store: Send + Sync {
         false
     }
 
-    /// What serves listings and lookups.
+    /// The medium that serves listings and lookups.
     fn usual_medium(&self) -> Medium {
         Medium::Network
     }
 
-    /// One page of what is directly inside `folder`, or `None` if this store cannot list.
-    /// A folder that is absent may be empty or `not_found`.
+    /// Lists one page of the files and folders directly inside `folder`, or returns `None` if this store cannot list.
+    ///
+    /// `page` is the previous listing's `next_page`. An absent folder gives either an empty listing or a `not_found`
+    /// error.
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>>;
 
-    /// The file at `path`, if there is one.
+    /// Looks up the file at `path`. Returns `None` if there is none.
     async fn stat(&self, path: &str) -> Result<Option<Object>>;
 
-    /// Feeds some or all of the feed's range, from exactly the version of the file that `object` names.
+    /// Makes one attempt to read the feed's range into the feed, from exactly the version of the file that `object`
+    /// names. It may succeed having read only the start of the range.
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()>;
 
-    /// Where these bytes would come from now.
+    /// The medium that would serve a read of `range` now.
     async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium;
 
+    /// The identity under which the file may be cached.
+    ///
     /// `None` for a local file, or where the source gives no version that is sure to change with the bytes.
     fn identity(&self, _object: &Object) -> Option<FileIdentity> {
         None
@@ -77,7 +84,7 @@ pub(crate) trait Store: Send + Sync {
         object.stamp().map(local::Stamp::digest).or_else(|| Some(self.identity(object)?.digest()))
     }
 
-    /// The SHA-256 of the whole file in lower-case hex, if the store itself vouches for one.
+    /// The SHA-256 of the whole file in lower-case hex, if the store itself records one.
     async fn sha256(&self, _object: &Object) -> Option<String> {
         None
     }
@@ -91,18 +98,21 @@ pub(crate) struct Object {
     pub(crate) version: Version,
 }
 
+/// What pins an [`Object`] to one version of its file.
 #[derive(Debug)]
 pub(crate) enum Version {
+    /// A file on a disk or a mount.
     File(local::Stamp),
-    /// Listed, but known not to open, as a dangling link is. That matters only if the file is chosen.
+    /// A listed file that is known not to open, such as a dangling link. The error matters only if the file is chosen.
     Unreadable(Error),
-    /// Set by the listing or, where that gives nothing, by the first reply.
+    /// A remote file's ETag and date. The listing sets them or, if it gives none, the first reply does.
     Http(OnceLock<net::Validators>),
     Commit(CommitVersion),
 }
 
-/// A file of a Hub repository. It is kept with the file, since a forked child reads through a store that has listed
-/// nothing.
+/// The version of a file in a Hub repository.
+///
+/// Each object holds its own, since a forked child reads through a new store that has not listed the repository.
 #[derive(Debug, Default)]
 pub(crate) struct CommitVersion {
     /// The commit that the file was listed at.
@@ -121,7 +131,7 @@ impl Object {
         if let Version::File(stamp) = &self.version { Some(stamp) } else { None }
     }
 
-    /// Whether its server has shown nothing that tells one version of it from another.
+    /// Whether its server has replied with neither an ETag nor a date, so that its versions cannot be told apart.
     pub(crate) fn is_unversioned(&self) -> bool {
         matches!(&self.version, Version::Http(pinned) if pinned.get().is_some_and(net::Validators::is_empty))
     }
@@ -135,10 +145,12 @@ impl Object {
     }
 }
 
+/// One page of a folder's contents.
 #[derive(Debug, Default)]
 pub(crate) struct Listing {
     pub(crate) files: Vec<Object>,
     pub(crate) folders: Vec<String>,
+    /// The token that asks for the next page, if there is one.
     pub(crate) next_page: Option<String>,
 }
 
@@ -161,12 +173,13 @@ pub(crate) struct Feed {
     pub(crate) range: Range<u64>,
     pub(crate) medium: Medium,
     received: AtomicU64,
+    /// The byte counter that all feeds of one load share.
     total: Arc<AtomicU64>,
     hasher: Option<Arc<Mutex<ChunkHasher>>>,
 }
 
 impl Feed {
-    /// Asks for what the sink still lacks. Bytes that arrive are also added to `total`.
+    /// Makes a feed for the range that the sink still lacks. Bytes that arrive are also added to `total`.
     pub(crate) fn new(sink: Arc<Sink>, medium: Medium, total: Arc<AtomicU64>) -> Self {
         Self { range: sink.remaining(), sink, medium, received: AtomicU64::new(0), total, hasher: None }
     }
@@ -176,7 +189,7 @@ impl Feed {
         Self { hasher, ..self }
     }
 
-    /// Identifies the load that the feed belongs to. It can no longer be upgraded once that load has ended.
+    /// A weak pointer that identifies the feed's load. It can no longer be upgraded once that load has ended.
     fn load(&self) -> Weak<AtomicU64> {
         Arc::downgrade(&self.total)
     }
@@ -185,9 +198,12 @@ impl Feed {
         self.received.load(Ordering::Relaxed)
     }
 
-    /// Takes the file's bytes from `offset` on. They must follow the last ones, or start at or before the range.
+    /// Writes `bytes`, which start at `offset` in the file, to the sink and the hasher.
+    ///
+    /// They must follow the previous write, or start at or before the start of the range.
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) {
-        // The lock spans both steps, so that of two racing requests the same one supplies each byte to both.
+        // The lock is held across both writes, so that when two requests race, the sink and the hasher get each byte
+        // from the same one.
         let mut hasher = self.hasher.as_deref().map(lock);
         self.sink.write(offset, bytes);
         hasher.iter_mut().for_each(|hasher| hasher.update(offset, bytes));
@@ -229,11 +245,12 @@ pub(crate) async fn connect(source: &Source, options: &BTreeMap<String, String>)
     }
 }
 
+/// Joins two store paths, either of which may be empty.
 pub(crate) fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() || name.is_empty() { format!("{folder}{name}") } else { format!("{folder}/{name}") }
 }
 
-/// A path's folder and its last part.
+/// Splits a path into its folder and its last part.
 pub(crate) fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
@@ -265,7 +282,10 @@ mod tests {
     }
 }
 
-/// A path from a JSON file in its plain form, unless it leaves the folder. Links are not followed: a cache's rightly do.
+/// Normalises a relative path that a file such as an index names. Returns `None` if the path is empty, holds a NUL or
+/// could leave its folder.
+///
+/// Only the text is checked. Symbolic links are not followed, since those in a cache rightly point outside the folder.
 pub(crate) fn inside_folder(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
     let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));

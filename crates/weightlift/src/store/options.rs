@@ -28,10 +28,11 @@ const NAMES: &[&str] = &[
     "token",
 ];
 
-/// It has no `Debug`, since it holds secrets.
+/// The caller's storage options, by canonical name. It has no `Debug`, since it holds secrets.
 pub(super) struct StorageOptions(BTreeMap<&'static str, String>);
 
 impl StorageOptions {
+    /// Checks the names, ignoring case and any `aws_`, `azure_storage_` or `azure_` prefix, and trims the values.
     pub(super) fn new(given: &BTreeMap<String, String>) -> Result<Self> {
         let known = given.iter().map(|(name, value)| {
             let lower = name.trim().to_ascii_lowercase();
@@ -47,11 +48,13 @@ impl StorageOptions {
         known.collect::<Result<_>>().map(Self)
     }
 
+    /// The option's value, unless it is absent or empty.
     pub(super) fn text(&self, name: &str) -> Option<String> {
         debug_assert!(NAMES.contains(&name));
         self.0.get(name).filter(|value| !value.is_empty()).cloned()
     }
 
+    /// The value of a boolean option, which is false by default.
     pub(super) fn switch(&self, name: &str) -> Result<bool> {
         self.text(name).map_or(Ok(false), |text| crate::base::setting::parse_switch(name, &text))
     }

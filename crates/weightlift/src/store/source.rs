@@ -1,4 +1,4 @@
-//! What a source's text means.
+//! Parses a source: a local path, a URL or a Hub id.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use crate::base::env::expand_home;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 
-const FORMS: &str = "give a path, file://, s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, http(s)://, \
-                     hf://org/name[@revision][/path] or a Hub id";
+const FORMS_HINT: &str = "give a path, file://, s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, \
+                          http(s)://, hf://org/name[@revision][/path] or a Hub id";
 
 /// The only domains that a source may name, since the machine's Azure credentials are sent there.
 const AZURE_CLOUDS: [&str; 3] = ["core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net"];
@@ -36,19 +36,21 @@ pub(crate) enum Source {
     Hub(HubSource),
 }
 
+/// A path in a model's repository on the Hugging Face Hub.
 #[derive(Clone)]
 pub(crate) struct HubSource {
     pub(crate) repo: String,
     pub(crate) revision: Option<String>,
     pub(crate) path: String,
-    /// Written with no scheme, so it may be a mistyped local path.
+    /// Whether it was written with no scheme, and so may be a mistyped local path.
     pub(crate) bare: bool,
 }
 
+/// A path in an Azure container.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "azure"), allow(dead_code))]
 pub(crate) struct AzureSource {
-    /// All that comes before the path, as it was written.
+    /// The scheme and the authority, as the user wrote them.
     pub(crate) root: String,
     pub(crate) container: String,
     pub(crate) account: Option<String>,
@@ -58,10 +60,11 @@ pub(crate) struct AzureSource {
 }
 
 impl Source {
+    /// Parses a source. Text with no scheme is a local path, unless it has the form `org/name` and no such path exists.
     pub(crate) fn parse(source: &OsStr) -> Result<Self> {
         let Some(text) = source.to_str() else { return Ok(Self::Local(source.into())) };
         if text.trim().is_empty() || text.contains('\0') {
-            return Err(Error::invalid("the source is empty or holds a NUL character", FORMS));
+            return Err(Error::invalid("the source is empty or holds a NUL character", FORMS_HINT));
         }
         let is_scheme = |s: &str| !s.is_empty() && s.chars().all(|c| c.is_ascii_alphanumeric() || "+-".contains(c));
         let Some((scheme, rest)) = text.trim_start().split_once("://").filter(|(scheme, _)| is_scheme(scheme)) else {
@@ -72,15 +75,19 @@ impl Source {
             });
         };
         match scheme.to_ascii_lowercase().as_str() {
-            "file" => file_url(rest),
+            "file" => parse_file_url(rest),
             "s3" | "s3a" => bucket_and_key(rest).map(|(bucket, key)| Self::S3 { bucket, key }),
             "gs" | "gcs" => bucket_and_key(rest).map(|(bucket, key)| Self::Gcs { bucket, key }),
-            "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => azure_url(scheme, rest).map(Self::Azure),
+            "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => parse_azure_url(scheme, rest).map(Self::Azure),
             "http" | "https" => Url::parse(text)
                 .map(Self::Http)
-                .map_err(|error| Error::invalid(format!("the source is not a valid URL: {error}"), FORMS)),
-            "hf" => hub_url(rest).map(Self::Hub),
-            _ => Err(Error::new(ErrorCode::Unsupported, format!("{scheme}:// is not a known kind of source"), FORMS)),
+                .map_err(|error| Error::invalid(format!("the source is not a valid URL: {error}"), FORMS_HINT)),
+            "hf" => parse_hub_url(rest).map(Self::Hub),
+            _ => Err(Error::new(
+                ErrorCode::Unsupported,
+                format!("{scheme}:// is not a known kind of source"),
+                FORMS_HINT,
+            )),
         }
     }
 }
@@ -100,17 +107,18 @@ pub fn without_secrets(source: OsString) -> OsString {
             format!("{}{}", url.origin().ascii_serialization(), url.path()).into()
         }
         Ok(_) => source,
-        // Where a secret lies in it cannot be told.
+        // A source that does not parse may hold a secret anywhere, so none of it is shown.
         Err(_) => "an invalid source".into(),
     }
 }
 
-fn file_url(rest: &str) -> Result<Source> {
+fn parse_file_url(rest: &str) -> Result<Source> {
     let path = rest.strip_prefix("localhost").unwrap_or(rest);
     if !path.starts_with('/') {
         return Err(Error::invalid(format!("file://{} is not absolute", shown(rest)), "write file:///absolute/path"));
     }
-    // Programs write these URLs encoded, and people paste a path after the scheme.
+    // Programs percent-encode these URLs, but people paste a raw path after the scheme. So the path is decoded only if
+    // it does not exist as written.
     let decoded = percent_decode_str(path).decode_utf8().ok().filter(|_| !Path::new(path).exists());
     Ok(Source::Local(decoded.as_deref().unwrap_or(path).into()))
 }
@@ -120,13 +128,15 @@ fn bucket_and_key(rest: &str) -> Result<(String, String)> {
     if bucket.is_empty() || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) {
         return Err(Error::invalid(
             "the source does not start with a bucket's name",
-            "write scheme://bucket/prefix, and give the endpoint and credentials in the environment or `storage_options`",
+            "write scheme://bucket/prefix, and give the endpoint and credentials in the environment or \
+             `storage_options`",
         ));
     }
     Ok((bucket.into(), clean_path(key)?))
 }
 
-fn azure_url(scheme: &str, rest: &str) -> Result<AzureSource> {
+/// Parses `container[@account[.host]]/path`, the text after an Azure scheme.
+fn parse_azure_url(scheme: &str, rest: &str) -> Result<AzureSource> {
     if rest.split_once('?').is_some_and(|(_, query)| query.split('&').any(|field| field.starts_with("sig="))) {
         let hint = "give it as the storage option `sas_token` or in AZURE_STORAGE_SAS_TOKEN";
         return Err(Error::invalid("the source ends in a SAS", hint));
@@ -170,14 +180,17 @@ pub(crate) fn clean_path(path: &str) -> Result<String> {
     Ok(path.trim_end_matches('/').into())
 }
 
-fn hub_url(rest: &str) -> Result<HubSource> {
+/// Parses `org/name[@revision][/path]`, the text after `hf://`.
+fn parse_hub_url(rest: &str) -> Result<HubSource> {
     if let Some((kind @ ("datasets" | "spaces" | "kernels" | "buckets"), _)) = rest.split_once('/') {
         let message = format!("hf://{kind}/ does not name a model's repository");
         return Err(Error::new(ErrorCode::Unsupported, message, "download the files, and load them from the disk"));
     }
     let rest = rest.strip_prefix("models/").unwrap_or(rest);
     let mut parts = rest.trim_end_matches('/').splitn(3, '/');
-    let (org, name, path) = (parts.next().unwrap_or(""), parts.next().unwrap_or(""), parts.next().unwrap_or(""));
+    let org = parts.next().unwrap_or("");
+    let name = parts.next().unwrap_or("");
+    let path = parts.next().unwrap_or("");
     let (repo, revision, path) = match name.split_once('@') {
         None => (name, None, path),
         // A pull request's ref is the one revision that may be written with plain slashes.

@@ -15,6 +15,7 @@ use crate::store::renewal::Provider;
 
 const RESOURCE: &str = "https://storage.azure.com/";
 
+/// Provides access tokens from one source of Entra credentials.
 pub(super) struct Entra {
     source: EntraCredentialSource,
     client: Client,
@@ -32,6 +33,7 @@ enum EntraCredentialSource {
 }
 
 impl Entra {
+    /// Chooses the credentials: a token, a client secret, a workload identity, or else the machine's.
     pub(super) fn find(options: &StorageOptions, client: &Client) -> Result<Self> {
         let found = |source| Ok(Self { source, client: client.clone() });
         if options.switch("anonymous")? {
@@ -72,10 +74,12 @@ impl Entra {
         TokenRequest { client: &self.client, origin, hint }
     }
 
+    /// Gets a token for the machine's managed identity, or `None` if it has none. `client_id` names a user-assigned
+    /// identity, or is empty.
     async fn managed_identity(&self, client_id: &str) -> Result<Option<Token>> {
         let attempt =
             self.attempt("the managed identity", "assign one, and name a user-assigned one in AZURE_CLIENT_ID");
-        let asking = |mut url: Url, version, id_field| {
+        let with_query = |mut url: Url, version, id_field| {
             url.set_query(Some(&net::query(&[
                 ("api-version", version),
                 ("resource", RESOURCE),
@@ -89,14 +93,15 @@ impl Entra {
             (env::MSI_ENDPOINT, env::MSI_SECRET, "2017-09-01", "clientid", "secret"),
         ] {
             if let Some((url, secret)) = endpoint.parse(net::endpoint)?.zip(secret.text()) {
-                return attempt.fetch(&asking(url, version, id_field), (header, &secret)).await.map(Some);
+                return attempt.fetch(&with_query(url, version, id_field), (header, &secret)).await.map(Some);
             }
         }
         let host = env::AZURE_POD_IDENTITY_AUTHORITY_HOST;
         let host = net::endpoint(host.0, host.text().as_deref().unwrap_or("http://169.254.169.254"))?;
-        let url = asking(net::below(&host, "metadata/identity/oauth2/token"), "2018-02-01", "client_id");
-        // Azure refuses at once a request without its header, while a token may take it seconds. It throttles when
-        // many ranks start at once, and says 410 while it is updated. Neither means that there is no identity.
+        let url = with_query(net::append_path(&host, "metadata/identity/oauth2/token"), "2018-02-01", "client_id");
+        // The probe omits the `metadata` header, since Azure rejects that at once with 400, while a token may take it
+        // seconds. It answers 429 when many ranks start at once, and 410 while it is updated. Neither of those means
+        // that there is no identity.
         let status = oauth::probe(&self.client, &url, None).await.map(|answer| answer.status());
         if !matches!(status, Some(StatusCode::BAD_REQUEST | StatusCode::TOO_MANY_REQUESTS | StatusCode::GONE)) {
             return Ok(None);
@@ -112,7 +117,7 @@ impl Entra {
 impl Provider for Entra {
     type Credentials = Token;
 
-    async fn ask(&self) -> Result<Option<Token>> {
+    async fn provide(&self) -> Result<Option<Token>> {
         match &self.source {
             EntraCredentialSource::Anonymous => Ok(None),
             EntraCredentialSource::Token(token) => {
@@ -121,27 +126,30 @@ impl Provider for Entra {
             EntraCredentialSource::ClientSecret(provider) => {
                 let hint =
                     "check the tenant, the client and the secret: it is the secret's value, not its ID, and it expires";
-                token(self.attempt("the client secret", hint), provider.clone()).await.map(Some)
+                bearer_token(self.attempt("the client secret", hint), provider.clone()).await.map(Some)
             }
             EntraCredentialSource::WorkloadIdentity(provider) => {
                 let hint = "check AZURE_FEDERATED_TOKEN_FILE, and that a federated credential of the client names this \
                             service account";
-                token(self.attempt("the workload identity", hint), provider.clone()).await.map(Some)
+                bearer_token(self.attempt("the workload identity", hint), provider.clone()).await.map(Some)
             }
             EntraCredentialSource::Machine { client_id } => match self.managed_identity(client_id).await? {
                 // A CLI that is absent or logged out must not keep public data from loading.
-                None => Ok(token(self.attempt("the Azure CLI", ""), AzureCliCredentialProvider::new()).await.ok()),
+                None => {
+                    Ok(bearer_token(self.attempt("the Azure CLI", ""), AzureCliCredentialProvider::new()).await.ok())
+                }
                 token => Ok(token),
             },
         }
     }
 }
 
-async fn token(
+/// Gets a bearer token from one of reqsign's providers.
+async fn bearer_token(
     attempt: TokenRequest<'_>,
     provider: impl reqsign_core::ProvideCredential<Credential = Credential>,
 ) -> Result<Token> {
-    match attempt.ask(provider).await? {
+    match attempt.run_provider(provider).await? {
         Some(Credential::BearerToken { token, expires_in }) => Ok(Token::new(token, expires_in, attempt.origin)),
         _ => Err(attempt.refused("its file is absent or empty")),
     }

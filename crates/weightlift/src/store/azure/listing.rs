@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::base::error::Result;
 use crate::store::net::Validators;
-use crate::store::net::listing::{inside, parse_xml};
+use crate::store::net::listing::{direct_children, parse_xml};
 use crate::store::{Listing, Object};
 
 #[derive(Deserialize)]
@@ -55,6 +55,7 @@ impl BlobName {
     }
 }
 
+/// Parses a `List Blobs` reply for `prefix`.
 pub(super) async fn read(mut response: Response, prefix: &str) -> Result<Listing> {
     Ok(parse_xml::<AzureListingPage>(&mut response).await?.listing(prefix))
 }
@@ -75,7 +76,12 @@ impl AzureListingPage {
         // Hadoop and azcopy mark a folder with an empty blob of its name.
         let marked: HashSet<_> = folders.iter().filter_map(|folder| folder.strip_suffix('/')).collect();
         files.retain(|file| file.size > 0 || !marked.contains(file.path.as_str()));
-        inside(prefix, files.into_iter(), folders.into_iter(), self.next_marker.filter(|marker| !marker.is_empty()))
+        direct_children(
+            prefix,
+            files.into_iter(),
+            folders.into_iter(),
+            self.next_marker.filter(|marker| !marker.is_empty()),
+        )
     }
 }
 

@@ -22,7 +22,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::store::source::AzureSource;
 
-/// The first in which a listing can carry every name. A later one would shut out older emulators.
+/// The first version whose listings can carry every blob name. A later one would exclude older emulators.
 const API_VERSION: &str = "2021-02-12";
 
 pub(super) fn connect(source: &AzureSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
@@ -32,10 +32,11 @@ pub(super) fn connect(source: &AzureSource, options: &StorageOptions) -> Result<
         Some(secret) => Access::Secret(secret),
         None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
     };
-    let container = net::below(&endpoint, &source.container);
+    let container = net::append_path(&endpoint, &source.container);
     Ok(Arc::new(Remote::new(Azure { root: source.root.clone(), container, access, client })))
 }
 
+/// One container in Azure Blob Storage.
 struct Azure {
     /// The container, as the user wrote it.
     root: String,
@@ -44,12 +45,14 @@ struct Azure {
     client: Client,
 }
 
+/// How requests are authorised.
 enum Access {
     Secret(Secret),
     Entra(Box<Renewing<Entra>>),
 }
 
 impl Azure {
+    /// Sends an authorised request, and turns an unsuccessful reply into an error that names `path`.
     async fn call(&self, method: Method, mut url: Url, path: &str, mut headers: HeaderMap) -> Result<Response> {
         headers.insert("x-ms-version", HeaderValue::from_static(API_VERSION));
         if let Access::Secret(Secret::Sas { query, .. }) = &self.access {
@@ -74,7 +77,9 @@ impl Azure {
         if response.status().is_success() { Ok(response) } else { Err(self.explain(&response, path, identity)) }
     }
 
-    /// Only the reply's code is used: its prose repeats signatures.
+    /// The error for an unsuccessful reply. `identity` is where the request's token came from, if it had one.
+    ///
+    /// Only the reply's error code is used, since its message repeats signatures.
     fn explain(&self, response: &Response, path: &str, identity: Option<String>) -> Error {
         let what = self.url(path);
         let code = net::header(response, "x-ms-error-code");
@@ -107,18 +112,19 @@ impl Azure {
         match code.unwrap_or_default() {
             "ContainerNotFound" => Error::new(
                 ErrorCode::NotFound,
-                format!("there is no container {}", net::public(&self.container)),
+                format!("there is no container {}", net::redacted(&self.container)),
                 "check its spelling and its account; in az://container/path, the container comes first",
             ),
             "BlobArchived" | "BlobBeingRehydrated" => denied("the blob is archived; rehydrate it first"),
             "PublicAccessNotPermitted" => denied(&hint),
-            // That is all that a stranger is told about a private container.
+            // Azure gives an anonymous caller this code for a private container.
             "ResourceNotFound" if anonymous => denied(&hint),
-            _ => net::refusal(response, &what, code, &hint),
+            _ => net::status_error(response, &what, code, &hint),
         }
     }
 }
 
+/// Signs a request with the account's shared key.
 async fn sign(mut request: Request, account: &str, key: &str) -> Option<Request> {
     let head = http::Request::builder().method(request.method()).uri(request.url().as_str());
     let (mut head, ()) = head.body(()).ok()?.into_parts();
@@ -136,7 +142,7 @@ impl Service for Azure {
     }
 
     fn address(&self, path: &str) -> Option<String> {
-        Some(net::below(&self.container, path).into())
+        Some(net::append_path(&self.container, path).into())
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
@@ -149,12 +155,14 @@ impl Service for Azure {
             ("prefix", &prefix),
             ("restype", "container"),
         ])));
-        listing::read(self.call(Method::GET, url, folder, HeaderMap::new()).await?, &prefix).await.map(Some)
+        let response = self.call(Method::GET, url, folder, HeaderMap::new()).await?;
+        listing::read(response, &prefix).await.map(Some)
     }
 
     async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        let response = self.call(method, net::below(&self.container, path), path, headers).await?;
-        // Azure answers a range of an empty blob with 416, which means the same. Azurite sends a range of nothing.
+        let response = self.call(method, net::append_path(&self.container, path), path, headers).await?;
+        // For a range of an empty blob, Azure answers 416, which becomes this same error. Azurite sends an empty range
+        // instead.
         if net::header(&response, "content-range").is_some_and(|range| range.ends_with("/0")) {
             return Err(Error::changed(self.url(path)));
         }

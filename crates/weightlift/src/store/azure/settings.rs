@@ -1,4 +1,4 @@
-//! Which storage account is meant, where it is, and what opens it.
+//! Chooses the storage account, its endpoint and its secret, from the source, the options and the environment.
 
 use url::Url;
 
@@ -13,17 +13,17 @@ const EMULATOR_KEY: &str = "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2U
 
 pub(super) struct AzureSettings {
     pub(super) endpoint: Url,
-    /// `None` leaves it to Microsoft Entra.
+    /// `None` means that Microsoft Entra provides the credentials.
     pub(super) secret: Option<Secret>,
 }
 
-/// Each comes with where it was found, as a message names it.
+/// An account key or a shared access signature (SAS). `origin` is where it was found, worded for messages.
 pub(super) enum Secret {
     Key { account: String, key: String, origin: &'static str },
     Sas { query: String, origin: &'static str },
 }
 
-/// What one place says about an account.
+/// The account settings from one origin, such as the options or a connection string.
 #[derive(Default)]
 struct Account {
     origin: &'static str,
@@ -57,28 +57,35 @@ impl AzureSettings {
             env::AZURE_STORAGE_SAS_TOKEN.text(),
         )?);
         // An identity that the call names wins over any key or SAS that the environment holds.
-        let overruled = options.switch("anonymous")? || options.text("token").is_some();
-        let disarm = |account: &mut Account| (account.key, account.sas) = (None, None);
-        if overruled {
-            given.iter_mut().for_each(disarm);
+        let ignore_secrets = options.switch("anonymous")? || options.text("token").is_some();
+        let clear_secrets = |account: &mut Account| {
+            account.key = None;
+            account.sas = None;
+        };
+        if ignore_secrets {
+            given.iter_mut().for_each(clear_secrets);
         }
-        if overruled || options.text("client_id").or_else(|| options.text("client_secret")).is_some() {
-            ambient.iter_mut().for_each(disarm);
+        if ignore_secrets || options.text("client_id").or_else(|| options.text("client_secret")).is_some() {
+            ambient.iter_mut().for_each(clear_secrets);
         }
         Self::choose(source, given, ambient)
     }
 
+    /// Takes each setting from the first origin that has it: those in `given`, and then those in `ambient`.
+    ///
+    /// Settings for another account are an error in `given`, and are skipped in `ambient`.
     fn choose(source: &AzureSource, given: Vec<Account>, ambient: Vec<Account>) -> Result<Self> {
-        let name = source.account.clone().or_else(|| given.iter().chain(&ambient).find_map(|said| said.name.clone()));
-        let fits = |said: &Account| said.name.is_none() || said.name == name;
-        if let Some(other) = given.iter().find(|said| !fits(said)) {
+        let name =
+            source.account.clone().or_else(|| given.iter().chain(&ambient).find_map(|account| account.name.clone()));
+        let same_account = |account: &Account| account.name.is_none() || account.name == name;
+        if let Some(other) = given.iter().find(|account| !same_account(account)) {
             let [first, second] = [&name, &other.name].map(|name| shown(name.as_deref().unwrap_or("")));
             let message = format!("two storage accounts are named: `{first}`, and `{second}` in {}", other.origin);
             return Err(Error::invalid(message, "name one account"));
         }
         // The environment's secret for one account is never sent to another.
-        let places: Vec<_> = given.into_iter().chain(ambient).filter(fits).collect();
-        let named = || match &name {
+        let accounts: Vec<_> = given.into_iter().chain(ambient).filter(same_account).collect();
+        let valid_name = || match &name {
             Some(name) if name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') => Ok(name.clone()),
             Some(_) => Err(Error::invalid(
                 "the storage account's name is not valid",
@@ -86,19 +93,20 @@ impl AzureSettings {
             )),
             None => Err(Error::invalid(
                 format!("no storage account is named for the container {}", source.container),
-                "write az://container@account/path, or set AZURE_STORAGE_ACCOUNT_NAME or AZURE_STORAGE_CONNECTION_STRING",
+                "write az://container@account/path, or set AZURE_STORAGE_ACCOUNT_NAME or \
+                 AZURE_STORAGE_CONNECTION_STRING",
             )),
         };
-        let endpoint = match places.iter().find_map(|said| said.endpoint.clone()) {
+        let endpoint = match accounts.iter().find_map(|account| account.endpoint.clone()) {
             Some(endpoint) => endpoint,
             None => {
                 let suffix = source.suffix.map(String::from).or_else(|| env::AZURE_STORAGE_ENDPOINT_SUFFIX.text());
-                net::endpoint(env::AZURE_STORAGE_ENDPOINT_SUFFIX.0, &blob_host(&named()?, suffix.as_deref()))?
+                net::endpoint(env::AZURE_STORAGE_ENDPOINT_SUFFIX.0, &blob_host(&valid_name()?, suffix.as_deref()))?
             }
         };
-        let secret = places.into_iter().find_map(|Account { origin, key, sas, .. }| match (sas, key) {
+        let secret = accounts.into_iter().find_map(|Account { origin, key, sas, .. }| match (sas, key) {
             (Some(sas), _) => Some(Ok(Secret::Sas { query: sas.trim_start_matches('?').into(), origin })),
-            (None, key) => key.map(|key| named().map(|account| Secret::Key { account, key, origin })),
+            (None, key) => key.map(|key| valid_name().map(|account| Secret::Key { account, key, origin })),
         });
         Ok(Self { endpoint, secret: secret.transpose()? })
     }
@@ -109,7 +117,7 @@ fn blob_host(account: &str, suffix: Option<&str>) -> String {
 }
 
 impl Account {
-    /// An endpoint may itself name the account, and carry a SAS.
+    /// Collects one origin's settings. The endpoint supplies the account's name and the SAS if they are not given.
     fn new(
         origin: &'static str,
         name: Option<String>,
@@ -143,13 +151,15 @@ impl Account {
             return Self::new(origin, Some(name.into()), Some(endpoint.into()), Some(EMULATOR_KEY.into()), None);
         }
         let protocol = field("DefaultEndpointsProtocol").unwrap_or_else(|| "https".into());
-        let usual = |name: String| format!("{protocol}://{}", blob_host(&name, field("EndpointSuffix").as_deref()));
-        let endpoint = field("BlobEndpoint").or_else(|| field("AccountName").map(usual)).ok_or_else(|| {
-            Error::invalid(
-                format!("{origin} has neither AccountName nor BlobEndpoint"),
-                "copy the whole connection string, and quote it: a shell ends a command at `;`",
-            )
-        })?;
+        let default_endpoint =
+            |name: String| format!("{protocol}://{}", blob_host(&name, field("EndpointSuffix").as_deref()));
+        let endpoint =
+            field("BlobEndpoint").or_else(|| field("AccountName").map(default_endpoint)).ok_or_else(|| {
+                Error::invalid(
+                    format!("{origin} has neither AccountName nor BlobEndpoint"),
+                    "copy the whole connection string, and quote it: a shell ends a command at `;`",
+                )
+            })?;
         Self::new(origin, field("AccountName"), Some(endpoint), field("AccountKey"), field("SharedAccessSignature"))
     }
 }

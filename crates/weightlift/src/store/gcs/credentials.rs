@@ -15,14 +15,15 @@ use crate::store::net::{self, Client};
 use crate::store::oauth::{self, Token, TokenRequest};
 use crate::store::renewal::Provider;
 
-const READ_ONLY: &str = "https://www.googleapis.com/auth/devstorage.read_only";
+const READ_ONLY_SCOPE: &str = "https://www.googleapis.com/auth/devstorage.read_only";
 const TOKEN_URI: &str = "https://oauth2.googleapis.com/token";
-const MEND: &str = "give a current service-account key, or run `gcloud auth application-default login`; for a public \
-                    bucket, set the storage option `anonymous`";
+const CREDENTIALS_HINT: &str = "give a current service-account key, or run `gcloud auth application-default login`; \
+                                for a public bucket, set the storage option `anonymous`";
 
+/// Provides access tokens from one source of Google credentials.
 pub(super) struct Credentials {
     source: GoogleCredentialSource,
-    /// How a message names the source.
+    /// The source's name, worded for messages.
     origin: String,
     client: Client,
 }
@@ -31,13 +32,15 @@ enum GoogleCredentialSource {
     Anonymous,
     Token(String),
     Json(String),
-    /// Read anew for each token, since keys are rotated.
+    /// A JSON file. It is read again for each token, since keys are rotated.
     File(PathBuf),
     MetadataServer,
 }
 
 impl Credentials {
-    /// An emulator gets only the credentials that the call itself gives.
+    /// Chooses the credentials: from the options, the environment, gcloud's file, or else the metadata server.
+    ///
+    /// An emulator is sent only credentials that are given in the options.
     pub(super) async fn find(options: &StorageOptions, emulated: bool, client: &Client) -> Result<Self> {
         let found = |source, origin: &str| Ok(Self { source, origin: origin.into(), client: client.clone() });
         if options.switch("anonymous")? {
@@ -87,21 +90,19 @@ fn json_or_file(text: String) -> GoogleCredentialSource {
 impl Provider for Credentials {
     type Credentials = Token;
 
-    async fn ask(&self) -> Result<Option<Token>> {
-        let attempt = TokenRequest { client: &self.client, origin: &self.origin, hint: MEND };
+    async fn provide(&self) -> Result<Option<Token>> {
+        let attempt = TokenRequest { client: &self.client, origin: &self.origin, hint: CREDENTIALS_HINT };
         match &self.source {
             GoogleCredentialSource::Anonymous => Ok(None),
             GoogleCredentialSource::Token(token) => Ok(Some(Token::new(token.clone(), None, &self.origin))),
             GoogleCredentialSource::Json(json) => from_json(&attempt, json).await.map(Some),
             GoogleCredentialSource::File(path) => {
                 let bytes = tokio::fs::read(path).await.map_err(|error| {
-                    // A key that was quoted or encoded is easily given where its path belongs.
+                    // A quoted or encoded key is easily mistaken for a path, so text that may be a key is not shown.
                     let path = path.to_string_lossy();
                     let is_path = path.len() < 200 && !path.contains(['"', '{']);
-                    attempt.refused(&format!(
-                        "cannot read {}: {error}",
-                        if is_path { shown(&path) } else { "its file".into() }
-                    ))
+                    let name = if is_path { shown(&path) } else { "its file".into() };
+                    attempt.refused(&format!("cannot read {name}: {error}"))
                 })?;
                 from_json(&attempt, &decode_text(&bytes).unwrap_or_default()).await.map(Some)
             }
@@ -110,6 +111,7 @@ impl Provider for Credentials {
     }
 }
 
+/// Exchanges the credentials in a Google JSON file for an access token.
 async fn from_json(attempt: &TokenRequest<'_>, json: &str) -> Result<Token> {
     let file: Value = serde_json::from_str(json).map_err(|error| {
         attempt.refused(&format!("it is not valid JSON (line {}, column {})", error.line(), error.column()))
@@ -120,15 +122,16 @@ async fn from_json(attempt: &TokenRequest<'_>, json: &str) -> Result<Token> {
     let credential = match file["type"].as_str() {
         Some("service_account") => {
             let account = serde_json::from_str(json).map_err(|_| lacks("client_email or private_key"))?;
-            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(READ_ONLY);
-            attempt.ask(provider.with_token_uri(token_uri).map_err(bad_uri)?).await?
+            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(READ_ONLY_SCOPE);
+            attempt.run_provider(provider.with_token_uri(token_uri).map_err(bad_uri)?).await?
         }
         Some("authorized_user") => {
             let user = serde_json::from_str(json).map_err(|_| lacks("client_id, client_secret or refresh_token"))?;
-            attempt.ask(AuthorizedUserCredentialProvider::new(user).with_token_uri(token_uri).map_err(bad_uri)?).await?
+            let provider = AuthorizedUserCredentialProvider::new(user);
+            attempt.run_provider(provider.with_token_uri(token_uri).map_err(bad_uri)?).await?
         }
         Some("external_account" | "impersonated_service_account") => {
-            attempt.ask(StaticCredentialProvider::new(json)).await?
+            attempt.run_provider(StaticCredentialProvider::new(json)).await?
         }
         _ => {
             return Err(attempt.refused(
@@ -144,15 +147,17 @@ fn is_on_google() -> bool {
     std::fs::read_to_string("/sys/class/dmi/id/product_name").is_ok_and(|name| name.starts_with("Google"))
 }
 
+/// Gets the token of the machine's service account. Returns `None` if it has none, or no metadata server answers.
 async fn from_metadata_server(attempt: &TokenRequest<'_>) -> Result<Option<Token>> {
-    // The address needs no DNS, which may be slow to say that a name does not exist.
+    // The default is an IP address, since DNS may be slow to say that a name does not exist.
     let host = env::GCE_METADATA_HOST.text().or_else(|| env::GCE_METADATA_IP.text());
     let root = format!("http://{}", host.as_deref().unwrap_or("169.254.169.254").trim_start_matches("http://"));
     let root = net::endpoint(env::GCE_METADATA_HOST.0, &root)?;
     // GKE's server refuses a request without the header, and may not answer in a new pod's first seconds.
     let flavor = ("metadata-flavor", "Google");
     let mut answer = oauth::probe(attempt.client, &root, Some(flavor)).await;
-    for _ in 0..if answer.is_none() && is_on_google() { 5 } else { 0 } {
+    let retries = if answer.is_none() && is_on_google() { 5 } else { 0 };
+    for _ in 0..retries {
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
         answer = oauth::probe(attempt.client, &root, Some(flavor)).await;
         if answer.is_some() {
@@ -162,7 +167,7 @@ async fn from_metadata_server(attempt: &TokenRequest<'_>) -> Result<Option<Token
     if answer.is_none_or(|answer| net::header(&answer, flavor.0) != Some(flavor.1)) {
         return Ok(None);
     }
-    let url = net::below(&root, "computeMetadata/v1/instance/service-accounts/default/token");
+    let url = net::append_path(&root, "computeMetadata/v1/instance/service-accounts/default/token");
     match attempt.fetch(&url, flavor).await {
         // The machine has no service account.
         Err(error) if error.code() == ErrorCode::AccessDenied => Ok(None),

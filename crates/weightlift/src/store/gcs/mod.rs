@@ -1,6 +1,6 @@
 //! Google Cloud Storage, through its JSON API.
 //!
-//! An object's generation stands in for its ETag, which also changes when only the metadata does.
+//! An object's generation is used as its ETag, since the real ETag also changes when only the metadata does.
 
 mod credentials;
 
@@ -38,16 +38,18 @@ pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Ar
     })))
 }
 
+/// The project that pays for requests: the one that the options name or, with `requester_pays`, the environment's.
 fn billing_project(options: &StorageOptions) -> Result<Option<String>> {
     let given = options.text("billing_project");
     if given.is_some() || !options.switch("requester_pays")? {
         return Ok(given);
     }
-    let usual = env::GOOGLE_CLOUD_QUOTA_PROJECT.text().or_else(|| env::GOOGLE_CLOUD_PROJECT.text());
+    let from_env = env::GOOGLE_CLOUD_QUOTA_PROJECT.text().or_else(|| env::GOOGLE_CLOUD_PROJECT.text());
     let hint = "set the storage option `billing_project`, or GOOGLE_CLOUD_PROJECT";
-    usual.map(Some).ok_or_else(|| Error::invalid("requester_pays is set, and no project is named to pay", hint))
+    from_env.map(Some).ok_or_else(|| Error::invalid("requester_pays is set, and no project is named to pay", hint))
 }
 
+/// One bucket in Google Cloud Storage.
 struct Gcs {
     bucket: String,
     endpoint: Url,
@@ -78,7 +80,7 @@ struct Item {
     content_encoding: Option<String>,
 }
 
-/// The API writes 64-bit numbers as text.
+/// Deserialises a number that may be written as a string, as the API writes 64-bit ones.
 fn number<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     let value = Value::deserialize(deserializer)?;
     value.as_u64().or_else(|| value.as_str()?.parse().ok()).ok_or_else(|| serde::de::Error::custom("not a number"))
@@ -91,14 +93,14 @@ fn etag(generation: u64) -> Option<HeaderValue> {
 impl Gcs {
     /// The URL of the bucket's objects or of one of them, in the API under `root`.
     fn locate(&self, root: &str, name: Option<&str>) -> Url {
-        let mut url = net::below(&self.endpoint, &format!("{root}/b/{}/o", self.bucket));
+        let mut url = net::append_path(&self.endpoint, &format!("{root}/b/{}/o", self.bucket));
         if let Some(name) = name {
             url.set_path(&format!("{}/{}", url.path(), net::encode(name)));
         }
         url
     }
 
-    /// Sends a request about `path`. Fields of the query that are empty are left out.
+    /// Sends an authorised GET, and names `path` in any error. Empty fields of the query are left out.
     async fn call(&self, mut url: Url, query: &[(&str, &str)], path: &str, headers: HeaderMap) -> Result<Response> {
         let payer = ("userProject", self.billing_project.as_deref().unwrap_or(""));
         url.set_query(Some(&net::query(&[query, &[payer]].concat())));
@@ -111,29 +113,31 @@ impl Gcs {
         if response.status().is_success() {
             return Ok(response);
         }
-        let body = net::body(&mut response).await.unwrap_or_default();
+        let body = net::read_body(&mut response).await.unwrap_or_default();
         Err(self.explain(&response, &body, path, origin))
     }
 
-    /// The server's prose is searched and never shown, since it may repeat what was sent.
+    /// The error for an unsuccessful reply. `origin` is where the request's token came from, if it had one.
+    ///
+    /// The server's message is searched but never shown, since it may repeat what was sent.
     fn explain(&self, response: &Response, body: &[u8], path: &str, origin: Option<String>) -> Error {
         let what = self.url(path);
-        let prose = String::from_utf8_lossy(body).to_ascii_lowercase();
+        let body_text = String::from_utf8_lossy(body).to_ascii_lowercase();
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let reason = json["error"]["errors"][0]["reason"].as_str();
         let hint = match (response.status().as_u16(), origin) {
-            (400, _) if prose.contains("requester pays") => {
+            (400, _) if body_text.contains("requester pays") => {
                 let message = format!("access to {what} is denied: its bucket bills the requester");
                 let hint = "set the storage option `billing_project` to the project that pays";
                 return Error::new(ErrorCode::AccessDenied, message, hint);
             }
-            (400, _) if self.billing_project.is_some() && prose.contains("project") => {
+            (400, _) if self.billing_project.is_some() && body_text.contains("project") => {
                 return Error::invalid(
                     format!("the server refuses the project that is to pay for {what}"),
                     "check `billing_project`",
                 );
             }
-            (404, _) if prose.contains("bucket does not exist") => {
+            (404, _) if body_text.contains("bucket does not exist") => {
                 return Error::new(
                     ErrorCode::NotFound,
                     format!("there is no bucket {}", self.bucket),
@@ -144,9 +148,10 @@ impl Gcs {
                           application-default login`, or give the machine a service account"
                 .into(),
             (401, Some(origin)) => format!("the token from {origin} is wrong or has expired; get a new one"),
-            (_, Some(origin)) if prose.contains("serviceusage") => {
+            (_, Some(origin)) if body_text.contains("serviceusage") => {
                 format!(
-                    "give the account from {origin} the role roles/serviceusage.serviceUsageConsumer on the project that pays"
+                    "give the account from {origin} the role roles/serviceusage.serviceUsageConsumer on the project \
+                     that pays"
                 )
             }
             (_, Some(origin)) => format!(
@@ -154,10 +159,11 @@ impl Gcs {
                  covers storage; for a public bucket, set the storage option `anonymous`"
             ),
         };
-        net::refusal(response, &what, reason, &hint)
+        net::status_error(response, &what, reason, &hint)
     }
 
-    /// GCS unpacks such an object as it sends it, and then ignores ranges and knows no size.
+    /// Fails for an object that is stored gzipped. GCS decompresses it while sending, and so ignores ranges and gives
+    /// no size.
     fn refuse_gzip(&self, path: &str, encoding: Option<&str>) -> Result<()> {
         if encoding.is_none_or(|encoding| !encoding.to_ascii_lowercase().contains("gzip")) {
             return Ok(());
@@ -169,8 +175,8 @@ impl Gcs {
         ))
     }
 
-    /// Answers a lookup from the object's metadata, as a HEAD request would be answered if the API had those.
-    async fn describe(&self, path: &str) -> Result<Response> {
+    /// Fetches the object's metadata, and returns it as the reply to a HEAD request, which the API lacks.
+    async fn head_from_metadata(&self, path: &str) -> Result<Response> {
         let response = self.call(self.locate("storage/v1", Some(path)), &[], path, HeaderMap::new()).await?;
         let item: Item = json(response).await?;
         self.refuse_gzip(path, item.content_encoding.as_deref())?;
@@ -180,6 +186,8 @@ impl Gcs {
         Ok(head.into())
     }
 
+    /// Requests the object's bytes. It sends `If-Match` as a generation, and returns the reply's generation as its
+    /// ETag.
     async fn download(&self, path: &str, mut headers: HeaderMap) -> Result<Response> {
         let pinned = headers.remove(IF_MATCH);
         let generation = pinned.as_ref().and_then(|etag| etag.to_str().ok()).unwrap_or("").trim_matches('"');
@@ -215,24 +223,24 @@ impl Service for Gcs {
             ("pageToken", page.unwrap_or("")),
             ("prefix", &prefix),
         ];
-        let page: GcsListingPage =
-            json(self.call(self.locate("storage/v1", None), &query, folder, HeaderMap::new()).await?).await?;
+        let response = self.call(self.locate("storage/v1", None), &query, folder, HeaderMap::new()).await?;
+        let page: GcsListingPage = json(response).await?;
         let files = page.items.into_iter().flatten().map(|item| Object {
             path: item.name,
             size: item.size,
             version: Validators::listed(Some(&item.generation.to_string())),
         });
         let next_page = page.next_page_token.filter(|token| !token.is_empty());
-        Ok(Some(listing::inside(&prefix, files, page.prefixes.into_iter().flatten(), next_page)))
+        Ok(Some(listing::direct_children(&prefix, files, page.prefixes.into_iter().flatten(), next_page)))
     }
 
     async fn send(&self, _: Method, path: &str, object: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        if object.is_some() { self.download(path, headers).await } else { self.describe(path).await }
+        if object.is_some() { self.download(path, headers).await } else { self.head_from_metadata(path).await }
     }
 }
 
 async fn json<T: DeserializeOwned>(mut response: Response) -> Result<T> {
-    serde_json::from_slice(&net::body(&mut response).await?).map_err(|error| {
+    serde_json::from_slice(&net::read_body(&mut response).await?).map_err(|error| {
         listing::not_a_listing(&response, &error.to_string())
             .with_hint("check that the endpoint serves the JSON API of Cloud Storage")
     })

@@ -23,13 +23,15 @@ pub(super) fn connect(source: &HubSource, options: &StorageOptions) -> Result<Ar
     Ok(Arc::new(Hub { remote: Remote::new(Api::new(source, options)?), cache }))
 }
 
+/// A Hub repository, and its folder in the user's Hub cache.
 struct Hub {
     remote: Remote<Api>,
     cache: Local,
 }
 
 impl Hub {
-    fn holder(&self, object: &Object) -> &dyn Store {
+    /// The store that `object` is read from: the cache if the listing found a copy there, or else the Hub.
+    fn store_for(&self, object: &Object) -> &dyn Store {
         if matches!(object.version, Version::File(_)) { &self.cache } else { &self.remote }
     }
 }
@@ -45,7 +47,8 @@ impl Store for Hub {
     }
 
     async fn stat(&self, path: &str) -> Result<Option<Object>> {
-        // Its errors are about the repository, so they must not pass for an absent file.
+        // Resolve the commit first: a `not_found` here is about the repository, and must not be taken for an absent
+        // file.
         self.remote.service.commit().await?;
         let mut page = None;
         loop {
@@ -62,16 +65,16 @@ impl Store for Hub {
     }
 
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
-        self.holder(object).read(object, feed).await
+        self.store_for(object).read(object, feed).await
     }
 
     async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {
-        self.holder(object).medium(object, range).await
+        self.store_for(object).medium(object, range).await
     }
 
     fn identity(&self, object: &Object) -> Option<FileIdentity> {
-        match api::pin(object)? {
-            // A file that commits leave alone keeps its identity.
+        match api::commit_and_hash(object)? {
+            // Identified by its hash, a file keeps its identity across commits that do not change it.
             (_, Some(hash)) => Some(FileIdentity {
                 address: self.remote.service.address("")?,
                 size: object.size,
@@ -82,7 +85,7 @@ impl Store for Hub {
     }
 
     async fn sha256(&self, object: &Object) -> Option<String> {
-        match api::pin(object) {
+        match api::commit_and_hash(object) {
             Some((_, hash)) => hash.filter(|hash| is_sha256(hash)).map(String::from),
             None => self.cache.sha256(object).await,
         }

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use crate::base::digest::is_sha256;
 
-/// The SHA-256 of the file at `place`, if its links go through a repository's `blobs` folder.
+/// The SHA-256 of the file at `path`, if its symbolic links go through a repository's `blobs` folder.
 ///
 /// The blob may itself link to `blobs/<2 hex>/<64 hex>`, which repositories share. That name is a hash of another kind.
-pub(super) fn sha256(place: &Path) -> Option<String> {
-    super::hops(place).find_map(|hop| {
+pub(super) fn sha256(path: &Path) -> Option<String> {
+    super::link_chain(path).find_map(|hop| {
         let name = hop.file_name()?.to_str().filter(|name| is_sha256(name))?;
         let folder = hop.parent()?;
         (folder.ends_with("blobs") && folder.with_file_name("snapshots").is_dir()).then(|| name.into())

@@ -8,34 +8,34 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{SeekFrom, seek};
 
 /// Shorter holes are more likely zeros that a file system chose not to store.
-const LEAST: u64 = 2 << 20;
-const STEP: u64 = 4096;
+const MIN_HOLE: u64 = 2 << 20;
+const SCAN_BYTES: u64 = 4096;
 
-/// The first hole of [`LEAST`] bytes or more that has one of the ascending `boundaries` inside it, or ends the file.
+/// The first hole of [`MIN_HOLE`] bytes or more that has one of the ascending `boundaries` inside it, or ends the file.
 pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u64>) -> Option<Range<u64>> {
-    if size < LEAST {
+    if size < MIN_HOLE {
         return None;
     }
-    let mut blank = [sparse(file, size), preallocated(file)].concat();
-    blank.sort_unstable_by_key(|range| range.start);
-    blank.dedup_by(|next, last| {
+    let mut holes = [sparse(file, size), preallocated(file)].concat();
+    holes.sort_unstable_by_key(|range| range.start);
+    holes.dedup_by(|next, last| {
         let touches = next.start <= last.end;
         last.end = if touches { last.end.max(next.end) } else { last.end };
         touches
     });
     let mut boundaries = boundaries.peekable();
-    for range in blank.into_iter().map(|range| range.start..range.end.min(size)) {
-        let mut seen_to = 0;
+    for range in holes.into_iter().map(|range| range.start..range.end.min(size)) {
+        let mut scanned_to = 0;
         while let Some(boundary) = boundaries.next_if(|&boundary| boundary < range.end) {
-            if boundary > range.start.max(seen_to) && range.end - range.start >= LEAST {
+            if boundary > range.start.max(scanned_to) && range.end - range.start >= MIN_HOLE {
                 let zeros = zeros_around(file, boundary, &range);
-                if zeros.start < boundary && boundary < zeros.end && zeros.end - zeros.start >= LEAST {
+                if zeros.start < boundary && boundary < zeros.end && zeros.end - zeros.start >= MIN_HOLE {
                     return Some(range);
                 }
-                seen_to = zeros.end;
+                scanned_to = zeros.end;
             }
         }
-        let tail = size - LEAST..size;
+        let tail = size - MIN_HOLE..size;
         if range.start <= tail.start && range.end == size && zeros_around(file, tail.start, &tail) == tail {
             return Some(range);
         }
@@ -43,25 +43,30 @@ pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u6
     None
 }
 
-/// The run of zeros around `at`, as far as [`LEAST`] each way. Bytes that have not reached the disk yet count as written.
+/// The run of zeros around `at`, looking as far as [`MIN_HOLE`] each way.
+///
+/// It reads the file, so bytes that are only in the page cache so far count as written.
 fn zeros_around(file: &File, at: u64, within: &Range<u64>) -> Range<u64> {
     let is_zero = |range: Range<u64>| {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         file.read_exact_at(&mut bytes, range.start).is_ok() && bytes.iter().all(|&byte| byte == 0)
     };
-    let first = within.start.max(at.saturating_sub(LEAST));
-    let last = within.end.min(at + LEAST);
+    let first = within.start.max(at.saturating_sub(MIN_HOLE));
+    let last = within.end.min(at + MIN_HOLE);
     let mut zeros = at..at;
-    while zeros.end < last && is_zero(zeros.end..last.min(zeros.end + STEP)) {
-        zeros.end = last.min(zeros.end + STEP);
+    while zeros.end < last && is_zero(zeros.end..last.min(zeros.end + SCAN_BYTES)) {
+        zeros.end = last.min(zeros.end + SCAN_BYTES);
     }
-    while zeros.end > at && zeros.start > first && is_zero(first.max(zeros.start.saturating_sub(STEP))..zeros.start) {
-        zeros.start = first.max(zeros.start.saturating_sub(STEP));
+    while zeros.end > at
+        && zeros.start > first
+        && is_zero(first.max(zeros.start.saturating_sub(SCAN_BYTES))..zeros.start)
+    {
+        zeros.start = first.max(zeros.start.saturating_sub(SCAN_BYTES));
     }
     zeros
 }
 
-/// The ranges that have no room on the disk. A file system that cannot tell reports none.
+/// The ranges for which no disk space is allocated. A file system that cannot tell reports none.
 fn sparse(file: &File, size: u64) -> Vec<Range<u64>> {
     let mut holes = Vec::new();
     let mut at = 0;
@@ -74,7 +79,7 @@ fn sparse(file: &File, size: u64) -> Vec<Range<u64>> {
     holes
 }
 
-/// The ranges that have room on the disk but no data there. Seeking takes those for data once they have been read.
+/// The ranges that are allocated on the disk but unwritten. `SEEK_HOLE` takes those for data once they have been read.
 #[cfg(target_os = "linux")]
 fn preallocated(file: &File) -> Vec<Range<u64>> {
     use rustix::ioctl::{Updater, ioctl, opcode};
@@ -92,7 +97,7 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
     }
     #[repr(C)]
     #[derive(Default)]
-    struct Map {
+    struct Fiemap {
         start: u64,
         length: u64,
         flags: u32,
@@ -107,10 +112,11 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
     let mut found = Vec::new();
     let mut at = 0;
     loop {
-        let mut map = Map { start: at, length: u64::MAX - at, capacity: 32, ..Map::default() };
+        let mut map = Fiemap { start: at, length: u64::MAX - at, capacity: 32, ..Fiemap::default() };
         // SAFETY: the layout is the kernel's, and there is room for as many extents as `capacity` says.
-        let answered = unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut map)) }.is_ok();
-        let extents = &map.extents[..if answered { map.mapped.min(32) as usize } else { 0 }];
+        let succeeded = unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut map)) }.is_ok();
+        let count = if succeeded { map.mapped.min(32) as usize } else { 0 };
+        let extents = &map.extents[..count];
         let range = |extent: &FiemapExtent| extent.logical..extent.logical.saturating_add(extent.length);
         found.extend(extents.iter().filter(|extent| extent.flags & UNWRITTEN != 0).map(range));
         match extents.last().map(range) {

@@ -25,13 +25,14 @@ use crate::base::memory::{Part, lock};
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
 
-/// Loads go through files in order, so a few open ones are enough however many shards there are.
-const OPEN_FILES: usize = 8;
+/// How many files are kept open. Loads go through files in order, so a few are enough however many shards there are.
+const MAX_OPEN_FILES: usize = 8;
 
+/// Returns a store rooted at the folder `path`, or at the parent of the file `path`, with the file's name or "".
 pub(super) async fn connect(path: PathBuf) -> Result<(Arc<dyn Store>, String)> {
     blocking(move || {
         // A relative path must keep its meaning if the process changes its folder.
-        let path = std::path::absolute(&path).map_err(|error| failure(&path, &error))?;
+        let path = std::path::absolute(&path).map_err(|error| io_error(&path, &error))?;
         let (root, name) = match (path.parent(), path.file_name().and_then(|name| name.to_str())) {
             (Some(parent), Some(name)) if !path.is_dir() => (parent, name),
             _ => (path.as_path(), ""),
@@ -41,6 +42,7 @@ pub(super) async fn connect(path: PathBuf) -> Result<(Arc<dyn Store>, String)> {
     .await
 }
 
+/// The files under one folder of the file system.
 pub(super) struct Local {
     root: PathBuf,
     open: Arc<OpenFiles>,
@@ -71,11 +73,13 @@ impl Store for Local {
     }
 
     async fn list(&self, folder: &str, _: Option<&str>) -> Result<Option<Listing>> {
-        let (place, folder) = (self.locate(folder), folder.to_owned());
+        let full_path = self.locate(folder);
+        let folder = folder.to_owned();
         blocking(move || {
             let mut listing = Listing::default();
-            for entry in fs::read_dir(&place).map_err(|error| failure(&place, &error))?.take(limits::LISTING + 1) {
-                let entry = entry.map_err(|error| failure(&place, &error))?;
+            let entries = fs::read_dir(&full_path).map_err(|error| io_error(&full_path, &error))?;
+            for entry in entries.take(limits::LISTING + 1) {
+                let entry = entry.map_err(|error| io_error(&full_path, &error))?;
                 let path = join(&folder, &entry.file_name().to_string_lossy());
                 match describe(entry.path(), &path) {
                     Some(object) => listing.files.push(object),
@@ -88,9 +92,10 @@ impl Store for Local {
     }
 
     async fn stat(&self, path: &str) -> Result<Option<Object>> {
-        let (place, path) = (self.locate(path), path.to_owned());
-        blocking(move || match place.symlink_metadata().map_err(|error| failure(&place, &error)) {
-            Ok(_) => Ok(describe(place, &path)),
+        let full_path = self.locate(path);
+        let path = path.to_owned();
+        blocking(move || match full_path.symlink_metadata().map_err(|error| io_error(&full_path, &error)) {
+            Ok(_) => Ok(describe(full_path, &path)),
             Err(error) if error.code() == ErrorCode::NotFound => Ok(None),
             Err(error) => Err(error),
         })
@@ -98,52 +103,58 @@ impl Store for Local {
     }
 
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
-        let (open, object) = (Arc::clone(&self.open), Arc::clone(object));
+        let open = Arc::clone(&self.open);
+        let object = Arc::clone(object);
         blocking(move || {
             let file = open.get(&object)?;
             feed.fill(|parts| {
                 let outcome = file.read(parts, feed.medium);
                 file.check_unchanged()?;
-                outcome.map_err(|error| failure(&file.stamp.path, &error))
+                outcome.map_err(|error| io_error(&file.stamp.path, &error))
             })
         })
         .await
     }
 
     async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {
-        let (open, object) = (Arc::clone(&self.open), Arc::clone(object));
+        let open = Arc::clone(&self.open);
+        let object = Arc::clone(object);
         blocking(move || Ok(open.get(&object)?.medium(range))).await.unwrap_or(Medium::Mount)
     }
 
     async fn sha256(&self, object: &Object) -> Option<String> {
         let Version::File(Stamp { path, sha256, .. }) = &object.version else { return None };
-        let (path, listed) = (path.clone(), sha256.clone());
+        let path = path.clone();
+        let listed = sha256.clone();
         blocking(move || Ok(listed.or_else(|| blob::sha256(&path)))).await.ok()?
     }
 }
 
-/// What is at `place`, after any links, or `None` for a folder.
-pub(super) fn describe(place: PathBuf, path: &str) -> Option<Object> {
-    let (size, version) = match fs::metadata(&place) {
-        Ok(found) if found.is_dir() => return None,
-        Ok(found) if found.is_file() => (found.len(), Version::File(Stamp::new(place, &found))),
+/// Makes the object named `path` for the file at `full_path`, following symbolic links. Returns `None` for a folder.
+pub(super) fn describe(full_path: PathBuf, path: &str) -> Option<Object> {
+    let (size, version) = match fs::metadata(&full_path) {
+        Ok(metadata) if metadata.is_dir() => return None,
+        Ok(metadata) if metadata.is_file() => (metadata.len(), Version::File(Stamp::new(full_path, &metadata))),
         Ok(_) => {
-            let message = format!("{} is a pipe, socket or device", name_of(&place));
+            let message = format!("{} is a pipe, socket or device", name_of(&full_path));
             (0, Version::Unreadable(Error::new(ErrorCode::NotACheckpoint, message, "save it to a regular file first")))
         }
-        Err(error) => (0, Version::Unreadable(broken_link(&place, &error).unwrap_or_else(|| failure(&place, &error)))),
+        Err(error) => {
+            (0, Version::Unreadable(broken_link(&full_path, &error).unwrap_or_else(|| io_error(&full_path, &error))))
+        }
     };
     Some(Object { path: path.into(), size, version })
 }
 
-/// `start`, and each place that its chain of links goes through.
-fn hops(start: &Path) -> impl Iterator<Item = PathBuf> {
+/// Yields `start`, and then each target in its chain of symbolic links.
+fn link_chain(start: &Path) -> impl Iterator<Item = PathBuf> {
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     std::iter::successors(Some(start.to_owned()), follow).take(40)
 }
 
+/// The error for a dangling symbolic link, or `None` if that is not the cause of `error`.
 fn broken_link(link: &Path, error: &io::Error) -> Option<Error> {
-    let target = hops(link).skip(1).last()?;
+    let target = link_chain(link).skip(1).last()?;
     (error.kind() == ErrorKind::NotFound).then(|| {
         Error::new(
             ErrorCode::NotFound,
@@ -153,14 +164,14 @@ fn broken_link(link: &Path, error: &io::Error) -> Option<Error> {
     })
 }
 
-/// A file's place, and what shows that it is still the same file.
+/// A local file's path, with the size, modification time and inode that show whether it has changed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Stamp {
     path: PathBuf,
     size: u64,
     modified: (i64, i64),
     inode: u64,
-    /// What the Hub lists for the file that this is a cached copy of.
+    /// The SHA-256 that the Hub lists, if this is a cached copy of a Hub file.
     pub(super) sha256: Option<String>,
 }
 
@@ -174,16 +185,17 @@ impl Stamp {
         FileVersion { size: self.size, modified: self.modified, inode: self.inode }
     }
 
-    pub(crate) fn describes(&self, found: &Metadata) -> bool {
-        self.version() == FileVersion::of(found)
+    /// Whether `metadata` is of the same version of the file.
+    pub(crate) fn describes(&self, metadata: &Metadata) -> bool {
+        self.version() == FileVersion::of(metadata)
     }
 
-    fn new(path: PathBuf, found: &Metadata) -> Self {
+    fn new(path: PathBuf, metadata: &Metadata) -> Self {
         Self {
             path,
-            size: found.len(),
-            modified: (found.mtime(), found.mtime_nsec()),
-            inode: found.ino(),
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            inode: metadata.ino(),
             sha256: None,
         }
     }
@@ -199,16 +211,18 @@ pub(crate) struct FileVersion {
 }
 
 impl FileVersion {
-    pub(crate) fn of(found: &Metadata) -> Self {
-        Self { size: found.len(), modified: (found.mtime(), found.mtime_nsec()), inode: found.ino() }
+    pub(crate) fn of(metadata: &Metadata) -> Self {
+        Self { size: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()), inode: metadata.ino() }
     }
 }
 
-/// The error for a local file with a large hole at its end, or across one of the ascending `boundaries`. It blocks.
+/// Returns an error if a local file has a large unwritten hole at its end, or across one of the ascending `boundaries`.
+/// It does blocking I/O.
 pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64>) -> Option<Error> {
     let path = object.stamp()?.path();
     let hole = holes::across(&File::open(path).ok()?, object.size, boundaries)?;
-    let (name, size) = (name_of(path), Size(hole.end - hole.start));
+    let name = name_of(path);
+    let size = Size(hole.end - hole.start);
     Some(Error::new(
         ErrorCode::Truncated,
         format!("{name} is half-downloaded: {size} from byte {} on were never written", hole.start),
@@ -216,6 +230,7 @@ pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64>) 
     ))
 }
 
+/// The most recently opened files, newest first.
 #[derive(Default)]
 struct OpenFiles(Mutex<Vec<Arc<OpenFile>>>);
 
@@ -230,35 +245,37 @@ impl OpenFiles {
         let mut open = lock(&self.0);
         if find(&open).is_none() {
             open.insert(0, Arc::clone(&file));
-            open.truncate(OPEN_FILES);
+            open.truncate(MAX_OPEN_FILES);
         }
         Ok(file)
     }
 }
 
+/// One version of a local file, open for buffered reads and, on demand, for direct ones.
 pub(crate) struct OpenFile {
     stamp: Stamp,
     buffered: File,
     direct: OnceLock<Option<File>>,
+    /// Set once a direct read has failed.
     refuses_direct: AtomicBool,
-    /// FUSE mounts may number the same file anew each time that it is looked up.
+    /// False on FUSE mounts, which may give the same file a new inode number at each lookup.
     stable_inode: bool,
 }
 
 impl OpenFile {
-    /// The very file that a local object names.
+    /// Opens a local object's file. It fails if the file has changed since it was listed.
     pub(crate) fn of(object: &Object) -> Result<Self> {
         let Version::File(stamp) = &object.version else { unreachable!("only listed, readable files are read") };
         Self::new(stamp)
     }
 
-    /// To be called after a read, so that a write during it is noticed.
+    /// Fails if the file has changed. Call it after a read, so that a write during the read is noticed.
     pub(crate) fn check_unchanged(&self) -> Result<()> {
         self.check(fs::metadata(&self.stamp.path))
     }
 
     fn new(stamp: &Stamp) -> Result<Self> {
-        let buffered = File::open(&stamp.path).map_err(|error| changed_or_failure(&stamp.path, &error))?;
+        let buffered = File::open(&stamp.path).map_err(|error| changed_or_io_error(&stamp.path, &error))?;
         let stable_inode = !rustix::fs::fstatfs(&buffered).is_ok_and(|mount| mount.f_type == 0x6573_5546);
         let file = Self {
             stamp: stamp.clone(),
@@ -271,14 +288,15 @@ impl OpenFile {
         Ok(file)
     }
 
-    fn check(&self, found: io::Result<Metadata>) -> Result<()> {
+    fn check(&self, metadata: io::Result<Metadata>) -> Result<()> {
         let was = &self.stamp;
-        let now = Stamp::new(PathBuf::new(), &found.map_err(|error| changed_or_failure(&was.path, &error))?);
+        let now = Stamp::new(PathBuf::new(), &metadata.map_err(|error| changed_or_io_error(&was.path, &error))?);
         let same =
             (now.size, now.modified) == (was.size, was.modified) && (now.inode == was.inode || !self.stable_inode);
         if same { Ok(()) } else { Err(Error::changed(name_of(&was.path))) }
     }
 
+    /// The file opened for direct I/O, unless it cannot be, or a direct read has failed.
     pub(crate) fn direct(&self) -> Option<&File> {
         let open = || open_direct(&self.stamp.path).filter(|file| self.check(file.metadata()).is_ok());
         self.direct.get_or_init(open).as_ref().filter(|_| !self.refuses_direct.load(Ordering::Relaxed))
@@ -296,7 +314,8 @@ impl OpenFile {
         if medium == Medium::Disk
             && let Some(direct) = self.direct()
         {
-            // Some mounts open a file for direct I/O and then refuse the reads. A real fault comes again below.
+            // Some mounts open a file for direct I/O and then refuse the reads. A real I/O error will recur in the
+            // buffered read below.
             match read_direct(direct, parts) {
                 Ok(()) => return Ok(()),
                 Err(_) => self.refuses_direct.store(true, Ordering::Relaxed),
@@ -314,14 +333,15 @@ fn name_of(path: &Path) -> String {
     shown(&path.to_string_lossy())
 }
 
-fn changed_or_failure(path: &Path, error: &io::Error) -> Error {
+/// The error for a file that was listed earlier. If it is gone or its handle is stale, it counts as changed.
+fn changed_or_io_error(path: &Path, error: &io::Error) -> Error {
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => Error::changed(name_of(path)),
-        _ => failure(path, error),
+        _ => io_error(path, error),
     }
 }
 
-fn failure(path: &Path, error: &io::Error) -> Error {
+fn io_error(path: &Path, error: &io::Error) -> Error {
     let name = name_of(path);
     match error.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory => Error::new(

@@ -7,16 +7,19 @@ use std::path::Path;
 
 use crate::base::memory::{Part, SECTOR, Scratch, forks};
 
-const BLOCK: u64 = SECTOR as u64;
+const DIRECT_ALIGN: u64 = SECTOR as u64;
 /// Copying a longer gap out of the page cache costs more than another system call.
-const LONGEST_GAP: u64 = 12 << 10;
-const GAPS_IN_ONE_CALL: usize = 128 << 10;
+const MAX_GAP: u64 = 12 << 10;
+/// The size of the buffer that takes all the gaps of one system call.
+const GAP_BUFFER_BYTES: usize = 128 << 10;
 
 thread_local! {
-    /// Holds the bytes that cannot go straight to their place. It is freed when its idle thread ends.
+    /// The bounce buffer, for bytes that cannot be read straight into their destination. It is freed when its idle
+    /// thread ends.
     static BOUNCE: RefCell<Scratch> = RefCell::default();
 }
 
+/// Opens a file with `O_DIRECT`, or returns `None` where that fails or is not supported.
 pub(crate) fn open_direct(path: &Path) -> Option<File> {
     #[cfg(target_os = "linux")]
     return std::os::unix::fs::OpenOptionsExt::custom_flags(File::options().read(true), libc::O_DIRECT).open(path).ok();
@@ -24,6 +27,7 @@ pub(crate) fn open_direct(path: &Path) -> Option<File> {
     None.filter(|_| path.exists())
 }
 
+/// Reads the parts through the page cache.
 pub(super) fn buffered(file: &File, parts: &mut [Part]) -> io::Result<()> {
     scatter(file, parts, 1)
 }
@@ -35,9 +39,11 @@ pub(super) fn cached(file: &File, parts: &mut [Part]) -> io::Result<()> {
     BOUNCE.with_borrow_mut(|scratch| {
         let mut parts = parts.iter_mut().peekable();
         while let Some(first) = parts.next() {
-            let (start, mut end, mut unused) = (first.offset, first.end(), scratch.get(GAPS_IN_ONE_CALL)?);
+            let start = first.offset;
+            let mut end = first.end();
+            let mut unused = scratch.get(GAP_BUFFER_BYTES)?;
             let mut slices = vec![IoSliceMut::new(first.window.as_mut())];
-            while let Some(part) = parts.next_if(|part| part.offset - end <= LONGEST_GAP.min(unused.len() as u64)) {
+            while let Some(part) = parts.next_if(|part| part.offset - end <= MAX_GAP.min(unused.len() as u64)) {
                 let gap = unused.split_off_mut(..(part.offset - end) as usize).unwrap_or_default();
                 end = part.end();
                 slices.extend([IoSliceMut::new(gap), IoSliceMut::new(part.window.as_mut())]);
@@ -48,11 +54,12 @@ pub(super) fn cached(file: &File, parts: &mut [Part]) -> io::Result<()> {
     })
 }
 
+/// Reads the parts from a file that is open for direct I/O. The read is repeated if the process forked during it.
 pub(crate) fn direct(file: &File, parts: &mut [Part]) -> io::Result<()> {
     // Before Linux 6.5, a fork during a direct read could send the bytes to the child's copy of a page.
     loop {
         let watch = forks::ForkWatch::start();
-        scatter(file, parts, BLOCK)?;
+        scatter(file, parts, DIRECT_ALIGN)?;
         if !watch.saw_fork() {
             return Ok(());
         }
@@ -61,32 +68,38 @@ pub(crate) fn direct(file: &File, parts: &mut [Part]) -> io::Result<()> {
 
 /// Reads all the parts with one vectored read whose offsets, lengths and addresses are multiples of `align`.
 ///
-/// Whole blocks whose address mirrors their offset land in place. Edges, gaps and the rest go through the bounce buffer.
+/// Whole aligned units are read in place if their address equals their file offset modulo `align`. Edges, gaps and the
+/// rest go through the bounce buffer.
 fn scatter(file: &File, parts: &mut [Part], align: u64) -> io::Result<()> {
     let (Some(first), Some(last)) = (parts.first(), parts.last()) else { return Ok(()) };
-    let (start, needed) = (first.offset / align * align, last.end());
+    let start = first.offset / align * align;
+    let needed = last.end();
     let end = needed.next_multiple_of(align);
 
     let mut in_place = Vec::new();
     let mut bounced = Vec::new();
-    let mut skipped = 0;
+    let mut in_place_bytes = 0;
     for part in parts {
-        let (offset, part_end, bytes) = (part.offset, part.end(), part.window.as_mut());
+        let offset = part.offset;
+        let part_end = part.end();
+        let bytes = part.window.as_mut();
         let mirrors = (bytes.as_ptr() as u64).wrapping_sub(offset).is_multiple_of(align);
-        let (from, to) = (offset.next_multiple_of(align), part_end / align * align);
+        let from = offset.next_multiple_of(align);
+        let to = part_end / align * align;
         let (from, to) = if mirrors && from < to { (from, to) } else { (part_end, part_end) };
         let (head, rest) = bytes.split_at_mut((from - offset) as usize);
         let (middle, tail) = rest.split_at_mut((to - from) as usize);
-        bounced.push((offset - start - skipped, head));
-        skipped += to - from;
-        bounced.push((to - start - skipped, tail));
+        bounced.push((offset - start - in_place_bytes, head));
+        in_place_bytes += to - from;
+        bounced.push((to - start - in_place_bytes, tail));
         in_place.extend((from < to).then_some((from, middle)));
     }
 
     BOUNCE.with_borrow_mut(|scratch| {
-        let bounce = scratch.get((end - start - skipped) as usize)?;
+        let bounce = scratch.get((end - start - in_place_bytes) as usize)?;
         let mut slices = Vec::with_capacity(2 * in_place.len() + 1);
-        let (mut rest, mut at) = (&mut *bounce, start);
+        let mut rest = &mut *bounce;
+        let mut at = start;
         for (from, middle) in in_place {
             let before = rest.split_off_mut(..(from - at) as usize).unwrap_or_default();
             at = from + middle.len() as u64;
@@ -102,6 +115,7 @@ fn scatter(file: &File, parts: &mut [Part], align: u64) -> io::Result<()> {
     })
 }
 
+/// Reads into `slices` from `offset` until it reaches at least the file offset `needed`.
 fn read_until(file: &File, mut slices: &mut [IoSliceMut<'_>], mut offset: u64, needed: u64) -> io::Result<()> {
     while offset < needed {
         match rustix::io::retry_on_intr(|| rustix::io::preadv(file, slices, offset))? {
@@ -141,7 +155,7 @@ mod tests {
                 offset += len + random.choice([0, 0, 5, 9000, 20_000]).unwrap();
             }
             match round % 3 {
-                0 => scatter(direct.as_ref().unwrap_or(file.as_file()), &mut parts, BLOCK).unwrap(),
+                0 => scatter(direct.as_ref().unwrap_or(file.as_file()), &mut parts, DIRECT_ALIGN).unwrap(),
                 1 => cached(file.as_file(), &mut parts).unwrap(),
                 _ => buffered(file.as_file(), &mut parts).unwrap(),
             }

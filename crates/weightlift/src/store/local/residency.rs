@@ -4,11 +4,11 @@
 use std::fs::File;
 use std::ops::Range;
 
-/// `None` where the system will not say.
+/// Whether most of `range` is in the page cache, or `None` if the system cannot tell. `size` is the file's.
 #[cfg(target_os = "linux")]
 pub(crate) fn is_cached(file: &File, size: u64, range: Range<u64>) -> Option<bool> {
     const SAMPLES: u64 = 8;
-    // Random, since asking with `RWF_NOWAIT` can itself bring a page in and mislead the next load.
+    // The samples are random, since a probe with `RWF_NOWAIT` can itself bring a page in and mislead the next load.
     let step = (range.end - range.start).div_ceil(SAMPLES).max(1);
     let samples = range.clone().step_by(step as usize).map(|at| fastrand::u64(at..range.end.min(at + step)));
     let samples: Vec<_> = samples.collect();
@@ -22,7 +22,10 @@ pub(crate) fn is_cached(_: &File, _: u64, _: Range<u64>) -> Option<bool> {
     None
 }
 
-/// `mincore` sees through overlayfs, which containers run on. The mapping is never touched, so it cannot hang on a mount.
+/// Counts the cached samples with `mincore`, or returns `None` if that fails or cannot be trusted.
+///
+/// `mincore` works through overlayfs, which containers run on. The mapping is never touched, so it cannot hang on a
+/// mount.
 #[cfg(target_os = "linux")]
 fn by_mincore(file: &File, size: u64, samples: &[u64]) -> Option<usize> {
     use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
@@ -44,6 +47,7 @@ fn by_mincore(file: &File, size: u64, samples: &[u64]) -> Option<usize> {
     cached
 }
 
+/// Counts the cached samples up to the first miss, with non-blocking reads. Returns `None` if those fail.
 #[cfg(target_os = "linux")]
 fn by_reading(file: &File, samples: &[u64]) -> Option<usize> {
     use rustix::io::{Errno, ReadWriteFlags, preadv2};
@@ -62,7 +66,7 @@ fn by_reading(file: &File, samples: &[u64]) -> Option<usize> {
     Some(cached)
 }
 
-/// How much this thread has asked of disks.
+/// How many blocks this thread has read from disks.
 #[cfg(target_os = "linux")]
 fn blocks_read() -> libc::c_long {
     // SAFETY: `rusage` holds only integers, and the call writes nothing else.

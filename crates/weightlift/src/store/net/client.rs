@@ -6,20 +6,21 @@ use bytes::Bytes;
 use reqwest::header::{ACCEPT_ENCODING, HeaderMap, HeaderValue};
 use reqwest::{Request, Response};
 
-use super::{public, tls};
+use super::{redacted, tls};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::limits;
 use crate::base::text::{Size, causes};
 
+/// An HTTP client that uses the configured proxies, except for loopback and metadata addresses.
 #[derive(Debug, Clone)]
 pub(crate) struct Client {
-    usual: reqwest::Client,
-    /// For metadata services, which a proxy cannot reach and whose replies it must not see.
+    proxied: reqwest::Client,
+    /// The client for metadata services, which a proxy cannot reach and whose replies it must not see.
     unproxied: reqwest::Client,
 }
 
 impl Client {
-    /// Trusts the system's roots, and those in `ca_bundle`.
+    /// Makes a client that trusts the system's root certificates, and those in `ca_bundle`.
     pub(crate) fn new(ca_bundle: Option<PathBuf>) -> Result<Self> {
         let tls = tls::config(ca_bundle.map(crate::base::env::expand_home))?;
         let builder = || {
@@ -34,59 +35,64 @@ impl Client {
         };
         let failed =
             |error| Error::invalid(format!("cannot set up HTTP: {}", causes(&error)), "check the proxy settings");
-        Ok(Self { usual: builder().build().map_err(failed)?, unproxied: builder().no_proxy().build().map_err(failed)? })
+        Ok(Self {
+            proxied: builder().build().map_err(failed)?,
+            unproxied: builder().no_proxy().build().map_err(failed)?,
+        })
     }
 
-    /// Returns the reply whatever its status.
+    /// Sends a request, and returns the reply whatever its status.
     pub(crate) async fn send(&self, request: Request) -> Result<Response> {
-        let on_this_link = match request.url().host() {
+        let is_local = match request.url().host() {
             Some(url::Host::Ipv4(address)) => address.is_link_local() || address.is_loopback(),
             Some(url::Host::Ipv6(address)) => address.segments()[..2] == [0xfd00, 0xec2] || address.is_loopback(),
             Some(url::Host::Domain(name)) => name == "metadata.google.internal" || name == "localhost",
             None => false,
         };
         let url = request.url().clone();
-        let client = if on_this_link { &self.unproxied } else { &self.usual };
-        client.execute(request).await.map_err(|error| failure(&url, error))
+        let client = if is_local { &self.unproxied } else { &self.proxied };
+        client.execute(request).await.map_err(|error| transport_error(&url, error))
     }
 
     /// The `Authorization` header for the user and password in `url`, if it has them.
     pub(crate) fn basic_authorization(&self, url: &url::Url) -> Option<HeaderValue> {
-        self.usual.get(url.clone()).build().ok()?.headers_mut().remove(reqwest::header::AUTHORIZATION)
+        self.proxied.get(url.clone()).build().ok()?.headers_mut().remove(reqwest::header::AUTHORIZATION)
     }
 
-    /// Makes a whole request on behalf of a credential library.
+    /// Sends a credential library's request, and reads the whole reply.
     #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
     pub(crate) async fn exchange(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
         let request = Request::try_from(request)
             .map_err(|_| Error::invalid("a credential service's URL is not valid", "check the credential settings"))?;
         let mut response = self.send(request).await?;
         let mut reply = http::Response::new(());
-        (*reply.status_mut(), *reply.headers_mut()) = (response.status(), response.headers().clone());
-        let bytes = body(&mut response).await?;
+        *reply.status_mut() = response.status();
+        *reply.headers_mut() = response.headers().clone();
+        let bytes = read_body(&mut response).await?;
         Ok(reply.map(|()| bytes))
     }
 }
 
 pub(super) async fn next_chunk(response: &mut Response) -> Result<Option<Bytes>> {
-    response.chunk().await.map_err(|error| failure(response.url(), error))
+    response.chunk().await.map_err(|error| transport_error(response.url(), error))
 }
 
-/// The whole body of a reply that is not a file.
-pub(crate) async fn body(response: &mut Response) -> Result<Bytes> {
+/// Reads the whole body of a reply that is not a file, such as a listing. It fails beyond [`limits::REPLY_BYTES`].
+pub(crate) async fn read_body(response: &mut Response) -> Result<Bytes> {
     let mut bytes = Vec::new();
     while let Some(chunk) = next_chunk(response).await? {
         bytes.extend_from_slice(&chunk);
         if bytes.len() > limits::REPLY_BYTES {
             let message =
-                format!("{} sent a reply of over {}", public(response.url()), Size(limits::REPLY_BYTES as u64));
+                format!("{} sent a reply of over {}", redacted(response.url()), Size(limits::REPLY_BYTES as u64));
             return Err(Error::new(ErrorCode::TooLarge, message, "check that the endpoint is the right one"));
         }
     }
     Ok(bytes.into())
 }
 
-fn failure(url: &url::Url, error: reqwest::Error) -> Error {
+/// Converts reqwest's error to ours, which is retryable unless TLS or the proxy refused the connection.
+fn transport_error(url: &url::Url, error: reqwest::Error) -> Error {
     let server = url.origin().ascii_serialization();
     let error = error.without_url();
     if let Some(refused) = tls::explain(&server, &error).filter(|_| error.is_connect()) {
@@ -99,6 +105,6 @@ fn failure(url: &url::Url, error: reqwest::Error) -> Error {
     } else if error.is_connect() {
         Error::from_fault(Fault::Unreachable, format!("cannot connect to {server}: {cause}"))
     } else {
-        Error::from_fault(Fault::Transient, format!("the connection for {} broke: {cause}", public(url)))
+        Error::from_fault(Fault::Transient, format!("the connection for {} broke: {cause}", redacted(url)))
     }
 }

@@ -2,17 +2,17 @@
 
 use reqwest::Response;
 
-use super::public;
+use super::redacted;
 use crate::base::error::{Error, ErrorCode};
 use crate::store::{Listing, Object};
 
-/// The prefix of all that is inside `folder`. Its slash keeps `model` from matching `model-v2`.
+/// The key prefix of everything inside `folder`. Its slash keeps `model` from matching `model-v2`.
 pub(crate) fn prefix(folder: &str) -> String {
     if folder.is_empty() { String::new() } else { format!("{folder}/") }
 }
 
-/// Keeps what is directly under `prefix`, without the markers that some tools write for folders.
-pub(crate) fn inside(
+/// Makes a listing of the entries directly under `prefix`, without the markers that some tools write for folders.
+pub(crate) fn direct_children(
     prefix: &str,
     files: impl Iterator<Item = Object>,
     folders: impl Iterator<Item = String>,
@@ -33,14 +33,18 @@ pub(crate) fn inside(
 pub(crate) async fn parse_xml<T: serde::de::DeserializeOwned>(
     response: &mut Response,
 ) -> crate::base::error::Result<T> {
-    let bytes = super::body(response).await?;
+    let bytes = super::read_body(response).await?;
     quick_xml::de::from_reader(&*bytes).map_err(|error| not_a_listing(response, &error.to_string()))
 }
 
 pub(crate) fn not_a_listing(response: &Response, why: &str) -> Error {
     Error::new(
         ErrorCode::Io,
-        format!("{} did not answer with a bucket's listing: {}", public(response.url()), crate::base::text::shown(why)),
+        format!(
+            "{} did not answer with a bucket's listing: {}",
+            redacted(response.url()),
+            crate::base::text::shown(why)
+        ),
         "check that the endpoint is the store's API, not its web console",
     )
 }

@@ -12,14 +12,14 @@ mod unversioned;
 pub(super) mod xml;
 
 use async_trait::async_trait;
-pub(super) use client::{Client, body};
+pub(super) use client::{Client, read_body};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub(super) use ranged::Remote;
 pub(crate) use ranged::Validators;
 pub(super) use redirect::{Redirects, first_header};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Response};
-pub(super) use status::refusal;
+pub(super) use status::status_error;
 use url::Url;
 
 use super::{Listing, Object};
@@ -28,50 +28,52 @@ use crate::base::error::{Error, Result};
 /// How one kind of server is addressed, authorised and listed. [`Remote`] makes a store of it.
 #[async_trait]
 pub(super) trait Service: Send + Sync {
+    /// The name of `path` for use in messages. It holds no secret.
     fn url(&self, path: &str) -> String;
 
-    /// Text that tells the file at `path` from all others, on this server and on any other. It may hold secrets.
+    /// Text that identifies the file at `path` among all files on all servers. It may hold secrets.
     ///
     /// With the file's version, it makes the store's `identity`. `None` keeps the file out of caches.
     fn address(&self, _path: &str) -> Option<String> {
         None
     }
 
+    /// See [`super::Store::list`].
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>>;
 
-    /// Asks for the file at `path`, at the version in `object` if that is part of its address.
-    /// Any status but success is an error.
+    /// Sends a request for the file at `path`. If the service's URLs name a version, it uses the one in `object`. Any
+    /// status but success is an error.
     async fn send(&self, method: Method, path: &str, object: Option<&Object>, headers: HeaderMap) -> Result<Response>;
 }
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// Encodes one part of a URL.
+/// Percent-encodes one path segment or query value.
 pub(super) fn encode(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-/// A URL's query, without the fields that are empty.
+/// Builds a URL's query from the fields whose values are not empty.
 #[cfg(any(feature = "gcs", feature = "azure"))]
 pub(super) fn query(fields: &[(&str, &str)]) -> String {
     let fields = fields.iter().filter(|(_, value)| !value.is_empty());
     fields.map(|(name, value)| format!("{name}={}", encode(value))).collect::<Vec<_>>().join("&")
 }
 
-/// `base` with a literal path added to its own.
-pub(super) fn below(base: &Url, path: &str) -> Url {
+/// Appends `path` to the path of `base`, percent-encoding each segment.
+pub(super) fn append_path(base: &Url, path: &str) -> Url {
     let mut url = base.clone();
     let path: Vec<_> = path.split('/').map(encode).collect();
     url.set_path(&format!("{}/{}", base.path().trim_end_matches('/'), path.join("/")));
     url
 }
 
-/// A URL without the parts that can hold secrets.
-pub(super) fn public(url: &Url) -> String {
+/// A URL's origin and path, for messages. The other parts can hold secrets.
+pub(super) fn redacted(url: &Url) -> String {
     crate::base::text::shown(&format!("{}{}", url.origin().ascii_serialization(), url.path()))
 }
 
-/// Reads an endpoint that the user set. One with no scheme is HTTPS.
+/// Parses an endpoint that the user set, naming `setting` in any error. An endpoint with no scheme uses HTTPS.
 pub(super) fn endpoint(setting: &str, text: &str) -> Result<Url> {
     let text = text.trim().trim_matches(['"', '\'']);
     let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("https://{text}")) };
@@ -84,7 +86,7 @@ pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
     response.headers().get(name)?.to_str().ok()
 }
 
-/// An `Authorization` header.
+/// The `Authorization` header for a bearer token.
 pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {token}"))
         .map_err(|_| Error::invalid("the token holds a character that no token has", "copy the token again"))?;

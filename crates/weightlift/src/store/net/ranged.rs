@@ -1,4 +1,4 @@
-//! Reads ranges over HTTP, and believes nothing that a reply does not show.
+//! Reads ranges over HTTP, and checks each reply's range, size and version rather than trusting the server.
 
 use std::ops::Range;
 use std::pin::pin;
@@ -12,13 +12,13 @@ use reqwest::header::{HeaderMap, IF_MATCH, RANGE};
 use reqwest::{Method, Response, StatusCode};
 
 use super::client::next_chunk;
-use super::unversioned::{Comparison, History, PIECE};
+use super::unversioned::{COMPARE_BYTES, Comparison, ReplyHistory};
 use super::{Service, header};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::memory::lock;
 use crate::store::{Feed, FileIdentity, Listing, Medium, Object, Store, Version};
 
-/// What tells one version of a remote file from another.
+/// The HTTP validators of a remote file, `ETag` and `Last-Modified`, which tell its versions apart.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Validators {
     etag: Option<String>,
@@ -31,7 +31,7 @@ impl Validators {
         Self { etag: text("etag"), modified: text("last-modified") }
     }
 
-    /// The version that a listing gives. Some leave the quotes off a tag, or give none.
+    /// The version for an ETag from a listing. Some servers list an ETag without its quotes, or list none.
     #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
     pub(crate) fn listed(etag: Option<&str>) -> Version {
         let quoted = |etag: &str| if etag.ends_with('"') { etag.into() } else { format!("\"{etag}\"") };
@@ -40,14 +40,14 @@ impl Validators {
         Version::Http(known.map_or_else(Default::default, Into::into))
     }
 
-    /// `None` if the two have nothing to compare.
-    fn agree(&self, other: &Self) -> Option<bool> {
+    /// Whether the two name the same version, by ETag or else by date. `None` if they have neither in common.
+    fn same_version_as(&self, other: &Self) -> Option<bool> {
         let bare = |etag: &str| etag.trim_start_matches("W/").trim_matches('"').to_owned();
         let by_etag = self.etag.as_deref().zip(other.etag.as_deref()).map(|(a, b)| bare(a) == bare(b));
         by_etag.or_else(|| self.modified.as_ref().zip(other.modified.as_ref()).map(|(a, b)| a == b))
     }
 
-    /// The tag, if the server promises that it changes with every byte.
+    /// The ETag if it is strong, which promises that it changes whenever any byte does.
     fn strong(&self) -> Option<&str> {
         self.etag.as_deref().filter(|etag| !etag.starts_with("W/"))
     }
@@ -58,57 +58,67 @@ impl Validators {
 }
 
 /// A reply that is being read.
-struct Body {
+struct ReplyBody {
     response: Response,
-    /// The part of the file that is still to come, starting with `unread`.
+    /// The range of the file that has not been delivered yet. It starts with `unread`.
     range: Range<u64>,
+    /// Bytes that have been received, and are ready to deliver.
     unread: Bytes,
-    /// Whether it began as the whole file.
+    /// Whether the reply covers the whole file.
     is_whole: bool,
-    /// For a file with no version.
+    /// Checks the bytes against earlier replies. Set only for a file with no version.
     comparison: Option<Comparison>,
-    /// What follows `unread`, and has not been compared yet.
+    /// Received bytes that follow `unread`, and have not been compared yet.
     uncompared: BytesMut,
 }
 
-/// The rest of a reply, for the same load's next read of that file to go on with.
+/// A partly read reply, kept open so that the same load's next read of the file can resume it.
 ///
-/// Any load may go on with that of a file with no version, which could otherwise only be read anew from its start.
-struct Parked {
-    /// A forked child cannot use its parent's connection.
+/// Any load may resume the reply for a file with no version, which could otherwise only be read again from its start.
+struct ParkedReply {
+    /// The process that opened the reply. A forked child cannot use its parent's connection.
     process: u32,
     load: Weak<AtomicU64>,
     object: Arc<Object>,
-    body: Body,
+    body: ReplyBody,
 }
 
-/// A load reads its files in order, so it seldom comes back to an older reply.
-const MOST_PARKED: usize = 16;
-/// A server that takes longer to answer may serve one reply at a time, and be waiting for a parked one to be read.
+/// A few are enough, since a load reads its files in order and seldom comes back to an older reply.
+const MAX_PARKED: usize = 16;
+/// How long a new request waits before the parked replies of ended loads are closed. A server that takes longer may
+/// serve one reply at a time, and be blocked on a parked one.
 const PARKED_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A [`Store`] that reads from a [`Service`] with ranged requests.
 pub(crate) struct Remote<S> {
     pub(crate) service: S,
+    /// Whether the server answered the last request for part of a file with status 200.
     ignores_ranges: AtomicBool,
-    /// Some caching proxies honour a range only without `If-Match`. The file's tag is compared in any case.
-    unconditional: AtomicBool,
-    parked: Mutex<Vec<Parked>>,
-    history: History,
+    /// Whether to leave out `If-Match`, since some caching proxies honour a range only without it. Each reply's ETag is
+    /// still compared.
+    omit_if_match: AtomicBool,
+    parked: Mutex<Vec<ParkedReply>>,
+    history: ReplyHistory,
 }
 
 impl<S: Service> Remote<S> {
     pub(crate) fn new(service: S) -> Self {
-        let (ignores_ranges, unconditional, parked, history) = Default::default();
-        Self { service, ignores_ranges, unconditional, parked, history }
+        Self {
+            service,
+            ignores_ranges: AtomicBool::new(false),
+            omit_if_match: AtomicBool::new(false),
+            parked: Mutex::default(),
+            history: ReplyHistory::default(),
+        }
     }
 
-    /// A reply that holds the start of the feed's range: one that was left off in, or a new one.
-    async fn body(&self, object: &Arc<Object>, feed: &Feed) -> Result<Body> {
+    /// Returns a reply that holds the start of the feed's range: a parked one if possible, or else a new one.
+    async fn open_body(&self, object: &Arc<Object>, feed: &Feed) -> Result<ReplyBody> {
         if let Some(body) = self.unpark(object, feed) {
             return Ok(body);
         }
         let by_blocks = feed.medium == Medium::Sequential && object.is_unversioned();
-        let range = if by_blocks { self.history.provable(object, &feed.range) } else { feed.range.clone() };
+        let range = if by_blocks { self.history.verifiable_range(object, &feed.range) } else { feed.range.clone() };
         let mut request = pin!(self.request(object, &range));
         let mut body = match tokio::time::timeout(PARKED_REPLY_TIMEOUT, &mut request).await {
             Ok(body) => body,
@@ -128,27 +138,35 @@ impl<S: Service> Remote<S> {
         Ok(body)
     }
 
-    fn unpark(&self, object: &Arc<Object>, feed: &Feed) -> Option<Body> {
+    /// Takes a parked reply that the feed can resume, if there is one. Those that no load can use are dropped.
+    fn unpark(&self, object: &Arc<Object>, feed: &Feed) -> Option<ReplyBody> {
         let mut parked = lock(&self.parked);
-        parked.retain(|it| {
-            it.process == std::process::id() && (it.load.strong_count() > 0 || it.body.comparison.is_some())
+        parked.retain(|reply| {
+            reply.process == std::process::id() && (reply.load.strong_count() > 0 || reply.body.comparison.is_some())
         });
-        let holds_start = |body: &Body| body.range.contains(&feed.range.start);
-        let at = parked.iter().position(|it| {
-            Arc::ptr_eq(&it.object, object)
-                && if it.body.comparison.is_some() { holds_start(&it.body) } else { it.load.ptr_eq(&feed.load()) }
+        let holds_start = |body: &ReplyBody| body.range.contains(&feed.range.start);
+        let at = parked.iter().position(|reply| {
+            Arc::ptr_eq(&reply.object, object)
+                && if reply.body.comparison.is_some() {
+                    holds_start(&reply.body)
+                } else {
+                    reply.load.ptr_eq(&feed.load())
+                }
         })?;
         Some(parked.remove(at).body).filter(holds_start)
     }
 
-    /// The reply's next bytes. Those of a file with no version have been compared, and counted as they came.
-    async fn next_bytes(&self, body: &mut Body, object: &Object, feed: &Feed) -> Result<Bytes> {
+    /// Receives the reply's next bytes.
+    ///
+    /// For a file with no version, it also counts them in the feed as they arrive, and compares them with earlier
+    /// replies.
+    async fn next_bytes(&self, body: &mut ReplyBody, object: &Object, feed: &Feed) -> Result<Bytes> {
         let ended =
             || Error::from_fault(Fault::Transient, format!("a reply for {} ended early", self.url(&object.path)));
         let Some(comparison) = &mut body.comparison else {
             return next_chunk(&mut body.response).await?.ok_or_else(ended);
         };
-        let len = PIECE.min(body.range.end - body.range.start) as usize;
+        let len = COMPARE_BYTES.min(body.range.end - body.range.start) as usize;
         while body.uncompared.len() < len {
             let chunk = next_chunk(&mut body.response).await?.ok_or_else(ended)?;
             feed.count(chunk.len() as u64);
@@ -162,12 +180,15 @@ impl<S: Service> Remote<S> {
         }
     }
 
-    async fn request(&self, object: &Object, range: &Range<u64>) -> Result<Body> {
+    /// Requests `range`, and checks that the reply holds its start and is of the version that `object` names.
+    ///
+    /// The reply may hold more or less than `range`. If the object has no validators yet, it gets the reply's.
+    async fn request(&self, object: &Object, range: &Range<u64>) -> Result<ReplyBody> {
         let name = || self.service.url(&object.path);
         let pinned = if let Version::Http(pinned) = &object.version { Some(pinned) } else { None };
         let mut headers = range_header(range);
         let strong = pinned.and_then(|pinned| pinned.get()?.strong());
-        let strong = strong.filter(|_| !self.unconditional.load(Ordering::Relaxed));
+        let strong = strong.filter(|_| !self.omit_if_match.load(Ordering::Relaxed));
         headers.extend(strong.and_then(|etag| Some((IF_MATCH, etag.parse().ok()?))));
         let response = match self.service.send(Method::GET, &object.path, Some(object), headers).await {
             Err(error) if error.code() == ErrorCode::NotFound && pinned.is_some() => Err(Error::changed(name())),
@@ -175,10 +196,10 @@ impl<S: Service> Remote<S> {
         }?;
 
         let (sent, size) =
-            extent(&response).ok_or_else(|| server_fault(&name(), "sent a range that makes no sense"))?;
+            range_and_size(&response).ok_or_else(|| server_fault(&name(), "sent a range that makes no sense"))?;
         let mut seen = Validators::of(&response);
-        let vouched = pinned.and_then(|pinned| pinned.get()?.agree(&seen));
-        if let Some(how) = describe_wrong_body(&response, range, object.size, vouched) {
+        let same_version = pinned.and_then(|pinned| pinned.get()?.same_version_as(&seen));
+        if let Some(how) = describe_wrong_body(&response, range, object.size, same_version) {
             return Err(server_fault(&name(), how));
         }
         if size.is_some_and(|size| size != object.size) {
@@ -190,26 +211,27 @@ impl<S: Service> Remote<S> {
         }
         if let Some(pinned) = pinned {
             let pinned = pinned.get_or_init(|| seen.clone());
-            // A date is too coarse to stand in for a tag that the server has.
-            let unproven = vouched.is_none() || (pinned.etag.is_some() && seen.etag.is_none());
-            if unproven && vouched != Some(false) && *pinned != seen && !pinned.is_empty() {
-                // The server may have ignored `If-Match`. If the file is the same now, it was when the reply began.
+            // A matching date does not prove the version of a file that has an ETag, since dates are too coarse.
+            let unproven = same_version.is_none() || (pinned.etag.is_some() && seen.etag.is_none());
+            if unproven && same_version != Some(false) && *pinned != seen && !pinned.is_empty() {
+                // The server may have ignored `If-Match`. If HEAD shows that the file is unchanged now, it was also
+                // unchanged when the reply began.
                 seen = self.head(&object.path).await?;
             }
-            if pinned.agree(&seen) == Some(false) {
+            if pinned.same_version_as(&seen) == Some(false) {
                 return Err(Error::changed(name()));
             }
         }
         if *range != (0..object.size) {
             if response.status() == StatusCode::OK && strong.is_some() && seen.etag.is_some() {
                 drop(response);
-                self.unconditional.store(true, Ordering::Relaxed);
+                self.omit_if_match.store(true, Ordering::Relaxed);
                 return Box::pin(self.request(object, range)).await;
             }
             self.ignores_ranges.store(response.status() == StatusCode::OK, Ordering::Relaxed);
         }
         let is_whole = sent == (0..object.size);
-        Ok(Body {
+        Ok(ReplyBody {
             response,
             range: sent,
             unread: Bytes::new(),
@@ -219,7 +241,7 @@ impl<S: Service> Remote<S> {
         })
     }
 
-    /// What a HEAD request shows. A signed URL allows none, and then it shows nothing.
+    /// The validators from a HEAD request. They are empty if the server refuses it, as it does for a signed URL.
     async fn head(&self, path: &str) -> Result<Validators> {
         match self.service.send(Method::HEAD, path, None, HeaderMap::new()).await {
             Ok(response) => Ok(Validators::of(&response)),
@@ -229,7 +251,7 @@ impl<S: Service> Remote<S> {
     }
 
     /// Whether a file that is labelled as HTML starts as HTML does. Some servers give everything that label.
-    async fn is_page(&self, path: &str, size: Option<u64>) -> Result<bool> {
+    async fn starts_as_html(&self, path: &str, size: Option<u64>) -> Result<bool> {
         let start = range_header(&(0..size.unwrap_or(u64::MAX).clamp(1, 256)));
         let mut response = self.service.send(Method::GET, path, None, start).await?;
         let start = next_chunk(&mut response).await?.unwrap_or_default();
@@ -248,7 +270,8 @@ impl<S: Service> Store for Remote<S> {
         self.service.list(folder, page).await
     }
 
-    /// Asks for one byte: unlike HEAD, that works on signed URLs and brings a reason with a refusal.
+    /// Requests the first byte. Unlike HEAD, a GET works on signed URLs, and its error replies have a body that gives
+    /// the reason.
     async fn stat(&self, path: &str) -> Result<Option<Object>> {
         let object = |size, version| Some(Object { path: path.into(), size, version: Version::Http(version) });
         let mut response = match self.service.send(Method::GET, path, None, range_header(&(0..1))).await {
@@ -257,8 +280,8 @@ impl<S: Service> Store for Remote<S> {
             Err(error) if error.code() == ErrorCode::Changed => return Ok(object(0, Default::default())),
             outcome => outcome?,
         };
-        let size = extent(&response).and_then(|(_, size)| size);
-        if is_html(&response) && size != Some(0) && self.is_page(path, size).await? {
+        let size = range_and_size(&response).and_then(|(_, size)| size);
+        if is_html(&response) && size != Some(0) && self.starts_as_html(path, size).await? {
             return Err(Error::new(
                 ErrorCode::NotACheckpoint,
                 format!("{} is an HTML page, not a weight file or a folder that holds one", self.url(path)),
@@ -269,40 +292,42 @@ impl<S: Service> Store for Remote<S> {
         let size = size.ok_or_else(|| server_fault(&self.url(path), "does not say how long the file is"))?;
         let mut validators = Validators::of(&response);
         if response.status() == StatusCode::PARTIAL_CONTENT {
-            // Reading the byte keeps the connection.
-            super::body(&mut response).await?;
+            // Reading the body lets the connection be reused.
+            super::read_body(&mut response).await?;
         }
         if validators.etag.is_none() {
-            let shown = self.head(path).await?;
-            if validators.agree(&shown) == Some(false) {
+            let from_head = self.head(path).await?;
+            if validators.same_version_as(&from_head) == Some(false) {
                 return Err(Error::changed(self.url(path)));
             }
-            validators = Validators { etag: shown.etag, modified: validators.modified.or(shown.modified) };
+            validators = Validators { etag: from_head.etag, modified: validators.modified.or(from_head.modified) };
         }
         Ok(object(size, validators.into()))
     }
 
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
-        let mut body = self.body(object, &feed).await?;
+        let mut body = self.open_body(object, &feed).await?;
         let end = feed.range.end.min(body.range.end);
         while body.range.start < end {
             if body.unread.is_empty() {
                 body.unread = self.next_bytes(&mut body, object, &feed).await?;
             }
             let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
+            // `next_bytes` has already counted the bytes that it compared.
             match body.comparison {
                 Some(_) => feed.sink.write(body.range.start, &bytes),
                 None => feed.write(body.range.start, &bytes),
             }
             body.range.start += bytes.len() as u64;
         }
-        // The rest of a block is not worth the place of a reply that can go on.
+        // For a file with no version, only a reply for the whole file is parked. The rest of one block is not worth
+        // evicting another reply for.
         if !body.range.is_empty() && (body.comparison.is_none() || body.is_whole) {
             let mut parked = lock(&self.parked);
             let process = std::process::id();
             let object = Arc::clone(object);
-            parked.insert(0, Parked { process, load: feed.load(), object, body });
-            parked.truncate(MOST_PARKED);
+            parked.insert(0, ParkedReply { process, load: feed.load(), object, body });
+            parked.truncate(MAX_PARKED);
         }
         Ok(())
     }
@@ -325,8 +350,10 @@ fn range_header(range: &Range<u64>) -> HeaderMap {
     format!("bytes={}-{}", range.start, range.end - 1).parse().ok().map(|value| (RANGE, value)).into_iter().collect()
 }
 
-/// The range that a reply holds (`None` for the whole file) and the file's size, if it says. `None` if it makes no sense.
-fn extent(response: &Response) -> Option<(Option<Range<u64>>, Option<u64>)> {
+/// Returns the range that a reply holds (`None` for the whole file), and the file's size if the reply gives it.
+///
+/// Returns `None` if the headers are malformed or inconsistent.
+fn range_and_size(response: &Response) -> Option<(Option<Range<u64>>, Option<u64>)> {
     let length = header(response, "content-length").and_then(|text| text.parse().ok());
     let Some(text) = header(response, "content-range") else {
         return (response.status() == StatusCode::OK).then_some((None, length));
@@ -334,8 +361,8 @@ fn extent(response: &Response) -> Option<(Option<Range<u64>>, Option<u64>)> {
     let (range, size) = text.strip_prefix("bytes")?.trim_start_matches([' ', '=']).split_once('/')?;
     let (first, last) = range.split_once('-')?;
     let range = first.parse::<u64>().ok()?..last.parse::<u64>().ok()?.checked_add(1)?;
-    let sound = !range.is_empty() && length.is_none_or(|length| length == range.end - range.start);
-    sound.then_some((Some(range), size.parse().ok()))
+    let consistent = !range.is_empty() && length.is_none_or(|length| length == range.end - range.start);
+    consistent.then_some((Some(range), size.parse().ok()))
 }
 
 fn is_html(response: &Response) -> bool {
@@ -344,24 +371,25 @@ fn is_html(response: &Response) -> bool {
 
 /// Says how a successful reply holds something other than the file's bytes, if it does.
 ///
-/// `vouched` is whether it names the expected version, if it names one.
+/// `same_version` is whether the reply's validators match the expected ones, or `None` if they cannot be compared.
 fn describe_wrong_body(
     response: &Response,
     asked: &Range<u64>,
     size: u64,
-    vouched: Option<bool>,
+    same_version: Option<bool>,
 ) -> Option<&'static str> {
     let length = header(response, "content-length").and_then(|text| text.parse::<u64>().ok());
     let whole = header(response, "content-range").is_none();
     let coding = header(response, "content-encoding").unwrap_or_default().to_ascii_lowercase();
-    // With a length that fits, the label is only one that was stored with the file.
+    // A reply's length is checked against the range and the file's size. If it fits, `Content-Encoding` is only
+    // metadata that was stored with the file.
     if length.is_none() && ["gzip", "br", "deflate", "zstd"].iter().any(|name| coding.contains(name)) {
         Some("compressed a reply although it was asked not to")
     } else if !whole || length == Some(size) {
         None
-    } else if is_html(response) && vouched != Some(true) {
+    } else if is_html(response) && same_version != Some(true) {
         Some("sent an HTML page in place of the file")
-    } else if length == Some(asked.end - asked.start) && vouched != Some(false) {
+    } else if length == Some(asked.end - asked.start) && same_version != Some(false) {
         Some("sent a part of the file without saying which")
     } else {
         None

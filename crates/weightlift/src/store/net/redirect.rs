@@ -8,12 +8,13 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
 use reqwest::{Method, Request, Response};
 use url::Url;
 
-use super::{Client, header, public};
+use super::{Client, header, redacted};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 
-const MOST_HOPS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
+/// Sends requests, follows their redirects, and caches the final URL of each GET so that later ones go straight there.
 pub(crate) struct Redirects {
     client: Client,
     /// Sent only to the origin that a request starts at.
@@ -21,9 +22,11 @@ pub(crate) struct Redirects {
     targets: Mutex<HashMap<Url, RedirectTarget>>,
 }
 
+/// What is known of where a URL redirects.
 #[derive(Clone)]
 enum RedirectTarget {
-    Known(Url, Instant, Earlier),
+    /// The final URL, when it was learned, and the headers of the redirects that led to it.
+    Known { target: Url, since: Instant, earlier: RedirectHeaders },
     /// The server signs each target for one request only.
     SingleUse,
 }
@@ -33,17 +36,18 @@ impl Redirects {
         Self { client, authorization, targets: Mutex::default() }
     }
 
-    /// Returns the last reply, whatever its status.
+    /// Sends a request, and returns the reply at the end of its redirects, whatever its status.
     pub(crate) async fn send(&self, method: Method, url: &Url, headers: HeaderMap) -> Result<Response> {
-        // A signature covers the method, so only a GET's target serves another GET.
+        // A signature covers the method, so only a GET can reuse the target of an earlier GET.
         if method != Method::GET {
             return self.follow(&method, url, url, &headers).await;
         }
         let known = lock(&self.targets).get(url).cloned();
         let mut single_use = matches!(known, Some(RedirectTarget::SingleUse));
-        if let Some(RedirectTarget::Known(target, since, earlier)) = known {
+        if let Some(RedirectTarget::Known { target, since, earlier }) = known {
             match self.follow(&method, url, &target, &headers).await {
-                // Its signature may have expired.
+                // The target's signature may have expired. If it did so within seconds, it was good for one request
+                // only.
                 Ok(response) if matches!(response.status().as_u16(), 400..=404 | 410) => {
                     single_use = since.elapsed() < Duration::from_secs(5);
                 }
@@ -51,7 +55,7 @@ impl Redirects {
                     response.extensions_mut().insert(earlier);
                     return Ok(response);
                 }
-                // The next attempt may be sent to a sounder server.
+                // Forget the target, so that a retry can be redirected to a healthier server.
                 failed => {
                     lock(&self.targets).remove(url);
                     return failed;
@@ -61,22 +65,23 @@ impl Redirects {
         let response = self.follow(&method, url, url, &headers).await?;
         if response.status().is_success() && response.url().as_str() != without_user(url).as_str() {
             let earlier = response.extensions().get().cloned().unwrap_or_default();
-            let known = RedirectTarget::Known(response.url().clone(), Instant::now(), earlier);
+            let known = RedirectTarget::Known { target: response.url().clone(), since: Instant::now(), earlier };
             lock(&self.targets).insert(url.clone(), if single_use { RedirectTarget::SingleUse } else { known });
         }
         Ok(response)
     }
 
+    /// Follows redirects, starting at `from`. `origin` is the URL that the credentials belong to.
     async fn follow(&self, method: &Method, origin: &Url, from: &Url, headers: &HeaderMap) -> Result<Response> {
         let mut url = without_user(from);
-        let mut earlier = Earlier::default();
-        for _ in 0..MOST_HOPS {
+        let mut earlier = RedirectHeaders::default();
+        for _ in 0..MAX_REDIRECTS {
             let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
             if let Some(authorization) = self.authorization.as_ref().filter(|_| may_authorize(origin, &url)) {
                 request.headers_mut().insert(AUTHORIZATION, authorization.clone());
             }
-            let mut response = self.hop(request).await?;
+            let mut response = self.send_hop(request).await?;
             let location = header(&response, "location").filter(|_| response.status().is_redirection());
             let Some(next) = location.and_then(|location| url.join(location).ok()) else {
                 response.extensions_mut().insert(earlier);
@@ -84,28 +89,30 @@ impl Redirects {
             };
             earlier.0.push(std::mem::take(response.headers_mut()));
             if next.scheme() != "https" && (next.scheme(), url.scheme()) != ("http", "http") {
-                let message = format!("{} redirects to {}, which is less secure", public(&url), public(&next));
+                let message = format!("{} redirects to {}, which is less secure", redacted(&url), redacted(&next));
                 return Err(Error::new(ErrorCode::Io, message, "use that address itself if you trust it"));
             }
             url = without_user(&next);
         }
-        let message = format!("{} redirects more than {MOST_HOPS} times", public(origin));
+        let message = format!("{} redirects more than {MAX_REDIRECTS} times", redacted(origin));
         Err(Error::new(ErrorCode::Io, message, "check the address; a page that needs a login often does this"))
     }
 
-    /// The Hub signs a link for just the range that was asked for, and limits how many links it gives. One that is
-    /// asked for without a range serves them all.
-    async fn hop(&self, request: Request) -> Result<Response> {
-        let whole = request.try_clone();
+    /// Sends one request. If the reply is a Hub redirect for a range, it asks again without the range.
+    ///
+    /// The Hub signs a link for just the range that was requested, and limits how many links it gives. A link that was
+    /// requested without a range serves every range.
+    async fn send_hop(&self, request: Request) -> Result<Response> {
+        let unranged = request.try_clone();
         let response = self.client.send(request).await?;
         let is_hub_link = |response: &Response| {
             response.status().is_redirection()
                 && ["x-linked-etag", "x-xet-hash"].iter().any(|name| header(response, name).is_some())
         };
-        if let Some(mut whole) = whole.filter(|_| is_hub_link(&response))
-            && whole.headers_mut().remove(RANGE).is_some()
+        if let Some(mut unranged) = unranged.filter(|_| is_hub_link(&response))
+            && unranged.headers_mut().remove(RANGE).is_some()
         {
-            return Ok(Some(self.client.send(whole).await?).filter(is_hub_link).unwrap_or(response));
+            return Ok(Some(self.client.send(unranged).await?).filter(is_hub_link).unwrap_or(response));
         }
         Ok(response)
     }
@@ -113,23 +120,27 @@ impl Redirects {
 
 /// The headers of the redirects that led to a reply.
 #[derive(Clone, Default)]
-struct Earlier(Vec<HeaderMap>);
+struct RedirectHeaders(Vec<HeaderMap>);
 
 /// A header of the first reply that has it, among the redirects and the reply that they led to.
 pub(crate) fn first_header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
-    let earlier = response.extensions().get::<Earlier>().into_iter().flat_map(|earlier| &earlier.0);
+    let earlier = response.extensions().get::<RedirectHeaders>().into_iter().flat_map(|earlier| &earlier.0);
     earlier.chain([response.headers()]).find_map(|headers| headers.get(name))?.to_str().ok()
 }
 
-/// Credentials stay with their origin, or go with it from HTTP to HTTPS.
+/// Whether the credentials for `origin` may be sent to `url`: it is the same origin, or the same host upgraded to HTTPS
+/// on the default ports.
 fn may_authorize(origin: &Url, url: &Url) -> bool {
     let upgraded = url.scheme() == "https" && url.host() == origin.host() && url.port().or(origin.port()).is_none();
     url.origin() == origin.origin() || upgraded
 }
 
+/// `url` without its user, password and fragment.
 fn without_user(url: &Url) -> Url {
     let mut url = url.clone();
-    let _ = (url.set_username(""), url.set_password(None), url.set_fragment(None));
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
+    url.set_fragment(None);
     url
 }
 

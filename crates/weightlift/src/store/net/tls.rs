@@ -1,4 +1,4 @@
-//! Which servers are trusted.
+//! Configures TLS, verifies servers' certificates, and explains failed handshakes.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -26,9 +26,9 @@ pub(super) fn config(ca_bundle: Option<PathBuf>) -> Result<ClientConfig> {
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
 }
 
-/// Names the cause of a failed handshake, which no retry would mend.
+/// The error for a handshake that failed for a reason that no retry would fix, or `None` for any other failure.
 pub(super) fn explain(server: &str, error: &(dyn std::error::Error + 'static)) -> Option<Error> {
-    // An `io::Error` gives its payload's source, not the payload.
+    // `io::Error::source` skips the wrapped error and returns that error's source, so it is unwrapped by hand.
     let mut chain = std::iter::successors(Some(error), |error| match error.downcast_ref::<std::io::Error>() {
         Some(wrapper) => wrapper.get_ref().map(|payload| payload as _),
         None => error.source(),
@@ -60,22 +60,24 @@ fn is_ca(why: &CertificateError) -> bool {
     matches!(why, CertificateError::Other(why) if format!("{why:?}").contains("CaUsedAsEndEntity"))
 }
 
-/// The usual checks, with the roots read at the first handshake: that takes milliseconds, and plain HTTP needs none.
+/// Verifies certificates with webpki. The roots are loaded at the first handshake, since that takes milliseconds and
+/// plain HTTP needs none.
 #[derive(Debug)]
 struct CertificateVerifier {
     ca_bundle: Option<PathBuf>,
     provider: Arc<CryptoProvider>,
-    trust: OnceLock<Result<Trust, String>>,
+    trust: OnceLock<Result<TrustRoots, String>>,
 }
 
+/// The trusted certificates, and a verifier of the chains that end in them.
 #[derive(Debug)]
-struct Trust {
+struct TrustRoots {
     certificates: Vec<CertificateDer<'static>>,
     chains: Arc<WebPkiServerVerifier>,
 }
 
 impl CertificateVerifier {
-    fn load(&self) -> Result<Trust, String> {
+    fn load_roots(&self) -> Result<TrustRoots, String> {
         let mut certificates = Vec::new();
         if let Some(path) = &self.ca_bundle {
             let name = shown(&path.to_string_lossy());
@@ -90,7 +92,7 @@ impl CertificateVerifier {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates.iter().cloned());
         match WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&self.provider)).build() {
-            Ok(chains) => Ok(Trust { certificates, chains }),
+            Ok(chains) => Ok(TrustRoots { certificates, chains }),
             Err(_) => Err(system.errors.first().map_or("no root certificates are installed".into(), |e| e.to_string())),
         }
     }
@@ -106,7 +108,7 @@ impl ServerCertVerifier for CertificateVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let trust =
-            self.trust.get_or_init(|| self.load()).as_ref().map_err(|why| rustls::Error::General(why.clone()))?;
+            self.trust.get_or_init(|| self.load_roots()).as_ref().map_err(|why| rustls::Error::General(why.clone()))?;
         match trust.chains.verify_server_cert(certificate, intermediates, name, ocsp, now) {
             // `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses from a server once it
             // has checked the dates. Other clients accept it if the user trusts that very certificate.

@@ -5,12 +5,12 @@ use reqwest::Response;
 use serde::Deserialize;
 use url::Url;
 
-use super::listing::{inside, not_a_listing, parse_xml, prefix};
+use super::listing::{direct_children, not_a_listing, parse_xml, prefix};
 use super::{Validators, encode};
 use crate::base::error::Result;
 use crate::store::{Listing, Object};
 
-/// The parts of an error reply that are safe to use. The others may repeat keys and signatures.
+/// The fields of an error reply that are safe to show. The others may repeat keys and signatures.
 #[derive(Deserialize, Default)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct ErrorReply {
@@ -20,11 +20,12 @@ pub(crate) struct ErrorReply {
 
 impl ErrorReply {
     pub(crate) async fn read(response: &mut Response) -> Self {
-        let bytes = super::body(response).await.unwrap_or_default();
+        let bytes = super::read_body(response).await.unwrap_or_default();
         quick_xml::de::from_reader(&*bytes).unwrap_or_default()
     }
 }
 
+/// The `ListObjectsV2` URL for one page of `folder`.
 pub(crate) fn list_url(bucket: &Url, folder: &str, page: Option<&str>) -> Url {
     let page = page.map(|token| format!("continuation-token={}&", encode(token))).unwrap_or_default();
     let mut url = bucket.clone();
@@ -66,6 +67,7 @@ struct CommonPrefix {
     prefix: String,
 }
 
+/// Parses a `ListObjectsV2` reply for `folder`.
 pub(crate) async fn listing(mut response: Response, folder: &str) -> Result<Listing> {
     let page: S3ListingPage = parse_xml(&mut response).await?;
     let prefix = prefix(folder);
@@ -82,5 +84,5 @@ pub(crate) async fn listing(mut response: Response, folder: &str) -> Result<List
     if page.is_truncated && next_page.is_none() {
         return Err(not_a_listing(&response, "it is cut short, with no way to ask for the rest"));
     }
-    Ok(inside(&prefix, files, folders, next_page))
+    Ok(direct_children(&prefix, files, folders, next_page))
 }

@@ -1,4 +1,4 @@
-//! Gives reqsign its files, programs and cryptography.
+//! Implements the file access, subprocesses and cryptography that reqsign needs.
 
 use std::process::Stdio;
 
@@ -11,15 +11,20 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::base::text::decode_text;
 
-/// A context with all but HTTP.
+/// A reqsign context that can do everything except send HTTP requests.
 pub(crate) fn offline_context() -> Context {
-    Context::new().with_env(OsEnv).with_file_read(System).with_command_execute(System).with_crypto(RingCrypto)
+    Context::new()
+        .with_env(OsEnv)
+        .with_file_read(SystemAccess)
+        .with_command_execute(SystemAccess)
+        .with_crypto(RingCrypto)
 }
 
+/// Reads files and runs programs for reqsign.
 #[derive(Debug)]
-struct System;
+struct SystemAccess;
 
-impl FileRead for System {
+impl FileRead for SystemAccess {
     async fn file_read(&self, path: &str) -> Result<Vec<u8>> {
         let bytes = tokio::fs::read(path).await;
         let bytes = bytes.map_err(|error| Error::config_invalid(format!("cannot read {path}: {error}")))?;
@@ -27,7 +32,7 @@ impl FileRead for System {
     }
 }
 
-impl CommandExecute for System {
+impl CommandExecute for SystemAccess {
     async fn command_execute(&self, program: &str, args: &[&str]) -> Result<CommandOutput> {
         let mut command = tokio::process::Command::new(program);
         let output = command.args(args).stdin(Stdio::null()).kill_on_drop(true).output().await;
@@ -40,25 +45,25 @@ impl CommandExecute for System {
 #[derive(Debug)]
 struct RingCrypto;
 
-fn array<const N: usize>(hash: impl AsRef<[u8]>) -> Result<[u8; N]> {
+fn to_array<const N: usize>(hash: impl AsRef<[u8]>) -> Result<[u8; N]> {
     hash.as_ref().try_into().map_err(|_| Error::unexpected("a hash has the wrong length"))
 }
 
 impl CryptoProvider for RingCrypto {
     fn sha1(&self, input: &[u8]) -> Result<[u8; 20]> {
-        array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input))
+        to_array(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input))
     }
 
     fn sha256(&self, input: &[u8]) -> Result<[u8; 32]> {
-        array(digest::digest(&digest::SHA256, input))
+        to_array(digest::digest(&digest::SHA256, input))
     }
 
     fn hmac_sha1(&self, key: &[u8], input: &[u8]) -> Result<[u8; 20]> {
-        array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key), input))
+        to_array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key), input))
     }
 
     fn hmac_sha256(&self, key: &[u8], input: &[u8]) -> Result<[u8; 32]> {
-        array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), input))
+        to_array(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), input))
     }
 
     fn rsa_pkcs1v15_sha256_sign(&self, private_key_pem: &[u8], message: &[u8]) -> Result<Vec<u8>> {

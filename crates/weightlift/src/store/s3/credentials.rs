@@ -8,13 +8,13 @@ use super::Providers;
 use crate::base::error::Result;
 use crate::store::renewal::{Expiring, Provider};
 
-/// `None` when the user asked for anonymous requests.
+/// The providers are `None` when the user asked for anonymous requests.
 impl Provider for Option<Providers> {
     type Credentials = Credentials;
 
-    async fn ask(&self) -> Result<Option<Credentials>> {
+    async fn provide(&self) -> Result<Option<Credentials>> {
         let Some(providers) = self else { return Ok(None) };
-        providers.ask().await
+        providers.provide().await
     }
 }
 

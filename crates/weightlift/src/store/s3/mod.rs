@@ -35,6 +35,7 @@ pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Ar
     Ok(Arc::new(Remote::new(S3 { bucket: bucket.into(), settings, region, credentials, client })))
 }
 
+/// One bucket on an S3 server.
 struct S3 {
     bucket: String,
     settings: S3Settings,
@@ -45,7 +46,9 @@ struct S3 {
 }
 
 impl S3 {
-    /// Sends a request about `path`, to the URL that `locate` makes from the bucket's.
+    /// Sends a request to the URL that `locate` makes from the bucket's, and names `path` in any error.
+    ///
+    /// It retries once if the server names another region, and once if the credentials have expired.
     async fn call(
         &self,
         method: Method,
@@ -53,7 +56,7 @@ impl S3 {
         locate: impl Fn(&Url) -> Url,
         headers: HeaderMap,
     ) -> Result<Response> {
-        let mut moved = false;
+        let mut changed_region = false;
         let mut renewed = false;
         loop {
             let region = lock(&self.region).clone();
@@ -72,23 +75,26 @@ impl S3 {
             if response.status().is_success() {
                 return Ok(response);
             }
-            let complaint = xml::ErrorReply::read(&mut response).await;
-            let home = net::header(&response, "x-amz-bucket-region").or(complaint.region.as_deref());
-            let misdirected = matches!(response.status().as_u16(), 301 | 307 | 400) && !moved;
-            if let Some(home) = home.filter(|home| misdirected && *home != region && settings::is_region(home)) {
-                (*lock(&self.region), moved) = (home.into(), true);
-            } else if let Some(stale) = credentials.as_ref().filter(|_| is_expiry(&complaint) && !renewed) {
-                self.credentials.forget(stale).await;
+            let error_reply = xml::ErrorReply::read(&mut response).await;
+            let bucket_region = net::header(&response, "x-amz-bucket-region").or(error_reply.region.as_deref());
+            let misdirected = matches!(response.status().as_u16(), 301 | 307 | 400) && !changed_region;
+            let new_region = bucket_region.filter(|name| misdirected && *name != region && settings::is_region(name));
+            if let Some(new_region) = new_region {
+                *lock(&self.region) = new_region.into();
+                changed_region = true;
+            } else if let Some(stale) = credentials.as_ref().filter(|_| is_stale_token(&error_reply) && !renewed) {
+                self.credentials.invalidate(stale).await;
                 renewed = true;
             } else {
-                return Err(self.explain(&response, path, &complaint, credentials.is_some()));
+                return Err(self.explain(&response, path, &error_reply, credentials.is_some()));
             }
         }
     }
 
-    fn explain(&self, response: &Response, path: &str, complaint: &xml::ErrorReply, signed: bool) -> Error {
+    /// The error for an unsuccessful reply. `signed` is whether the request had credentials.
+    fn explain(&self, response: &Response, path: &str, error_reply: &xml::ErrorReply, signed: bool) -> Error {
         let what = self.url(path);
-        let code = complaint.code.as_deref();
+        let code = error_reply.code.as_deref();
         let denied = |hint| {
             Error::new(
                 ErrorCode::AccessDenied,
@@ -109,15 +115,15 @@ impl S3 {
             "RequestTimeTooSkewed" => denied("set this machine's clock"),
             "InvalidObjectState" => denied("the object is archived; restore it first"),
             "RequestTimeout" => Error::from_fault(Fault::Transient, format!("the server timed out on {what}")),
-            _ if is_expiry(complaint) => denied("the session token is expired or wrong; log in again"),
-            _ if signed => net::refusal(
+            _ if is_stale_token(error_reply) => denied("the session token is expired or wrong; log in again"),
+            _ if signed => net::status_error(
                 response,
                 &what,
                 code,
                 "allow s3:GetObject and s3:ListBucket, and kms:Decrypt for a KMS key; for a requester-pays bucket, set \
                  the storage option `requester_pays`; for a public one, `anonymous`",
             ),
-            _ => net::refusal(
+            _ => net::status_error(
                 response,
                 &what,
                 code,
@@ -128,9 +134,9 @@ impl S3 {
     }
 }
 
-fn is_expiry(complaint: &xml::ErrorReply) -> bool {
+fn is_stale_token(error_reply: &xml::ErrorReply) -> bool {
     matches!(
-        complaint.code.as_deref(),
+        error_reply.code.as_deref(),
         Some("ExpiredToken" | "TokenRefreshRequired" | "InvalidToken" | "InvalidTokenId")
     )
 }
@@ -152,10 +158,11 @@ impl Service for S3 {
     }
 
     async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        self.call(method, path, |bucket| net::below(bucket, path), headers).await
+        self.call(method, path, |bucket| net::append_path(bucket, path), headers).await
     }
 }
 
+/// Adds a Signature Version 4 to the request. Returns `None` if it cannot be signed.
 fn sign(request: &mut Request, credentials: Credentials, region: &str) -> Option<()> {
     let mut settings = SigningSettings::default();
     settings.percent_encoding_mode = sigv4::PercentEncodingMode::Single;

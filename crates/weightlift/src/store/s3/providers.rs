@@ -1,4 +1,4 @@
-//! Where AWS credentials come from, and what it means when none come.
+//! The chain of AWS credential providers, and the conversion of their errors to ours.
 
 use std::time::Duration;
 
@@ -28,16 +28,18 @@ use crate::store::StorageOptions;
 use crate::store::net::Client;
 
 /// Short enough that a silent credential service is named as the cause before the request that waits for it times out.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CREDENTIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The sources of AWS credentials, in the order that they are tried.
 pub(super) struct Providers {
+    /// Explicit keys, or else the chain of profile, web identity and container.
     configured: SharedCredentialsProvider,
-    /// Comes last. Nobody asked for it, so its failure only means that this is not EC2.
+    /// EC2's metadata service. The user did not configure it, so a failure usually means only that this is not EC2.
     metadata: Option<ImdsCredentialsProvider>,
 }
 
 impl Providers {
-    /// `None` if the user asked for anonymous requests.
+    /// Sets up the providers, or returns `None` if the user asked for anonymous requests.
     pub(super) async fn new(
         options: &StorageOptions,
         profiles: Profiles,
@@ -64,18 +66,18 @@ impl Providers {
         let configured = CredentialsProviderChain::first_try("profile", profile)
             .or_else("web identity", WebIdentityTokenCredentialsProvider::builder().configure(&config).build())
             .or_else("container", EcsCredentialsProvider::builder().configure(&config).build());
-        // Off EC2 nothing answers, and a public bucket must not wait long to learn that.
-        let wait = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::base::setting::parse_duration)?;
+        // The timeout is short, since nothing answers outside EC2, and a load from a public bucket must not wait long.
+        let timeout = env::AWS_METADATA_SERVICE_TIMEOUT.parse(crate::base::setting::parse_duration)?;
         let metadata = imds::Client::builder().configure(&config).max_attempts(1);
-        let metadata = metadata.operation_attempt_timeout(wait.unwrap_or(Duration::from_secs(1))).build();
+        let metadata = metadata.operation_attempt_timeout(timeout.unwrap_or(Duration::from_secs(1))).build();
         Ok(Some(Self {
             configured: SharedCredentialsProvider::new(configured),
             metadata: Some(ImdsCredentialsProvider::builder().configure(&config).imds_client(metadata).build()),
         }))
     }
 
-    /// `None` if no provider has any.
-    pub(super) async fn ask(&self) -> Result<Option<Credentials>> {
+    /// Returns the credentials of the first provider that has any, or `None` if none has.
+    pub(super) async fn provide(&self) -> Result<Option<Credentials>> {
         match self.configured.provide_credentials().await {
             Err(CredentialsError::CredentialsNotLoaded(_)) => {}
             outcome => return outcome.map(Some).map_err(|error| explain(&error)),
@@ -83,7 +85,7 @@ impl Providers {
         let Some(metadata) = &self.metadata else { return Ok(None) };
         match metadata.provide_credentials().await {
             Ok(credentials) => Ok(Some(credentials)),
-            // It throttles when many ranks start at once, and they must not go on unsigned.
+            // The service throttles when many ranks start at once. They must retry, rather than send unsigned requests.
             Err(error) if cause::<Error>(&error).is_some_and(is_throttle) => Err(explain(&error)),
             Err(error @ CredentialsError::InvalidConfiguration(_)) => Err(explain(&error)),
             Err(_) => Ok(None),
@@ -116,13 +118,15 @@ fn given_keys(options: &StorageOptions) -> Result<Option<Credentials>> {
     }
 }
 
+/// The first error of type `E` in the chain of causes.
 fn cause<E: std::error::Error + 'static>(error: &CredentialsError) -> Option<&E> {
     std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).find_map(|e| e.downcast_ref())
 }
 
+/// Converts a provider's error to ours, keeping timeouts and throttling retryable.
 fn explain(error: &CredentialsError) -> Error {
     if let Some(ours) = cause::<Error>(error) {
-        return ours.clone().map_message(|said| format!("cannot get AWS credentials: {said}"));
+        return ours.clone().map_message(|message| format!("cannot get AWS credentials: {message}"));
     }
     // The outer layers only say that something failed.
     let mut inner: &(dyn std::error::Error + 'static) = error;
@@ -154,11 +158,13 @@ impl HttpConnector for Connector {
     }
 }
 
-/// Turns the faults that pass into our errors, so that `transfer` retries them.
+/// Sends a credential request. A timeout, throttling or a transient server error becomes a retryable error, so that
+/// `transfer` retries it.
 async fn exchange(client: &Client, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
     let server = request.uri().host().unwrap_or_default().to_owned();
-    let silent = |_| Error::from_fault(Fault::Unreachable, format!("{server} gave no answer for {PATIENCE:?}"));
-    let response = tokio::time::timeout(PATIENCE, client.exchange(request)).await.map_err(silent)??;
+    let timed_out =
+        |_| Error::from_fault(Fault::Unreachable, format!("{server} gave no answer for {CREDENTIAL_TIMEOUT:?}"));
+    let response = tokio::time::timeout(CREDENTIAL_TIMEOUT, client.exchange(request)).await.map_err(timed_out)??;
     let fault = match response.status().as_u16() {
         429 | 503 => Fault::Throttled(None),
         500 | 502 | 504 => Fault::Transient,

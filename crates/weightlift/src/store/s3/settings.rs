@@ -15,6 +15,7 @@ use crate::store::{StorageOptions, net};
 
 pub(super) struct S3Settings {
     endpoint: Option<Url>,
+    /// Whether the bucket goes in the host name rather than the path. `None` chooses automatically.
     virtual_host: Option<bool>,
     pub(super) region: String,
     pub(super) ca_bundle: Option<PathBuf>,
@@ -71,12 +72,13 @@ impl S3Settings {
         })
     }
 
-    /// Names the space in which a bucket's name is unique. On AWS, that is a group of regions.
+    /// Names the scope in which a bucket's name is unique: the endpoint or, on AWS, the partition (a group of regions).
     pub(super) fn server(&self) -> &str {
-        let apart = ["cn-", "us-gov-", "eusc-"].into_iter().find(|group| self.region.starts_with(group));
-        self.endpoint.as_ref().map_or(apart.unwrap_or("aws"), Url::as_str)
+        let partition = ["cn-", "us-gov-", "eusc-"].into_iter().find(|group| self.region.starts_with(group));
+        self.endpoint.as_ref().map_or(partition.unwrap_or("aws"), Url::as_str)
     }
 
+    /// The bucket's URL, in virtual-hosted or path style.
     pub(super) fn bucket_url(&self, bucket: &str, region: &str) -> Result<Url> {
         let mut url = match &self.endpoint {
             Some(endpoint) => endpoint.clone(),
@@ -94,7 +96,7 @@ impl S3Settings {
         // A name with a dot would not match AWS's wildcard certificate.
         let fits_host = bucket.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
         if !self.virtual_host.unwrap_or(self.endpoint.is_none() && fits_host) {
-            return Ok(net::below(&url, bucket));
+            return Ok(net::append_path(&url, bucket));
         }
         let host = url.domain().map(|domain| format!("{bucket}.{domain}"));
         match host.map(|host| url.set_host(Some(&host))) {
