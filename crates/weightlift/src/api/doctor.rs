@@ -1,4 +1,4 @@
-//! What this machine and a source offer a load, and what to change.
+//! Examines this machine and a source for whatever would slow or stop a load, and suggests fixes.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -16,9 +16,9 @@ use crate::request::options::{LoadOptions, OpenOptions};
 use crate::store::local;
 
 /// How long a source is read for, to see its speed.
-const SAMPLE: Duration = Duration::from_secs(2);
+const SPEED_TEST_DURATION: Duration = Duration::from_secs(2);
 
-/// One thing that was looked at.
+/// The result of one check.
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct Finding {
     /// What it is about, such as `huge pages`.
@@ -43,21 +43,21 @@ fn failure(topic: &'static str, error: &Error) -> Finding {
     Finding { status: "error", ..warning(topic, format!("{} [{}]", error.message(), error.code()), error.hint()) }
 }
 
-/// Without a source, it makes no request.
+/// Checks this machine and, if one is given, a source. Without a source, it makes no request.
 pub fn diagnose(source: Option<&OsStr>, options: &OpenOptions) -> Vec<Finding> {
-    let place = source.map(|source| expand_home(source.into())).filter(|path| path.exists());
+    let local_path = source.map(|source| expand_home(source.into())).filter(|path| path.exists());
     let mut findings = vec![
         ok("processors", count(machine::cores(), "core")),
         memory(),
         huge_pages(fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").ok()),
         descriptors(),
-        direct_io(place.as_deref().unwrap_or(Path::new("."))),
+        direct_io(local_path.as_deref().unwrap_or(Path::new("."))),
         cache(options),
         credentials(),
     ];
     match options.tuning().and_then(|tuning| LoadOptions::default().settings(tuning)) {
         Ok(settings) => {
-            let file = place.as_deref().and_then(a_file_in);
+            let file = local_path.as_deref().and_then(readable_file_in);
             for (topic, found) in cuda::doctor::diagnose(file.as_deref(), settings.gds) {
                 findings.push(found.map_or_else(|error| failure(topic, &error), |detail| ok(topic, detail)));
             }
@@ -77,6 +77,7 @@ fn memory() -> Finding {
     ok("memory", format!("{} free{}", Size(free.bytes), limit.unwrap_or_default()))
 }
 
+/// Checks transparent huge pages. `setting` is the kernel's list of modes, with the active one in brackets.
 fn huge_pages(setting: Option<String>) -> Finding {
     match setting.as_deref().and_then(|text| text.split(['[', ']']).nth(1)) {
         Some(mode @ ("always" | "madvise")) => ok("huge pages", format!("on ({mode})")),
@@ -90,21 +91,22 @@ fn huge_pages(setting: Option<String>) -> Finding {
 
 fn descriptors() -> Finding {
     match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
-        Some(most @ ..1024) => {
-            warning("open files", format!("at most {most}, which limits connections"), "run `ulimit -n 4096`")
+        Some(limit @ ..1024) => {
+            warning("open files", format!("at most {limit}, which limits connections"), "run `ulimit -n 4096`")
         }
-        most => ok("open files", most.map_or("no limit".into(), |most| format!("at most {most}"))),
+        limit => ok("open files", limit.map_or("no limit".into(), |limit| format!("at most {limit}"))),
     }
 }
 
-fn a_file_in(place: &Path) -> Option<PathBuf> {
-    let inside = fs::read_dir(place).into_iter().flatten().flatten().map(|entry| entry.path());
-    inside.chain([place.into()]).find(|path| path.is_file() && fs::File::open(path).is_ok())
+/// Any file that can be opened in the folder `local_path`, or `local_path` itself if it is such a file.
+fn readable_file_in(local_path: &Path) -> Option<PathBuf> {
+    let inside = fs::read_dir(local_path).into_iter().flatten().flatten().map(|entry| entry.path());
+    inside.chain([local_path.into()]).find(|path| path.is_file() && fs::File::open(path).is_ok())
 }
 
-fn direct_io(place: &Path) -> Finding {
-    let name = shown(&std::path::absolute(place).unwrap_or(place.into()).to_string_lossy());
-    match a_file_in(place) {
+fn direct_io(local_path: &Path) -> Finding {
+    let name = shown(&std::path::absolute(local_path).unwrap_or(local_path.into()).to_string_lossy());
+    match readable_file_in(local_path) {
         None => ok("direct I/O", format!("not tried: {name} has no file to try it on")),
         Some(file) if local::open_direct(&file).is_some() => ok("direct I/O", format!("offered in {name}")),
         Some(_) => warning(
@@ -123,8 +125,8 @@ fn cache(options: &OpenOptions) -> Finding {
         Ok(usage) => usage,
         Err(error) => return failure("cache", &error),
     };
-    let (folder, nearest) =
-        (shown(&usage.folder.to_string_lossy()), usage.folder.ancestors().find(|path| path.exists()));
+    let folder = shown(&usage.folder.to_string_lossy());
+    let nearest = usage.folder.ancestors().find(|path| path.exists());
     if nearest.is_some_and(|path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_err()) {
         return warning(
             "cache",
@@ -135,7 +137,7 @@ fn cache(options: &OpenOptions) -> Finding {
     ok("cache", format!("{} of {} used in {folder}", Size(usage.stored()), Size(usage.limit)))
 }
 
-/// Names where credentials are set. A machine's own role shows only when a source is tried.
+/// Lists the variables and files that hold credentials. A cloud machine's own role shows only when a source is opened.
 fn credentials() -> Finding {
     const VARIABLES: [&str; 14] = [
         "AWS_ACCESS_KEY_ID",
@@ -168,35 +170,37 @@ fn credentials() -> Finding {
     )
 }
 
+/// Opens the source and reads from it briefly, adding findings on its contents, its warnings and its speed.
 fn examine(source: &OsStr, options: &OpenOptions, findings: &mut Vec<Finding>) -> Result<()> {
     let checkpoint = Checkpoint::open(source, options)?;
-    let (opening, files) = (checkpoint.report(), checkpoint.files().iter().filter(|file| file.chosen).count());
+    let opening = checkpoint.report();
+    let files = checkpoint.files().iter().filter(|file| file.chosen).count();
     let bytes = checkpoint.tensors().iter().map(|tensor| tensor.nbytes()).fold(0, u64::saturating_add);
-    let (tensors, seconds) =
-        (count(checkpoint.tensors().len(), "tensor"), (opening.resolve + opening.headers).as_secs_f64());
+    let tensors = count(checkpoint.tensors().len(), "tensor");
+    let seconds = (opening.resolve + opening.headers).as_secs_f64();
     findings.push(ok(
         "source",
         format!("{tensors}, {}, in {}; opened in {seconds:.2} s", Size(bytes), count(files, "file")),
     ));
-    let oddities = checkpoint.warnings().iter();
-    findings.extend(
-        oddities.map(|oddity| warning("source", oddity.message(), "`weightlift inspect` shows what is loaded")),
-    );
+    for found in checkpoint.warnings() {
+        findings.push(warning("source", found.message(), "`weightlift inspect` shows what is loaded"));
+    }
     if let Some(free) = machine::free_memory().filter(|free| free.bytes < bytes) {
         let detail = format!("the model needs {}, and {} is free", Size(bytes), Size(free.bytes));
         findings.push(warning("memory", detail, "use `stream` or `select`, or give the process more memory"));
     }
 
-    let (began, quiet) = (Instant::now(), LoadOptions { progress: Some(false), ..LoadOptions::default() });
+    let began = Instant::now();
+    let quiet = LoadOptions { progress: Some(false), ..LoadOptions::default() };
     for tensor in checkpoint.stream(&quiet)? {
-        if tensor.map(|_| began.elapsed())? > SAMPLE {
+        if tensor.map(|_| began.elapsed())? > SPEED_TEST_DURATION {
             break;
         }
     }
     let report = checkpoint.report();
     let read = report.bytes_read + report.bytes_cached - opening.bytes_read - opening.bytes_cached;
-    let (rate, advice) =
-        (read as f64 / report.read.as_secs_f64() / 1e9, report.limited_by.map_or("", |limit| limit.advice()));
+    let rate = read as f64 / report.read.as_secs_f64() / 1e9;
+    let advice = report.limited_by.map_or("", |limit| limit.advice());
     findings.push(ok("speed", format!("{rate:.2} GB/s over {}: {advice}", Size(read))));
     Ok(())
 }

@@ -57,7 +57,7 @@ impl Checkpoint {
         threads.spawn(blocking(move || Ok(transfer.has_cached(ranges)))).await?
     }
 
-    /// The selected tensors, whole, each with the dimension along which the shard cuts it.
+    /// The selected tensors before any slicing, each with the dimension along which the shard cuts it.
     pub fn split(&self, options: &LoadOptions) -> Result<Vec<(TensorInfo, Option<usize>)>> {
         let tensors = self.matching(options)?;
         let dims = match self.shard(options) {
@@ -86,25 +86,28 @@ impl Checkpoint {
 
     /// The files that these tensors are read from, each with whether the load counts as reading all of it.
     pub(super) fn files_read(&self, tensors: &[TensorInfo], options: &LoadOptions) -> Vec<(Arc<Object>, bool)> {
-        // Engines skip a few tensors, such as rotary tables, and reading those too costs little.
-        let is_most = |part: u64, whole: u64| part >= whole - whole / 16;
+        // Fifteen sixteenths count as all, because engines skip a few tensors, such as rotary tables, and reading those
+        // too costs little.
+        let is_nearly_all = |part: u64, whole: u64| part >= whole - whole / 16;
         let is_whole = |file: &[TensorInfo]| match &options.whole_files {
             Some(names) => names.iter().any(|name| name == file[0].file()),
             None => {
                 let totals = self.elements_by_file.get_or_init(|| {
                     by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect()
                 });
-                is_most(elements(file), totals[file[0].file()])
+                is_nearly_all(elements(file), totals[file[0].file()])
             }
         };
-        let has_hashes = self.source_files.origin.hashes.as_ref().is_ok_and(|offers| !offers.is_empty());
+        let has_hashes = self.source_files.origin.hashes.as_ref().is_ok_and(|expected| !expected.is_empty());
         by_file(tensors).map(|file| (Arc::clone(file[0].object()), has_hashes && is_whole(file))).collect()
     }
 
+    /// The tensors that `options.select` picks, or all of them if it is not set.
     fn matching(&self, options: &LoadOptions) -> Result<Vec<TensorInfo>> {
         options.select.as_ref().map_or_else(|| Ok(self.tensors().to_vec()), |select| select.apply(self.tensors()))
     }
 
+    /// The cut for each requested slice, with the slice's index in `slices`, in the tensors' file order.
     fn slices(&self, slices: &[SliceRequest], options: &LoadOptions) -> Result<Vec<(usize, Cut)>> {
         let mut cuts = Vec::new();
         for (index, SliceRequest { name, axes, dtype }) in slices.iter().enumerate() {
@@ -119,10 +122,12 @@ impl Checkpoint {
     }
 }
 
+/// Splits tensors that are in file order into one run for each file.
 fn by_file(tensors: &[TensorInfo]) -> impl Iterator<Item = &[TensorInfo]> {
     tensors.chunk_by(|a, b| Arc::ptr_eq(a.object(), b.object()))
 }
 
+/// The number of elements in all these tensors together.
 fn elements(tensors: &[TensorInfo]) -> u64 {
     let count = |info: &TensorInfo| info.shape().iter().copied().fold(1, u64::saturating_mul);
     tensors.iter().map(count).fold(0, u64::saturating_add)

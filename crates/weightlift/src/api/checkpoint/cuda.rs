@@ -17,7 +17,7 @@ use crate::request::tensor::TensorInfo;
 impl Checkpoint {
     /// Reads the tensors to the GPU of this index, in file order, after checking that they fit.
     pub fn load_cuda(&self, gpu: u32, options: &LoadOptions) -> Result<Vec<CudaTensor>> {
-        pollster::block_on(self.own_upload(gpu, options, true))?.collect()
+        pollster::block_on(self.allocating_upload(gpu, options, true))?.collect()
     }
 
     /// Starts reading the tensors to a GPU, no further ahead of the caller than `memory_limit`.
@@ -27,7 +27,7 @@ impl Checkpoint {
 
     /// [`Checkpoint::stream_cuda`] for async code.
     pub async fn stream_cuda_async(&self, gpu: u32, options: &LoadOptions) -> Result<CudaTensors> {
-        self.own_upload(gpu, options, false).await
+        self.allocating_upload(gpu, options, false).await
     }
 
     /// [`Checkpoint::slice`], to a GPU.
@@ -37,7 +37,7 @@ impl Checkpoint {
 
     /// [`Checkpoint::read_into`], for the caller's memory on a GPU. Each buffer is a range of `CUdeviceptr`s.
     ///
-    /// No write starts before the work that `stream` has now, and none is under way when this returns.
+    /// No write starts until the work already queued on `stream` is done, and none is under way when this returns.
     ///
     /// # Safety
     /// The buffers must be allocated in that GPU's primary context, must not overlap, and must be left alone until this
@@ -67,17 +67,21 @@ impl Checkpoint {
         })
     }
 
-    /// A load whose caller allocates on the GPU. If it `keeps` every tensor, it is asked for all their memory at once.
+    /// Starts a load to a GPU, for which the caller allocates the memory.
+    ///
+    /// If the caller `keeps` every tensor, it is asked for all their memory at once.
     #[doc(hidden)]
     pub async fn upload(&self, gpu: u32, options: &LoadOptions, keeps: bool) -> Result<Upload> {
         Ok(self.start_upload(gpu, self.selected(options)?, options, keeps).await?.0)
     }
 
-    async fn own_upload(&self, gpu: u32, options: &LoadOptions, keeps: bool) -> Result<CudaTensors> {
+    /// Starts a load to a GPU, for which the library allocates the memory.
+    async fn allocating_upload(&self, gpu: u32, options: &LoadOptions, keeps: bool) -> Result<CudaTensors> {
         let (upload, gpu) = self.start_upload(gpu, self.selected(options)?, options, keeps).await?;
         Ok(CudaTensors::new(upload, gpu))
     }
 
+    /// Opens the GPU of this index and starts reading `tensors` for it, on threads of its NUMA node if that is known.
     async fn start_upload(
         &self,
         index: u32,

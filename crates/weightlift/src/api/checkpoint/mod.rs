@@ -27,7 +27,9 @@ use crate::request::tensor::{Tensor, TensorInfo};
 pub struct Checkpoint {
     source_files: SourceFiles,
     catalog: Arc<Catalog>,
+    /// The positions of the tensors, sorted by name.
     by_name: OnceLock<Vec<usize>>,
+    /// For each file's name, the number of elements in all its tensors.
     elements_by_file: OnceLock<HashMap<String, u64>>,
 }
 
@@ -61,6 +63,7 @@ impl Checkpoint {
         Some(&self.tensors()[self.position(name)?])
     }
 
+    /// The position of the tensor of this name in [`Self::tensors`].
     fn position(&self, name: &str) -> Option<usize> {
         let tensors = self.tensors();
         let by_name = self.by_name.get_or_init(|| {
@@ -76,12 +79,12 @@ impl Checkpoint {
         &self.catalog.files
     }
 
-    /// The metadata in the files' headers. Where they disagree, the first file's stands.
+    /// The metadata in the files' headers. Where they disagree, the first file's value is kept.
     pub fn metadata(&self) -> &BTreeMap<String, Value> {
         &self.catalog.metadata
     }
 
-    /// What was odd about the source.
+    /// The warnings from opening the source.
     pub fn warnings(&self) -> &[Warning] {
         &self.catalog.warnings
     }
@@ -127,7 +130,7 @@ impl Checkpoint {
         self.start(options, Purpose::Stream, Caching::BestEffort).await
     }
 
-    /// A stream in which the tensor at each of these positions lands in the buffer that comes with it.
+    /// Starts a stream that reads the tensor at each of these positions into the buffer that is paired with it.
     #[doc(hidden)]
     pub async fn stream_into<B>(&self, buffers: Vec<(usize, B)>, options: &LoadOptions) -> Result<StreamInto>
     where
@@ -179,6 +182,7 @@ impl Checkpoint {
         self.prepare_on(self.source_files.connection().await?, tensors, options, caching).await
     }
 
+    /// Sets up a load of `tensors` over `connection`: its session, the files that it hashes, and its reader.
     async fn prepare_on(
         &self,
         connection: Connection,

@@ -39,26 +39,19 @@ impl Checkpoint {
         self.source_files.prepare_folder(lease, Some(Arc::clone(&self.catalog)), options).await
     }
 
-    /// The names of the files that a load with these options would hash. It fails as that would for a hole.
+    /// The names of the files that a load with these options would hash.
+    ///
+    /// Like that load, it fails for a file that looks half-downloaded.
     pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
-        let is_plain = self.source_files.origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty)
-            && self.source_files.origin.holes.is_empty();
-        if is_plain && options.verifies()? != Verify::Everything {
+        let origin = &self.source_files.origin;
+        let nothing_to_check = origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty) && origin.holes.is_empty();
+        if nothing_to_check && options.verifies()? != Verify::Everything {
             return Ok(Vec::new());
         }
         let files = self.files_read(&self.selected(options)?, options);
-        let plan = self
-            .source_files
-            .plan_hashes(&self.source_files.session(options, Caching::BestEffort).await?, files)
-            .await?;
-        Ok(self
-            .source_files
-            .origin
-            .files
-            .iter()
-            .filter(|file| plan.hashes(&file.object))
-            .map(|file| file.name.clone())
-            .collect())
+        let session = self.source_files.session(options, Caching::BestEffort).await?;
+        let plan = self.source_files.plan_hashes(&session, files).await?;
+        Ok(origin.files.iter().filter(|file| plan.hashes(&file.object)).map(|file| file.name.clone()).collect())
     }
 
     /// Reads every file of the model from the source, and compares it with every hash that the source offers.
@@ -68,42 +61,40 @@ impl Checkpoint {
         let origin = Arc::clone(&self.source_files.origin);
         let settings = session.settings;
         let url = transfer.store.url(&origin.folder);
-        // Hashes of single tensors are checked by loading them, which checks the whole file's too.
-        let with_own: HashSet<_> =
+        // A file with a hash for each tensor is checked by loading it, which checks the hash of the whole file too.
+        let with_tensor_hashes: HashSet<_> =
             self.tensors().iter().filter(|info| info.entry().has_hash()).map(|info| info.file().to_owned()).collect();
-        let loaded = with_own.clone();
+        let loaded = with_tensor_hashes.clone();
         let threads = Arc::clone(&session.threads);
         let work = async move {
-            let (files, offers) = check::files(&transfer, &origin).await?;
+            let (files, expected) = check::files(&transfer, &origin).await?;
             let whole = files.iter().filter(|(name, _)| !loaded.contains(name)).map(|(_, object)| Arc::clone(object));
             let whole: Vec<_> = whole.collect();
             let total = whole.iter().map(|object| object.size).sum();
             let _progress = settings.progress.then(|| Progress::show(&threads, Arc::clone(&transfer.counters), total));
-            let mut errors = check::read(&transfer, &origin, (&whole, &offers), check::room(&settings)).await;
+            let mut errors = check::read(&transfer, &origin, &whole, &expected, &settings).await;
             let holes = companions::holes(&origin, &whole).await?;
-            let unhashed = whole.iter().filter(|object| offers.of(&object.path).is_empty());
+            let unhashed = whole.iter().filter(|object| expected.of(&object.path).is_empty());
             errors.extend(unhashed.filter_map(|object| holes.get(&object.path)).cloned());
             let checked = files.into_iter().enumerate().map(|(position, (name, object))| {
-                let hashes = offers.of(&object.path).iter().map(|offer| offer.origin).collect();
+                let hashes = expected.of(&object.path).iter().map(|hash| hash.origin).collect();
                 Checked { name, size: object.size, weights: position < origin.files.len(), hashes }
             });
             Ok::<_, Error>((checked.collect::<Vec<_>>(), errors))
         };
         let (mut files, mut errors) = session.threads.spawn(work).await??;
         session.meter.stop();
-        for file in files.iter_mut().filter(|file| with_own.contains(&file.name)) {
+        for file in files.iter_mut().filter(|file| with_tensor_hashes.contains(&file.name)) {
             errors.extend(self.load_and_drop(&file.name, options).await.err());
-            if self
-                .tensors()
-                .iter()
-                .all(|info| info.file() != file.name || info.nbytes() == 0 || info.entry().has_hash())
-            {
+            let mut tensors = self.tensors().iter().filter(|info| info.file() == file.name);
+            if tensors.all(|info| info.nbytes() == 0 || info.entry().has_hash()) {
                 file.hashes.push("the hashes inside it");
             }
         }
-        check::verdict(errors, files.len(), &url).map(|()| files)
+        check::combine_errors(errors, files.len(), &url).map(|()| files)
     }
 
+    /// Streams one file's tensors from the source with verification on, and discards them.
     async fn load_and_drop(&self, file: &str, options: &LoadOptions) -> Result<()> {
         let file = file.to_owned();
         let mut options = options.clone();

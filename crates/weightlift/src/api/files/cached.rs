@@ -17,8 +17,8 @@ use crate::fetch::transfer::Transfer;
 use crate::request::options::{LoadOptions, LoadSettings};
 use crate::request::report::{Progress, Report};
 
-/// How often a model's files are fetched and checked before the cache's disk is taken to be faulty.
-const MOST_REPAIRS: usize = 3;
+/// How many times a model's files are fetched and checked before the cache's disk is taken to be faulty.
+const MAX_FILL_ATTEMPTS: usize = 3;
 
 impl SourceFiles {
     /// Makes a folder in the lease's cache with the config, the tokenizer and whatever else lies beside the weights.
@@ -28,7 +28,9 @@ impl SourceFiles {
         Ok(folder)
     }
 
-    /// Makes the folder with its small files. It is to hold the weights too if their catalog is given.
+    /// Makes a model's folder in the lease's cache, with its small files.
+    ///
+    /// If the catalog of the `weights` is given, [`Self::complete_folder`] adds the weights too.
     pub(crate) async fn prepare_folder(
         &self,
         lease: &Arc<Lease>,
@@ -44,7 +46,9 @@ impl SourceFiles {
         threads.spawn(work).await?
     }
 
-    /// Brings the weights into the node cache, however slow its disk. Other processes can read each block at once.
+    /// Brings the weights into the node cache, however slow its disk.
+    ///
+    /// Other processes can read each block as soon as it is there.
     pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
         self.cache.as_ref().ok_or_else(cache::no_cache)?;
         let session = self.session(options, Caching::Required).await?;
@@ -52,10 +56,10 @@ impl SourceFiles {
         if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
             return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
         }
-        let unfit: Vec<_> = self.origin.files.iter().filter(|file| !transfer.caches(&file.object)).collect();
-        if unfit.iter().any(|file| file.object.usual_medium() == crate::store::Medium::Network) {
+        let uncacheable: Vec<_> = self.origin.files.iter().filter(|file| !transfer.caches(&file.object)).collect();
+        if uncacheable.iter().any(|file| file.object.usual_medium() == crate::store::Medium::Network) {
             let message =
-                format!("the server gives no strong ETag for {}", some_of(unfit.iter().map(|file| &file.name)));
+                format!("the server gives no strong ETag for {}", some_of(uncacheable.iter().map(|file| &file.name)));
             return Err(Error::new(
                 ErrorCode::Unsupported,
                 message,
@@ -71,7 +75,8 @@ impl SourceFiles {
         outcome
     }
 
-    /// A leased folder in the cache that belongs to this version of the weights, and that the caller fills. It blocks.
+    /// A folder in the cache for the caller to fill, which belongs to this version of the weights, and its lease. It
+    /// blocks.
     ///
     /// There is none without a cache that can be written to, for local weights, or for weights that have no version.
     pub fn scratch_folder(&self) -> Option<(PathBuf, Arc<Lease>)> {
@@ -86,17 +91,17 @@ impl SourceFiles {
     /// Damaged blocks are fetched again. It returns the warnings about those.
     pub async fn complete_folder(&self, folder: &Arc<ModelFolder>, options: &LoadOptions) -> Result<Vec<Warning>> {
         let mut report = Report::default();
-        let making_room = Arc::clone(folder);
+        let shared_folder = Arc::clone(folder);
         let make_room = blocking(move || {
-            // What cannot be evicted does no harm, unless it leaves too little room.
-            let _ = making_room.entry.evict_other_versions();
-            making_room.check_room()
+            // A failure to evict matters only if it leaves too little room, which `check_room` reports.
+            let _ = shared_folder.entry.evict_other_versions();
+            shared_folder.check_room()
         });
         self.connection().await?.threads.spawn(make_room).await??;
         if folder.has_only_small_files() {
             return Ok(Vec::new());
         }
-        for _ in 0..MOST_REPAIRS {
+        for _ in 0..MAX_FILL_ATTEMPTS {
             let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
             let origin = Arc::clone(&folder.large_origin);
             transfer.allow_past_cache_limit();
@@ -105,16 +110,17 @@ impl SourceFiles {
             threads.spawn(async move { tokio::try_join!(revalidation, filling) }).await??;
             transfer.counters.add_to(&mut report);
 
-            // A new session sees the proofs that the last one has just stored, and so compares the blocks with them.
+            // A new session sees the proofs of verification that the last one has just stored, so it compares the
+            // cached blocks with them.
             let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
             let counters = Arc::clone(&transfer.counters);
             let folder = Arc::clone(folder);
             let place = async move {
-                let is_sound = transfer.check_cached(&folder.large_origin.objects()).await?;
-                if is_sound {
+                let is_intact = transfer.check_cached(&folder.large_origin.objects()).await?;
+                if is_intact {
                     folder.place_large_files(&transfer, &settings).await?;
                 }
-                Ok::<_, Error>(is_sound)
+                Ok::<_, Error>(is_intact)
             };
             let is_placed = threads.spawn(place).await??;
             counters.add_to(&mut report);

@@ -1,4 +1,4 @@
-//! Reads every file of a model, and compares it with every hash on offer.
+//! Reads every file of a model, and compares it with every hash that the source gives.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct Checked {
     pub hashes: Vec<&'static str>,
 }
 
-/// The files of the model: its weights, then what lies beside them.
+/// The model's files by name, weights first and then the files beside them, and the hashes that they should have.
 pub(crate) async fn files(
     transfer: &Arc<Transfer>,
     origin: &Origin,
@@ -38,42 +38,44 @@ pub(crate) async fn files(
     Ok((files, ExpectedHashes::gather(transfer, &origin.root, &objects).await?))
 }
 
-/// How many files to read at once, and in how much memory.
-pub(crate) fn room(settings: &LoadSettings) -> (usize, u64) {
-    ((2 * settings.tuning.cores).min(32), settings.memory_limit)
-}
-
-/// Reads these files, `at_once` of them at a time in `memory` bytes, and returns the faults.
+/// Reads `objects` and compares them with their `expected` hashes. Returns the error of each file that fails.
+///
+/// Several files are read at once, and share the memory limit.
 pub(crate) async fn read(
     transfer: &Arc<Transfer>,
     origin: &Origin,
-    (objects, offers): (&[Arc<Object>], &ExpectedHashes),
-    (at_once, memory): (usize, u64),
+    objects: &[Arc<Object>],
+    expected: &ExpectedHashes,
+    settings: &LoadSettings,
 ) -> Vec<Error> {
     let sequential = match objects.first() {
         Some(object) => transfer.medium(object, 0..1).await == Medium::Sequential,
         None => false,
     };
-    let at_once = if sequential { 1 } else { at_once };
-    let sharing = objects.iter().filter(|object| object.size > memory / at_once as u64).count().clamp(1, at_once);
-    let one = |object| async move {
+    let at_once = if sequential { 1 } else { (2 * settings.tuning.cores).min(32) };
+    let memory = settings.memory_limit;
+    // The memory is divided only among the files that are too large for an equal share of it.
+    let large_at_once = objects.iter().filter(|object| object.size > memory / at_once as u64).count().clamp(1, at_once);
+    let check_file = |object| async move {
         let object: &Arc<Object> = object;
         transfer::readable(object)?;
         let verifier = FileVerifier::new(
             transfer,
             object,
-            offers.of(&object.path),
+            expected.of(&object.path),
             &origin.header_checksums,
-            memory / sharing as u64,
+            memory / large_at_once as u64,
         );
         transfer::finish(verifier.finish(transfer.medium(object, 0..object.size).await).await?).await
     };
-    let outcomes: Vec<_> = stream::iter(objects.iter().map(one).collect::<Vec<_>>()).buffered(at_once).collect().await;
+    let outcomes: Vec<_> =
+        stream::iter(objects.iter().map(check_file).collect::<Vec<_>>()).buffered(at_once).collect().await;
     outcomes.into_iter().filter_map(Result::err).collect()
 }
 
-/// One error that names every bad file.
-pub(crate) fn verdict(errors: Vec<Error>, files: usize, url: &str) -> Result<()> {
+/// Combines `errors` into one that names every bad file, or succeeds if there are none. `files` is how many were
+/// checked.
+pub(crate) fn combine_errors(errors: Vec<Error>, files: usize, url: &str) -> Result<()> {
     match &errors[..] {
         [] => Ok(()),
         [only] => Err(only.clone()),

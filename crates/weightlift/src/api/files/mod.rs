@@ -36,8 +36,9 @@ pub struct SourceFiles {
     source: Source,
     tuning: Tuning,
     cache: Option<CacheSettings>,
-    /// The figures of finding the files and reading their headers.
+    /// The report on finding the files and reading their headers.
     opening: Report,
+    /// The reporter of the session that was started last.
     last_load: Mutex<Option<Reporter>>,
 }
 
@@ -47,14 +48,14 @@ impl SourceFiles {
         Ok(Self::open(source.as_ref(), options, OpenMode::FolderOnly).await?.0)
     }
 
-    /// Also returns the catalog of the tensors in the files.
-    pub(crate) async fn open(source: &OsStr, options: &OpenOptions, search: OpenMode) -> Result<(Self, Catalog)> {
+    /// Opens a source, and returns its files with the catalog of their tensors.
+    pub(crate) async fn open(source: &OsStr, options: &OpenOptions, mode: OpenMode) -> Result<(Self, Catalog)> {
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
         let cache = options.cache()?;
         let threads = start_threads(&source, tuning, None)?;
         let Opened { source, store, catalog, origin, report } =
-            threads.spawn(open::open(source, options.clone(), search, tuning)).await??;
+            threads.spawn(open::open(source, options.clone(), mode, tuning)).await??;
         tracing::debug!(
             "opened {}: {} in {}",
             store.url(&origin.folder),
@@ -74,7 +75,7 @@ impl SourceFiles {
         Ok((files, catalog))
     }
 
-    /// The figures of the work that was started last.
+    /// The report on the session that was started last or, before there is one, on opening the source.
     pub(crate) fn report(&self) -> Report {
         lock(&self.last_load).as_ref().map_or_else(|| self.opening.clone(), Reporter::report)
     }
@@ -98,14 +99,18 @@ impl SourceFiles {
         self.connection.get()?.store.local_path(&self.origin.folder)
     }
 
-    /// Text that changes whenever a chosen file does, local ones too, if the source can tell one version from another.
+    /// A digest that changes whenever a chosen file does, whether it is local or remote.
+    ///
+    /// It is `None` if the source cannot tell one version of a file from another.
     pub fn fingerprint(&self) -> Option<String> {
         let store = &self.connection.get()?.store;
         let versions = self.origin.files.iter().map(|file| store.version_digest(&file.object));
         Some(short_digest(&versions.collect::<Option<String>>()?))
     }
 
-    /// Differs between two checkpoints of one source if a remote file was replaced between their openings.
+    /// A digest of the remote files' versions, which differs between two openings of a source if a file was replaced.
+    ///
+    /// It is `None` if a file is local or has no version.
     pub fn versions(&self) -> Option<String> {
         let store = &self.connection.get()?.store;
         let version = |object: &Arc<Object>| Some(store.identity(object)?.version().to_owned());
@@ -136,7 +141,7 @@ impl SourceFiles {
         self.pull(folder, None, overwrite, options).await
     }
 
-    /// The weights are copied too if their catalog is given.
+    /// Copies the files beside the weights into `folder`, and the weights too if their catalog is given.
     pub(crate) async fn pull(
         &self,
         folder: &Path,

@@ -22,7 +22,7 @@ pub(crate) struct Connection {
     pub(crate) threads: Arc<Threads>,
 }
 
-/// All that one piece of work needs to make requests.
+/// The threads, transfer, settings and meter of one operation, such as a load or a pull.
 pub(crate) struct Session {
     pub(crate) threads: Arc<Threads>,
     pub(crate) transfer: Arc<Transfer>,
@@ -34,15 +34,17 @@ pub(crate) struct Session {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caching {
     Off,
-    /// Blocks are not cached if the disk lags and no other load wants them.
+    /// Blocks are cached, except when the disk falls behind and no other load wants them.
     BestEffort,
     /// Every block is cached, however slow the disk.
     Required,
 }
 
 impl SourceFiles {
+    /// Decides which of `files` a load hashes. Each comes with whether the load reads all of it.
     pub(crate) async fn plan_hashes(&self, session: &Session, files: Vec<(Arc<Object>, bool)>) -> Result<HashPlan> {
-        let (transfer, origin) = (Arc::clone(&session.transfer), Arc::clone(&self.origin));
+        let transfer = Arc::clone(&session.transfer);
+        let origin = Arc::clone(&self.origin);
         session.threads.spawn(HashPlan::new(transfer, origin, files, session.settings.verify)).await?
     }
 
@@ -50,6 +52,7 @@ impl SourceFiles {
         self.session_on(self.connection().await?, options, caching).await
     }
 
+    /// Starts a session over `connection`. From then on, [`Self::report`] describes this session.
     pub(crate) async fn session_on(
         &self,
         connection: Connection,
@@ -75,6 +78,7 @@ impl SourceFiles {
         Ok(Session { transfer: transfer.await?, threads, settings, meter })
     }
 
+    /// The connection that the source was opened with or, in a forked child, a new one.
     pub(crate) async fn connection(&self) -> Result<Connection> {
         match self.connection.get() {
             Some(connection) => Ok(connection.clone()),
@@ -82,20 +86,19 @@ impl SourceFiles {
         }
     }
 
+    /// Makes a new connection with threads of its own, which stay on the processors of `node` if one is given.
     pub(crate) async fn connect(&self, node: Option<NumaNode>) -> Result<Connection> {
-        let (threads, source, options) = (
-            start_threads(&self.source, self.tuning, node)?,
-            self.source.clone(),
-            self.options.storage_options.clone(),
-        );
+        let threads = start_threads(&self.source, self.tuning, node)?;
+        let source = self.source.clone();
+        let options = self.options.storage_options.clone();
         let (store, _) = threads.spawn(async move { store::connect(&source, &options).await }).await??;
         Ok(Connection { store, threads })
     }
 }
 
-/// With a `node`, every thread stays on its processors.
+/// Starts the async runtime for a source. With a `node`, every thread stays on that NUMA node's processors.
 pub(super) fn start_threads(source: &Source, tuning: Tuning, node: Option<NumaNode>) -> Result<Arc<Threads>> {
-    // Files are read on threads made as they are needed, so only a network keeps these busy.
+    // Local files are read on threads that are made on demand, so only a network source needs several workers.
     let workers = if matches!(source, Source::Local(_)) { 1 } else { tuning.cores.min(32) };
     Threads::start(workers, move || node.iter().for_each(NumaNode::enter))
 }

@@ -15,9 +15,10 @@ use crate::request::options::{LoadOptions, LoadSettings, Verify};
 use crate::store;
 
 impl SourceFiles {
-    /// The size of a GGUF model's `mmproj`, and its path from the model's folder, or for a remote model from its copy.
+    /// The path and size of a GGUF model's `mmproj` file. The path is relative to the model's folder or, for a remote
+    /// model, to its copy.
     ///
-    /// A local one gets the checks of a whole load, since nothing else reads it before the engine does.
+    /// A local file is verified as in a whole load, since nothing else reads it before the engine does.
     pub async fn projector(&self, options: &LoadOptions) -> Result<Option<(String, u64)>> {
         let Session { threads, transfer, settings, .. } = self.session(options, Caching::Off).await?;
         let origin = Arc::clone(&self.origin);
@@ -30,23 +31,28 @@ impl SourceFiles {
             }
             let path = if folder == origin.folder { name.clone() } else { format!("../{name}") };
             let objects = [Arc::clone(&object)];
-            let mut own = Origin::clone(&origin);
-            own.holes = companions::holes(&origin, &objects).await?;
-            own.hashes = ExpectedHashes::gather(&transfer, &origin.root, &objects).await;
-            own.folder = folder;
-            own.files =
+            let mut projector_origin = Origin::clone(&origin);
+            projector_origin.holes = companions::holes(&origin, &objects).await?;
+            projector_origin.hashes = ExpectedHashes::gather(&transfer, &origin.root, &objects).await;
+            projector_origin.folder = folder;
+            projector_origin.files =
                 vec![WeightFile { name, object: Arc::clone(&object), format: Some(Format::Gguf), extra: false }];
-            let own = Arc::new(own);
-            let plan =
-                HashPlan::new(Arc::clone(&transfer), Arc::clone(&own), vec![(object, true)], settings.verify).await?;
+            let projector_origin = Arc::new(projector_origin);
+            let plan = HashPlan::new(
+                Arc::clone(&transfer),
+                Arc::clone(&projector_origin),
+                vec![(object, true)],
+                settings.verify,
+            )
+            .await?;
             let hashed = if plan.hashes(&objects[0]) { &objects[..] } else { &[] };
-            let mut errors = check::read(&transfer, &own, (hashed, &plan.hashed), check::room(&settings)).await;
+            let mut errors = check::read(&transfer, &projector_origin, hashed, &plan.hashed, &settings).await;
             errors.pop().map_or(Ok(Some((path, size))), Err)
         };
         threads.spawn(work).await?
     }
 
-    /// Makes the checks of a whole load, for an engine that reads the files itself.
+    /// Verifies the files as a whole load would, for an engine that reads them itself.
     pub async fn verify_files(&self, options: &LoadOptions) -> Result<()> {
         let session = self.session(options, Caching::BestEffort).await?;
         let transfer = Arc::clone(&session.transfer);
@@ -79,7 +85,7 @@ pub(super) async fn hash_files(
     settings: &LoadSettings,
 ) -> Result<()> {
     let hashed: Vec<_> = origin.objects().into_iter().filter(|object| plan.hashes(object)).collect();
-    let errors = check::read(transfer, origin, (&hashed, &plan.hashed), check::room(settings)).await;
-    // After one mismatch the cache takes no more, which fails the other files too. The mismatch is the cause.
+    let errors = check::read(transfer, origin, &hashed, &plan.hashed, settings).await;
+    // After one mismatch the cache accepts no more blocks, which fails the other files too. So report the mismatch.
     errors.into_iter().min_by_key(|error| error.code() != ErrorCode::Corrupt).map_or(Ok(()), Err)
 }

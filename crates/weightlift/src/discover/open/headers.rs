@@ -14,6 +14,7 @@ use crate::fetch::transfer::Transfer;
 use crate::format::{self, Format, ParseStop, Table, View};
 use crate::store::Medium;
 
+/// The reads of headers that have been started, by the path of their file.
 pub(super) struct Headers {
     transfer: Arc<Transfer>,
     started: HashMap<String, Task<Result<Table>>>,
@@ -24,7 +25,7 @@ impl Headers {
         Self { transfer: Arc::clone(transfer), started: HashMap::new() }
     }
 
-    /// Starts on a file, which need not be chosen in the end.
+    /// Starts reading a file's header, unless that has begun already. The file need not be chosen in the end.
     pub(super) fn start(&mut self, file: &WeightFile) {
         let start = || spawn(read(Arc::clone(&self.transfer), file.clone()));
         self.started.entry(file.object.path.clone()).or_insert_with(start);
@@ -38,7 +39,7 @@ impl Headers {
         for task in resolution.chosen.iter().filter_map(|file| self.started.remove(&file.object.path)) {
             match task.await? {
                 Ok(table) => tables.push(table),
-                // The other files would take as long to fail in the same way.
+                // Its retries are used up, and the other files would take as long to fail in the same way.
                 Err(error) if error.retryable() => return Err(error),
                 Err(error) => errors.push(error),
             }
@@ -48,20 +49,21 @@ impl Headers {
             [first, rest @ ..] if rest.iter().all(|error| error.message() == first.message()) => Err(first.clone()),
             [first, ..] => {
                 let folder = &resolution.url;
-                let all = resolution.chosen.len();
+                let total = resolution.chosen.len();
                 let each = rows(errors.iter().map(|error| error.message().replace(&format!("{folder}/"), "")));
                 Err(first
                     .clone()
-                    .map_message(|_| format!("{} of {all} files in {folder} cannot be loaded{each}", errors.len())))
+                    .map_message(|_| format!("{} of {total} files in {folder} cannot be loaded{each}", errors.len())))
             }
         }
     }
 }
 
+/// Reads and parses one file's header. It guesses the header's size, then fetches whatever more the parser asks for.
 async fn read(transfer: Arc<Transfer>, file: WeightFile) -> Result<Table> {
     let WeightFile { object, format, .. } = file;
     let guess = match object.usual_medium() {
-        // A second round trip costs as much as megabytes do, and headers grow with their files.
+        // A second round trip takes as long as reading megabytes more, and larger files have larger headers.
         Medium::Network => (object.size / 1024).clamp(128 << 10, 1 << 20),
         _ => 32 << 10,
     };

@@ -27,6 +27,7 @@ use crate::request::report::Report;
 use crate::store::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
 
+/// The result of opening a source.
 pub(crate) struct Opened {
     /// Where the files were found, which for a Hub model may be the Hub's cache.
     pub(crate) source: Source,
@@ -36,23 +37,23 @@ pub(crate) struct Opened {
     pub(crate) report: Report,
 }
 
-/// The chosen files, as their store knows them.
+/// The chosen files, where they lie in their store, and what is known about their integrity.
 #[derive(Clone)]
 pub(crate) struct Origin {
     /// The source with its subfolder and without secrets, which is what the cache lists the model as.
     pub(crate) name: String,
     /// The folder that the source names. With `subfolder` or `file`, it lies above `folder`.
     pub(crate) root: String,
-    /// The path that their names start from.
+    /// The path of the folder that the files' names are relative to.
     pub(crate) folder: String,
     pub(crate) files: Vec<WeightFile>,
     /// The name of their index.
     pub(crate) index: Option<String>,
-    /// Whether the source named a file, so that the rest of its folder may have nothing to do with it.
-    pub(crate) alone: bool,
+    /// Whether the source named a file rather than a folder. The other files in its folder may then be unrelated.
+    pub(crate) source_is_file: bool,
     /// Whether the source named a commit, whose bytes never change.
     pinned: bool,
-    /// What was read of each file while it was opened.
+    /// The checksums of the bytes that were read from each file while it was opened.
     pub(crate) header_checksums: Arc<HeaderChecksums>,
     /// The hashes that lay beside the files when they were opened.
     ///
@@ -72,7 +73,7 @@ impl Origin {
         self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
     }
 
-    /// Those of the files whose cached blocks must be revalidated.
+    /// Those of `objects` whose cached blocks must be revalidated: all of them, unless the source named a commit.
     pub(crate) fn unpinned(&self, objects: Vec<Arc<Object>>) -> Vec<Arc<Object>> {
         if self.pinned { Vec::new() } else { objects }
     }
@@ -86,10 +87,11 @@ pub(crate) enum OpenMode {
     FolderOnly,
 }
 
-pub(crate) async fn open(source: Source, options: OpenOptions, search: OpenMode, tuning: Tuning) -> Result<Opened> {
+/// Finds the weight files at `source`, and reads their headers.
+pub(crate) async fn open(source: Source, options: OpenOptions, mode: OpenMode, tuning: Tuning) -> Result<Opened> {
     match source {
-        Source::Hub(source) => hub::open(source, options, search, tuning).await,
-        source => open_in_store(source, &options, search, tuning).await,
+        Source::Hub(source) => hub::open(source, options, mode, tuning).await,
+        source => open_in_store(source, &options, mode, tuning).await,
     }
 }
 
@@ -100,12 +102,12 @@ pub(crate) async fn names(
     tuning: Tuning,
 ) -> Result<(Vec<String>, Vec<String>)> {
     let source = match source {
-        Source::Hub(source) => hub::place(source, &mut options).await?,
+        Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
         source => source,
     };
     let Location { store, path, .. } = connect(&source, &options).await?;
-    let Some(listing) = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false).list(&path).await?
-    else {
+    let transfer = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false);
+    let Some(listing) = transfer.list(&path).await? else {
         let message =
             format!("{} cannot be listed, and this model's files are known only by a pattern", store.url(&path));
         return Err(Error::new(ErrorCode::Unsupported, message, "keep the model on a disk, in a bucket or on the Hub"));
@@ -132,6 +134,7 @@ struct Location {
     subfolder: String,
 }
 
+/// Makes a client for the source's store, and applies the options `subfolder` and `file` to its path.
 async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
     let (store, given) = store::connect(source, &options.storage_options).await?;
     let clean = |text: &str| clean_path(text.trim_start_matches("./").trim_matches('/'));
@@ -146,11 +149,12 @@ async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
     })
 }
 
-async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, tuning: Tuning) -> Result<Opened> {
+/// Opens a source in its own store, without regard to the Hub's local cache.
+async fn open_in_store(source: Source, options: &OpenOptions, mode: OpenMode, tuning: Tuning) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
     let Location { store, name, given, path, subfolder } = connect(&source, options).await?;
-    // Headers are far smaller than blocks, so all of them may wait for the disk at once.
+    // Headers are far smaller than blocks, so the bytes that wait to be written to the cache need no memory limit.
     let policy = CachePolicy { model: name.clone(), memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
     let cache = options.cache()?;
     let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
@@ -159,7 +163,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, 
     let mut known = SourceFacts::new(Arc::clone(&store));
     let indexes = Mutex::default();
     let resolution: Resolution = loop {
-        if search == OpenMode::FolderOnly {
+        if mode == OpenMode::FolderOnly {
             break Resolution::default();
         }
         match resolve::resolve(&known, &path, &subfolder, &choice) {
@@ -177,7 +181,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, 
             }
         }
     };
-    let resolve = began.elapsed();
+    let resolve_time = began.elapsed();
 
     let first = resolution.chosen.first().and_then(|file| file.object.path.strip_suffix(&file.name));
     let folder = first.unwrap_or(&path).trim_end_matches('/').to_owned();
@@ -186,7 +190,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, 
     let indexes = std::mem::take(&mut *lock(&indexes));
     let (hashes, tables) =
         tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
-    // An unfinished download explains a bad header.
+    // This error goes first, because an unfinished download is the likely cause of a bad header.
     let hashes = hashes?;
     let tables = tables?;
     let (tables, holes) = blocking(move || {
@@ -202,7 +206,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, 
         root,
         hashes,
         holes,
-        alone: path.len() > folder.len(),
+        source_is_file: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
@@ -211,7 +215,7 @@ async fn open_in_store(source: Source, options: &OpenOptions, search: OpenMode, 
     };
     transfer.flush_cache().await;
     let catalog = blocking(move || Catalog::assemble(resolution, tables)).await?;
-    let mut report = Report { resolve, headers: began.elapsed() - resolve, ..Report::default() };
+    let mut report = Report { resolve: resolve_time, headers: began.elapsed() - resolve_time, ..Report::default() };
     transfer.counters.add_to(&mut report);
     Ok(Opened { source, store, catalog, origin, report })
 }

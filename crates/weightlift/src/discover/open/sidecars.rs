@@ -1,4 +1,5 @@
-//! The small files beside the weights that bear on their bytes: a list of hashes, and a downloader's control files.
+//! Reads the small files beside the weights that tell whether they are intact: lists of hashes, and downloaders'
+//! control files.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,13 +15,16 @@ use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::{self, ExpectedHashes, sums};
 use crate::store::{self, Object};
 
-/// Some web servers answer every unknown path with an error that is retried, and must not hold up a load for long.
+/// The timeout for looking up an optional file. It is short because some web servers answer every unknown path with a
+/// retryable error.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Fails if a download of one of the files has not finished. Otherwise gives their hashes, or why those cannot be read.
-/// Each of the `indexes` comes with the hash of what was read of it, and must match too.
+/// Collects the expected hashes of `objects`, and checks that their downloads have finished.
 ///
-/// Where the folder was listed, it makes no request but to read a list of hashes that is there.
+/// The outer error is for an unfinished download. The inner one is for a list of hashes that cannot be read, or for one
+/// of the `indexes` whose SHA-256, given with it, does not match.
+///
+/// Where the folder was listed, the only requests are those that read a list of hashes which is there.
 pub(super) async fn read(
     transfer: &Arc<Transfer>,
     known: &SourceFacts,
@@ -33,12 +37,14 @@ pub(super) async fn read(
     let lists = ExpectedHashes::list_paths(root, objects);
     let mut controls = Vec::new();
     for object in objects {
-        // Each look-up at a server is a request, and only aria2 is common enough for that.
-        let is_free = |path: &String| object.is_file() || known.peek(path).is_some();
+        // A look-up that costs a request is made only for a model in one file, and only for aria2, the one downloader
+        // that is common enough.
+        let needs_no_request = |path: &String| object.is_file() || known.peek(path).is_some();
         let paths = CONTROL_SUFFIXES.iter().map(|suffix| format!("{}{suffix}", object.path));
-        controls.extend(paths.filter(|path| is_free(path) || (objects.len() == 1 && path.ends_with(".aria2"))));
+        controls
+            .extend(paths.filter(|path| needs_no_request(path) || (objects.len() == 1 && path.ends_with(".aria2"))));
     }
-    let is_vouched_for = objects.iter().all(|object| !hashes.of(&object.path).is_empty());
+    let store_has_all_hashes = objects.iter().all(|object| !hashes.of(&object.path).is_empty());
     let short_timeout = transfer.with_timeout(LOOKUP_TIMEOUT);
     let find = |path: &String| {
         let path = path.clone();
@@ -46,7 +52,7 @@ pub(super) async fn read(
         async move {
             let found = match known.peek(&path) {
                 Some(found) => Ok(found),
-                None if is_vouched_for => Ok(None),
+                None if store_has_all_hashes => Ok(None),
                 None => look_up(short_timeout, &path, objects.first()).await.map(|found| found.map(Arc::new)),
             };
             (path, found)
@@ -79,11 +85,12 @@ pub(super) async fn read(
     Ok(checked.await)
 }
 
-/// Fails if any of these is a downloader's control file.
+/// Fails if any of `controls` is a downloader's control file, which shows that a download has not finished.
 pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<Object>>) -> Result<()> {
     let mut unfinished = Vec::new();
     for control in &controls {
-        // A web server is asked only for aria2's, which starts with its version.
+        // A web server may answer any path, so the content is checked. It is asked only for aria2's control file, which
+        // starts with a two-byte version.
         if !transfer.store.is_web_server()
             || (control.size >= 2 && matches!(transfer.bytes(control, 0..2).await?[..], [0, 0 | 1]))
         {
@@ -99,18 +106,18 @@ pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<O
 
 /// As [`Transfer::probe`], but quick with a web server that fails for every path that it does not have.
 ///
-/// A passing fault must not hide a list of hashes. So a failure means "absent" only if it repeats, and comes for a
+/// A transient failure must not hide a list of hashes. So a failure means "absent" only if it repeats, and comes for a
 /// made-up name too, while the server still answers for `weights`.
 async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>) -> Result<Option<Object>> {
     let Some(weights) = weights.filter(|_| transfer.store.is_web_server()) else { return transfer.probe(path).await };
-    let once = |path| timeout(LOOKUP_TIMEOUT / 2, transfer.stat_once(path));
-    let is_fault = |error: &Error| matches!(error.fault(), Some(Fault::Transient));
+    let stat_once = |path| timeout(LOOKUP_TIMEOUT / 2, transfer.stat_once(path));
+    let is_transient = |error: &Error| matches!(error.fault(), Some(Fault::Transient));
     let made_up = format!("{path}.absent");
-    match once(path).await {
-        Ok(Err(error)) if is_fault(&error) => {
-            let answers = join_all([&weights.path, path, &made_up, path, &made_up].map(once)).await;
+    match stat_once(path).await {
+        Ok(Err(error)) if is_transient(&error) => {
+            let answers = join_all([&weights.path, path, &made_up, path, &made_up].map(stat_once)).await;
             if let [Ok(Ok(Some(_))), rest @ ..] = &answers[..]
-                && rest.iter().all(|answer| matches!(answer, Ok(Err(error)) if is_fault(error)))
+                && rest.iter().all(|answer| matches!(answer, Ok(Err(error)) if is_transient(error)))
             {
                 return Ok(None);
             }

@@ -1,4 +1,4 @@
-//! Joins the chosen files' tables into one list of tensors, letting the index decide between copies.
+//! Joins the chosen files' tables into one list of tensors. Where several files hold a tensor, the index picks one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,20 +13,22 @@ use crate::format::value::Value;
 use crate::format::{Table, check_splits};
 use crate::request::tensor::{FileTable, TensorInfo};
 
+/// What a checkpoint holds, according to its headers and its index.
 pub(crate) struct Catalog {
-    /// In file order.
+    /// Every tensor, in file order.
     pub(crate) tensors: Vec<TensorInfo>,
+    /// Every file that was considered, chosen or not.
     pub(crate) files: Vec<FileInfo>,
     pub(crate) metadata: BTreeMap<String, Value>,
     pub(crate) warnings: Vec<Warning>,
-    /// Whether no further files in the source could have changed the choice.
-    pub(crate) unrivalled: bool,
+    /// Whether the same files would be chosen whatever other files the source had.
+    pub(crate) is_conclusive: bool,
 }
 
 impl Catalog {
-    /// `tables` has one table for each chosen file.
+    /// Builds the catalog, and checks the tensors against the index. `tables` has one table for each chosen file.
     pub(crate) fn assemble(resolution: Resolution, tables: Vec<Table>) -> Result<Self> {
-        let Resolution { url, chosen, index, files, mut warnings, untied, unrivalled } = resolution;
+        let Resolution { url, chosen, index, files, mut warnings, has_untied_head, is_conclusive } = resolution;
         let total: usize = tables.iter().map(|table| table.entries.len()).sum();
         if total > limits::TENSORS {
             let message = format!("{url} has {total} tensors, which is past the limit of {}", limits::TENSORS);
@@ -38,17 +40,19 @@ impl Catalog {
         let mut metadata = BTreeMap::new();
         let mut tensors = Vec::with_capacity(total);
         let mut unindexed = Vec::new();
-        let mut in_place = 0;
-        let mut elsewhere = false;
+        let mut matching_index = 0;
+        let mut any_misplaced = false;
         for (file, table) in chosen.into_iter().zip(tables) {
             if !table.left_out.is_empty() {
-                let (file, keys) = (shown(&file.name), some_of(&table.left_out));
+                let file = shown(&file.name);
+                let keys = some_of(&table.left_out);
                 let message =
                     format!("{file} in {url} has tensors outside its state dict, which are not loaded: {keys}");
                 warnings.push(Warning::new("skipped_tensors", message));
             }
             if !table.unbuilt.is_empty() {
-                let (file, objects) = (shown(&file.name), some_of(&table.unbuilt));
+                let file = shown(&file.name);
+                let objects = some_of(&table.unbuilt);
                 let message = format!("{file} in {url} has objects beside its tensors, which are skipped: {objects}");
                 warnings.push(Warning::new("skipped_objects", message));
             }
@@ -58,47 +62,50 @@ impl Catalog {
             let table = Arc::new(FileTable { name: file.name, object: file.object, entries: table.entries });
             for tensor in TensorInfo::all_in(&table) {
                 match index.and_then(|(_, index)| Some(&index.files[*index.tensors.get(tensor.name())?])) {
-                    Some(home) if home == tensor.file() => in_place += 1,
-                    Some(_) => elsewhere = true,
+                    Some(indexed_file) if indexed_file == tensor.file() => matching_index += 1,
+                    Some(_) => any_misplaced = true,
                     None => unindexed.push((tensors.len(), file.extra)),
                 }
                 tensors.push(tensor);
             }
         }
-        unique(&url, unindexed.iter().map(|&(position, _)| &tensors[position]))?;
+        check_unique_names(&url, unindexed.iter().map(|&(position, _)| &tensors[position]))?;
 
         if let Some((name, index)) = index {
-            let strays: Vec<_> =
+            let unindexed_names: Vec<_> =
                 unindexed.iter().filter(|(_, extra)| !extra).map(|&(at, _)| tensors[at].name()).collect();
-            if !strays.is_empty() {
-                let message =
-                    format!("{} in {url} does not name {}, which is loaded anyway", shown(name), some_of(strays));
+            if !unindexed_names.is_empty() {
+                let message = format!(
+                    "{} in {url} does not name {}, which is loaded anyway",
+                    shown(name),
+                    some_of(unindexed_names)
+                );
                 warnings.push(Warning::new("unindexed_tensor", message));
             }
-            if in_place < index.tensors.len() || elsewhere {
-                let place = format!("{} in {url}", shown(name));
-                warnings.extend(settle(&mut tensors, index, &place, untied)?);
+            if matching_index < index.tensors.len() || any_misplaced {
+                let index_label = format!("{} in {url}", shown(name));
+                warnings.extend(reconcile_with_index(&mut tensors, index, &index_label, has_untied_head)?);
             }
         }
-        Ok(Self { tensors, files, metadata, warnings, unrivalled })
+        Ok(Self { tensors, files, metadata, warnings, is_conclusive })
     }
 }
 
 /// Fails if two of these tensors share a name.
-fn unique<'a>(url: &str, tensors: impl Iterator<Item = &'a TensorInfo>) -> Result<()> {
+fn check_unique_names<'a>(url: &str, tensors: impl Iterator<Item = &'a TensorInfo>) -> Result<()> {
     let mut files = HashMap::new();
-    let twice = tensors.filter_map(|tensor| {
+    let duplicates = tensors.filter_map(|tensor| {
         let first = files.insert(tensor.name(), tensor.file())?;
         Some(format!("`{}` is in {} and {}", shown(tensor.name()), shown(first), shown(tensor.file())))
     });
-    let twice: Vec<_> = twice.collect();
-    if twice.is_empty() {
+    let duplicates: Vec<_> = duplicates.collect();
+    if duplicates.is_empty() {
         return Ok(());
     }
     let message = format!(
         "{url} stores {} twice, and nothing says which copy counts{}",
-        count(twice.len(), "tensor"),
-        rows(twice)
+        count(duplicates.len(), "tensor"),
+        rows(duplicates)
     );
     Err(Error::new(
         ErrorCode::DuplicateTensor,
@@ -107,38 +114,56 @@ fn unique<'a>(url: &str, tensors: impl Iterator<Item = &'a TensorInfo>) -> Resul
     ))
 }
 
-/// Drops stale copies, and accounts for each tensor that is not where the index says.
-fn settle(tensors: &mut Vec<TensorInfo>, index: &Index, place: &str, untied: bool) -> Result<Option<Warning>> {
-    let home = |name: &str| index.tensors.get(name).map(|&file| index.files[file].as_str());
-    // For each indexed name: whether its own file has it, and how many copies there are.
+/// Drops stale copies of tensors that are also in the file that the index names, and reports those that are not there.
+///
+/// Such a tensor gives a warning if exactly one other file has it, or if it is a tied `lm_head.weight` that no file
+/// has. Otherwise it is an error. `index_label` names the index in messages.
+fn reconcile_with_index(
+    tensors: &mut Vec<TensorInfo>,
+    index: &Index,
+    index_label: &str,
+    has_untied_head: bool,
+) -> Result<Option<Warning>> {
+    let indexed_file = |name: &str| index.tensors.get(name).map(|&file| index.files[file].as_str());
+    // For each tensor in the index: whether the file that the index names has it, and how many copies there are.
     let mut copies: HashMap<&str, (bool, usize)> =
         index.tensors.keys().map(|name| (name.as_str(), (false, 0))).collect();
     for tensor in tensors.iter() {
-        if let Some((at_home, count)) = copies.get_mut(tensor.name()) {
-            (*at_home, *count) = (*at_home || home(tensor.name()) == Some(tensor.file()), *count + 1);
+        if let Some((in_indexed_file, count)) = copies.get_mut(tensor.name()) {
+            *in_indexed_file |= indexed_file(tensor.name()) == Some(tensor.file());
+            *count += 1;
         }
     }
     tensors.retain(|tensor| {
-        copies.get(tensor.name()).is_none_or(|(at_home, _)| !at_home || home(tensor.name()) == Some(tensor.file()))
+        copies
+            .get(tensor.name())
+            .is_none_or(|(in_indexed_file, _)| !in_indexed_file || indexed_file(tensor.name()) == Some(tensor.file()))
     });
 
-    let mut astray: Vec<_> =
-        copies.into_iter().filter(|(_, (at_home, _))| !at_home).map(|(name, (_, count))| (name, count)).collect();
-    astray.sort_unstable();
-    // safetensors cannot store one tensor under two names, so savers drop a tied head and may forget the index.
-    let is_harmless =
-        |(name, copies): &&(&str, usize)| *copies == 1 || (*copies == 0 && *name == "lm_head.weight" && !untied);
+    let mut misplaced: Vec<_> = copies
+        .into_iter()
+        .filter(|(_, (in_indexed_file, _))| !in_indexed_file)
+        .map(|(name, (_, count))| (name, count))
+        .collect();
+    misplaced.sort_unstable();
+    // safetensors cannot store one tensor under two names, so savers drop a tied head, but may leave it in the index.
+    let is_harmless = |(name, copies): &&(&str, usize)| {
+        *copies == 1 || (*copies == 0 && *name == "lm_head.weight" && !has_untied_head)
+    };
     let describe = |(name, copies): &(&str, usize)| {
         let found = match copies {
             0 => "no other file".into(),
             _ => count(*copies, "other file"),
         };
-        format!("`{}` is not in {}, and is in {found}", shown(name), shown(home(name).unwrap_or_default()))
+        format!("`{}` is not in {}, and is in {found}", shown(name), shown(indexed_file(name).unwrap_or_default()))
     };
-    let (harmless, lost): (Vec<_>, Vec<_>) = astray.iter().partition(is_harmless);
-    if !lost.is_empty() {
-        return Err(bad_index(format!("{place} disagrees with its files{}", rows(lost.into_iter().map(describe)))));
+    let (harmless, unresolved): (Vec<_>, Vec<_>) = misplaced.iter().partition(is_harmless);
+    if !unresolved.is_empty() {
+        return Err(bad_index(format!(
+            "{index_label} disagrees with its files{}",
+            rows(unresolved.into_iter().map(describe))
+        )));
     }
-    let message = format!("{place} is out of date{}", rows(harmless.iter().copied().map(describe)));
+    let message = format!("{index_label} is out of date{}", rows(harmless.iter().copied().map(describe)));
     Ok((!harmless.is_empty()).then(|| Warning::new("stale_index", message)))
 }

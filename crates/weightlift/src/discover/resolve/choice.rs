@@ -1,4 +1,4 @@
-//! The options that say which files to load, checked.
+//! Validates the options that say which files to load.
 
 use super::names::Family;
 use crate::base::error::{Error, Result};
@@ -7,11 +7,12 @@ use crate::format::Format;
 use crate::request::options::OpenOptions;
 use crate::request::shard::Shard;
 
+/// The [`OpenOptions`] that affect which files are chosen, after validation.
 pub(crate) struct Choice {
     pub(super) revision: Option<String>,
     pub(super) variant: Option<String>,
     pub(super) format: Option<Format>,
-    /// Only the `consolidated` set will do.
+    /// Whether the format `mistral` was asked for, which allows only safetensors files named `consolidated`.
     pub(super) mistral: bool,
     pub(super) extras: bool,
     pub(super) shard: Option<Shard>,
@@ -29,7 +30,7 @@ impl Choice {
             Some("pytorch") => Some(Format::Pytorch),
             Some("tensorizer") => Some(Format::Tensorizer),
             Some("gguf") => Some(Format::Gguf),
-            // For the model manager, and no part of the stable interface.
+            // Only the model manager uses this one. It is no part of the stable interface.
             Some("openvino") => Some(Format::OpenVino),
             Some(other) => {
                 let hint = "write safetensors, mistral, pytorch, tensorizer or gguf";
@@ -50,6 +51,7 @@ impl Choice {
         self.format.is_none_or(|format| format == family.format) && (!self.mistral || family.stem == "consolidated")
     }
 
+    /// Whether the family has both the format and the variant that were asked for.
     pub(super) fn allows(&self, family: &Family) -> bool {
         self.allows_format(family) && self.variant.as_ref().is_none_or(|variant| family.has_variant(variant))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::index::{Config, bad_index};
 use super::known::{UNLISTED, all};
 use super::names::{self, Family, Kind, Tier};
-use super::survey::{FolderSurvey, Set};
+use super::survey::{FolderSurvey, WeightSet};
 use super::trainers::{self, TrainerLayout};
 use super::{Choice, Folder, Need, Resolution, Resolved, Unresolved, sets};
 use crate::base::error::{Error, ErrorCode, Warning};
@@ -15,8 +15,9 @@ use crate::format::Format;
 use crate::store::{self, inside_folder};
 
 /// How many subfolders are searched for GGUF files, or for something to suggest.
-const MOST_SUBFOLDERS: usize = 256;
+const MAX_SUBFOLDERS: usize = 256;
 
+/// Chooses the weight files in a surveyed folder: those that config.json names, or else those of the best family.
 pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved<Resolution> {
     prefetch(&survey, choice)?;
     let config = read_config(&survey, "config.json")?;
@@ -24,12 +25,12 @@ pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved
         Kind::Weights(names::ParsedName { family, .. }) | Kind::Index(family) => choice.allows(&family),
         _ => choice.variant.is_none() && choice.format.is_none(),
     });
-    let (mut set, why, unrivalled) = match configured {
+    let (mut set, why, is_conclusive) = match configured {
         Some(written) => (configured_set(&mut survey, written)?, "named by config.json", true),
         None => {
             let family = choose(&mut survey, choice)?;
             let mut set = sets::of_family(&survey, &family, choice)?;
-            set.warnings.extend(oddity(&survey, &family, choice)?);
+            set.warnings.extend(unexpected_choice_warning(&survey, &family, choice)?);
             let as_asked = choice.mistral || (family.format == Format::Gguf && choice.variant.is_some());
             let first_of_its_format = family.tier() == Tier::StandardPytorch && choice.format.is_some();
             let why =
@@ -38,21 +39,21 @@ pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved
         }
     };
     add_extras(&survey, &mut set, choice)?;
-    let resolution = survey.conclude(set, why, unrivalled && !choice.extras);
-    Ok(Resolution { untied: config.tie_word_embeddings == false, ..resolution })
+    let resolution = survey.conclude(set, why, is_conclusive && !choice.extras);
+    Ok(Resolution { has_untied_head: config.tie_word_embeddings == false, ..resolution })
 }
 
-/// The families that the options allow and that no other outranks.
-fn leaders<'s>(survey: &'s FolderSurvey<'_>, choice: &Choice) -> Vec<&'s Family> {
+/// The families with the best precedence among those that the options allow. More than one means a tie.
+fn best_families<'s>(survey: &'s FolderSurvey<'_>, choice: &Choice) -> Vec<&'s Family> {
     // An adapter is no substitute for a model that lacks the format or variant asked for.
     let has_model = survey.families.keys().any(|family| family.tier() < Tier::Adapter);
-    let is_outdone = |adapter: &Family| {
+    let is_superseded = |adapter: &Family| {
         let safetensors = Family { format: Format::Safetensors, ..adapter.clone() };
         has_model
             || (safetensors != *adapter && survey.families.contains_key(&safetensors) && choice.allows(&safetensors))
     };
     let competes = |family: &&Family| {
-        choice.allows(family) && !survey.is_draft(family) && !(family.tier() == Tier::Adapter && is_outdone(family))
+        choice.allows(family) && !survey.is_draft(family) && !(family.tier() == Tier::Adapter && is_superseded(family))
     };
     let allowed = || survey.families.keys().filter(competes);
     let precedence = |family: &Family| family.precedence(survey.file("adapter_config.json").is_some());
@@ -60,14 +61,14 @@ fn leaders<'s>(survey: &'s FolderSurvey<'_>, choice: &Choice) -> Vec<&'s Family>
     allowed().filter(|family| Some(precedence(family)) == best).collect()
 }
 
-/// Asks for the config, the likely index and the likely headers together.
+/// Asks for the config, the likely index and the likely headers together, so that they share one round trip.
 fn prefetch(survey: &FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
-    let leaders = leaders(survey, choice);
-    let indexes = leaders.iter().filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
+    let best_families = best_families(survey, choice);
+    let indexes = best_families.iter().filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
     let config = survey.file("config.json").map(|config| survey.known.text(config).map(drop));
     let outcome = all(indexes.map(|index| survey.known.index(index).map(drop)).chain(config));
     let Err(Unresolved::Need(mut needs)) = outcome else { return outcome.map(drop) };
-    if let [family] = leaders[..] {
+    if let [family] = best_families[..] {
         let pieces =
             survey.families[family].pieces.iter().filter(|(piece, _)| !matches!(piece, names::FileRole::Rank { .. }));
         needs.extend(
@@ -82,61 +83,64 @@ fn read_config(survey: &FolderSurvey<'_>, name: &str) -> Resolved<Config> {
     Ok(Config::parse(survey.known.text(file)?, &survey.url(name))?)
 }
 
-fn configured_set(survey: &mut FolderSurvey<'_>, written: &str) -> Resolved<Set> {
-    let said = format!("{} names `{}` as the weights", survey.url("config.json"), shown(written));
-    let name = inside_folder(written).ok_or_else(|| bad_index(format!("{said}, which is outside its folder")))?;
+/// The set that config.json names. `written` is the value of its `transformers_weights`.
+fn configured_set(survey: &mut FolderSurvey<'_>, written: &str) -> Resolved<WeightSet> {
+    let context = format!("{} names `{}` as the weights", survey.url("config.json"), shown(written));
+    let name = inside_folder(written).ok_or_else(|| bad_index(format!("{context}, which is outside its folder")))?;
     let Some(file) = survey.known.file(&survey.path_of(&name))? else {
         let hint = "copy that file, or remove `transformers_weights` from the config";
-        return Err(survey.error(ErrorCode::MissingShards, format!("{said}, which does not exist"), hint).into());
+        return Err(survey.error(ErrorCode::MissingShards, format!("{context}, which does not exist"), hint).into());
     };
     survey.add(file);
     sets::named(survey, &name, None)
 }
 
+/// Picks the family to load. It looks into subfolders only if the folder has no weights under a standard name.
 fn choose(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<Family> {
-    let mut inner = Subfolders::default();
+    let mut subfolders = Subfolders::default();
     let has_config = survey.file("adapter_config.json").is_some();
-    if leaders(survey, choice).first().is_none_or(|family| family.precedence(has_config).0 == Tier::Other) {
-        inner = search_subfolders(survey)?;
-        forget_indexed(survey, choice)?;
-        refuse_trainers_parts(survey, choice, &inner)?;
+    if best_families(survey, choice).first().is_none_or(|family| family.precedence(has_config).0 == Tier::Other) {
+        subfolders = search_subfolders(survey)?;
+        drop_indexed_families(survey, choice)?;
+        reject_trainer_parts(survey, choice, &subfolders)?;
     }
-    match leaders(survey, choice)[..] {
+    match best_families(survey, choice)[..] {
         [family] => Ok(family.clone()),
-        [] => Err(no_weights(survey, choice, &inner.with_weights).into()),
-        ref several => Err(ambiguous(survey, several).into()),
+        [] => Err(no_weights_error(survey, choice, &subfolders.with_weights).into()),
+        ref several => Err(ambiguity_error(survey, several).into()),
     }
 }
 
 /// What the subfolders hold, apart from GGUF files.
 #[derive(Default)]
 struct Subfolders {
+    /// The names of those that hold weights.
     with_weights: Vec<String>,
-    /// Those that hold a trainer's checkpoint in parts.
+    /// Those that hold a checkpoint which a trainer saved in parts.
     in_parts: Vec<(String, TrainerLayout)>,
 }
 
-/// Adds the GGUF files one folder down, and says what else is there.
+/// Adds the GGUF files in the direct subfolders to the survey, and returns what else those folders hold.
 fn search_subfolders(survey: &mut FolderSurvey<'_>) -> Resolved<Subfolders> {
     let known = survey.known;
     let visible = survey.subfolders.iter().filter(|name| !name.starts_with('.'));
-    let names: Vec<_> = visible.take(MOST_SUBFOLDERS).cloned().collect();
+    let names: Vec<_> = visible.take(MAX_SUBFOLDERS).cloned().collect();
     let mut found = Subfolders::default();
     for (name, folder) in names.iter().zip(all(names.iter().map(|name| known.folder(&survey.path_of(name))))?) {
         let Folder::Listed { files, .. } = folder else { continue };
-        let off_limits = name == "original" || name == "onnx" || name.starts_with("checkpoint-");
+        let is_excluded = name == "original" || name == "onnx" || name.starts_with("checkpoint-");
         let mut best = None;
         for file in files.values() {
             match names::classify(survey.name_of(&file.path)) {
-                Kind::Weights(weights) if weights.family.format == Format::Gguf && !off_limits => {
+                Kind::Weights(weights) if weights.family.format == Format::Gguf && !is_excluded => {
                     survey.add(Arc::clone(file))
                 }
                 Kind::Weights(_) => {
-                    let Kind::Weights(alone) = names::parse(store::split(&file.path).1) else { continue };
-                    best = Some(alone.family.tier().min(best.unwrap_or(Tier::Other)));
+                    let Kind::Weights(parsed) = names::parse(store::split(&file.path).1) else { continue };
+                    best = Some(parsed.family.tier().min(best.unwrap_or(Tier::Other)));
                 }
-                Kind::Cut if !off_limits => survey.add(Arc::clone(file)),
-                Kind::Partial if !off_limits && names::gguf_family(survey.name_of(&file.path)).is_some() => {
+                Kind::Cut if !is_excluded => survey.add(Arc::clone(file)),
+                Kind::Partial if !is_excluded && names::gguf_family(survey.name_of(&file.path)).is_some() => {
                     survey.add(Arc::clone(file))
                 }
                 _ => {}
@@ -150,36 +154,41 @@ fn search_subfolders(survey: &mut FolderSurvey<'_>) -> Resolved<Subfolders> {
     Ok(found)
 }
 
-/// In a trainer's checkpoint that was saved in parts, an oddly named file is one rank's part or some other state.
-fn refuse_trainers_parts(survey: &FolderSurvey<'_>, choice: &Choice, inner: &Subfolders) -> Resolved<()> {
-    let leaders = leaders(survey, choice);
+/// Fails if the folder holds a checkpoint that a trainer saved in parts.
+///
+/// In such a folder, a file with a non-standard name is one rank's part or some other state, and not the model.
+fn reject_trainer_parts(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &Subfolders) -> Resolved<()> {
+    let best_families = best_families(survey, choice);
     // No trainer writes these formats, so such a file was converted from the parts.
-    if leaders.iter().any(|family| matches!(family.format, Format::Gguf | Format::Tensorizer)) {
+    if best_families.iter().any(|family| matches!(family.format, Format::Gguf | Format::Tensorizer)) {
         return Ok(());
     }
-    // A model often lies beside its earlier checkpoints, or beside the original that it was converted from.
-    let is_own = |(name, _): &&(String, TrainerLayout)| match leaders[..] {
-        [] => inner.with_weights.is_empty() && survey.families.is_empty(),
+    // Whether a subfolder's parts belong to this checkpoint. A whole model often lies beside its earlier checkpoints,
+    // or beside the original that it was converted from.
+    let is_own = |(name, _): &&(String, TrainerLayout)| match best_families[..] {
+        [] => subfolders.with_weights.is_empty() && survey.families.is_empty(),
         _ => {
             name != "original"
                 && !name.starts_with("checkpoint")
-                && leaders.iter().all(|it| it.format == Format::Pytorch)
+                && best_families.iter().all(|it| it.format == Format::Pytorch)
         }
     };
-    let (name, layout) = match (trainers::layout_around(survey)?, inner.in_parts.iter().find(is_own)) {
+    let (name, layout) = match (trainers::layout_around(survey)?, subfolders.in_parts.iter().find(is_own)) {
         (Some(layout), _) => ("", layout),
         (None, Some((name, layout))) => (name.as_str(), *layout),
         (None, None) => return Ok(()),
     };
-    let code = if leaders.len() > 1 { ErrorCode::Ambiguous } else { ErrorCode::NoWeights };
+    let code = if best_families.len() > 1 { ErrorCode::Ambiguous } else { ErrorCode::NoWeights };
     let message = format!("{} belongs to {}", survey.url(name), layout.description());
     Err(survey.error(code, message, layout.hint()).into())
 }
 
-/// Files that an oddly named index calls for are its shards, not sets of their own.
-fn forget_indexed(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
-    let indexes =
-        leaders(survey, choice).into_iter().filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
+/// Drops the families whose files are all listed in a leading family's index: they are its shards, not sets of their
+/// own.
+fn drop_indexed_families(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
+    let indexes = best_families(survey, choice)
+        .into_iter()
+        .filter_map(|family| survey.file(survey.families[family].index.as_ref()?));
     let indexes = all(indexes.map(|index| survey.known.index(index)))?;
     let named: HashSet<_> = indexes.iter().flatten().flat_map(|index| &index.files).collect();
     survey
@@ -188,7 +197,8 @@ fn forget_indexed(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<()
     Ok(())
 }
 
-fn no_weights(survey: &FolderSurvey<'_>, choice: &Choice, inner: &[String]) -> Error {
+/// The error for a folder with no weights that the options allow. `subfolders` names the subfolders that hold weights.
+fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[String]) -> Error {
     if let Some(Some(refusal)) = survey.unlisted() {
         let hint = format!("give the weight file or its index as the source; or {}", refusal.hint());
         let message = format!("{}, and no usual name leads to the weights asked for", refusal.message());
@@ -211,15 +221,16 @@ fn no_weights(survey: &FolderSurvey<'_>, choice: &Choice, inner: &[String]) -> E
             (format!("weights in the {name} format"), "leave `format` out, or set it to one that is there".into())
         }
         _ if survey.unlisted().is_some() => ("weights under their usual names".into(), UNLISTED.into()),
-        _ if !inner.is_empty() => {
-            ("weights at its top".into(), format!("set `subfolder` to one that has them: {}", some_of(inner)))
+        _ if !subfolders.is_empty() => {
+            ("weights at its top".into(), format!("set `subfolder` to one that has them: {}", some_of(subfolders)))
         }
         _ => ("weights".into(), "give the folder that holds the .safetensors, .bin, .tensors or .gguf files".into()),
     };
     survey.error(ErrorCode::NoWeights, format!("{} has no {what}", survey.url("")), hint)
 }
 
-fn ambiguous(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
+/// The error for several families of equal precedence.
+fn ambiguity_error(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
     let sets = families.iter().map(|family| {
         let members = &survey.families[family];
         let names = || members.pieces.iter().map(|(_, name)| name);
@@ -242,7 +253,7 @@ fn ambiguous(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
 }
 
 /// A warning if the chosen family may not be what the caller expects.
-fn oddity(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Option<Warning>> {
+fn unexpected_choice_warning(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Option<Warning>> {
     let url = survey.url("");
     if family.tier() == Tier::Adapter {
         let config = read_config(survey, "adapter_config.json")?;
@@ -259,7 +270,9 @@ fn oddity(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolv
     }))
 }
 
-fn add_extras(survey: &FolderSurvey<'_>, set: &mut Set, choice: &Choice) -> Resolved<()> {
+/// Adds the safetensors files that may hold further tensors to `set` if the option `extras` is on, or else warns of
+/// them.
+fn add_extras(survey: &FolderSurvey<'_>, set: &mut WeightSet, choice: &Choice) -> Resolved<()> {
     // GGUF names its tensors in its own way, so nothing in another format completes it.
     if set.files.iter().any(|file| file.format == Some(Format::Gguf)) {
         return Ok(());
@@ -277,14 +290,14 @@ fn add_extras(survey: &FolderSurvey<'_>, set: &mut Set, choice: &Choice) -> Reso
                 sets::of_family(survey, family, choice)?.files.into_iter().filter(|file| !taken.contains(&file.name));
             set.files.extend(files.map(|file| super::WeightFile { extra: true, ..file }));
         } else {
-            set.passed_extras.extend(members.pieces.iter().map(|(_, name)| name.clone()));
+            set.skipped_extras.extend(members.pieces.iter().map(|(_, name)| name.clone()));
         }
     }
     let mut seen = HashSet::new();
     set.files.retain(|file| seen.insert(file.name.clone()));
-    if !set.passed_extras.is_empty() {
+    if !set.skipped_extras.is_empty() {
         let message =
-            format!("{} also holds {}; set `extras` to load that too", survey.url(""), some_of(&set.passed_extras));
+            format!("{} also holds {}; set `extras` to load that too", survey.url(""), some_of(&set.skipped_extras));
         set.warnings.push(Warning::new("extra_weights", message));
     }
     Ok(())

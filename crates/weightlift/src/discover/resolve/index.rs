@@ -14,11 +14,11 @@ use crate::base::text::{decode_text, shown};
 use crate::format::impostor;
 use crate::store::inside_folder;
 
-/// Which file holds each tensor.
+/// A parsed `*.index.json`, which says which file holds each tensor.
 pub(crate) struct Index {
     /// Paths from the index's folder, none of which leaves it.
     pub(super) files: Vec<String>,
-    /// Positions in `files`.
+    /// For each tensor's name, the position of its file in `files`.
     pub(super) tensors: HashMap<String, usize>,
 }
 
@@ -33,15 +33,16 @@ impl Index {
             .map_err(|error| error.map_message(|what| format!("{url} {what}")))?;
         let text = text_of(bytes);
         from_json::<Document>(&text).map(|document| document.weight_map).map_err(|error| {
-            let (why, looks_like_json) = (error.to_string(), text.trim_start().starts_with('{'));
+            let why = error.to_string();
+            let looks_like_json = text.trim_start().starts_with('{');
             match impostor(bytes, "JSON").filter(|_| !looks_like_json) {
                 Some(error) if error.code() == ErrorCode::LfsPointer => {
                     error.map_message(|what| format!("{url} {what}"))
                 }
                 Some(error) => bad_index(format!("{url} {}", error.message())),
-                None if why.starts_with(TOO_MANY) => Error::new(
+                None if why.starts_with(TOO_MANY_TENSORS) => Error::new(
                     ErrorCode::TooLarge,
-                    format!("{url} {TOO_MANY} of {}", limits::TENSORS),
+                    format!("{url} {TOO_MANY_TENSORS} of {}", limits::TENSORS),
                     "check where it came from",
                 ),
                 None => bad_index(format!("{url} is not a valid index: {}", shown(&why))),
@@ -50,7 +51,9 @@ impl Index {
     }
 }
 
-/// Stray bytes are usually in a comment-like field. In a name, they match no file or tensor, which is reported.
+/// Decodes a file's text, replacing any invalid bytes.
+///
+/// Those are usually in a field that is not used. In a name, they match no file or tensor, which is reported later.
 pub(crate) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
     decode_text(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes))
 }
@@ -58,12 +61,13 @@ pub(crate) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
 /// Reads JSON as Python writes it, which may be with `NaN` and `Infinity`.
 pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
-        .or_else(|error| if error.is_syntax() { serde_json::from_str(&finite(text)) } else { Err(error) })
+        .or_else(|error| if error.is_syntax() { serde_json::from_str(&replace_non_finite(text)) } else { Err(error) })
 }
 
-/// Puts zeros of the same width in place of those numbers, so that an error's column stays true.
-fn finite(text: &str) -> String {
-    let (mut out, mut rest) = (String::with_capacity(text.len()), text);
+/// Replaces `NaN` and `Infinity` outside strings with zeros of the same width, so that an error's column stays right.
+fn replace_non_finite(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    let mut rest = text;
     loop {
         let (outside, quoted) = rest.split_at(rest.find('"').unwrap_or(rest.len()));
         out += &outside.replace("Infinity", "0.000000").replace("NaN", "0.0");
@@ -74,7 +78,7 @@ fn finite(text: &str) -> String {
     }
 }
 
-const TOO_MANY: &str = "names more tensors than the limit";
+const TOO_MANY_TENSORS: &str = "names more tensors than the limit";
 
 pub(super) fn bad_index(message: String) -> Error {
     Error::new(ErrorCode::BadIndex, message, "download or save the model again, so that its index and files agree")
@@ -82,13 +86,14 @@ pub(super) fn bad_index(message: String) -> Error {
 
 impl<'de> Deserialize<'de> for Index {
     fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
-        json.deserialize_map(WeightMap)
+        json.deserialize_map(WeightMapVisitor)
     }
 }
 
-struct WeightMap;
+/// Deserialises an index's `weight_map`, storing each file's path only once.
+struct WeightMapVisitor;
 
-impl<'de> Visitor<'de> for WeightMap {
+impl<'de> Visitor<'de> for WeightMapVisitor {
     type Value = Index;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -105,17 +110,18 @@ impl<'de> Visitor<'de> for WeightMap {
             let position = match positions.get(&*written) {
                 Some(&position) => position,
                 None => {
-                    let leaves = || de::Error::custom(format_args!("`{written}` is not a file inside its folder"));
-                    let position =
-                        *positions.entry(inside_folder(&written).ok_or_else(leaves)?).or_insert_with_key(|path| {
-                            index.files.push(path.clone());
-                            index.files.len() - 1
-                        });
+                    let outside_error =
+                        || de::Error::custom(format_args!("`{written}` is not a file inside its folder"));
+                    let normalised = inside_folder(&written).ok_or_else(outside_error)?;
+                    let position = *positions.entry(normalised).or_insert_with_key(|path| {
+                        index.files.push(path.clone());
+                        index.files.len() - 1
+                    });
                     *positions.entry(written.into_owned()).or_insert(position)
                 }
             };
             if index.tensors.len() == limits::TENSORS {
-                return Err(de::Error::custom(TOO_MANY));
+                return Err(de::Error::custom(TOO_MANY_TENSORS));
             }
             let entry = index.tensors.entry(tensor);
             if let std::collections::hash_map::Entry::Occupied(earlier) = &entry
@@ -140,7 +146,8 @@ pub(super) struct Config {
 }
 
 impl Config {
-    /// A config that cannot be read is the engine's problem, unless it seems to say which weights to load.
+    /// Parses a config. An invalid one counts as empty and is left for the engine to report, unless it seems to say
+    /// which weights to load.
     pub(super) fn parse(bytes: &[u8], url: &str) -> Result<Self> {
         let text = text_of(bytes);
         match from_json(&text) {

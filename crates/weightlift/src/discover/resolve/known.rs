@@ -1,4 +1,4 @@
-//! What has been learnt about a source so far.
+//! The listings and small files that have been fetched from a source so far, and the requests for more.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,27 +7,40 @@ use super::{Index, Resolved, Unresolved, WeightFile};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::store::{self, Listing, Object, Store};
 
+/// The hint for a source that cannot be listed.
 pub(super) const UNLISTED: &str = "a web server cannot be listed, so give the URL of the weight file or of its index";
 
+/// Something that `resolve` asks its caller to fetch.
 pub(crate) enum Need {
+    /// The listing of the folder at this path.
     Listing(String),
+    /// The size and version of the file at this path, or that there is none.
     File(String),
+    /// The bytes of a small file.
     Text(Arc<Object>),
+    /// An index, parsed.
     Index(Arc<Object>),
-    /// Not needed yet, but likely to be chosen, so fetching it now saves a round trip.
+    /// The header of a file that is likely to be chosen. It is not needed yet, but fetching it now saves a round trip.
     Header(WeightFile),
 }
 
+/// The answer to a [`Need`], with the path that it is about.
 pub(crate) enum Fact {
     Folder(String, Folder),
-    /// The error is a denial, which is also how a store that hides its listing says that a file is absent.
+    /// The error is always "access denied", which is also how a store that forbids listing reports an absent file.
     File(String, Result<Option<Arc<Object>>>),
     Text(String, Vec<u8>),
     Index(String, Result<Arc<Index>>),
 }
 
+/// The outcome of listing a folder.
 pub(crate) enum Folder {
-    Listed { files: BTreeMap<String, Arc<Object>>, folders: BTreeSet<String> },
+    /// Its files and subfolders, by their paths in the store.
+    Listed {
+        files: BTreeMap<String, Arc<Object>>,
+        folders: BTreeSet<String>,
+    },
+    /// The store has no listings (`None`), or denied this one.
     Unlistable(Option<Error>),
     Absent(Error),
 }
@@ -39,6 +52,7 @@ impl Folder {
     }
 }
 
+/// Every [`Fact`] that has been fetched, by path. A look-up of any other returns the [`Need`] for it.
 pub(crate) struct SourceFacts {
     /// Used only to describe paths.
     store: Arc<dyn Store>,
@@ -52,9 +66,10 @@ fn need<T>(need: Need) -> Resolved<T> {
     Err(Unresolved::Need(vec![need]))
 }
 
-/// Gathers the needs of several look-ups, so that they share one round trip.
+/// Collects the results of several look-ups, or else all of their needs, so that those share one round trip.
 pub(super) fn all<T>(lookups: impl IntoIterator<Item = Resolved<T>>) -> Resolved<Vec<T>> {
-    let (mut found, mut needs) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut needs = Vec::new();
     for lookup in lookups {
         match lookup {
             Ok(value) => found.push(value),
@@ -87,7 +102,8 @@ impl SourceFacts {
         self.store.local_path("").is_some()
     }
 
-    /// The file at `path`, or that there is none, if that needs no further request.
+    /// Looks a file up without asking for a request: `None` if it is not known yet, `Some(None)` if there is no such
+    /// file.
     pub(crate) fn peek(&self, path: &str) -> Option<Option<Arc<Object>>> {
         self.file(path).ok()
     }
@@ -96,6 +112,7 @@ impl SourceFacts {
         self.folders.get(path).map_or_else(|| need(Need::Listing(path.into())), Ok)
     }
 
+    /// Looks a file up, in its folder's listing if that is known. A file that was denied counts as absent.
     pub(super) fn file(&self, path: &str) -> Resolved<Option<Arc<Object>>> {
         match (self.files.get(path), self.folders.get(store::split(path).0)) {
             (Some(found), _) => Ok(found.clone().unwrap_or(None)),
@@ -116,6 +133,7 @@ impl SourceFacts {
         self.texts.get(&object.path).map_or_else(|| need(Need::Text(Arc::clone(object))), |text| Ok(&text[..]))
     }
 
+    /// The parsed index, or the error from parsing it.
     pub(super) fn index(&self, object: &Arc<Object>) -> Resolved<Result<Arc<Index>>> {
         self.indexes.get(&object.path).cloned().map_or_else(|| need(Need::Index(Arc::clone(object))), Ok)
     }

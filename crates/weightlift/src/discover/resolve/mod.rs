@@ -22,15 +22,16 @@ pub(crate) use known::{Fact, Folder, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;
 use names::Kind;
 pub use record::FileInfo;
-use survey::{FolderSurvey, Set};
+use survey::{FolderSurvey, WeightSet};
 
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{decode_text, shown};
 use crate::format::{Format, openvino};
 use crate::store::{self, Object};
 
-/// Why `resolve` stopped.
+/// Why `resolve` stopped without a result.
 pub(crate) enum Unresolved {
+    /// The caller must fetch these, add them to the [`SourceFacts`], and call again.
     Need(Vec<Need>),
     Fail(Error),
 }
@@ -41,35 +42,40 @@ impl From<Error> for Unresolved {
     }
 }
 
+/// The result of a step that may lack facts, or fail.
 type Resolved<T> = Result<T, Unresolved>;
 
+/// A file of tensors that is chosen, or is likely to be.
 #[derive(Clone)]
 pub(crate) struct WeightFile {
     /// Its path from the source's folder.
     pub(crate) name: String,
     pub(crate) object: Arc<Object>,
-    /// `None` if its name does not say.
+    /// `None` if neither its name nor the options give its format.
     pub(crate) format: Option<Format>,
+    /// Whether it is loaded beside the model's own files because of the option `extras`.
     pub(crate) extra: bool,
 }
 
+/// The chosen weight files, and the reason that each file in the folder was chosen or skipped.
 #[derive(Default)]
 pub(crate) struct Resolution {
-    /// The folder, as messages name it.
+    /// The folder's URL, for messages.
     pub(crate) url: String,
     pub(crate) chosen: Vec<WeightFile>,
-    /// The index that decides for each tensor, and its name.
+    /// The name and contents of the index that maps tensors to the chosen files.
     index: Option<(String, Arc<Index>)>,
+    /// Every file that was considered, chosen or not.
     files: Vec<FileInfo>,
     warnings: Vec<Warning>,
     /// Whether config.json says that `lm_head.weight` is not tied to the embeddings.
-    untied: bool,
-    /// Whether no further files could have changed the choice.
-    unrivalled: bool,
+    has_untied_head: bool,
+    /// Whether the same files would be chosen whatever other files the source had.
+    is_conclusive: bool,
 }
 
 impl Resolution {
-    /// The name of the index that decides for each tensor.
+    /// The name of the index that maps tensors to the chosen files.
     pub(crate) fn index_name(&self) -> Option<&str> {
         self.index.as_ref().map(|(name, _)| name.as_str())
     }
@@ -80,7 +86,7 @@ pub(crate) fn is_for_one_rank(name: &str) -> bool {
     matches!(names::parse(name), Kind::Weights(names::ParsedName { piece: names::FileRole::Rank { .. }, .. }))
 }
 
-/// Resolves the file or folder at `path`.
+/// Chooses the weight files for the file or folder at `path`. In a folder, it looks in `subfolder`.
 pub(crate) fn resolve(known: &SourceFacts, path: &str, subfolder: &str, choice: &Choice) -> Resolved<Resolution> {
     let could_be_file = subfolder.is_empty() && !path.is_empty();
     let looks_like_file = matches!(names::parse(store::split(path).1), Kind::Weights(_) | Kind::Index(_));
@@ -113,7 +119,9 @@ pub(crate) fn resolve(known: &SourceFacts, path: &str, subfolder: &str, choice: 
     }
 }
 
-/// A weight file is used as given. An index, or one GGUF split, means its whole set.
+/// Resolves a source that names a file.
+///
+/// A weight file is used as given. An index, or one GGUF split, selects the whole set that it belongs to.
 fn given_file(known: &SourceFacts, object: Arc<Object>, choice: &Choice) -> Resolved<Resolution> {
     let (folder, name) = store::split(&object.path);
     let url = known.url(&object.path);
@@ -125,7 +133,7 @@ fn given_file(known: &SourceFacts, object: Arc<Object>, choice: &Choice) -> Reso
         let message = format!("{url} belongs to {}", layout.description());
         return Err(Error::new(ErrorCode::Unsupported, message, layout.hint()).into());
     }
-    let mut survey = FolderSurvey::bare(known, folder);
+    let mut survey = FolderSurvey::empty(known, folder);
     survey.add(Arc::clone(&object));
     let set = sets::named(&survey, name, choice.format)?;
     Ok(survey.conclude(set, "given as the source", true))
@@ -137,11 +145,11 @@ fn openvino_weights(known: &SourceFacts, folder: &str) -> Resolved<Resolution> {
         return Err(Error::new(ErrorCode::NoWeights, message, "export the model with optimum-cli").into());
     };
     let file = WeightFile { name: openvino::WEIGHTS.into(), object, format: Some(Format::OpenVino), extra: false };
-    let set = Set { files: vec![file], ..Default::default() };
-    Ok(FolderSurvey::bare(known, folder).conclude(set, "the weights of an OpenVINO model", true))
+    let set = WeightSet { files: vec![file], ..Default::default() };
+    Ok(FolderSurvey::empty(known, folder).conclude(set, "the weights of an OpenVINO model", true))
 }
 
-/// If `path` is a repository's folder in the Hub's cache, the snapshot that the revision names.
+/// The path of the snapshot for the chosen revision, if `path` is a repository's folder in the Hub's cache.
 fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option<String>> {
     let Folder::Listed { folders, .. } = known.folder(path)? else { return Ok(None) };
     let has = |name| folders.contains(&store::join(path, name));
@@ -154,12 +162,14 @@ fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option
         None => revision.clone(),
     };
     let snapshot = store::join(path, &format!("snapshots/{commit}"));
-    let Folder::Listed { folders: all, .. } = known.folder(&store::join(path, "snapshots"))? else { return Ok(None) };
-    if all.contains(&snapshot) {
+    let Folder::Listed { folders: snapshots, .. } = known.folder(&store::join(path, "snapshots"))? else {
+        return Ok(None);
+    };
+    if snapshots.contains(&snapshot) {
         return Ok(Some(snapshot));
     }
     let message = format!("the cache folder {} has no snapshot for `{}`", known.url(path), shown(&revision));
-    let hint =
-        format!("set `revision` to one of {}", crate::base::text::some_of(all.iter().map(|path| store::split(path).1)));
+    let commits = snapshots.iter().map(|path| store::split(path).1);
+    let hint = format!("set `revision` to one of {}", crate::base::text::some_of(commits));
     Err(Error::new(ErrorCode::NotFound, message, hint).into())
 }

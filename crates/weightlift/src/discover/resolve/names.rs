@@ -2,20 +2,24 @@
 
 use crate::format::Format;
 
+/// The stems under which transformers and diffusers save safetensors files.
 const STANDARD: [&str; 2] = ["model", "diffusion_pytorch_model"];
+/// The stems of the same weights as PyTorch files, in the same order.
 const STANDARD_PYTORCH: [&str; 2] = ["pytorch_model", "diffusion_pytorch_model"];
-/// As PEFT, MLX and diffusers name them.
+/// The stems of adapters, as PEFT, MLX and diffusers name them.
 const ADAPTERS: [&str; 3] = ["adapter_model", "adapters", "pytorch_lora_weights"];
+/// The suffixes that mark an unfinished download.
 const PARTIAL: [&str; 7] = [".incomplete", ".part", ".partial", ".tmp", ".aria2", ".crdownload", ".gstmp"];
 /// What aria2, axel and lftp add to a file's name, for the file in which they track its download.
 pub(crate) const CONTROL_SUFFIXES: [&str; 3] = [".aria2", ".st", ".lftp-pget-status"];
-/// After any other stem, a dot is more likely part of a version number.
+/// The variants that are recognised after a non-standard stem, where other text after a dot is likely a version number.
 const USUAL_VARIANTS: [&str; 7] = ["fp8", "fp16", "bf16", "fp32", "int8", "ema", "non_ema"];
-/// What stands before the bits in a GGUF quant's name.
+/// The letters before the number of bits in the name of a GGUF quantisation, such as the `q` of `Q4_K_M`.
 const QUANTS: [&str; 8] = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"];
-/// Words that mark a draft for speculative decoding, the surest first. No model has the first two in its name.
+/// Words that mark a draft model for speculative decoding. Only drafts have the first two in their names.
 const DRAFT_MARKS: [&str; 4] = ["draft", "dflash", "eagle", "mtp"];
 
+/// What a file is, judged by its name.
 pub(super) enum Kind {
     Weights(ParsedName),
     Index(Family),
@@ -23,9 +27,11 @@ pub(super) enum Kind {
     Partial,
     /// A part of a weight file that was cut at arbitrary bytes, to fit a host's limit on sizes.
     Cut,
+    /// Any other file, with the reason that it is skipped.
     Other(&'static str),
 }
 
+/// What a weight file's name says: its family, and which of the family's files it is.
 pub(super) struct ParsedName {
     pub(super) family: Family,
     pub(super) piece: FileRole,
@@ -39,6 +45,7 @@ pub(super) struct Family {
     pub(super) variant: Option<String>,
 }
 
+/// Whether a weight file is a single file, a numbered shard (`K-of-N`) or one rank's part (`-rank-R-part-P`).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum FileRole {
     Whole,
@@ -46,7 +53,7 @@ pub(super) enum FileRole {
     Rank { rank: u32, part: u32 },
 }
 
-/// The order of precedence.
+/// Kinds of family, from the most preferred to the least.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Tier {
     Standard,
@@ -67,15 +74,17 @@ impl Family {
         }
     }
 
-    /// Lower wins. A variant under a standard name comes after all plain ones, but before any oddly named file.
+    /// A sort key, of which the lowest is chosen. A variant under a standard name comes after all the standard names
+    /// without one, but before any non-standard name.
     ///
-    /// Only its config shows that a folder is an adapter's. Without that, the adapter is one more oddly named set.
+    /// Only `adapter_config.json` shows that a folder holds an adapter. Without it, an adapter ranks as a non-standard
+    /// name.
     pub(super) fn precedence(&self, has_adapter_config: bool) -> (Tier, bool, Tier) {
         let tier = Some(self.tier()).filter(|&tier| tier != Tier::Adapter || has_adapter_config).unwrap_or(Tier::Other);
         (tier.max(Tier::StandardPytorch), self.variant.is_some(), tier)
     }
 
-    /// The words of a GGUF's name in lower case, without the versions that end them.
+    /// The words of a GGUF's name, in lower case and without trailing digits. Other formats have none.
     fn words(&self) -> Vec<String> {
         let words = self.stem.split(SEPARATORS).filter(|_| self.format == Format::Gguf);
         words.map(|word| word.trim_end_matches(|c: char| c.is_ascii_digit()).to_ascii_lowercase()).collect()
@@ -87,9 +96,10 @@ impl Family {
 
     /// Whether its name marks it as a draft for speculative decoding with `model`.
     ///
-    /// Models are called Eagle or MTP too, so those words count only in a name that is made from the model's.
+    /// Full models are also called Eagle or MTP, so those words count only in a name that is derived from the model's.
     pub(super) fn is_draft_of(&self, model: &Self) -> bool {
-        let (own, theirs) = (self.words(), model.words());
+        let own = self.words();
+        let theirs = model.words();
         let marks = |words: &[String]| DRAFT_MARKS.map(|mark| words.iter().filter(|word| *word == mark).count());
         if model.format != Format::Gguf || marks(&own) <= marks(&theirs) {
             return false;
@@ -117,6 +127,7 @@ impl Family {
         (self.format, self.tier()) == (Format::Safetensors, Tier::Other) && self.variant.is_none() && !is_copy
     }
 
+    /// Whether it is the variant `wanted`, ignoring case. For a GGUF, any run of whole words in its name matches.
     pub(super) fn has_variant(&self, wanted: &str) -> bool {
         if self.format != Format::Gguf {
             return self.variant.as_deref().is_some_and(|variant| variant.eq_ignore_ascii_case(wanted));
@@ -125,7 +136,7 @@ impl Family {
         tokens(&self.stem).contains(&tokens(wanted))
     }
 
-    /// What to pass as `variant` to get it.
+    /// The value of the option `variant` that selects this family. For a GGUF, it is the quantisation.
     pub(super) fn variant_name(&self) -> Option<&str> {
         let is_quant = |token: &&str| {
             let lower = token.to_ascii_lowercase();
@@ -139,7 +150,7 @@ impl Family {
     }
 }
 
-/// The GGUF that a file is, or will be once it has been joined or downloaded.
+/// The family of a GGUF file, or of the one that `path` will become once it has been joined or downloaded.
 pub(super) fn gguf_family(path: &str) -> Option<Family> {
     let whole = match classify(path) {
         Kind::Weights(_) => path,
@@ -150,7 +161,9 @@ pub(super) fn gguf_family(path: &str) -> Option<Family> {
     Some(family).filter(|family| family.format == Format::Gguf)
 }
 
-/// Classifies a file in a folder, where some names are never the model whatever their extension.
+/// Classifies a file that was found in a folder.
+///
+/// Unlike [`parse`], it rules out names that are never the model whatever their extension, such as `optimizer.pt`.
 pub(super) fn classify(path: &str) -> Kind {
     let name = crate::store::split(path).1.to_ascii_lowercase();
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
@@ -181,21 +194,24 @@ pub(super) fn classify(path: &str) -> Kind {
 
 /// Whether this is a partial download that could become weights or their index.
 pub(super) fn is_unfinished_weights(name: &str) -> bool {
-    // Some tools put a random part before their suffix, and some keep nothing of the name.
-    let mut fronts = name.match_indices(['.', '_']).map(|(end, _)| &name[..end]);
+    // Some downloaders put random text before their suffix, and some keep nothing of the file's name.
+    let mut prefixes = name.match_indices(['.', '_']).map(|(end, _)| &name[..end]);
     let is_nameless = name.ends_with(".incomplete") || name.ends_with(".crdownload");
     matches!(classify(name), Kind::Partial)
-        && (is_nameless || fronts.any(|front| matches!(parse(front), Kind::Weights(_) | Kind::Index(_))))
+        && (is_nameless || prefixes.any(|front| matches!(parse(front), Kind::Weights(_) | Kind::Index(_))))
 }
 
-/// `imatrix` inside a name says how the model was quantised; only at an end does it name the matrix itself.
+/// Whether a GGUF is a projector or an importance matrix, rather than a model.
+///
+/// `imatrix` in the middle of a name says how a model was quantised. Only at either end does it name the matrix itself.
 fn is_companion(name: &str) -> bool {
     name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with(".imatrix.gguf")
 }
 
+/// The reason for skipping a draft model.
 pub(super) const DRAFT: &str = "a draft for speculative decoding, not the model";
 
-/// By the prefixes that llama.cpp gives drafts, or the folder that they are published in.
+/// Whether a GGUF's name or folder starts with one of the prefixes that llama.cpp gives draft models.
 fn is_draft(path: &str) -> bool {
     let (folder, name) = crate::store::split(path);
     let is_marked = |text: &str| ["mtp", "dflash", "eagle3"].contains(&text.split(SEPARATORS).next().unwrap_or(text));
@@ -213,7 +229,7 @@ pub(super) fn whole_of(path: &str) -> Option<&str> {
     ((is_number || is_letters) && format_of(whole).is_some()).then_some(whole)
 }
 
-/// Reads a name by its form alone.
+/// Parses a name as that of a weight file or an index, by its form alone.
 pub(super) fn parse(path: &str) -> Kind {
     const NOT_WEIGHTS: Kind = Kind::Other("not weights");
     if let Some(rest) = path.strip_suffix(".json") {
@@ -240,6 +256,7 @@ pub(super) fn parse(path: &str) -> Kind {
     Kind::Weights(ParsedName { family: family(format, &stem), piece })
 }
 
+/// The format that a path's extension stands for, and the path without the extension.
 fn format_of(path: &str) -> Option<(Format, &str)> {
     let (stem, extension) = path.rsplit_once('.')?;
     let format = match extension.to_ascii_lowercase().as_str() {
@@ -254,6 +271,7 @@ fn format_of(path: &str) -> Option<(Format, &str)> {
     Some((format, stem))
 }
 
+/// The family for a stem, with any variant (as in `model.fp16`) split off.
 fn family(format: Format, stem: &str) -> Family {
     // Some uploads name their shards `model.safetensors-00001-of-00002.safetensors`.
     let stem = stem.strip_suffix(".safetensors").unwrap_or(stem);
@@ -266,6 +284,7 @@ fn family(format: Format, stem: &str) -> Family {
     }
 }
 
+/// Parses ASCII digits. Unlike `str::parse`, it takes no sign.
 fn number(digits: &str) -> Option<u32> {
     digits.bytes().all(|byte| byte.is_ascii_digit()).then(|| digits.parse().ok())?
 }
@@ -291,6 +310,7 @@ fn numbered(name: &str) -> Option<Numbering<'_>> {
     Some(numbering).filter(|_| !after.contains('/'))
 }
 
+/// Splits a stem of the form `NAME-rank-R-part-P` into the name and the role.
 fn ranked(stem: &str) -> Option<(&str, FileRole)> {
     let (before, rest) = stem.rsplit_once("-rank-")?;
     let (rank, part) = rest.split_once("-part-")?;

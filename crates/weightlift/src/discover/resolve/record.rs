@@ -1,4 +1,4 @@
-//! The account of which files were chosen.
+//! The record of why each file was chosen or skipped.
 
 /// A file that was considered.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::names::{self, Family, FileRole, Kind, Tier};
-use super::survey::{FolderSurvey, Members, Set};
+use super::survey::{FamilyFiles, FolderSurvey, WeightSet};
 use super::{Choice, Resolved, Unresolved, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{count, shown, some_of};
@@ -12,44 +12,47 @@ use crate::format::Format;
 use crate::store::Object;
 
 /// No real GGUF set has more splits, since its count is stored in 16 bits.
-const MOST_SPLITS: u32 = u16::MAX as u32;
+const MAX_SPLITS: u32 = u16::MAX as u32;
 
-pub(super) fn weight_file(name: &str, object: &Arc<Object>, otherwise: Option<Format>) -> WeightFile {
+/// Describes a weight file. Its format comes from its name, or else is `default_format`.
+pub(super) fn weight_file(name: &str, object: &Arc<Object>, default_format: Option<Format>) -> WeightFile {
     let format = match names::parse(name) {
         Kind::Weights(weights) => Some(weights.family.format),
-        _ => otherwise,
+        _ => default_format,
     };
     WeightFile { name: name.into(), object: Arc::clone(object), format, extra: false }
 }
 
-/// The set that one existing file stands for.
-pub(super) fn named(survey: &FolderSurvey<'_>, name: &str, format: Option<Format>) -> Resolved<Set> {
+/// The set that the existing file `name` selects: all files of an index, all splits of a GGUF, or else the file itself.
+pub(super) fn named(survey: &FolderSurvey<'_>, name: &str, format: Option<Format>) -> Resolved<WeightSet> {
     let object = survey.file(name).expect("the caller found the file");
     match names::parse(name) {
-        Kind::Index(family) => {
-            indexed(survey, name, family.format)?.map_err(|all| missing(survey, name, &all, all.len()))
-        }
+        Kind::Index(family) => indexed(survey, name, family.format)?
+            .map_err(|absent| missing_files_error(survey, name, &absent, absent.len())),
         Kind::Weights(names::ParsedName {
             family: Family { format: Format::Gguf, .. },
             piece: FileRole::Shard { count, .. },
-        }) if (1..=MOST_SPLITS).contains(&count) => {
+        }) if (1..=MAX_SPLITS).contains(&count) => {
             let splits: Vec<_> = (1..=count).map(|number| names::sibling(name, number)).collect();
-            let files =
-                gather(survey, name, &splits, Format::Gguf)?.map_err(|all| missing(survey, name, &all, all.len()))?;
-            Ok(Set { files, ..Set::default() })
+            let files = gather(survey, name, &splits, Format::Gguf)?
+                .map_err(|absent| missing_files_error(survey, name, &absent, absent.len()))?;
+            Ok(WeightSet { files, ..WeightSet::default() })
         }
-        _ => Ok(Set { files: vec![weight_file(name, object, format)], ..Set::default() }),
+        _ => Ok(WeightSet { files: vec![weight_file(name, object, format)], ..WeightSet::default() }),
     }
 }
 
-/// The files that `listed_by` calls for. If every one is absent, their names.
+/// Looks up the files `names`, which the file `listed_by` requires.
+///
+/// It fails if only some of them are absent. If all are, the inner `Err` holds their names, for the caller to decide.
 fn gather(
     survey: &FolderSurvey<'_>,
     listed_by: &str,
     names: &[String],
     format: Format,
 ) -> Resolved<Result<Vec<WeightFile>, Vec<String>>> {
-    let (mut files, mut absent) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut absent = Vec::new();
     for (name, found) in names.iter().zip(survey.find(names)?) {
         match found {
             Some(object) => files.push(weight_file(name, &object, Some(format))),
@@ -59,16 +62,17 @@ fn gather(
     match (files.is_empty(), absent.is_empty()) {
         (_, true) => Ok(Ok(files)),
         (true, false) => Ok(Err(absent)),
-        (false, false) => Err(missing(survey, listed_by, &absent, names.len())),
+        (false, false) => Err(missing_files_error(survey, listed_by, &absent, names.len())),
     }
 }
 
-fn missing(survey: &FolderSurvey<'_>, listed_by: &str, absent: &[String], all: usize) -> Unresolved {
+/// The error for the `absent` files among the `total` that the file `listed_by` requires.
+fn missing_files_error(survey: &FolderSurvey<'_>, listed_by: &str, absent: &[String], total: usize) -> Unresolved {
     let denied = absent.iter().any(|name| survey.known.was_denied(&survey.path_of(name)));
     let message = format!(
         "{} calls for {}, and lacks {}{}",
         survey.url(listed_by),
-        count(all, "file"),
+        count(total, "file"),
         some_of(absent),
         if denied { " (or access is denied, which this store does not tell apart)" } else { "" },
     );
@@ -81,39 +85,41 @@ fn missing(survey: &FolderSurvey<'_>, listed_by: &str, absent: &[String], all: u
         .into()
 }
 
-fn indexed(survey: &FolderSurvey<'_>, name: &str, format: Format) -> Resolved<Result<Set, Vec<String>>> {
+/// The set that the index `name` lists. If none of its files exists, the inner `Err` holds their names.
+fn indexed(survey: &FolderSurvey<'_>, name: &str, format: Format) -> Resolved<Result<WeightSet, Vec<String>>> {
     let index = survey.known.index(survey.file(name).expect("the survey found the index"))??;
     let mut names = index.files.clone();
     names.sort();
     let why = Some(format!("named by {}", shown(name)));
-    Ok(gather(survey, name, &names, format)?.map(|files| Set {
+    Ok(gather(survey, name, &names, format)?.map(|files| WeightSet {
         files,
         index: Some((name.into(), index)),
         why,
-        ..Set::default()
+        ..WeightSet::default()
     }))
 }
 
 /// The set to load from a family that has been chosen.
-pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<WeightSet> {
     let members = &survey.families[family];
-    let Some(index) = members.index.as_deref().filter(|_| !suits_the_shard(members, choice)) else {
+    let Some(index) = members.index.as_deref().filter(|_| !matches_world_size(members, choice)) else {
         return unindexed(survey, family, choice);
     };
     let absent = match indexed(survey, index, family.format)? {
-        Ok(set) => return without_rival(survey, set, index, members),
+        Ok(set) => return reject_competing_file(survey, set, index, members),
         Err(absent) => absent,
     };
 
-    // An index none of whose files exist is left from an earlier save. Only a set with the same tensor names may stand in.
-    let if_complete = |found: Resolved<Set>| match found {
+    // An index none of whose files exist is left from an earlier save. The fallback must have the same tensor names, so
+    // it is either the family's other files or the same weights in PyTorch's format.
+    let if_complete = |found: Resolved<WeightSet>| match found {
         Err(Unresolved::Fail(error)) if error.code() == ErrorCode::MissingShards => None,
         found => Some(found),
     };
     let own = (!members.pieces.is_empty()).then(|| unindexed(survey, family, choice)).and_then(if_complete);
     let twin = family.pytorch_twin().filter(|twin| survey.families.contains_key(twin) && choice.allows(twin));
-    let stand_in = own.or_else(|| if_complete(of_family(survey, &twin?, choice)));
-    let mut set = stand_in.ok_or_else(|| without_files(survey, family, index, &absent))??;
+    let fallback = own.or_else(|| if_complete(of_family(survey, &twin?, choice)));
+    let mut set = fallback.ok_or_else(|| orphaned_index_error(survey, family, index, &absent))??;
     let used = some_of(set.files.iter().map(|file| &file.name));
     let message =
         format!("none of the files that {} names exists, so it is ignored; loading {used}", survey.url(index));
@@ -121,24 +127,33 @@ pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Cho
     Ok(set)
 }
 
-/// Conversions to another format or variant often carry the original's index along.
-fn without_files(survey: &FolderSurvey<'_>, family: &Family, index: &str, absent: &[String]) -> Unresolved {
+/// The error for an index none of whose files exist.
+///
+/// Conversions to another format or variant often keep the original's index, so the hint mentions any other weights.
+fn orphaned_index_error(survey: &FolderSurvey<'_>, family: &Family, index: &str, absent: &[String]) -> Unresolved {
     let has_others = survey.families.iter().any(|(other, members)| other != family && !members.pieces.is_empty());
-    match missing(survey, index, absent, absent.len()) {
+    match missing_files_error(survey, index, absent, absent.len()) {
         Unresolved::Fail(error) if has_others => {
             let hint = format!("{}; or choose other weights with `format` or `variant`", error.hint());
             error.with_hint(hint).into()
         }
-        step => step,
+        unresolved => unresolved,
     }
 }
 
-/// transformers takes a single file ahead of an index, and vLLM the index, so neither choice is safe.
-fn without_rival(survey: &FolderSurvey<'_>, set: Set, index: &str, members: &Members) -> Resolved<Set> {
-    let is_rival = |(piece, name): &&(FileRole, String)| {
+/// Returns the indexed `set`, unless the family also has a single file that the index does not list.
+///
+/// transformers would load the single file and vLLM the index's shards, so neither choice is safe.
+fn reject_competing_file(
+    survey: &FolderSurvey<'_>,
+    set: WeightSet,
+    index: &str,
+    members: &FamilyFiles,
+) -> Resolved<WeightSet> {
+    let competes = |(piece, name): &&(FileRole, String)| {
         *piece == FileRole::Whole && set.files.iter().all(|file| file.name != *name)
     };
-    let Some((_, single)) = members.pieces.iter().find(is_rival) else { return Ok(set) };
+    let Some((_, single)) = members.pieces.iter().find(competes) else { return Ok(set) };
     let message =
         format!("{} holds both {} and the complete shards of {}", survey.url(""), shown(single), shown(index));
     Err(survey
@@ -146,7 +161,8 @@ fn without_rival(survey: &FolderSurvey<'_>, set: Set, index: &str, members: &Mem
         .into())
 }
 
-fn ranks(members: &Members) -> BTreeMap<u32, BTreeMap<u32, &str>> {
+/// The names of the family's per-rank files, by rank and then by part.
+fn ranks(members: &FamilyFiles) -> BTreeMap<u32, BTreeMap<u32, &str>> {
     let mut ranks: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
     for (piece, name) in &members.pieces {
         if let FileRole::Rank { rank, part } = piece {
@@ -157,24 +173,28 @@ fn ranks(members: &Members) -> BTreeMap<u32, BTreeMap<u32, &str>> {
 }
 
 /// Whether the family was saved for as many ranks as the caller's job has.
-fn suits_the_shard(members: &Members, choice: &Choice) -> bool {
+fn matches_world_size(members: &FamilyFiles, choice: &Choice) -> bool {
     choice.shard.as_ref().is_some_and(|shard| ranks(members).len() == shard.world_size() as usize)
 }
 
-/// The shards that share one `-of-N`.
-struct Numbered<'a> {
+/// The shards of a family whose names have the same `-of-N`.
+struct NumberedShards<'a> {
+    /// The `N` in their names.
     count: u32,
+    /// Each shard's number and name.
     shards: Vec<(u32, &'a str)>,
 }
 
-impl<'a> Numbered<'a> {
-    /// One file of each save among the sorted shards. There are several if a number comes in several spellings.
+impl<'a> NumberedShards<'a> {
+    /// One file name for each save among the shards, which must be sorted.
+    ///
+    /// There are several saves if one number is spelt in several ways.
     fn saves(&self) -> Vec<&'a str> {
-        let most = self.shards.chunk_by(|a, b| a.0 == b.0).rev().max_by_key(|same| same.len());
-        most.unwrap_or_default().iter().map(|(_, name)| *name).collect()
+        let longest_run = self.shards.chunk_by(|a, b| a.0 == b.0).rev().max_by_key(|same| same.len());
+        longest_run.unwrap_or_default().iter().map(|(_, name)| *name).collect()
     }
 
-    /// The first absent names. The count comes from a file's name, so it may be huge.
+    /// The names of the first 1,000 absent shards. The count comes from a file's name, so it may be huge.
     fn absent(&self) -> Vec<String> {
         let present: BTreeSet<_> = self.shards.iter().map(|(number, _)| *number).collect();
         let absent = (1..=self.count).filter(|number| !present.contains(number)).take(1000);
@@ -182,42 +202,48 @@ impl<'a> Numbered<'a> {
     }
 }
 
-fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<Set> {
+/// Chooses a set by file names alone: one rank's files, a single file, or a complete series of numbered shards.
+fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Resolved<WeightSet> {
     let members = &survey.families[family];
     let set_of = |names: Vec<&str>| {
         let files = names.into_iter().filter_map(|name| Some(weight_file(name, survey.file(name)?, None))).collect();
-        Set { files, ..Set::default() }
+        WeightSet { files, ..WeightSet::default() }
     };
-    let (mut singles, mut numbered) = (Vec::new(), BTreeMap::new());
+    let mut singles = Vec::new();
+    let mut numbered = BTreeMap::new();
     for (piece, name) in &members.pieces {
         match *piece {
             FileRole::Whole => singles.push(name.as_str()),
             FileRole::Shard { count, number } => {
-                numbered.entry(count).or_insert(Numbered { count, shards: Vec::new() }).shards.push((number, name));
+                numbered
+                    .entry(count)
+                    .or_insert(NumberedShards { count, shards: Vec::new() })
+                    .shards
+                    .push((number, name));
             }
             FileRole::Rank { .. } => {}
         }
     }
-    if suits_the_shard(members, choice) || (singles.is_empty() && numbered.is_empty()) {
+    if matches_world_size(members, choice) || (singles.is_empty() && numbered.is_empty()) {
         return of_rank(survey, &ranks(members), choice).map(set_of);
     }
     if !singles.is_empty() {
         numbered.retain(|_, group| group.absent().is_empty());
     }
-    // Of a standard name, transformers and diffusers read only the `.bin`.
+    // Where a standard name comes with several extensions, transformers and diffusers read only the `.bin`.
     if family.tier() == Tier::StandardPytorch && singles.iter().any(|name| name.ends_with(".bin")) {
         singles.retain(|name| name.ends_with(".bin"));
     }
     numbered.values_mut().for_each(|group| group.shards.sort_unstable());
-    let firsts: Vec<_> = singles.iter().copied().chain(numbered.values().flat_map(Numbered::saves)).collect();
-    if firsts.len() > 1 {
-        let message = format!("{} holds several saves and no index to choose by: {}", survey.url(""), some_of(firsts));
+    let saves: Vec<_> = singles.iter().copied().chain(numbered.values().flat_map(NumberedShards::saves)).collect();
+    if saves.len() > 1 {
+        let message = format!("{} holds several saves and no index to choose by: {}", survey.url(""), some_of(saves));
         return Err(survey.error(ErrorCode::Ambiguous, message, "remove the older files").into());
     }
     let Some((_, group)) = numbered.pop_first() else { return Ok(set_of(singles)) };
     let absent = group.absent();
     if !absent.is_empty() {
-        return Err(missing(survey, group.shards[0].1, &absent, group.count as usize));
+        return Err(missing_files_error(survey, group.shards[0].1, &absent, group.count as usize));
     }
     let mut set = set_of(group.shards.iter().map(|(_, name)| *name).collect());
     if family.format != Format::Gguf {
@@ -228,6 +254,7 @@ fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Res
     Ok(set)
 }
 
+/// The names of the files for the caller's rank. It fails unless the caller's world size is the one that was saved.
 fn of_rank<'a>(
     survey: &FolderSurvey<'_>,
     ranks: &BTreeMap<u32, BTreeMap<u32, &'a str>>,

@@ -1,4 +1,4 @@
-//! A folder's files, sorted into families, and the record of what became of each.
+//! Sorts a folder's files into families, and records why each was chosen or skipped.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -10,44 +10,55 @@ use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{Size, rows, shown, some_of};
 use crate::store::{self, Object};
 
+/// The files that were found in one folder, grouped into families.
 pub(super) struct FolderSurvey<'a> {
     pub(super) known: &'a SourceFacts,
     folder: String,
-    /// By path from the folder.
+    /// Every file that was found, by its path from the folder.
     files: BTreeMap<String, Arc<Object>>,
     pub(super) subfolders: Vec<String>,
-    pub(super) families: BTreeMap<Family, Members>,
-    /// With those that are still in pieces or being downloaded.
+    pub(super) families: BTreeMap<Family, FamilyFiles>,
+    /// Every GGUF family, including those whose files are still in pieces or being downloaded.
     ggufs: BTreeSet<Family>,
 }
 
 /// The names of a family's files.
 #[derive(Default)]
-pub(super) struct Members {
+pub(super) struct FamilyFiles {
     pub(super) index: Option<String>,
     pub(super) pieces: Vec<(FileRole, String)>,
 }
 
 /// The files chosen from a survey.
 #[derive(Default)]
-pub(super) struct Set {
+pub(super) struct WeightSet {
     pub(super) files: Vec<WeightFile>,
     pub(super) index: Option<(String, Arc<Index>)>,
     pub(super) warnings: Vec<Warning>,
     /// Why these files were chosen, where there is more to say than that their family won.
     pub(super) why: Option<String>,
-    pub(super) passed_extras: BTreeSet<String>,
+    /// The names of the files that the option `extras` would have added.
+    pub(super) skipped_extras: BTreeSet<String>,
 }
 
 impl<'a> FolderSurvey<'a> {
-    pub(super) fn bare(known: &'a SourceFacts, folder: &str) -> Self {
-        let (files, subfolders, families, ggufs) = Default::default();
-        Self { known, folder: folder.into(), files, subfolders, families, ggufs }
+    /// A survey with no files in it yet.
+    pub(super) fn empty(known: &'a SourceFacts, folder: &str) -> Self {
+        Self {
+            known,
+            folder: folder.into(),
+            files: BTreeMap::new(),
+            subfolders: Vec::new(),
+            families: BTreeMap::new(),
+            ggufs: BTreeSet::new(),
+        }
     }
 
-    /// Lists the folder or, if that cannot be done, tries the usual names. `None` if there is no sign of it.
+    /// Surveys a folder by listing it or, if that cannot be done, by trying the usual names.
+    ///
+    /// It returns `None` if nothing shows that the folder exists.
     pub(super) fn of(known: &'a SourceFacts, folder: &str, choice: &Choice) -> Resolved<Option<Self>> {
-        let mut survey = Self::bare(known, folder);
+        let mut survey = Self::empty(known, folder);
         match known.folder(folder)? {
             Folder::Absent(_) => return Ok(None),
             Folder::Listed { files, folders } => {
@@ -58,7 +69,8 @@ impl<'a> FolderSurvey<'a> {
             }
             Folder::Unlistable(_) => {
                 survey.probe(&[choice.variant.as_deref()])?;
-                // A lone variant loads, and the error for an absent one names the others.
+                // Look for other variants: a lone one is loaded, and the error for an absent one names those that
+                // exist.
                 if !survey.files.is_empty() && survey.families.is_empty() {
                     survey.probe(&[None, Some("fp16"), Some("bf16")])?;
                 }
@@ -67,6 +79,7 @@ impl<'a> FolderSurvey<'a> {
         Ok(Some(survey).filter(|survey| !survey.files.is_empty()))
     }
 
+    /// Adds whichever of the usual file names exist for these variants.
     fn probe(&mut self, variants: &[Option<&str>]) -> Resolved<()> {
         let names: BTreeSet<_> = variants.iter().flat_map(|variant| names::usual(*variant)).collect();
         let found = all(names.iter().map(|name| self.known.file(&self.path_of(name))))?;
@@ -74,7 +87,8 @@ impl<'a> FolderSurvey<'a> {
         Ok(())
     }
 
-    /// `Some` if only the usual names were tried, with the listing's error if one was asked for.
+    /// `Some` if the folder could not be listed, so that only the usual names were tried. It holds the store's denial,
+    /// if any.
     pub(super) fn unlisted(&self) -> Option<Option<&Error>> {
         match self.known.folder(&self.folder) {
             Ok(Folder::Unlistable(refusal)) => Some(refusal.as_ref()),
@@ -98,10 +112,12 @@ impl<'a> FolderSurvey<'a> {
         self.files.insert(name, file);
     }
 
+    /// Whether the family is a draft, for speculative decoding, of some GGUF model in the survey.
     pub(super) fn is_draft(&self, family: &Family) -> bool {
         family.has_draft_mark() && self.ggufs.iter().any(|model| family.is_draft_of(model))
     }
 
+    /// Turns a path in the store into a path from the folder. [`Self::path_of`] does the reverse.
     pub(super) fn name_of<'p>(&self, path: &'p str) -> &'p str {
         path[self.folder.len()..].trim_start_matches('/')
     }
@@ -118,7 +134,7 @@ impl<'a> FolderSurvey<'a> {
         self.files.get(name)
     }
 
-    /// Looks up files that the survey may not have come across.
+    /// Looks files up at the source, since the survey may not have come across them.
     pub(super) fn find(&self, names: &[String]) -> Resolved<Vec<Option<Arc<Object>>>> {
         match names {
             [name] => Ok(vec![self.known.file(&self.path_of(name))?]),
@@ -126,7 +142,9 @@ impl<'a> FolderSurvey<'a> {
         }
     }
 
-    /// An error that ends with what the folder holds.
+    /// Builds an error whose message ends with a list of the folder's contents.
+    ///
+    /// If an unfinished download or a file in pieces may be the cause, the hint says so.
     pub(super) fn error(&self, code: ErrorCode, message: String, hint: impl AsRef<str>) -> Error {
         let mut files: Vec<_> =
             self.files.iter().map(|(name, file)| (names::classify(name), name, file.size)).collect();
@@ -157,8 +175,10 @@ impl<'a> FolderSurvey<'a> {
         }
     }
 
-    /// Records `set` as chosen, for the reason `why` unless it has its own, and every other file as skipped.
-    pub(super) fn conclude(&self, set: Set, why: &str, unrivalled: bool) -> Resolution {
+    /// Builds the resolution, with `set` as chosen and every other file as skipped.
+    ///
+    /// `why` is the reason for the choice, unless the set has its own.
+    pub(super) fn conclude(&self, set: WeightSet, why: &str, is_conclusive: bool) -> Resolution {
         let why = set.why.as_deref().unwrap_or(why);
         let chosen = set.files.iter().map(|file| {
             let reason = if file.extra { "an extra, as asked" } else { why };
@@ -173,7 +193,7 @@ impl<'a> FolderSurvey<'a> {
         for (name, file) in self.files.iter().filter(|(name, _)| !taken.contains(name.as_str())) {
             let reason = match &set.index {
                 Some((index, _)) if index == name => "the index of the chosen files",
-                _ if set.passed_extras.contains(name) => "an extra, which `extras` would load",
+                _ if set.skipped_extras.contains(name) => "an extra, which `extras` would load",
                 _ => reason(&names::classify(name), family.as_ref()),
             };
             files.push(FileInfo { name: name.clone(), size: file.size, chosen: false, reason: reason.into() });
@@ -182,19 +202,19 @@ impl<'a> FolderSurvey<'a> {
         for name in self.subfolders.iter().filter(|name| !entered.contains(name.as_str())) {
             files.push(FileInfo { name: format!("{name}/"), size: 0, chosen: false, reason: "a subfolder".into() });
         }
-        let Set { files: chosen, index, warnings, .. } = set;
-        let unrivalled = unrivalled && warnings.is_empty();
-        Resolution { url: self.url(""), chosen, index, files, warnings, untied: false, unrivalled }
+        let WeightSet { files: chosen, index, warnings, .. } = set;
+        let is_conclusive = is_conclusive && warnings.is_empty();
+        Resolution { url: self.url(""), chosen, index, files, warnings, has_untied_head: false, is_conclusive }
     }
 }
 
-/// How to make the file `whole` from its parts.
+/// A hint that tells the user how to join the parts of the file `whole`.
 pub(super) fn join_hint(whole: &str) -> String {
     let name = shown(store::split(whole).1).replace('\'', r"'\''");
     format!("join the parts in order, as `cat '{name}'?* > joined && mv joined '{name}'` does, and load the result")
 }
 
-/// Why a file is not among those of the `chosen` family that are loaded.
+/// Why a file of this kind is skipped, given the family that was `chosen`, if any.
 fn reason(kind: &Kind, chosen: Option<&Family>) -> &'static str {
     match (kind, chosen) {
         (Kind::Other(reason), _) => reason,

@@ -1,4 +1,4 @@
-//! Recognises the checkpoints that are saved in parts, one for each rank. No single file of one is the model.
+//! Recognises checkpoints that a trainer saved in parts, one for each rank. No single file of them holds the model.
 
 use super::names::{self, FileRole, Kind, ParsedName};
 use super::survey::FolderSurvey;
@@ -6,7 +6,7 @@ use super::{Folder, Resolved};
 use crate::base::text::decode_text;
 use crate::store;
 
-/// A way of saving in parts.
+/// The framework or convention by which a checkpoint was saved in parts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum TrainerLayout {
     Dcp,
@@ -17,12 +17,12 @@ pub(super) enum TrainerLayout {
     DeepSpeedMoe,
     DeepSeek,
     TensorRtLlm,
-    /// By some other program.
+    /// Files that are named by rank, from an unknown program.
     Ranks,
 }
 
 impl TrainerLayout {
-    /// Follows "belongs to" in a sentence.
+    /// A noun phrase for the layout, to follow "belongs to" in a message.
     pub(super) fn description(self) -> &'static str {
         match self {
             Self::Dcp => "a torch.distributed.checkpoint (DCP), saved in parts",
@@ -37,8 +37,10 @@ impl TrainerLayout {
         }
     }
 
+    /// Tells the user how to get a checkpoint that can be loaded.
     pub(super) fn hint(self) -> String {
-        let again = |tool| format!("load the model that it was converted from, or convert that again with {tool}");
+        let convert_again =
+            |tool| format!("load the model that it was converted from, or convert that again with {tool}");
         let tool = match self {
             Self::Dcp => "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`",
             Self::DeepSpeed => "DeepSpeed's zero_to_fp32.py, which it saves beside the checkpoint",
@@ -46,8 +48,10 @@ impl TrainerLayout {
             Self::Meta => "transformers' convert_llama_weights_to_hf.py",
             Self::Fsdp => "the trainer's own tool, such as `python -m verl.model_merger merge`",
             Self::DeepSpeedMoe => "the training code, by `load_checkpoint` with `ep_size=1` and then `torch.save`",
-            Self::DeepSeek => return again("DeepSeek's `inference/convert.py --model-parallel 1`"),
-            Self::TensorRtLlm => return again("TensorRT-LLM's `convert_checkpoint.py --tp_size 1 --pp_size 1`"),
+            Self::DeepSeek => return convert_again("DeepSeek's `inference/convert.py --model-parallel 1`"),
+            Self::TensorRtLlm => {
+                return convert_again("TensorRT-LLM's `convert_checkpoint.py --tp_size 1 --pp_size 1`");
+            }
             Self::Ranks => "the program that saved it",
         };
         format!("convert it with {tool}, and load what that writes")
@@ -60,9 +64,9 @@ fn number_after(name: &str, prefix: &str) -> Option<u32> {
     rest[..rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len())].parse().ok()
 }
 
-/// The layout that a file or folder of this name shows. The only part of an unsharded save shows none.
+/// The layout that a file or folder of this name belongs to. `None` also for the only part of an unsharded save.
 pub(super) fn layout_of(name: &str) -> Option<TrainerLayout> {
-    let is_later = |prefix| number_after(name, prefix).is_some_and(|rank| rank > 0);
+    let has_nonzero_rank = |prefix| number_after(name, prefix).is_some_and(|rank| rank > 0);
     if name.ends_with(".distcp") {
         Some(TrainerLayout::Dcp)
     } else if name.ends_with("_model_states.pt") && number_after(name, "expert_").is_some() {
@@ -74,40 +78,42 @@ pub(super) fn layout_of(name: &str) -> Option<TrainerLayout> {
         Some(TrainerLayout::DeepSeek)
     } else if number_after(name, "rank").is_some_and(|n| n > 0 && name == format!("rank{n}.safetensors")) {
         Some(TrainerLayout::TensorRtLlm)
-    } else if name.ends_with("_states.pt") && (name.contains("zero_pp_rank_") || is_later("mp_rank_"))
+    } else if name.ends_with("_states.pt") && (name.contains("zero_pp_rank_") || has_nonzero_rank("mp_rank_"))
         || name.starts_with("layer_") && name.ends_with("-model_states.pt")
     {
-        // A lone optimizer partition is clutter, unless the model's states lie beside it.
+        // An optimizer's partition alone proves nothing. `layout_among` counts it if the model's states lie beside it.
         Some(TrainerLayout::DeepSpeed).filter(|_| !name.ends_with("_optim_states.pt"))
     } else if name.starts_with("mp_rank_") && !name.contains('.') {
-        // A second number counts pipeline stages or experts.
+        // `mp_rank_00` may be the only part. Other names have a higher rank, or a second number for pipeline stages or
+        // experts.
         Some(TrainerLayout::Megatron).filter(|_| name != "mp_rank_00")
-    } else if name.starts_with("consolidated.") && is_later("consolidated.") {
+    } else if name.starts_with("consolidated.") && has_nonzero_rank("consolidated.") {
         Some(TrainerLayout::Meta)
     } else {
         Some(TrainerLayout::Fsdp).filter(|_| number_after(name, "_world_size_").is_some_and(|ranks| ranks > 1))
     }
 }
 
-/// The layout that the names in one folder show.
+/// The layout that the names in one folder indicate, taken together.
 pub(super) fn layout_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Option<TrainerLayout> {
     let has = |end: &str| names.clone().any(|name| name.ends_with(end));
-    let is_zero = has("_optim_states.pt") && has("_model_states.pt");
-    // A LoRA has a rank too, but never 0.
+    let is_deepspeed_zero = has("_optim_states.pt") && has("_model_states.pt");
+    // A LoRA's name may hold a rank too, but never rank 0.
     let is_ranked = [0, 1].iter().all(|&rank| names.clone().any(|name| rank_of(name) == Some(rank)));
     names
         .clone()
         .find_map(layout_of)
-        .or(is_zero.then_some(TrainerLayout::DeepSpeed))
+        .or(is_deepspeed_zero.then_some(TrainerLayout::DeepSpeed))
         .or(is_ranked.then_some(TrainerLayout::Ranks))
 }
 
-/// The rank that a weight file's name gives, unless it is one that `shard` loads.
+/// The rank in a weight file's name. `None` for numbered shards, and for the names that the option `shard` can load.
 fn rank_of(name: &str) -> Option<u32> {
     let rank = ["rank", "rank_", "rank-"].iter().find_map(|prefix| number_after(name, prefix))?;
     matches!(names::classify(name), Kind::Weights(ParsedName { piece: FileRole::Whole, .. })).then_some(rank)
 }
 
+/// The layout that the names in a listed folder indicate.
 pub(super) fn layout_in(folder: &Folder) -> Option<TrainerLayout> {
     let Folder::Listed { files, folders } = folder else { return None };
     layout_among(files.keys().chain(folders).map(|path| store::split(path).1))
@@ -115,7 +121,8 @@ pub(super) fn layout_in(folder: &Folder) -> Option<TrainerLayout> {
 
 /// The layout of the surveyed folder, or of the checkpoint that the folder is one rank's part of.
 pub(super) fn layout_around(survey: &FolderSurvey<'_>) -> Resolved<Option<TrainerLayout>> {
-    let (url, path) = (survey.url(""), survey.path_of(""));
+    let url = survey.url("");
+    let path = survey.path_of("");
     let own_name = store::split(url.trim_end_matches('/')).1;
     if let Some(layout) = layout_in(survey.known.folder(&path)?).or_else(|| layout_of(own_name)) {
         return Ok(Some(layout));

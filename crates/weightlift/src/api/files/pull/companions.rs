@@ -16,8 +16,9 @@ use crate::fetch::verify::sums;
 use crate::format::{Format, has_weights_suffix, openvino};
 use crate::store::{self, Listing, Object};
 
-/// Tried where a folder cannot be listed, and all that is taken from beside a file that was given alone.
-const USUAL: [&str; 25] = [
+/// The usual names of companion files. They are tried where a folder cannot be listed. If the source names a file, only
+/// these and the files that they refer to are taken from beside it.
+const USUAL_NAMES: [&str; 25] = [
     "adapter_config.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -44,24 +45,28 @@ const USUAL: [&str; 25] = [
     "vocab.json",
     "vocab.txt",
 ];
+/// The suffixes of companion files.
 pub(super) const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
-const TRAINING: [&str; 6] = ["trainer_", "train_", "training_", "eval_", "all_results", "requirements"];
-/// Several times the largest tokenizer. A larger file with such a suffix is data.
-const LARGEST: u64 = 256 << 20;
-/// Tried where a folder cannot be listed: beside a GGUF model, and in a module's folder.
+/// How the names of files that are left over from training start. Those are not copied.
+const TRAINING_PREFIXES: [&str; 6] = ["trainer_", "train_", "training_", "eval_", "all_results", "requirements"];
+/// The size limit for a companion file, several times that of the largest tokenizer. A larger file is taken to be data.
+const MAX_COMPANION_BYTES: u64 = 256 << 20;
+/// The names that are tried beside a GGUF model, where its folder cannot be listed.
 const USUAL_PROJECTORS: [&str; 3] = ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"];
+/// The names that are tried in a module's folder, where that cannot be listed.
 const MODULE_FILES: [&str; 3] = ["config.json", "model.safetensors", "pytorch_model.bin"];
 /// The folders of a repository that hold other copies of the model, or no part of it.
-const NOT_CODE: [&str; 10] =
+const NON_CODE_FOLDERS: [&str; 10] =
     ["original", "onnx", "openvino", "coreml", "runs", "logs", "wandb", "examples", "tests", "__pycache__"];
-/// How many folders are looked into, and how deep.
-const MOST_FOLDERS: usize = 256;
-const DEEPEST: usize = 6;
+/// The limit on how many folders are listed, and on how many referenced files are looked up.
+const MAX_FOLDERS: usize = 256;
+/// How many levels of subfolders are listed.
+const MAX_DEPTH: usize = 6;
 
 /// What lies beside the weights, by name from the model's folder.
 #[derive(Default)]
 pub(crate) struct Companions {
-    /// The index of the chosen files is among them.
+    /// The files to copy, including the index of the chosen files.
     pub(crate) needed: BTreeMap<String, Arc<Object>>,
     /// The `mmproj` of a GGUF model.
     pub(crate) projector: Option<(String, Arc<Object>)>,
@@ -70,17 +75,17 @@ pub(crate) struct Companions {
 }
 
 /// The files and folders that have been seen so far, by name from the model's folder.
-struct Tree<'a> {
+struct SourceTree<'a> {
     transfer: &'a Arc<Transfer>,
     root: &'a str,
     files: BTreeMap<String, Arc<Object>>,
-    /// Each with whether it has been listed.
+    /// Each folder's name, with whether it has been listed.
     folders: BTreeMap<String, bool>,
 }
 
-impl Tree<'_> {
-    /// Returns false if the store cannot be listed.
-    async fn enter(&mut self, folders: Vec<String>) -> Result<bool> {
+impl SourceTree<'_> {
+    /// Lists these folders and adds their contents. Returns false if any of them cannot be listed.
+    async fn list_folders(&mut self, folders: Vec<String>) -> Result<bool> {
         let paths: Vec<_> = folders.iter().map(|folder| store::join(self.root, folder)).collect();
         let listings = try_join_all(paths.iter().map(|path| list(self.transfer, path)).collect::<Vec<_>>()).await?;
         let is_listed = listings.iter().all(Option::is_some);
@@ -94,20 +99,21 @@ impl Tree<'_> {
         Ok(is_listed)
     }
 
-    /// Enters the folders that are `wanted`, and those of their subfolders that are too.
+    /// Lists the folders that are `wanted`, and in turn those of their subfolders that are too.
     async fn descend(&mut self, wanted: impl Fn(&str) -> bool) -> Result<()> {
-        for _ in 0..DEEPEST {
-            let room = MOST_FOLDERS.saturating_sub(self.folders.values().filter(|&&is_listed| is_listed).count());
+        for _ in 0..MAX_DEPTH {
+            let room = MAX_FOLDERS.saturating_sub(self.folders.values().filter(|&&is_listed| is_listed).count());
             let next = self.folders.iter().filter(|&(name, &is_listed)| !is_listed && wanted(name));
             let next: Vec<_> = next.map(|(name, _)| name.clone()).take(room).collect();
             if next.is_empty() {
                 break;
             }
-            self.enter(next).await?;
+            self.list_folders(next).await?;
         }
         Ok(())
     }
 
+    /// Adds whichever of these files exist.
     async fn probe(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
         let paths: Vec<_> = names.into_iter().map(|name| store::join(self.root, name.as_ref())).collect();
         let found = try_join_all(paths.iter().map(|path| self.transfer.probe(path)).collect::<Vec<_>>()).await?;
@@ -138,13 +144,13 @@ impl Tree<'_> {
     }
 }
 
-/// It fails if a download of one of them has not finished.
+/// Finds the files beside the weights that an engine needs. It fails if a download of one of them has not finished.
 pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
     let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
     let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
-    let usual: BTreeSet<_> = own.chain(USUAL).collect();
-    let mut tree = Tree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
-    let is_listed = tree.enter(vec![String::new()]).await?;
+    let usual: BTreeSet<_> = own.chain(USUAL_NAMES).collect();
+    let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
+    let is_listed = tree.list_folders(vec![String::new()]).await?;
     let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
     if !is_listed {
         tree.probe(usual.iter().chain(gguf.iter().flat_map(|_| &USUAL_PROJECTORS))).await?;
@@ -154,36 +160,37 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     let mut left_out = Vec::new();
     if let Some(model) = gguf.filter(|_| projector.is_none() && origin.root != origin.folder) {
         let (root, own) = store::split(&origin.folder);
-        let mut above = Tree { transfer, root, files: BTreeMap::new(), folders: BTreeMap::new() };
-        if !above.enter(vec![String::new()]).await? {
+        let mut above = SourceTree { transfer, root, files: BTreeMap::new(), folders: BTreeMap::new() };
+        if !above.list_folders(vec![String::new()]).await? {
             above.probe(USUAL_PROJECTORS).await?;
         }
-        // Quants that each have a folder share the projector above them. Any other folder may hold another model.
+        // Quantisations that each have a folder share the projector above them. A folder with any other name may hold
+        // another model.
         projector = above.projector(&model.name).filter(|_| projector::names_no_model(own));
-        let is_left =
+        let is_left_out =
             |name: &&String| projector::is_projector(name) && projector.as_ref().is_none_or(|(own, _)| own != *name);
-        left_out.extend(above.files.keys().filter(is_left).map(|name| format!("../{name}")));
+        left_out.extend(above.files.keys().filter(is_left_out).map(|name| format!("../{name}")));
         seen.extend(above.files.into_values());
     }
-    if origin.alone {
+    if origin.source_is_file {
         tree.files.retain(|name, _| usual.contains(name.as_str()));
     }
 
     let named = tree.references().await?;
-    let is_module = |folder: &str| named.has_folder(folder) || (!origin.alone && is_part_of_model(folder));
+    let is_module = |folder: &str| named.has_folder(folder) || (!origin.source_is_file && is_part_of_model(folder));
     let is_code = |folder: &str| {
         let is_other =
-            |part: &str| NOT_CODE.contains(&part) || part.starts_with('.') || part.starts_with("checkpoint-");
-        named.has_code && !origin.alone && !folder.split('/').any(is_other)
+            |part: &str| NON_CODE_FOLDERS.contains(&part) || part.starts_with('.') || part.starts_with("checkpoint-");
+        named.has_code && !origin.source_is_file && !folder.split('/').any(is_other)
     };
     tree.descend(|folder| is_module(folder) || is_code(folder) || named.leads_through(folder)).await?;
-    if !is_listed || origin.alone {
+    if !is_listed || origin.source_is_file {
         let guessed = named
             .folders
             .iter()
             .filter(|_| !is_listed)
             .flat_map(|folder| MODULE_FILES.iter().map(move |name| store::join(folder, name)));
-        let names = named.files.iter().cloned().chain(guessed).take(MOST_FOLDERS);
+        let names = named.files.iter().cloned().chain(guessed).take(MAX_FOLDERS);
         tree.probe(names.collect::<Vec<_>>()).await?;
     }
 
@@ -214,9 +221,9 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     }
     let holds_weights = |folder: &str| origin.files.iter().any(|file| store::split(&file.name).0 == folder);
     let unseen = tree.folders.iter().filter(|&(name, &is_listed)| !is_listed && !name.starts_with('.'));
-    found
-        .left_out
-        .extend(unseen.filter(|(name, _)| !origin.alone && !holds_weights(name)).map(|(name, _)| format!("{name}/")));
+    found.left_out.extend(
+        unseen.filter(|(name, _)| !origin.source_is_file && !holds_weights(name)).map(|(name, _)| format!("{name}/")),
+    );
 
     let taken = || found.needed.values().chain(found.projector.iter().map(|(_, file)| file));
     if !is_listed {
@@ -238,7 +245,8 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
 /// Only the chosen weights' headers are read, so in the other `objects` any large hole counts.
 pub(crate) async fn holes(origin: &Origin, objects: &[Arc<Object>]) -> Result<HashMap<String, Error>> {
     let is_beside = |object: &&Arc<Object>| origin.files.iter().all(|file| file.object.path != object.path);
-    let (beside, mut holes): (Vec<_>, _) = (objects.iter().filter(is_beside).cloned().collect(), origin.holes.clone());
+    let beside: Vec<_> = objects.iter().filter(is_beside).cloned().collect();
+    let mut holes = origin.holes.clone();
     blocking(move || {
         for object in beside {
             let hole = store::local::find_hole(&object, (0..object.size).step_by(1 << 20));
@@ -249,6 +257,7 @@ pub(crate) async fn holes(origin: &Origin, objects: &[Arc<Object>]) -> Result<Ha
     .await
 }
 
+/// Lists a folder. It returns `None` if the store has no listings or denies this one.
 async fn list(transfer: &Transfer, folder: &str) -> Result<Option<Listing>> {
     match transfer.list(folder).await {
         Err(error) if error.code() == ErrorCode::AccessDenied => Ok(None),
@@ -256,15 +265,17 @@ async fn list(transfer: &Transfer, folder: &str) -> Result<Option<Listing>> {
     }
 }
 
+/// Whether a file's name and size suggest a config, a tokenizer, a template or code.
 fn is_companion(file: &Object) -> bool {
     let name = store::split(&file.path).1.to_ascii_lowercase();
     let is_kind = SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) || name.starts_with("tokenizer.model.");
-    let is_other =
-        name.starts_with('.') || name.contains(".index.") || TRAINING.iter().any(|start| name.starts_with(start));
-    is_kind && !is_other && file.size <= LARGEST
+    let is_other = name.starts_with('.')
+        || name.contains(".index.")
+        || TRAINING_PREFIXES.iter().any(|start| name.starts_with(start));
+    is_kind && !is_other && file.size <= MAX_COMPANION_BYTES
 }
 
-/// Further chat templates, and the numbered layers of a sentence-transformers model such as `1_Pooling`.
+/// Whether a folder holds further chat templates, or a numbered layer of a sentence-transformers model (`1_Pooling`).
 fn is_part_of_model(folder: &str) -> bool {
     folder == "additional_chat_templates"
         || folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())

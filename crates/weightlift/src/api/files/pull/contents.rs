@@ -22,12 +22,13 @@ pub(super) struct PlannedFile {
     /// A digest that changes with the file's bytes, if the source can tell one version from another.
     pub(super) version: Option<String>,
     pub(super) hashes: Vec<ExpectedHash>,
-    /// Whether it looks half-downloaded, with no hash to settle that.
+    /// Whether it has a hole that makes it look half-downloaded, and no hash that could show whether it is.
     pub(super) has_hole: bool,
 }
 
+/// The files that make up a copy of a model, and those that are left out of it.
 pub(super) struct PullContents {
-    /// Weights first.
+    /// The files to copy, weights first.
     pub(super) files: Vec<PlannedFile>,
     pub(super) index: Option<GeneratedIndex>,
     /// The source's other files, and its folders, which end with `/`.
@@ -35,7 +36,7 @@ pub(super) struct PullContents {
 }
 
 impl PullContents {
-    /// Without the catalog of the `weights`, only what lies beside them is chosen.
+    /// Chooses the files and collects their hashes. Without the catalog of the `weights`, it leaves the weights out.
     pub(super) async fn choose(
         transfer: &Arc<Transfer>,
         origin: &Origin,

@@ -1,11 +1,11 @@
-//! Reads one file ahead in any order, and hashes and writes it in order.
+//! Copies one file: its chunks are read ahead concurrently, and are hashed and written in order.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::partial::{CHUNK, Partial};
+use super::partial::{CHUNK, PartialFile};
 use crate::base::digest::hex;
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Arena, Loan, Part, Request};
@@ -13,15 +13,16 @@ use crate::base::runtime::blocking;
 use crate::fetch::transfer::{self, Transfer};
 use crate::store::Object;
 
+/// The local file that a copy is written to.
 pub(super) struct Destination<'a> {
     pub(super) path: PathBuf,
-    /// Whether to keep the sound start of a file that an earlier run left there.
+    /// Whether to keep the intact start of a file that an earlier run left there.
     pub(super) resume: bool,
-    /// Explains an error in writing there.
+    /// Turns an I/O error at the destination into an error for the user.
     pub(super) failure: &'a (dyn Fn(&std::io::Error) -> Error + Sync),
 }
 
-/// Completes the file, holding at most `window` bytes in memory, and returns its SHA-256.
+/// Copies `object` to `destination`, holding at most `window` bytes in memory, and returns its SHA-256.
 pub(super) async fn copy(
     transfer: &Arc<Transfer>,
     object: &Arc<Object>,
@@ -31,19 +32,19 @@ pub(super) async fn copy(
     transfer::readable(object)?;
     let Destination { path, resume, failure } = destination;
     let size = object.size;
-    let opened = blocking(move || Ok(Partial::open(&path, size, resume))).await?;
+    let opened = blocking(move || Ok(PartialFile::open(&path, size, resume))).await?;
     let (mut partial, mut sha256) = opened.map_err(|error| failure(&error))?;
     let from = partial.len;
     let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);
     let read = async move {
         let mut arena = Arena::new(window.min(size - from));
         for offset in (from..size).step_by(CHUNK as usize) {
-            let Ok(place) = queue.reserve().await else { break };
+            let Ok(permit) = queue.reserve().await else { break };
             let len = CHUNK.min(size - offset);
             let medium = transfer.medium(object, offset..offset + len).await;
             let block = arena.allocate(&[Request { len: len as usize, mirror: Some(offset) }], 4 * CHUNK)?.remove(0);
             let (loan, window) = Loan::new(block);
-            place.send((loan, transfer.start(object, vec![Part { offset, window }], medium, size - offset).await));
+            permit.send((loan, transfer.start(object, vec![Part { offset, window }], medium, size - offset).await));
         }
         Ok(())
     };

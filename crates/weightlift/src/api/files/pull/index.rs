@@ -8,29 +8,35 @@ use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::format::Format;
 
-/// Engines find these by conventions of their own.
+/// The stems of weight files that engines find by conventions of their own, so that they need no generated index.
 const OTHER_CONVENTIONS: [&str; 3] = ["consolidated", "adapter_model", "diffusion_pytorch_model"];
 
+/// An index that a pull writes itself. It replaces any that the source has.
 pub(super) struct GeneratedIndex {
     pub(super) name: String,
     pub(super) text: String,
 }
 
-/// Makes an index for a variant, an odd name, or shards whose own index is absent or out of date.
+/// Makes an index for a variant, a non-standard name, or shards whose own index is absent or out of date.
+///
+/// It returns `None` if engines can find the weights as they are.
 pub(super) fn make(origin: &Origin, catalog: &Catalog) -> Option<GeneratedIndex> {
     let first = origin.files.first()?;
-    let plain = match first.format? {
+    let standard_name = match first.format? {
         Format::Safetensors => "model.safetensors",
         Format::Pytorch => "pytorch_model.bin",
         Format::Tensorizer | Format::Gguf | Format::OpenVino => return None,
     };
-    let name = format!("{plain}.index.json");
+    let name = format!("{standard_name}.index.json");
     let is_stale = catalog.warnings.iter().any(|warning| matches!(warning.code(), "stale_index" | "unindexed_tensor"));
-    let is_found = match &origin.index {
+    let engines_find_it = match &origin.index {
         Some(index) => *index == name && !is_stale,
-        None => first.name == plain,
+        None => first.name == standard_name,
     };
-    if is_found || first.name.contains("-rank-") || OTHER_CONVENTIONS.iter().any(|stem| first.name.starts_with(stem)) {
+    if engines_find_it
+        || first.name.contains("-rank-")
+        || OTHER_CONVENTIONS.iter().any(|stem| first.name.starts_with(stem))
+    {
         return None;
     }
     let extras: HashSet<_> = origin.files.iter().filter(|file| file.extra).map(|file| file.name.as_str()).collect();

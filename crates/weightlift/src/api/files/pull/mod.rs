@@ -1,7 +1,7 @@
 //! Copies a model into a folder.
 //!
-//! Files are gathered in a hidden folder inside it, and move into place only when all of them are whole. So a folder
-//! never mixes two versions of a model, and an interrupted pull goes on from where it stopped.
+//! Files are staged in a hidden folder inside it, and move into place only when all of them are complete. So a folder
+//! never mixes two versions of a model, and an interrupted pull resumes where it stopped.
 
 pub(crate) mod companions;
 mod contents;
@@ -62,6 +62,7 @@ pub struct PullOutcome {
     pub removed: Vec<String>,
 }
 
+/// One copy of a model into a folder, ready to run.
 pub(crate) struct Pull {
     pub(crate) threads: Arc<Threads>,
     pub(crate) transfer: Arc<Transfer>,
@@ -81,18 +82,18 @@ impl Pull {
         let objects: Vec<_> = wanted.iter().map(|file| Arc::clone(&file.object)).collect();
         let names = wanted.iter().map(|file| file.name.clone()).chain(index.iter().map(|index| index.name.clone()));
         let source = self.transfer.store.url(&self.origin.folder);
-        let target = Arc::new(TargetFolder::enter(self.folder.clone(), names.collect(), source).await?);
-        let changes = self.changes(&wanted, index.as_ref()).await?;
+        let target = Arc::new(TargetFolder::lock(self.folder.clone(), names.collect(), source).await?);
+        let changes = self.plan_changes(&wanted, index.as_ref()).await?;
         self.transfer.mark_in_use(&objects).await?;
         Arc::clone(&self.transfer).revalidate(self.origin.unpinned(objects.clone())).await?;
         let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size)).collect();
-        let checked = Arc::clone(&target);
-        blocking(move || checked.make_staging().and_then(|()| checked.check_room(sizes))).await?;
+        let shared_target = Arc::clone(&target);
+        blocking(move || shared_target.make_staging().and_then(|()| shared_target.check_room(sizes))).await?;
 
         let total = objects.iter().map(|object| object.size).sum();
         let _progress =
             self.settings.progress.then(|| Progress::show(&self.threads, Arc::clone(&self.transfer.counters), total));
-        let mut placed = self.gather(&target, wanted, &changes).await?;
+        let mut gathered = self.gather(&target, wanted, &changes).await?;
         self.transfer.flush_cache().await;
         if !changes.set_aside.is_empty() {
             let names = some_of(&changes.set_aside);
@@ -102,15 +103,15 @@ impl Pull {
         }
         let source = self.source_key();
         blocking(move || {
-            placed.extend(index.map(|index| target.stage_text(index.name, &index.text)).transpose()?);
-            target.commit(&placed, &changes, &source)?;
-            let files = placed.into_iter().map(|placed| placed.file).collect();
+            gathered.extend(index.map(|index| target.stage_text(index.name, &index.text)).transpose()?);
+            target.commit(&gathered, &changes, &source)?;
+            let files = gathered.into_iter().map(|gathered| gathered.file).collect();
             Ok(PullOutcome { files, left_out, removed: changes.removed })
         })
         .await
     }
 
-    /// Stands for the source's folder in the record, and holds no secret.
+    /// A digest that identifies the source's folder in the pull record. It holds no secret.
     fn source_key(&self) -> String {
         short_digest(&self.transfer.store.url(&self.origin.folder))
     }
@@ -124,28 +125,30 @@ impl Pull {
     ) -> Result<Vec<GatheredFile>> {
         let large: Vec<_> = wanted.iter().filter(|file| file.object.size > partial::CHUNK).collect();
         // Each file is hashed and written in order, so several at once are what keeps the cores busy.
-        let (at_once, sharing) = match large.first() {
+        let (at_once, large_at_once) = match large.first() {
             Some(file) if self.transfer.medium(&file.object, 0..1).await == Medium::Sequential => (1, 1),
             _ => {
-                let sharing = large.len().clamp(1, (2 * self.settings.tuning.cores).min(16));
-                (if large.len() > sharing { sharing } else { 16 }, sharing)
+                let large_at_once = large.len().clamp(1, (2 * self.settings.tuning.cores).min(16));
+                (if large.len() > large_at_once { large_at_once } else { 16 }, large_at_once)
             }
         };
-        let window = self.settings.memory_limit / 4 * 3 / sharing as u64;
+        let window = self.settings.memory_limit / 4 * 3 / large_at_once as u64;
         let start = |(position, file): (usize, PlannedFile)| {
             let kept = changes.kept.get(&file.name).and_then(|name| changes.existing[name].sha256.clone());
-            let placing =
-                place(Arc::clone(&self.transfer), Arc::clone(target), file, kept, window, self.settings.verify);
-            async move { Ok::<_, crate::base::error::Error>((position, spawn(placing).await??)) }
+            let gathering =
+                gather_file(Arc::clone(&self.transfer), Arc::clone(target), file, kept, window, self.settings.verify);
+            async move { Ok::<_, crate::base::error::Error>((position, spawn(gathering).await??)) }
         };
-        let placing: Vec<_> = wanted.into_iter().enumerate().map(start).collect();
-        let placed: BTreeMap<_, _> = stream::iter(placing).buffer_unordered(at_once).try_collect().await?;
-        Ok(placed.into_values().collect())
+        let gathering: Vec<_> = wanted.into_iter().enumerate().map(start).collect();
+        let gathered: BTreeMap<_, _> = stream::iter(gathering).buffer_unordered(at_once).try_collect().await?;
+        Ok(gathered.into_values().collect())
     }
 }
 
-/// `kept` is the file's hash, if it is in place already.
-async fn place(
+/// Copies one file into the staging folder, using at most `window` bytes of memory, and compares it with its hashes.
+///
+/// If the file is in place already, `kept` is its SHA-256, and nothing is copied.
+async fn gather_file(
     transfer: Arc<Transfer>,
     target: Arc<TargetFolder>,
     wanted: PlannedFile,
@@ -173,5 +176,5 @@ async fn place(
     };
     let file =
         Pulled { name, size: object.size, sha256, verified: matches && !hashes.is_empty(), kept: staged.is_none() };
-    Ok(GatheredFile { file, version, staged, is_sound: matches && !has_hole })
+    Ok(GatheredFile { file, version, staged, list_in_sums: matches && !has_hole })
 }

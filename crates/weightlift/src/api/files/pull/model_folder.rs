@@ -1,7 +1,7 @@
 //! Lays a model out in the cache as a folder that an engine can open, with the files that a pull would copy.
 //!
-//! Small files are written into the folder. Large ones are links to where they are already: in the cache, or elsewhere on
-//! this machine. Only a large file that the cache cannot keep, because its server gives it no version, is copied in.
+//! Small files are written into the folder. Large ones are links to where they are already: in the cache, or elsewhere
+//! on this machine. Only a large file that the cache cannot keep, because its server gives it no version, is copied in.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ use crate::request::options::{LoadSettings, Verify};
 use crate::store::Object;
 
 /// A file beside the weights counts as small up to this size, which is more than any usual tokenizer has.
-const LARGEST_SMALL_FILE: u64 = 64 << 20;
+const MAX_SMALL_FILE_BYTES: u64 = 64 << 20;
 const SMALL_READS_AT_ONCE: usize = 16;
 
 /// A model's folder in the cache, which stays there for as long as its lease does. No part of the stable interface.
@@ -35,12 +35,13 @@ pub struct ModelFolder {
     /// The source's other files, and its folders, which end with `/`.
     pub left_out: Vec<String>,
     pub(crate) entry: FolderEntry,
-    /// The files that are not in the folder until it has been completed.
+    /// The weights and other large files, which are not in the folder until it has been completed.
     large: Vec<PlannedFile>,
-    /// The same files with their hashes, in the form that a load's checks take.
+    /// The large files that are linked to, with their hashes, in the form that a load's checks take.
     pub(crate) large_origin: Arc<Origin>,
 }
 
+/// A file that is held in memory and written into the folder, rather than linked to.
 struct SmallFile {
     name: String,
     bytes: Vec<u8>,
@@ -64,7 +65,7 @@ impl ModelFolder {
         let cache_keys = identities.map(|identity| identity.cache_key()).collect();
         let series = series(transfer, origin, weights.is_some());
 
-        let is_large = |file: &PlannedFile| file.is_weights || file.object.size > LARGEST_SMALL_FILE;
+        let is_large = |file: &PlannedFile| file.is_weights || file.object.size > MAX_SMALL_FILE_BYTES;
         let (large, small): (Vec<_>, Vec<_>) = files.into_iter().partition(is_large);
         let mut small = read_small_files(transfer, origin, small, verify).await?;
         small.extend(index.map(|index| SmallFile::new(index.name, index.text.into_bytes())));
@@ -94,7 +95,7 @@ impl ModelFolder {
         })
     }
 
-    /// Such a folder has all its files as soon as it is prepared.
+    /// Whether it has no large files, and so is complete as soon as it is prepared.
     pub(crate) fn has_only_small_files(&self) -> bool {
         self.large.is_empty()
     }
@@ -131,6 +132,7 @@ impl ModelFolder {
         Ok(())
     }
 
+    /// Copies a file that the cache cannot keep to `path`, and compares it with its hashes.
     async fn download(
         self: &Arc<Self>,
         transfer: &Arc<Transfer>,
@@ -156,7 +158,7 @@ impl SmallFile {
     }
 }
 
-/// They come through the cache, and are compared with their hashes each time.
+/// Reads the files through the cache, and compares them with their hashes each time, unless verification is off.
 async fn read_small_files(
     transfer: &Arc<Transfer>,
     origin: &Origin,
@@ -179,7 +181,9 @@ async fn read_small_files(
     Ok(files)
 }
 
-/// A digest that stays the same when the model's files are replaced, or its URL is signed again.
+/// A digest that groups the folders of one model's versions.
+///
+/// It stays the same when the model's files are replaced, or its URL is signed again.
 fn series(transfer: &Transfer, origin: &Origin, with_weights: bool) -> String {
     let first = origin.files.first();
     let first_name = first.map_or("", |file| &file.name);
@@ -189,7 +193,7 @@ fn series(transfer: &Transfer, origin: &Origin, with_weights: bool) -> String {
     short_digest(&format!("{kind}\0{}\0{first_name}\0{}", origin.name, address.unwrap_or_default()))
 }
 
-/// The model's origin, but with those of `files` that are linked to in place of its weights.
+/// A copy of `origin` whose files and hashes are those of `files` that are linked to: the local and the cacheable ones.
 fn origin_of(files: &[PlannedFile], origin: &Origin, transfer: &Transfer) -> Origin {
     let mut hashes = ExpectedHashes::default();
     let mut linked = Vec::new();

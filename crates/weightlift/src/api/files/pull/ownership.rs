@@ -26,34 +26,41 @@ use crate::format::has_weights_suffix;
 use crate::store;
 use crate::store::local::FileVersion;
 
-/// A file that no pull wrote, and for which the source gives no hash, is compared with the source's only up to this size.
-const COMPARED: u64 = 16 << 20;
+/// The size up to which a file counts as small.
+///
+/// If no pull wrote a file and the source gives no hash for it, only a small one is fetched to compare the two. A small
+/// file that has shrunk is taken to be edited, not damaged.
+const MAX_SMALL_FILE_BYTES: u64 = 16 << 20;
 
-/// What is at a name in the folder.
+/// A file that is in the folder before the pull.
 #[derive(Clone)]
-pub(super) struct Existing {
+pub(super) struct ExistingFile {
     pub(super) version: FileVersion,
-    /// Its hash, where that was worth knowing.
+    /// Its hash. It is computed only if the file may be one that was pulled, or has the size of the wanted one.
     pub(super) sha256: Option<String>,
     provenance: Provenance,
 }
 
+/// Who wrote an existing file, and whether it has changed since.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Provenance {
-    /// As a pull wrote it.
+    /// A pull wrote it, and it is unchanged.
     Pulled,
     /// Pulled, and then changed in place without growing, as a fault of the disk would change it.
     Damaged,
+    /// A pull wrote it, and someone seems to have changed it on purpose.
     Edited,
+    /// No pull wrote it.
     Foreign,
 }
 
-/// What becomes of the folder's files.
+/// What a pull will do with the files that are in its folder already.
 #[derive(Default)]
 pub(super) struct Changes {
+    /// The record that earlier pulls left in the folder.
     pub(super) record: PullRecord,
-    /// The files that were looked at. One that is different by the end of the pull is not touched.
-    pub(super) existing: BTreeMap<String, Existing>,
+    /// The files that were examined. One that has changed by the end of the pull is not touched.
+    pub(super) existing: BTreeMap<String, ExistingFile>,
     /// The wanted files that are there already.
     pub(super) kept: BTreeSet<String>,
     /// The wanted files that are there with the right bytes, though no pull wrote those.
@@ -62,30 +69,30 @@ pub(super) struct Changes {
     pub(super) listed: BTreeMap<String, String>,
     /// Files that are no longer part of the model.
     pub(super) removed: Vec<String>,
-    /// Damaged files. They are moved out of the way, in case the change was meant.
+    /// Damaged files. They are moved aside rather than deleted, in case the change was deliberate.
     pub(super) set_aside: Vec<String>,
 }
 
 /// Whether an engine that is given the folder could load this file without being told to.
-fn is_loaded_unasked(name: &str) -> bool {
+fn is_loaded_by_default(name: &str) -> bool {
     let is_pytorch = name.starts_with("pytorch_model") && name.ends_with(".bin");
     let is_weights = name.ends_with(".safetensors") || name.ends_with(".index.json") || is_pytorch;
     is_weights && !name.starts_with('.') && !name.contains('/')
 }
 
-/// Whether it is a model in one file, several of which may share a folder.
-fn stands_alone(name: &str) -> bool {
+/// Whether the name is that of a self-contained model. Several of those may share a folder.
+fn is_self_contained(name: &str) -> bool {
     [".gguf", ".tensors"].iter().any(|suffix| name.ends_with(suffix))
 }
 
-/// Whether it is a model's own weights or their index, and not a file that serves those.
+/// Whether the name is that of a model's weights or their index, rather than a config, a projector or the like.
 fn is_weights(name: &str) -> bool {
     let is_at_top = has_weights_suffix(name) && !name.contains('/');
-    (is_at_top || is_loaded_unasked(name) || stands_alone(name)) && !is_projector(name)
+    (is_at_top || is_loaded_by_default(name) || is_self_contained(name)) && !is_projector(name)
 }
 
-/// Whether its name says only that it is the folder's model, or a shard or the index of that.
-fn is_anonymous(name: &str) -> bool {
+/// Whether the name is a generic one for weights, their shards or their index, such as `model.safetensors`.
+fn has_generic_name(name: &str) -> bool {
     const STEMS: [&str; 5] = ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
     let is_shard = name.contains("-of-") || is_for_one_rank(name);
     let is_plain = |word: &str| match word {
@@ -100,36 +107,41 @@ fn is_adapter(name: &str) -> bool {
 }
 
 impl Pull {
-    /// Fails, naming them, if files that are not the pull's own are in the way. `index` is the one to be written.
-    pub(super) async fn changes(&self, wanted: &[PlannedFile], index: Option<&GeneratedIndex>) -> Result<Changes> {
+    /// Decides which existing files are kept, replaced, removed or set aside. `index` is the one to be written.
+    ///
+    /// It fails, naming the files, if it would have to replace or remove any that are not the pull's own.
+    pub(super) async fn plan_changes(&self, wanted: &[PlannedFile], index: Option<&GeneratedIndex>) -> Result<Changes> {
         let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size));
         let sizes: BTreeMap<_, _> =
             sizes.chain(index.map(|index| (index.name.clone(), index.text.len() as u64))).collect();
-        let is_model = sizes.keys().any(|name| is_loaded_unasked(name));
-        let mut changes = self.look(&sizes).await?;
+        let is_model = sizes.keys().any(|name| is_loaded_by_default(name));
+        let mut changes = self.examine_folder(&sizes).await?;
         let Changes { record, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
-        let is_rival = |name: &str| is_model && is_loaded_unasked(name) && !self.is_another_ranks(name);
+        // A rival is a file that an engine could load in place of the pulled weights.
+        let is_rival = |name: &str| is_model && is_loaded_by_default(name) && !self.is_another_ranks(name);
 
-        // Of the files that this pull does not bring, those that are no part of its source.
-        let mut strangers = BTreeSet::new();
+        // The existing files that this pull does not bring, and that did not come from its source.
+        let mut from_other_sources = BTreeSet::new();
         for (name, found) in existing.iter() {
             let entry = record.0.get(name);
             match wanted.iter().find(|file| file.name == *name) {
                 Some(file) if self.is_copy(file, found, entry).await? => drop(kept.insert(name.clone())),
                 None if !sizes.contains_key(name) && !self.is_of_source(name, found, entry).await? => {
-                    strangers.insert(name.as_str());
+                    from_other_sources.insert(name.as_str());
                 }
                 _ => {}
             }
         }
-        let is_neighbour = |name: &str| self.weights.is_some() && is_weights(name) && !is_rival(name);
-        let neighbours: Vec<_> = strangers.iter().copied().filter(|name| is_neighbour(name)).collect();
+        // Other models' weights may stay, unless their companion files would mix with this model's.
+        let is_other_weights = |name: &str| self.weights.is_some() && is_weights(name) && !is_rival(name);
+        let other_weights: Vec<_> = from_other_sources.iter().copied().filter(|name| is_other_weights(name)).collect();
         // An engine would take another model's template or config for this one's.
-        let is_obeyed = |name: &&str| is_model && !is_weights(name) && !is_projector(name);
-        let is_mixed = !neighbours.is_empty()
-            && (strangers.iter().any(is_obeyed) || self.disturbs(&neighbours, wanted, existing, kept).await?);
+        let would_be_picked_up = |name: &&str| is_model && !is_weights(name) && !is_projector(name);
+        let is_mixed = !other_weights.is_empty()
+            && (from_other_sources.iter().any(would_be_picked_up)
+                || self.would_affect(&other_weights, wanted, existing, kept).await?);
 
-        let mut in_the_way = Vec::new();
+        let mut conflicts = Vec::new();
         for (name, found) in existing.iter() {
             let is_same_index = index.is_some_and(|index| {
                 index.name == *name && found.sha256 == Some(hex(digest(&SHA256, index.text.as_bytes())))
@@ -139,9 +151,9 @@ impl Pull {
                 continue;
             }
             let is_replaced = sizes.contains_key(name);
-            let is_stranger = strangers.contains(name.as_str());
+            let is_from_other_source = from_other_sources.contains(name.as_str());
             let is_rival = !is_replaced && is_rival(name);
-            let is_evicted = is_mixed && neighbours.contains(&name.as_str());
+            let is_evicted = is_mixed && other_weights.contains(&name.as_str());
             let source = |name: &str| record.0.get(name).map(|entry| &entry.source);
             // Whether it has no place in the folder any more.
             let is_stale = match found.provenance {
@@ -149,13 +161,15 @@ impl Pull {
                 Provenance::Edited | Provenance::Foreign => false,
                 Provenance::Damaged if !is_rival => false,
                 _ if !self.weights.is_some() => {
-                    !is_loaded_unasked(name) && !stands_alone(name) && (is_stranger || self.has_left(name).await?)
+                    !is_loaded_by_default(name)
+                        && !is_self_contained(name)
+                        && (is_from_other_source || self.is_gone_from_source(name).await?)
                 }
-                _ if is_rival && is_anonymous(name) && self.brings_the_folders_model() => true,
-                _ if !is_stranger => self.has_left(name).await?,
-                _ if is_weights(name) || !(neighbours.is_empty() || is_mixed) => false,
+                _ if is_rival && has_generic_name(name) && self.pulls_generically_named_model() => true,
+                _ if !is_from_other_source => self.is_gone_from_source(name).await?,
+                _ if is_weights(name) || !(other_weights.is_empty() || is_mixed) => false,
                 _ if is_model && companions::SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) => true,
-                // It goes with the weights that it came with.
+                // Any other file is removed along with the weights that it was pulled with.
                 _ => existing.keys().any(|other| is_weights(other) && source(other) == source(name)),
             };
             // An adapter and its base are two models, and neither is a new version of the other.
@@ -164,18 +178,18 @@ impl Pull {
                 _ if !(is_replaced || is_rival || is_stale || is_evicted) => continue,
                 _ if self.overwrite => {}
                 _ if is_evicted => {
-                    in_the_way.push((name, "is of another model, whose other files would mix with this one's"))
+                    conflicts.push((name, "is of another model, whose other files would mix with this one's"))
                 }
-                Provenance::Edited => in_the_way.push((name, "has been changed since it was pulled")),
+                Provenance::Edited => conflicts.push((name, "has been changed since it was pulled")),
                 Provenance::Foreign if is_rival && !is_other_kind => {
-                    in_the_way.push((name, "could be loaded in place of the pulled weights"))
+                    conflicts.push((name, "could be loaded in place of the pulled weights"))
                 }
                 _ if is_other_kind || (is_rival && !is_stale) => {
-                    in_the_way.push((name, "is of another model, and could be loaded by mistake"))
+                    conflicts.push((name, "is of another model, and could be loaded by mistake"))
                 }
                 Provenance::Pulled => {}
                 Provenance::Damaged => set_aside.push(name.clone()),
-                Provenance::Foreign => in_the_way.push((name, "was not written by a pull")),
+                Provenance::Foreign => conflicts.push((name, "was not written by a pull")),
             }
             removed.extend((!is_replaced).then(|| name.clone()));
         }
@@ -184,51 +198,54 @@ impl Pull {
         let text = blocking(move || Ok(fs::read(path).unwrap_or_default())).await?;
         match sums::parse(&text, "") {
             _ if self.overwrite => {}
-            Ok(_) if sums::is_signed(&text) => in_the_way.push((&list, "is signed, and cannot be added to")),
+            Ok(_) if sums::is_signed(&text) => conflicts.push((&list, "is signed, and cannot be added to")),
             Ok(hashes) => listed.extend(hashes.into_iter().filter(|(name, _)| !record.0.contains_key(name))),
-            Err(_) => in_the_way.push((&list, "is not a list of hashes that can be added to")),
+            Err(_) => conflicts.push((&list, "is not a list of hashes that can be added to")),
         }
-        if in_the_way.is_empty() {
+        if conflicts.is_empty() {
             return Ok(changes);
         }
-        let each = rows(in_the_way.iter().map(|(name, why)| format!("{}  {why}", shown(name))));
+        let each = rows(conflicts.iter().map(|(name, why)| format!("{}  {why}", shown(name))));
         let message =
             format!("the pull would replace or remove files in {}{each}", shown(&self.folder.to_string_lossy()));
         Err(Error::invalid(message, "pull into an empty folder, move them away, or give --overwrite to lose them"))
     }
 
-    /// Looks at every file that is wanted or recorded, or that an engine would load unasked.
-    async fn look(&self, sizes: &BTreeMap<String, u64>) -> Result<Changes> {
+    /// Reads the pull record, and examines every file that is wanted or recorded, or that an engine would load by
+    /// default.
+    ///
+    /// `sizes` has the size of each wanted file.
+    async fn examine_folder(&self, sizes: &BTreeMap<String, u64>) -> Result<Changes> {
         let folder = self.folder.clone();
         let wanted = sizes.clone();
         let (record, names) = blocking(move || {
             let mut record = PullRecord::read_and_upgrade(&folder, |name| wanted.contains_key(name));
-            // The record is a file like any other, and must not lead out of the folder.
+            // Anyone may have edited the record, so ignore its names that lead out of the folder.
             let is_inside = |name: &str| {
                 let mut folders = name.match_indices('/').map(|(end, _)| folder.join(&name[..end]));
                 is_plain_name(name) && folders.all(|path| !path.is_symlink())
             };
             record.0.retain(|name, _| is_inside(name));
-            let there = fs::read_dir(&folder).into_iter().flatten().flatten();
-            let there = there.map(|entry| entry.file_name().to_string_lossy().into_owned());
-            let rivals = there.filter(|name| is_loaded_unasked(name));
+            let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+            let present = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+            let rivals = present.filter(|name| is_loaded_by_default(name));
             let names: BTreeSet<_> = rivals.chain(wanted.into_keys()).chain(record.0.keys().cloned()).collect();
             Ok((record, names))
         })
         .await?;
-        let look = |name: String| {
+        let examine_file = |name: String| {
             let path = self.folder.join(&name);
             let entry = record.0.get(&name).cloned();
             let size = sizes.get(&name).copied();
             blocking(move || Ok(examine(&path, entry.as_ref(), size).map(|found| (name, found))))
         };
-        let looks = stream::iter(names.into_iter().map(look).collect::<Vec<_>>());
-        let found: Vec<_> = looks.buffer_unordered(self.settings.tuning.cores).try_collect().await?;
+        let examinations = stream::iter(names.into_iter().map(examine_file).collect::<Vec<_>>());
+        let found: Vec<_> = examinations.buffer_unordered(self.settings.tuning.cores).try_collect().await?;
         Ok(Changes { record, existing: found.into_iter().flatten().collect(), ..Changes::default() })
     }
 
-    /// Whether what is there has the bytes of the source's file.
-    async fn is_copy(&self, file: &PlannedFile, found: &Existing, entry: Option<&RecordedFile>) -> Result<bool> {
+    /// Whether the existing file has the same bytes as the source's.
+    async fn is_copy(&self, file: &PlannedFile, found: &ExistingFile, entry: Option<&RecordedFile>) -> Result<bool> {
         let Some(sha256) = found.sha256.as_ref().filter(|_| found.version.size == file.object.size) else {
             return Ok(false);
         };
@@ -237,24 +254,26 @@ impl Pull {
         }
         match entry.filter(|_| found.provenance == Provenance::Pulled) {
             Some(entry) => Ok(entry.version.is_some() && entry.version == file.version),
-            None if file.object.size > COMPARED => Ok(false),
+            None if file.object.size > MAX_SMALL_FILE_BYTES => Ok(false),
             None => Ok(hex(digest(&SHA256, &self.transfer.whole(&file.object).await?)) == *sha256),
         }
     }
 
-    /// Ranks may be pulled one after another into one folder.
+    /// Whether the name is that of a per-rank file of the same source. Ranks may be pulled one by one into one folder.
     fn is_another_ranks(&self, name: &str) -> bool {
         is_for_one_rank(name) && self.weights.iter().flat_map(|catalog| &catalog.files).any(|file| file.name == name)
     }
 
-    /// Whether this pull is of a whole model whose files have no name of their own, of which a folder holds one.
-    fn brings_the_folders_model(&self) -> bool {
-        let is_one_shard = |name: &str| self.origin.alone && self.origin.index.is_none() && name.contains("-of-");
-        self.origin.files.first().is_some_and(|file| is_anonymous(&file.name) && !is_one_shard(&file.name))
+    /// Whether this pull is of a whole model under generic file names. A folder can hold only one such model.
+    fn pulls_generically_named_model(&self) -> bool {
+        let is_one_shard =
+            |name: &str| self.origin.source_is_file && self.origin.index.is_none() && name.contains("-of-");
+        self.origin.files.first().is_some_and(|file| has_generic_name(&file.name) && !is_one_shard(&file.name))
     }
 
-    /// Whether a file came from this pull's source. Where the record does not say, its name and size do.
-    async fn is_of_source(&self, name: &str, found: &Existing, entry: Option<&RecordedFile>) -> Result<bool> {
+    /// Whether a file came from this pull's source. If the record does not say, a file there of the same name and size
+    /// counts.
+    async fn is_of_source(&self, name: &str, found: &ExistingFile, entry: Option<&RecordedFile>) -> Result<bool> {
         if let Some(source) = entry.and_then(|entry| entry.source.as_ref()) {
             return Ok(*source == self.source_key());
         }
@@ -262,19 +281,20 @@ impl Pull {
         Ok(theirs.is_some_and(|file| file.size == found.version.size))
     }
 
-    async fn has_left(&self, name: &str) -> Result<bool> {
+    /// Whether the source no longer has a file of this name.
+    async fn is_gone_from_source(&self, name: &str) -> Result<bool> {
         Ok(self.transfer.probe(&store::join(&self.origin.folder, name)).await?.is_none())
     }
 
-    /// Whether the pull would give the `neighbours`, weights of other models, a config or the like that is not theirs.
-    async fn disturbs(
+    /// Whether the pull would add or change a config or the like that engines would apply to `other_weights` too.
+    async fn would_affect(
         &self,
-        neighbours: &[&str],
+        other_weights: &[&str],
         wanted: &[PlannedFile],
-        existing: &BTreeMap<String, Existing>,
+        existing: &BTreeMap<String, ExistingFile>,
         kept: &BTreeSet<String>,
     ) -> Result<bool> {
-        let need_a_config = neighbours.iter().any(|name| !name.ends_with(".gguf"));
+        let need_a_config = other_weights.iter().any(|name| !name.ends_with(".gguf"));
         for file in wanted.iter().filter(|file| !is_weights(&file.name) && !kept.contains(&file.name)) {
             let is_new = match existing.get(&file.name) {
                 Some(found) => !self.is_copy(file, found, None).await?,
@@ -288,26 +308,29 @@ impl Pull {
     }
 }
 
-/// `size` is that of the file which is wanted there. Even a file that looks unchanged is hashed, to find a disk's damage.
-fn examine(path: &Path, entry: Option<&RecordedFile>, size: Option<u64>) -> Option<Existing> {
+/// Finds out who wrote the file at `path`, if there is one. `size` is that of the file which is wanted there.
+///
+/// Even a file that looks unchanged is hashed, to detect corruption on the disk.
+fn examine(path: &Path, entry: Option<&RecordedFile>, size: Option<u64>) -> Option<ExistingFile> {
     let metadata = path.symlink_metadata().ok()?;
     let version = FileVersion::of(&metadata);
     let written = entry.and_then(|entry| entry.written);
     let may_be_pulled = entry.is_some() && written.is_none_or(|written| written.size == version.size);
     let sha256 = if metadata.is_file() && (may_be_pulled || size == Some(version.size)) { hash(path) } else { None };
-    let is_small = version.size <= COMPARED;
+    let is_small = version.size <= MAX_SMALL_FILE_BYTES;
     let provenance = match (entry, written) {
         (None | Some(RecordedFile { adopted: true, .. }), _) => Provenance::Foreign,
         (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Provenance::Pulled,
         (_, Some(written)) if written.inode != version.inode || written.size < version.size => Provenance::Edited,
-        // Weights are cut short by accident, and a config on purpose.
-        (_, Some(written)) if written.size > version.size && written.size <= COMPARED => Provenance::Edited,
+        // A small file such as a config is shortened on purpose, whereas weights are truncated by accident.
+        (_, Some(written)) if written.size > version.size && written.size <= MAX_SMALL_FILE_BYTES => Provenance::Edited,
         (_, None) if is_small && size != Some(version.size) => Provenance::Edited,
         _ => Provenance::Damaged,
     };
-    Some(Existing { version, sha256, provenance })
+    Some(ExistingFile { version, sha256, provenance })
 }
 
+/// The file's SHA-256 in hex, or `None` if it cannot be read.
 fn hash(path: &Path) -> Option<String> {
     let mut file = File::open(path).ok()?;
     let mut sha256 = Context::new(&SHA256);

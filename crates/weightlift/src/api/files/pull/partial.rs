@@ -7,16 +7,21 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA256};
 
+/// How many bytes are appended at a time. The journal has one CRC-32 for each such chunk.
 pub(super) const CHUNK: u64 = 8 << 20;
 
-pub(super) struct Partial {
+/// A file that is being written, and its journal of checksums.
+pub(super) struct PartialFile {
     data: File,
     journal: File,
+    /// How many bytes the file holds so far.
     pub(super) len: u64,
 }
 
-impl Partial {
-    /// Keeps the sound start of what is there, if `resume`, and returns its hash so far. `size` is the final size.
+impl PartialFile {
+    /// Opens or creates the file, whose final length is `size`, and returns it with the SHA-256 state of its bytes.
+    ///
+    /// With `resume`, it keeps the leading chunks that match the journal. Otherwise it empties the file.
     pub(super) fn open(path: &Path, size: u64, resume: bool) -> io::Result<(Self, Context)> {
         let open = |path: &Path| {
             File::options().read(true).append(true).create(true).custom_flags(libc::O_NOFOLLOW).open(path)
@@ -56,7 +61,7 @@ impl Partial {
         Ok(())
     }
 
-    /// Without this, a power cut could leave a file that is in place but empty.
+    /// Syncs the data to the disk. Without this, a power cut could leave a file that is in place but empty.
     pub(super) fn finish(self) -> io::Result<()> {
         self.data.sync_data()
     }

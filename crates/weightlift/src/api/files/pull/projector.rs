@@ -2,19 +2,19 @@
 
 use crate::store;
 
-/// The words of a file's name that say which model it is of: not its quant, its split, or that it is a projector.
+/// The words of a file's name that identify its model, leaving out the quantisation, split numbers and `mmproj`.
 fn model_words(name: &str) -> Vec<String> {
-    let is_noise = |word: &&str| {
+    let is_generic = |word: &&str| {
         let after = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"].map(|prefix| word.strip_prefix(prefix));
         let is_quant = after.into_iter().flatten().any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
         let is_split = word.len() == 5 && word.bytes().all(|byte| byte.is_ascii_digit());
         is_quant || is_split || matches!(*word, "" | "gguf" | "mmproj" | "model" | "ggml" | "of" | "ud" | "i1")
     };
     let name = store::split(name).1.to_ascii_lowercase().replace("mmproj_", "mmproj-").replace("_mmproj", "-mmproj");
-    name.split(['-', '.']).filter(|word| !is_noise(word)).map(String::from).collect()
+    name.split(['-', '.']).filter(|word| !is_generic(word)).map(String::from).collect()
 }
 
-/// Whether a name says only such things as a quant.
+/// Whether a name has no word that identifies a model, as with `Q4_K_M`.
 pub(super) fn names_no_model(name: &str) -> bool {
     model_words(name).is_empty()
 }
@@ -32,11 +32,11 @@ pub(super) fn choose<'a>(model: &str, names: impl Iterator<Item = &'a str>) -> O
     let (projectors, models): (Vec<_>, Vec<_>) = ggufs.partition(|name| is_projector(name));
     let own = model_words(model);
     let has_all = |whole: &[String], part: &[String]| part.iter().all(|word| whole.contains(word));
-    let is_kin = |other: &&str| {
+    let is_same_model = |other: &&str| {
         let other = model_words(other);
         has_all(&other, &own) || other.iter().any(|word| word.starts_with("imatrix"))
     };
-    let is_only_model = models.iter().all(is_kin);
+    let is_only_model = models.iter().all(is_same_model);
     let fits = |name: &&str| {
         let words = model_words(name);
         is_only_model || (!words.is_empty() && has_all(&own, &words))

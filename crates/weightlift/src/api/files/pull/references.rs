@@ -7,9 +7,10 @@ use serde_json::Value;
 use crate::discover::resolve::{from_json, text_of};
 use crate::store::inside_folder;
 
+/// The paths that were found in a model's configs, relative to the model's folder.
 #[derive(Default)]
 pub(super) struct References {
-    /// Texts that look like the names of files. Not all of them exist.
+    /// Values that look like the names of files. Not all of them exist.
     pub(super) files: BTreeSet<String>,
     /// The folders of modules, such as a sentence-transformers model's.
     pub(super) folders: BTreeSet<String>,
@@ -17,35 +18,38 @@ pub(super) struct References {
     pub(super) has_code: bool,
 }
 
-/// Whether a file at the top of the folder is one whose values may name others.
+/// Whether this is the name of a config, whose values may name other files.
 pub(super) fn is_config(name: &str) -> bool {
     name == "modules.json" || (name.ends_with("config.json") && !name.starts_with('.'))
 }
 
 impl References {
-    /// A config that cannot be read is the engine's to report.
+    /// Adds the references in the config `name`. One that cannot be parsed is ignored, and left for the engine to
+    /// report.
     pub(super) fn add(&mut self, name: &str, text: &[u8]) {
         let Ok(config) = from_json::<Value>(&text_of(text)) else { return };
-        // A Router of sentence-transformers has its modules' folders as keys.
+        // A sentence-transformers `Router` lists its modules' folders as the keys of `types`.
         let routed = config["types"].as_object().filter(|_| name == "router_config.json");
         self.folders.extend(routed.into_iter().flatten().filter_map(|(folder, _)| inside_folder(folder)));
         self.visit("", &config);
     }
 
+    /// Adds the references anywhere in `value`, which is stored under `key`.
     fn visit(&mut self, key: &str, value: &Value) {
         match value {
-            // Tokens and labels are arbitrary text, and a model's origin is not a part of it.
+            // Tokens and labels are arbitrary text, and `name_or_path` says where the model came from.
             _ if key.ends_with("name_or_path") || key.contains("_token") && !key.contains("_tokenizer") => {}
             _ if matches!(key, "id2label" | "transformers_weights") => {}
             Value::Object(fields) if key == "auto_map" => fields.values().for_each(|class| self.visit(key, class)),
             Value::Object(fields) => fields.iter().for_each(|(key, value)| self.visit(key, value)),
             Value::Array(items) => items.iter().for_each(|item| self.visit(key, item)),
-            Value::String(text) if text.len() <= 255 => self.note(key, text),
+            Value::String(text) if text.len() <= 255 => self.add_string(key, text),
             _ => {}
         }
     }
 
-    fn note(&mut self, key: &str, text: &str) {
+    /// Records `text` as a Python module, a file or a folder, if it looks like one.
+    fn add_string(&mut self, key: &str, text: &str) {
         // `auto_map` and `modules.json` name a class as `module.Class`. After `repo--`, it lies in another repository.
         let is_class =
             matches!(key, "auto_map" | "impl") || (key == "type" && !text.starts_with("sentence_transformers."));
@@ -68,7 +72,7 @@ impl References {
         self.folders.iter().any(|named| named == folder || is_inside(folder, named))
     }
 
-    /// Whether something that is named lies inside `folder`.
+    /// Whether a referenced file or folder lies inside `folder`.
     pub(super) fn leads_through(&self, folder: &str) -> bool {
         self.files.iter().chain(&self.folders).any(|named| is_inside(named, folder))
     }

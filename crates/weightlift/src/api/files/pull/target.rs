@@ -19,32 +19,36 @@ use crate::fetch::verify::pull_record::{self, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::store::local::FileVersion;
 
+/// The folder in which files wait until all of them are complete.
 const STAGING: &str = ".weightlift-pull";
+/// The folder that damaged files are moved to.
 pub(super) const SET_ASIDE: &str = ".weightlift-replaced";
 
-/// A file of the model that is whole, in the staging folder or in its place.
+/// A complete file of the model, either in the staging folder or already in place.
 pub(super) struct GatheredFile {
     pub(super) file: Pulled,
     pub(super) version: Option<String>,
-    /// Where it waits, unless it is in place.
+    /// Its path in the staging folder, or `None` if it is in place.
     pub(super) staged: Option<PathBuf>,
-    /// Whether its hash goes in `SHA256SUMS`. That of a doubtful file would make it look sound.
-    pub(super) is_sound: bool,
+    /// Whether its hash goes in `SHA256SUMS`. Listing a file that may be damaged would make it pass later checks.
+    pub(super) list_in_sums: bool,
 }
 
+/// The folder that a pull writes to, locked against other pulls.
 pub(super) struct TargetFolder {
     folder: PathBuf,
+    /// The folder itself, opened to hold the lock.
     lock: Option<File>,
 }
 
-/// Whether a file of this name lies inside a folder, and is none of a pull's own.
+/// Whether a path stays inside the folder, and is not one that a pull uses for its own bookkeeping.
 pub(super) fn is_plain_name(name: &str) -> bool {
     let is_ours =
         [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
     !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 
-/// Fails for a name that would lead out of a folder, or through another of `all` the files.
+/// Fails for a name that is not plain (see [`is_plain_name`]), or that uses one of `all` the files as a folder.
 pub(super) fn check_name_is_safe(name: &str, all: &BTreeSet<String>) -> Result<()> {
     let clashes = name.match_indices('/').any(|(cut, _)| all.contains(&name[..cut]));
     if clashes || !is_plain_name(name) {
@@ -55,8 +59,9 @@ pub(super) fn check_name_is_safe(name: &str, all: &BTreeSet<String>) -> Result<(
 }
 
 impl TargetFolder {
-    /// Checks that files of these names can go in, and waits for any other pull into the folder.
-    pub(super) async fn enter(folder: PathBuf, names: BTreeSet<String>, source: String) -> Result<Self> {
+    /// Creates and locks the folder, waiting for any other pull into it, and checks that files of these names can go
+    /// in.
+    pub(super) async fn lock(folder: PathBuf, names: BTreeSet<String>, source: String) -> Result<Self> {
         let mut target = Self { folder, lock: None };
         while target.lock.is_none() {
             target = blocking(move || target.try_lock().map(|lock| Self { lock, ..target })).await?;
@@ -74,6 +79,7 @@ impl TargetFolder {
         .await
     }
 
+    /// Returns `None` if another pull holds the lock. Where the file system cannot lock, the pull goes on without.
     fn try_lock(&self) -> Result<Option<File>> {
         let folder = fs::create_dir_all(&self.folder).and_then(|()| File::open(&self.folder));
         let folder = folder.map_err(|error| self.failure(&error))?;
@@ -84,6 +90,7 @@ impl TargetFolder {
         shown(&self.folder.to_string_lossy())
     }
 
+    /// Turns an I/O error in this folder into an error for the user.
     pub(super) fn failure(&self, error: &io::Error) -> Error {
         let (code, hint) = match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
@@ -103,7 +110,7 @@ impl TargetFolder {
         self.check_folder(Path::new(name).parent().unwrap_or(Path::new("")))
     }
 
-    /// Fails if the way to a folder inside this one goes through a link or a file.
+    /// Fails if any component of `inner`, a path inside this folder, is a link or a file.
     fn check_folder(&self, inner: &Path) -> Result<()> {
         let mut path = self.folder.clone();
         for part in inner {
@@ -125,7 +132,9 @@ impl TargetFolder {
         self.make_folder(Path::new(STAGING))
     }
 
-    /// Fails if the files that are certain to be needed cannot fit.
+    /// Fails if the disk lacks room for `files`, given by name and size.
+    ///
+    /// It does not count files that are in place with the right size, or bytes that are staged already.
     pub(super) fn check_room(&self, files: Vec<(String, u64)>) -> Result<()> {
         let absent = files
             .iter()
@@ -145,10 +154,12 @@ impl TargetFolder {
         }
     }
 
+    /// The path in the staging folder for this version of a file.
     pub(super) fn staged(&self, name: &str, version: Option<&str>) -> PathBuf {
         self.folder.join(STAGING).join(short_digest(&format!("{version:?} {name}")))
     }
 
+    /// Writes a generated file into the staging folder.
     pub(super) fn stage_text(&self, name: String, text: &str) -> Result<GatheredFile> {
         let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
         let size = text.len() as u64;
@@ -157,7 +168,7 @@ impl TargetFolder {
             file: Pulled { name, size, sha256, verified: false, kept: false },
             version: None,
             staged: Some(staged),
-            is_sound: true,
+            list_in_sums: true,
         })
     }
 
@@ -168,14 +179,14 @@ impl TargetFolder {
         file.write_all(bytes).and_then(|()| file.sync_data()).map(|()| path)
     }
 
-    /// Moves the files into place, in order. All the old ones go first, so that none is ever beside a new one.
+    /// Moves the files into place, in order. All the old ones are removed first, so that none is ever beside a new one.
     ///
-    /// `source` stands for the folder that they come from.
-    pub(super) fn commit(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> Result<()> {
+    /// `source` is the digest that identifies their source in the pull record.
+    pub(super) fn commit(&self, gathered: &[GatheredFile], changes: &Changes, source: &str) -> Result<()> {
         let moves: Vec<_> =
-            placed.iter().filter_map(|placed| Some((placed.staged.as_ref()?, &placed.file.name))).collect();
-        let leaving: Vec<_> = changes.removed.iter().chain(moves.iter().rev().map(|(_, name)| *name)).collect();
-        for name in &leaving {
+            gathered.iter().filter_map(|gathered| Some((gathered.staged.as_ref()?, &gathered.file.name))).collect();
+        let to_remove: Vec<_> = changes.removed.iter().chain(moves.iter().rev().map(|(_, name)| *name)).collect();
+        for name in &to_remove {
             let now = self.folder.join(name).symlink_metadata().ok().map(|found| FileVersion::of(&found));
             if now.is_some() && now != changes.existing.get(*name).map(|found| found.version) {
                 let message = format!("{} in {} was written while the pull ran", shown(name), self.name());
@@ -184,7 +195,7 @@ impl TargetFolder {
         }
         let is_listed_otherwise =
             |file: &&Pulled| changes.listed.get(&file.name).is_some_and(|hash| *hash != file.sha256);
-        if let Some(file) = placed.iter().map(|placed| &placed.file).find(is_listed_otherwise) {
+        if let Some(file) = gathered.iter().map(|gathered| &gathered.file).find(is_listed_otherwise) {
             let message = format!(
                 "{} in {} has another hash for {}, which no pull wrote",
                 sums::NAME,
@@ -203,9 +214,10 @@ impl TargetFolder {
             self.set_aside(name)?;
         }
         let commit = || {
-            let (list, record) = self.stage_lists(placed, changes, source)?;
-            leaving.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
-            // Whenever this is cut short, every file in the folder that is the pull's own is in the record there.
+            let (list, record) = self.stage_lists(gathered, changes, source)?;
+            to_remove.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
+            // The record moves in before the files, so that it names every file that the pull owns, even after an
+            // interruption.
             fs::rename(record, self.folder.join(pull_record::NAME))?;
             fs::rename(list, self.folder.join(sums::NAME))?;
             moves.iter().try_for_each(|(from, name)| fs::rename(from, self.folder.join(name)))?;
@@ -222,6 +234,7 @@ impl TargetFolder {
         Ok(())
     }
 
+    /// Moves a file into the [`SET_ASIDE`] folder, under a name that is not taken.
     fn set_aside(&self, name: &str) -> Result<()> {
         self.make_folder(Path::new(SET_ASIDE))?;
         let places =
@@ -231,15 +244,21 @@ impl TargetFolder {
     }
 
     /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
-    fn stage_lists(&self, placed: &[GatheredFile], changes: &Changes, source: &str) -> io::Result<(PathBuf, PathBuf)> {
+    fn stage_lists(
+        &self,
+        gathered: &[GatheredFile],
+        changes: &Changes,
+        source: &str,
+    ) -> io::Result<(PathBuf, PathBuf)> {
         let stays = |name: &String| !changes.removed.contains(name) && self.folder.join(name).exists();
         let mut hashes = BTreeMap::new();
         let mut record = changes.record.0.clone();
         record.retain(|name, _| stays(name));
-        for GatheredFile { file: Pulled { name, sha256, .. }, version, staged, is_sound } in placed {
+        for GatheredFile { file: Pulled { name, sha256, .. }, version, staged, list_in_sums } in gathered {
             let written = match staged {
                 Some(path) => {
-                    // Then any later write changes the time, however coarse the file system's clock is.
+                    // Backdating ensures that any later write changes the time, however coarse the file system's clock
+                    // is.
                     let _ = File::open(path)?.set_modified(SystemTime::now() - Duration::from_secs(2));
                     Some(FileVersion::of(&path.metadata()?))
                 }
@@ -249,12 +268,12 @@ impl TargetFolder {
             let adopted = changes.adopted.contains(name);
             let entry = RecordedFile { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
             record.insert(name.clone(), entry);
-            hashes.extend(is_sound.then(|| (name.clone(), sha256.clone())));
+            hashes.extend(list_in_sums.then(|| (name.clone(), sha256.clone())));
         }
         let is_outdated = |name: &str| {
             let is_gone = changes.record.0.contains_key(name) && !record.contains_key(name);
-            is_gone
-                || changes.removed.iter().chain(placed.iter().map(|placed| &placed.file.name)).any(|own| own == name)
+            let gathered_names = gathered.iter().map(|gathered| &gathered.file.name);
+            is_gone || changes.removed.iter().chain(gathered_names).any(|own| own == name)
         };
         let earlier = sums::without(&fs::read(self.folder.join(sums::NAME)).unwrap_or_default(), is_outdated);
         let list = self.write_staged(sums::NAME, (earlier + &sums::write(&hashes)).as_bytes())?;
@@ -262,6 +281,7 @@ impl TargetFolder {
     }
 }
 
+/// Removes a file, if it exists.
 fn remove(path: &Path) -> io::Result<()> {
     fs::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
