@@ -1,4 +1,4 @@
-//! Digests as text.
+//! Formats and recognises hashes as hex text.
 
 use ring::digest::{Digest, SHA256, digest};
 
@@ -6,7 +6,7 @@ pub(crate) fn hex(digest: Digest) -> String {
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Whether `text` is that many lower-case hex digits.
+/// Whether `text` consists of exactly `digits` lower-case hex digits.
 pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
@@ -15,7 +15,7 @@ pub(crate) fn is_sha256(text: &str) -> bool {
     is_hex(text, 64)
 }
 
-/// 32 hex digits that stand for `text` in a file's name, and do not give it away.
+/// The first 32 hex digits of the SHA-256 of `text`, which identify it in a file name without revealing it.
 pub fn short_digest(text: &str) -> String {
     hex(digest(&SHA256, text.as_bytes()))[..32].into()
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::base::error::{Error, Result};
 use crate::base::setting::parse_switch;
 
+/// The name of an environment variable. Its methods read the current value.
 #[derive(Clone, Copy)]
 pub(crate) struct Variable(pub(crate) &'static str);
 
@@ -95,32 +96,35 @@ variables! {
 }
 
 impl Variable {
-    /// The value, unless it is unset or blank.
+    /// The value with surrounding whitespace trimmed, or `None` if it is unset, blank or not Unicode.
     pub(crate) fn text(self) -> Option<String> {
         std::env::var(self.0).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
     }
 
-    /// The value exactly as it is, unless it is unset or empty.
+    /// The untrimmed value, or `None` if it is unset or empty.
     pub(crate) fn bytes(self) -> Option<Vec<u8>> {
         std::env::var_os(self.0).filter(|value| !value.is_empty()).map(std::ffi::OsString::into_encoded_bytes)
     }
 
+    /// The untrimmed value as a path, with a leading `~` expanded, or `None` if it is unset or empty.
     pub(crate) fn path(self) -> Option<PathBuf> {
         std::env::var_os(self.0).filter(|value| !value.is_empty()).map(|value| expand_home(value.into()))
     }
 
-    /// As `path`, less the space around a value that is text.
+    /// Like `path`, but trims surrounding whitespace if the value is valid Unicode.
     pub(crate) fn folder(self) -> Option<PathBuf> {
         self.path().and_then(|path| {
             if path.to_str().is_some() { self.text().map(|text| expand_home(text.into())) } else { Some(path) }
         })
     }
 
+    /// Parses the value, if there is one. `parse` receives the variable's name, for its errors, and the trimmed value.
     pub(crate) fn parse<T>(self, parse: impl FnOnce(&str, &str) -> Result<T>) -> Result<Option<T>> {
         self.text().map(|text| parse(self.0, &text)).transpose()
     }
 
-    /// Reads another program's switch as that program does: whatever is not true is false.
+    /// Whether a boolean variable is set to true. An invalid value counts as false, as it does in the other programs
+    /// that define these variables.
     pub(crate) fn is_on(self) -> bool {
         matches!(self.parse(parse_switch), Ok(Some(true)))
     }
@@ -134,14 +138,15 @@ pub fn expand_home(path: PathBuf) -> PathBuf {
     }
 }
 
-/// Where the user's programs keep their caches.
+/// The user's cache folder: `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub fn user_cache() -> Option<PathBuf> {
     XDG_CACHE_HOME.folder().or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
-/// Fails for a URL where a local folder is needed, which would otherwise make a folder such as `s3:`.
+/// Fails if `folder` looks like a URL, since using it as a path would create a folder such as `s3:`. `setting` names it
+/// in the error.
 pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
-    // Python's pathlib leaves one of the two slashes.
+    // Python's pathlib collapses `://` to `:/`, so one slash is enough to match.
     let text = folder.to_string_lossy();
     let is_scheme = |scheme: &str| {
         scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '+' | '-' | '.'))

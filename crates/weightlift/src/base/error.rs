@@ -90,7 +90,7 @@ impl fmt::Display for ErrorCode {
     }
 }
 
-/// A fault that another request may not meet.
+/// The kind of a retryable failure, which another attempt at the same request may avoid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fault {
     /// No connection could be made.
@@ -120,7 +120,7 @@ impl Error {
         Self::new(ErrorCode::InvalidArgument, message, hint)
     }
 
-    /// An error that `transfer` retries.
+    /// Makes an error that `fetch::transfer` will retry.
     pub(crate) fn from_fault(fault: Fault, message: impl AsRef<str>) -> Self {
         let hint = match fault {
             Fault::Unreachable => "check the address, the network and any proxy settings",
@@ -167,6 +167,7 @@ impl Error {
         matches!(self.code, ErrorCode::Unavailable | ErrorCode::Changed)
     }
 
+    /// The kind of retryable failure, or `None` if the request should not be retried.
     pub(crate) fn fault(&self) -> Option<Fault> {
         self.fault
     }
@@ -200,7 +201,7 @@ impl Warning {
         Self { code, message: printable_lines(message.as_ref()) }
     }
 
-    /// An error that the load could go on without.
+    /// Turns an error that does not stop the load into a warning, keeping its message and hint.
     pub(crate) fn of(code: &'static str, error: &Error) -> Self {
         Self::new(code, format!("{}; {}", error.message, error.hint))
     }

@@ -1,4 +1,4 @@
-//! The stated limits on input, each set well above real files.
+//! Upper limits on untrusted input, each set well above what real files need.
 
 /// Bytes in one file's header, or in an index.
 pub(crate) const HEADER_BYTES: u64 = 512 << 20;
@@ -14,7 +14,8 @@ pub(crate) const METADATA_VALUES: usize = 16_000_000;
 pub(crate) const PICKLE_STEPS: usize = 20_000_000;
 /// Memory to derive a key from a passphrase. libsodium's highest preset takes 1 GiB.
 pub(crate) const KEY_MEMORY: u64 = 2 << 30;
-/// Passes times memory, over all the keys of one file. That preset makes four passes.
+/// The work of deriving all the keys of one file, as the sum of passes times memory. libsodium's highest preset makes
+/// four passes over 1 GiB.
 pub(crate) const KEY_WORK: u64 = 16 << 30;
 /// Entries in one folder's listing.
 pub(crate) const LISTING: usize = 1_000_000;

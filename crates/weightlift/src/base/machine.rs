@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Follows the affinity mask and the cgroup's CPU quota.
+/// The number of usable cores, taking the affinity mask and the cgroup's CPU quota into account.
 pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// How much more memory the process can allocate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FreeMemory {
     pub(crate) bytes: u64,
@@ -15,12 +16,12 @@ pub(crate) struct FreeMemory {
     pub(crate) cgroup_limit: Option<u64>,
 }
 
-/// The memory that can still be taken, with page cache counted as free. `None` where the system does not say.
+/// The memory that can still be allocated, counting the page cache as free. `None` if the system does not report it.
 pub(crate) fn free_memory() -> Option<FreeMemory> {
     free_memory_under(Path::new("/"))
 }
 
-/// The memory that is free, and all that there is within the cgroup's limit.
+/// The free and the total bytes of memory, both capped by the cgroup's limit.
 pub fn memory() -> Option<(u64, u64)> {
     let host = field(&fs::read_to_string("/proc/meminfo").ok()?, "MemTotal:")? * 1024;
     let groups = cgroup_folders(Path::new("/")).unwrap_or_default();
@@ -28,11 +29,12 @@ pub fn memory() -> Option<(u64, u64)> {
     Some((free_memory()?.bytes.min(total), total))
 }
 
-/// A size of this process, by its name in /proc/self/status.
+/// Reads a size from /proc/self/status, such as `VmSize:`, in bytes.
 pub(crate) fn own_bytes(name: &str) -> Option<u64> {
     Some(field(&fs::read_to_string("/proc/self/status").ok()?, name)? * 1024)
 }
 
+/// The smallest free memory among the host and the process's cgroups. `root` is `/` except in tests.
 fn free_memory_under(root: &Path) -> Option<FreeMemory> {
     let meminfo = fs::read_to_string(root.join("proc/meminfo")).ok()?;
     let host = (field(&meminfo, "MemAvailable:")? + field(&meminfo, "SwapFree:").unwrap_or(0)) * 1024;
@@ -42,13 +44,14 @@ fn free_memory_under(root: &Path) -> Option<FreeMemory> {
     bounds.chain([FreeMemory { bytes: host, cgroup_limit: None }]).min_by_key(|free| free.bytes)
 }
 
-/// ZFS keeps a cache of its own, which gives way as the page cache does but is not counted as available.
+/// The reclaimable bytes of ZFS's own cache (the ARC). It shrinks under memory pressure as the page cache does, but
+/// `MemAvailable` does not include it.
 fn zfs_cache(root: &Path) -> Option<u64> {
     let stats = fs::read_to_string(root.join("proc/spl/kstat/zfs/arcstats")).ok()?;
     field(&stats, "size")?.checked_sub(field(&stats, "c_min")?)
 }
 
-/// The folders of this process's memory cgroup and of its visible ancestors, in either version.
+/// The folders of this process's memory cgroup and of its visible ancestors, under cgroup v1 or v2.
 fn cgroup_folders(root: &Path) -> Option<Vec<PathBuf>> {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
     let mut folders = Vec::new();
@@ -65,6 +68,7 @@ fn cgroup_folders(root: &Path) -> Option<Vec<PathBuf>> {
     Some(folders)
 }
 
+/// The memory left under one cgroup's limit, counting reclaimable caches as free. `None` if it states no limit.
 fn cgroup_free(folder: &Path) -> Option<FreeMemory> {
     let number = |name| fs::read_to_string(folder.join(name)).ok()?.trim().parse::<u64>().ok();
     let (limit, used, prefix) = match number("memory.max") {

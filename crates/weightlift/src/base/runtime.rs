@@ -1,4 +1,4 @@
-//! The threads and connections behind one checkpoint.
+//! The async runtime that each checkpoint owns, and tasks that are aborted when dropped.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -40,14 +40,14 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T>
     Task::new(tokio::task::spawn_blocking(work)).await?
 }
 
-/// A runtime of the checkpoint's own. A process-wide one would not survive a fork.
+/// A tokio runtime that belongs to one checkpoint, since a process-wide one would not survive a fork.
 pub(crate) struct Threads {
     runtime: Option<Runtime>,
     handle: Handle,
 }
 
 impl Threads {
-    /// Every thread runs `on_start` first, those for blocking work too.
+    /// Starts `workers` worker threads. Every thread, including those for blocking work, runs `on_start` first.
     pub(crate) fn start(workers: usize, on_start: impl Fn() + Send + Sync + 'static) -> Result<Arc<Self>> {
         let mut builder = Builder::new_multi_thread();
         builder.on_thread_start(on_start);
@@ -76,7 +76,10 @@ impl Drop for Threads {
     }
 }
 
-/// A value that depends on threads, and so is neither used nor dropped in a forked child, which has none of them.
+/// A value that only the process which created it may use.
+///
+/// A forked child lacks the threads that the value depends on, so there `get` returns `None` and the value is leaked
+/// rather than dropped.
 pub(crate) struct ProcessBound<T> {
     value: Option<T>,
     process: u32,

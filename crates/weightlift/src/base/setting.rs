@@ -1,4 +1,4 @@
-//! Reads sizes, times and switches as people write them, in flags, variables and config files alike.
+//! Parses sizes, durations and booleans in the forms shared by flags, environment variables and config files.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Sizes, lists and untrusted names, as people read them.
+//! Formats sizes, lists and untrusted names for messages, and decodes text files.
 
 use std::fmt::{self, Write};
 
@@ -30,11 +30,12 @@ pub fn printable(text: &str) -> String {
     out
 }
 
+/// Like [`printable`], but keeps newlines.
 pub(crate) fn printable_lines(text: &str) -> String {
     text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
 }
 
-/// A name from a file or a server, fit to stand inside one line of a message.
+/// Escapes an untrusted name and truncates it to 400 characters, for use within one line of a message.
 pub(crate) fn shown(name: &str) -> String {
     match name.char_indices().nth(400) {
         Some((cut, _)) => printable(&name[..cut]) + "...",
@@ -42,32 +43,33 @@ pub(crate) fn shown(name: &str) -> String {
     }
 }
 
-/// `1 file` or `2 files`.
+/// Formats a number with its noun, as in `1 file` or `2 files`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The first few names, and how many more there are.
+/// Joins the first eight names with commas, and says how many more there are.
 pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     abridge(names, 8, ", ", shown)
 }
 
-/// One indented line for each of the first rows, to follow a message's first line.
+/// Formats the first 40 rows as indented lines to append to a message, and says how many more there are.
 pub(crate) fn rows(rows: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let text = abridge(rows, 40, "\n  ", printable);
     if text.is_empty() { text } else { format!("\n  {text}") }
 }
 
+/// Joins the first `max_items` items, each passed through `show`, and adds `and N more` for the rest.
 fn abridge(
     items: impl IntoIterator<Item = impl AsRef<str>>,
-    most: usize,
-    gap: &str,
+    max_items: usize,
+    separator: &str,
     show: fn(&str) -> String,
 ) -> String {
     let mut items = items.into_iter();
-    let mut text = items.by_ref().take(most).map(|item| show(item.as_ref())).collect::<Vec<_>>().join(gap);
+    let mut text = items.by_ref().take(max_items).map(|item| show(item.as_ref())).collect::<Vec<_>>().join(separator);
     if let more @ 1.. = items.count() {
-        let _ = write!(text, "{gap}and {more} more");
+        let _ = write!(text, "{separator}and {more} more");
     }
     text
 }
@@ -79,14 +81,14 @@ pub(crate) fn causes(error: &dyn std::error::Error) -> String {
     shown(&parts.join(": "))
 }
 
-/// Decodes a text file, whichever byte-order mark its editor gave it.
+/// Decodes a text file as UTF-16 if its byte-order mark says so, and otherwise as UTF-8. The mark is removed.
 pub fn decode_text(bytes: &[u8]) -> Option<std::borrow::Cow<'_, str>> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+    let decode_utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok().map(Into::into)
     };
     match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xff, 0xfe, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(Into::into),
     }
 }

@@ -1,4 +1,4 @@
-//! What callers may set, and the checked settings made from that and the environment.
+//! The options that callers set, and the validated settings made from them and from the environment.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -24,7 +24,7 @@ pub struct OpenOptions {
     pub revision: Option<String>,
     /// The folder inside the source that holds the weights.
     pub subfolder: Option<String>,
-    /// The path of one file or index inside that.
+    /// The path of one file or index inside the subfolder.
     #[doc(hidden)]
     pub file: Option<String>,
     /// A variant such as `fp16`, or a GGUF quant such as `Q4_K_M`.
@@ -69,7 +69,7 @@ pub struct LoadOptions {
     pub shard: Option<Shard>,
     /// F32, F16 or BF16, to which floats of 16 bits or more are converted. The default is to convert none.
     pub dtype: Option<Dtype>,
-    /// Takes the place of `select` and `shard`.
+    /// Exact slices to read, which override `select` and `shard`.
     #[doc(hidden)]
     pub slices: Option<Vec<SliceRequest>>,
     /// The most reads at once. The default adapts to the source.
@@ -78,27 +78,28 @@ pub struct LoadOptions {
     pub memory_limit: Option<u64>,
     /// Whether to draw a progress bar on standard error. The default is to draw one on a terminal.
     pub progress: Option<bool>,
-    /// By default, each file that is read whole is compared with the hash that its source offers, unless that version
-    /// has matched before. `true` compares all that is touched with every hash, and `false` nothing.
+    /// Whether to verify hashes. By default, each file that is read whole is compared with the hash that its source
+    /// provides, unless that version has matched before. `true` checks every file and tensor that the load touches
+    /// against every known hash, and `false` checks nothing.
     pub verify: Option<bool>,
-    /// The files that count as read whole, where several loads or ranks read them between them.
+    /// The files to verify as if read whole, because several loads or ranks together read all of each.
     #[doc(hidden)]
     pub whole_files: Option<Vec<String>>,
-    /// What opens an encrypted tensorizer file.
+    /// The key or passphrase of an encrypted tensorizer file.
     pub decryption: Option<Decryption>,
     /// Whether a load to a GPU uses GPUDirect Storage.
     pub gds: Option<Gds>,
     /// Whether other processes read the same local files at the same time. They are then read through the page cache.
     #[doc(hidden)]
     pub shared: bool,
-    /// Takes the place of the default of `memory_limit`.
+    /// The limit to use when neither `memory_limit` nor its environment variable is set.
     #[doc(hidden)]
     pub default_memory_limit: Option<u64>,
     /// Where the load's figures and warnings go, so that they stay apart from those of other loads.
     pub reporter: Option<Reporter>,
 }
 
-/// What the option `verify` asks for.
+/// Which hashes a load checks, as chosen by the option `verify`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verify {
     Nothing,
@@ -128,7 +129,7 @@ impl fmt::Debug for Decryption {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Gds {
-    /// Where it is really available and the file is not in the page cache. If it fails, the load goes on without.
+    /// Where it is really available and the file is not in the page cache. If it fails, the load uses ordinary reads.
     #[default]
     Auto,
     /// Always. The load fails if it is not available.
@@ -148,7 +149,7 @@ impl Gds {
     }
 }
 
-/// The settings of `transfer`.
+/// The validated settings of `fetch::transfer`.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Tuning {
     pub(crate) timeout: Duration,
@@ -156,37 +157,41 @@ pub(crate) struct Tuning {
     pub(crate) cores: usize,
 }
 
+/// The validated location and size limit of the cache.
 #[derive(Debug, Clone)]
 pub(crate) struct CacheSettings {
     pub(crate) dir: PathBuf,
-    /// The default is half of the room on its disk.
+    /// The most bytes that the cache may hold. The default is half of the room on its disk.
     pub(crate) limit: Option<u64>,
 }
 
 impl OpenOptions {
+    /// Resolves the timeout and the concurrency from the options, then the environment, then the defaults.
     pub(crate) fn tuning(&self) -> Result<Tuning> {
-        let timeout = or_else(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_duration))?;
+        let timeout = given_or_env(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_duration))?;
         if timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("timeout is zero", "give a number of seconds above zero"));
         }
         let year = Duration::from_secs(365 * 86_400);
         Ok(Tuning {
             timeout: timeout.unwrap_or(Duration::from_secs(30)).min(year),
-            concurrency: concurrency(self.concurrency)?,
+            concurrency: resolve_concurrency(self.concurrency)?,
             cores: machine::cores(),
         })
     }
 
+    /// Resolves the cache's settings from the options, then the environment. `None` means that no cache is used.
     pub(crate) fn cache(&self) -> Result<Option<CacheSettings>> {
         // An empty path turns off a cache that the environment sets.
         let dir = self.cache_dir.clone().map(env::expand_home).or_else(|| env::WEIGHTLIFT_CACHE_DIR.folder());
         let Some(dir) = dir.filter(|dir| !dir.as_os_str().is_empty()) else { return Ok(None) };
         env::refuse_url("cache_dir", &dir)?;
-        let limit = or_else(self.cache_limit, || env::WEIGHTLIFT_CACHE_LIMIT.parse(parse_size))?;
+        let limit = given_or_env(self.cache_limit, || env::WEIGHTLIFT_CACHE_LIMIT.parse(parse_size))?;
         Ok(Some(CacheSettings { dir: std::path::absolute(&dir).unwrap_or(dir), limit }))
     }
 }
 
+/// The validated form of [`LoadOptions`], with the environment and the defaults applied.
 pub(crate) struct LoadSettings {
     pub(crate) tuning: Tuning,
     pub(crate) memory_limit: u64,
@@ -199,6 +204,7 @@ pub(crate) struct LoadSettings {
 }
 
 impl LoadOptions {
+    /// A copy of these options that reads one slice of one tensor, given a range for each leading dimension.
     pub(crate) fn for_slice(&self, name: &str, ranges: &[Range<u64>]) -> Result<Self> {
         if let Some(range) = ranges.iter().find(|range| range.end < range.start) {
             return Err(Error::invalid(format!("the range {range:?} ends before it starts"), "swap its ends"));
@@ -207,34 +213,41 @@ impl LoadOptions {
         Ok(Self { slices: Some(vec![SliceRequest { name: name.into(), axes, dtype: None }]), ..self.clone() })
     }
 
+    /// A copy of these options that selects exactly the named tensors.
     pub(crate) fn for_names<'a>(&self, names: impl Iterator<Item = &'a str>) -> Self {
         let names: HashSet<_> = names.map(String::from).collect();
         Self { select: Some(Select::predicate(move |info| names.contains(info.name()))), ..self.clone() }
     }
 
+    /// Resolves `verify` from the option, then the environment.
     pub(crate) fn verifies(&self) -> Result<Verify> {
-        Ok(match or_else(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))? {
+        Ok(match given_or_env(self.verify, || env::WEIGHTLIFT_VERIFY.parse(parse_switch))? {
             Some(false) => Verify::Nothing,
             None => Verify::Whole,
             Some(true) => Verify::Everything,
         })
     }
 
+    /// Validates the options and fills in what is unset. `opened_with` is the checkpoint's tuning, which the load
+    /// inherits unless it sets its own concurrency.
     pub(crate) fn settings(&self, opened_with: Tuning) -> Result<LoadSettings> {
         let free_memory = machine::free_memory();
-        let memory_limit = or_else(self.memory_limit, || env::WEIGHTLIFT_MEMORY_LIMIT.parse(parse_size))?;
+        let memory_limit = given_or_env(self.memory_limit, || env::WEIGHTLIFT_MEMORY_LIMIT.parse(parse_size))?;
         let memory_limit = memory_limit.or(self.default_memory_limit);
         if memory_limit == Some(0) {
             return Err(Error::invalid("memory_limit is zero", "give a size above zero, or none for the default"));
         }
-        let progress = or_else(self.progress, || env::WEIGHTLIFT_PROGRESS.parse(parse_switch))?;
+        let progress = given_or_env(self.progress, || env::WEIGHTLIFT_PROGRESS.parse(parse_switch))?;
         Ok(LoadSettings {
-            tuning: Tuning { concurrency: concurrency(self.concurrency.or(opened_with.concurrency))?, ..opened_with },
+            tuning: Tuning {
+                concurrency: resolve_concurrency(self.concurrency.or(opened_with.concurrency))?,
+                ..opened_with
+            },
             memory_limit: memory_limit.unwrap_or(free_memory.map_or(u64::MAX, |free| free.bytes / 4).clamp(1, 1 << 30)),
             free_memory,
             progress: progress.unwrap_or_else(|| std::io::stderr().is_terminal()),
             verify: self.verifies()?,
-            gds: or_else(self.gds, || env::WEIGHTLIFT_GDS.parse(Gds::parse))?.unwrap_or_default(),
+            gds: given_or_env(self.gds, || env::WEIGHTLIFT_GDS.parse(Gds::parse))?.unwrap_or_default(),
             shared: self.shared,
             decryption: self
                 .decryption
@@ -244,11 +257,13 @@ impl LoadOptions {
     }
 }
 
-fn or_else<T>(given: Option<T>, variable: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+/// Returns `given` if it is set, and only otherwise reads and parses the environment variable.
+fn given_or_env<T>(given: Option<T>, variable: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
     if given.is_some() { Ok(given) } else { variable() }
 }
 
-fn concurrency(given: Option<usize>) -> Result<Option<usize>> {
+/// The concurrency from the option or else the environment, checked to be from 1 to 1024.
+fn resolve_concurrency(given: Option<usize>) -> Result<Option<usize>> {
     let parse = |setting: &str, text: &str| {
         text.parse().ok().filter(|n| (1..=1024).contains(n)).ok_or_else(|| {
             Error::invalid(format!("{setting} is `{}`", shown(text)), "give a whole number from 1 to 1024")

@@ -11,14 +11,14 @@ use crate::base::text::some_of;
 use crate::format::dtype::Dtype;
 use crate::request::tensor::TensorInfo;
 
-/// Some of one tensor. No part of the stable interface.
+/// A request for a slice of one tensor. It is not part of the stable interface.
 #[derive(Debug, Clone)]
 pub struct SliceRequest {
     /// The tensor's name.
     pub name: String,
     /// The first index, the count and the step along each leading dimension. The rest are whole.
     pub axes: Vec<(u64, u64, u64)>,
-    /// Takes the place of the load's `dtype`.
+    /// The type to convert to, which overrides the load's `dtype`.
     pub dtype: Option<Dtype>,
 }
 
@@ -35,7 +35,7 @@ enum Rule {
 impl Select {
     /// The tensors that match any of these names or globs, in which `*` is any text and `?` any one character.
     ///
-    /// One that matches nothing fails the load, since it is usually a typo.
+    /// A pattern that matches nothing fails the load, since it is usually a typo.
     pub fn patterns(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self(Rule::Patterns(patterns.into_iter().map(Into::into).collect()))
     }
@@ -45,32 +45,34 @@ impl Select {
         Self(Rule::Predicate(Arc::new(predicate)))
     }
 
-    /// The chosen tensors, in the order given.
+    /// The selected tensors, in the order of `tensors`. Fails if a pattern matches none.
     pub(crate) fn apply(&self, tensors: &[TensorInfo]) -> Result<Vec<TensorInfo>> {
         let patterns = match &self.0 {
-            Rule::Predicate(holds) => return Ok(tensors.iter().filter(|tensor| holds(tensor)).cloned().collect()),
+            Rule::Predicate(predicate) => {
+                return Ok(tensors.iter().filter(|tensor| predicate(tensor)).cloned().collect());
+            }
             Rule::Patterns(patterns) => patterns,
         };
         let (globs, names): (HashSet<&str>, _) =
             patterns.iter().map(String::as_str).partition(|p| p.contains(['*', '?']));
         let globs: Vec<_> = globs.into_iter().map(|text| (text, WildMatch::new(text))).collect();
-        let mut used = HashSet::new();
+        let mut matched = HashSet::new();
         let mut chosen = Vec::new();
         for tensor in tensors {
             let by_glob = globs.iter().filter(|(_, glob)| glob.matches(tensor.name())).map(|(text, _)| *text);
             let mut hits = by_glob.chain(names.get(tensor.name()).copied()).peekable();
             if hits.peek().is_some() {
                 chosen.push(tensor.clone());
-                used.extend(hits);
+                matched.extend(hits);
             }
         }
-        let unused = patterns.iter().filter(|pattern| !used.contains(pattern.as_str()));
-        let unused = some_of(unused.map(|pattern| format!("`{pattern}`")));
-        if unused.is_empty() {
+        let unmatched = patterns.iter().filter(|pattern| !matched.contains(pattern.as_str()));
+        let unmatched = some_of(unmatched.map(|pattern| format!("`{pattern}`")));
+        if unmatched.is_empty() {
             return Ok(chosen);
         }
         Err(Error::invalid(
-            format!("no tensor matches {unused}"),
+            format!("no tensor matches {unmatched}"),
             format!(
                 "a pattern, whose only wildcards are `*` and `?`, must match a whole name, such as {}",
                 some_of(tensors.iter().map(TensorInfo::name))

@@ -18,7 +18,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Ranks count from zero.
+    /// Makes the shard of `rank`, which counts from zero and must be less than `world_size`.
     pub fn new(rank: u32, world_size: u32) -> Result<Self> {
         if rank >= world_size {
             return Err(Error::invalid(format!("there is no rank {rank} among {world_size}"), "ranks count from zero"));
@@ -27,7 +27,7 @@ impl Shard {
     }
 
     /// Takes only this rank's part of the tensors that match a name or glob, as `torch.tensor_split` cuts them along
-    /// `dim`, or with `None` all of them. A negative `dim` counts from the last.
+    /// `dim`, or takes them whole if `dim` is `None`. A negative `dim` counts from the last.
     ///
     /// Where several patterns match, the one with the most characters that are not wildcards decides.
     #[must_use]
@@ -44,6 +44,7 @@ impl Shard {
         self.world_size
     }
 
+    /// Whether any pattern was given to `split`.
     pub(crate) fn cuts(&self) -> bool {
         !self.dims.is_empty()
     }
@@ -55,13 +56,16 @@ impl Shard {
         part.start..part.start + part.count
     }
 
-    /// A rank's part of a dimension. The first ranks take one more where it does not divide.
+    /// The indices that `rank` gets of a dimension of `size`. If it does not divide evenly, the first ranks get one
+    /// more.
     pub(crate) fn part(&self, rank: u32, size: u64) -> Axis {
-        let (rank, each, over) =
-            (u64::from(rank), size / u64::from(self.world_size), size % u64::from(self.world_size));
-        Axis { start: rank * each + rank.min(over), count: each + u64::from(rank < over), step: 1 }
+        let rank = u64::from(rank);
+        let per_rank = size / u64::from(self.world_size);
+        let remainder = size % u64::from(self.world_size);
+        Axis { start: rank * per_rank + rank.min(remainder), count: per_rank + u64::from(rank < remainder), step: 1 }
     }
 
+    /// Compiles the patterns, and orders them so that the one with the most literal characters is tried first.
     pub(crate) fn rules(&self) -> Rules<'_> {
         let mut rules: Vec<_> = self.dims.iter().map(|(text, dim)| (&**text, WildMatch::new(text), *dim)).collect();
         rules.sort_by_key(|(text, ..)| std::cmp::Reverse(text.chars().filter(|c| !"*?".contains(*c)).count()));
@@ -73,7 +77,7 @@ impl Shard {
 pub(crate) struct Rules<'a>(Vec<(&'a str, WildMatch, Option<i32>)>);
 
 impl Rules<'_> {
-    /// A scalar is never cut.
+    /// The dimension along which to cut the tensor, or `None` to load it whole. A scalar is never cut.
     pub(crate) fn dim(&self, info: &TensorInfo) -> Result<Option<usize>> {
         let rule = self.0.iter().find(|(_, glob, _)| glob.matches(info.name()));
         let Some(&(pattern, _, Some(dim))) = rule.filter(|_| !info.shape().is_empty()) else { return Ok(None) };
@@ -81,14 +85,16 @@ impl Rules<'_> {
         if (-count..count).contains(&dim) {
             return Ok(Some(dim.rem_euclid(count) as usize));
         }
-        let (pattern, name, shape) = (shown(pattern), shown(info.name()), info.shape());
+        let pattern = shown(pattern);
+        let name = shown(info.name());
+        let shape = info.shape();
         Err(Error::invalid(
             format!("`{pattern}` cuts along dimension {dim}, which `{name}` of shape {shape:?} lacks"),
             "narrow the pattern, or add a longer one for that tensor with no dimension",
         ))
     }
 
-    /// Warns of patterns that match nothing, since the tensors that they were meant for would come whole.
+    /// Warns of patterns that match nothing, since the tensors that they were meant for would be loaded whole.
     pub(crate) fn unused(&self, tensors: &[TensorInfo]) -> Option<Warning> {
         let unused = self.0.iter().filter(|(_, glob, _)| !tensors.iter().any(|info| glob.matches(info.name())));
         let unused = some_of(unused.map(|(pattern, ..)| format!("`{pattern}`")));

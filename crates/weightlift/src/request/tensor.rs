@@ -17,13 +17,14 @@ pub struct TensorInfo {
 
 /// A weight file and all the entries in its header.
 pub(crate) struct FileTable {
-    /// The file's path from the source.
+    /// The file's path, relative to the source.
     pub(crate) name: String,
     pub(crate) object: Arc<Object>,
     pub(crate) entries: Vec<Entry>,
 }
 
 impl TensorInfo {
+    /// Describes each tensor in `table`, in the order of its entries.
     pub(crate) fn all_in(table: &Arc<FileTable>) -> impl Iterator<Item = Self> {
         (0..table.entries.len()).map(|row| Self { table: Arc::clone(table), row })
     }
@@ -56,7 +57,7 @@ impl TensorInfo {
         self.entry().nbytes
     }
 
-    /// The path, from the source, of the file that holds it.
+    /// The path, relative to the source, of the file that holds the tensor.
     pub fn file(&self) -> &str {
         &self.table.name
     }

@@ -10,17 +10,19 @@ use super::pages::{PAGE, Pool, Run, pointer};
 use crate::base::error::Result;
 
 const CACHE_LINE: usize = 64;
-/// Address space is mapped in steps, so that a stream can be far larger than memory.
-const REGION: usize = 1 << 30;
+/// The most address space that is mapped at once, unless one allocation needs more. Mapping in steps lets a stream be
+/// far larger than memory.
+const MAX_REGION_BYTES: usize = 1 << 30;
 
-/// Pages, each with a count of the blocks that touch it. A page leaves when its count reaches zero.
+/// Contiguous pages, each with a count of the blocks that overlap it. When its count reaches zero, a page is given to
+/// the pool, which keeps or unmaps it.
 struct Region {
     start: usize,
-    users: Box<[AtomicU32]>,
+    ref_counts: Box<[AtomicU32]>,
     pool: Arc<Pool>,
 }
 
-/// Bytes with one owner. Their contents are arbitrary until written.
+/// An exclusively owned range of bytes within a region. Its contents are arbitrary until written.
 pub(crate) struct Block {
     region: Option<Arc<Region>>,
     bytes: Range<usize>,
@@ -29,10 +31,11 @@ pub(crate) struct Block {
 impl Block {
     const EMPTY: Self = Self { region: None, bytes: CACHE_LINE..CACHE_LINE };
 
-    fn over(run: Run, pool: &Arc<Pool>) -> Self {
+    /// Makes one block that covers all of `run`. Its pages go to `pool` as they are freed.
+    fn from_run(run: Run, pool: &Arc<Pool>) -> Self {
         let bytes = run.into_raw();
-        let users = (0..bytes.len() / PAGE).map(|_| AtomicU32::new(1)).collect();
-        Self { region: Some(Arc::new(Region { start: bytes.start, users, pool: Arc::clone(pool) })), bytes }
+        let ref_counts = (0..bytes.len() / PAGE).map(|_| AtomicU32::new(1)).collect();
+        Self { region: Some(Arc::new(Region { start: bytes.start, ref_counts, pool: Arc::clone(pool) })), bytes }
     }
 
     /// Splits off the first `len` bytes.
@@ -42,9 +45,10 @@ impl Block {
         if len == self.bytes.len() {
             return std::mem::replace(self, Self::EMPTY);
         }
-        let (start, cut) = (self.bytes.start, self.bytes.start + len);
+        let start = self.bytes.start;
+        let cut = start + len;
         if !cut.is_multiple_of(PAGE) {
-            region.users[(cut - region.start) / PAGE].fetch_add(1, Ordering::Relaxed);
+            region.ref_counts[(cut - region.start) / PAGE].fetch_add(1, Ordering::Relaxed);
         }
         self.bytes.start = cut;
         Self { region: Some(region), bytes: start..cut }
@@ -55,8 +59,8 @@ impl Drop for Block {
     fn drop(&mut self) {
         let Some(region) = &self.region else { return };
         let pages = (self.bytes.start - region.start) / PAGE..(self.bytes.end - region.start).div_ceil(PAGE);
-        // Only the two end pages can have other users, so the freed ones form a single run.
-        let mut freed = pages.filter(|&page| region.users[page].fetch_sub(1, Ordering::AcqRel) == 1);
+        // Only the two end pages can be shared with other blocks, so the freed ones form a single run.
+        let mut freed = pages.filter(|&page| region.ref_counts[page].fetch_sub(1, Ordering::AcqRel) == 1);
         if let Some(first) = freed.next() {
             let end = freed.fold(first, usize::max) + 1;
             // SAFETY: the region got these pages from `into_raw`, and their last user is this block.
@@ -79,14 +83,17 @@ impl AsMut<[u8]> for Block {
     }
 }
 
+/// The length and alignment of one block to allocate.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Request {
     pub(crate) len: usize,
-    /// A file offset that the address must equal modulo [`SECTOR`]. Without one, the block starts a cache line.
+    /// If set, the block's address equals this file offset modulo [`SECTOR`], so that direct I/O can read into it.
+    /// Otherwise the block is aligned to a cache line.
     pub(crate) mirror: Option<u64>,
 }
 
 impl Request {
+    /// How many bytes to skip from `address` to reach the required alignment.
     fn padding_at(self, address: usize) -> usize {
         match self.mirror {
             Some(offset) => (offset as usize).wrapping_sub(address) % SECTOR,
@@ -95,46 +102,51 @@ impl Request {
     }
 }
 
-/// The memory of one load. Dropping it frees whatever no block holds.
+/// The allocator of one load. Dropping it frees every page that no block is using.
 pub(crate) struct Arena {
+    /// The part of the latest mapping that has not been allocated yet.
     fresh: Block,
     pool: Arc<Pool>,
-    expected: u64,
+    /// About how many more bytes will be allocated.
+    expected_bytes: u64,
 }
 
 impl Arena {
-    /// `expected` is about how many bytes will be asked for in all.
-    pub(crate) fn new(expected: u64) -> Self {
-        Self { fresh: Block::EMPTY, pool: Arc::default(), expected }
+    /// `expected_bytes` estimates the total that will be allocated, and sets the size of the mappings.
+    pub(crate) fn new(expected_bytes: u64) -> Self {
+        Self { fresh: Block::EMPTY, pool: Arc::default(), expected_bytes }
     }
 
     pub(crate) fn pool(&self) -> Arc<Pool> {
         Arc::clone(&self.pool)
     }
 
-    /// Lays the requests side by side, in recycled pages if it can. Until the next call, at most `spare` bytes of
-    /// dropped blocks are kept for reuse.
-    pub(crate) fn allocate(&mut self, requests: &[Request], spare: u64) -> Result<Vec<Block>> {
+    /// Allocates one block for each request, side by side, in recycled pages if possible.
+    ///
+    /// Until the next call, at most `pool_capacity` bytes of dropped blocks are kept for reuse.
+    pub(crate) fn allocate(&mut self, requests: &[Request], pool_capacity: u64) -> Result<Vec<Block>> {
         let end = requests.iter().fold(0usize, |at, request| at.saturating_add(request.padding_at(at) + request.len));
         let len = end.checked_next_multiple_of(SECTOR).unwrap_or(usize::MAX);
-        // A small lot would waste most of a recycled page.
+        // A small batch would waste most of a recycled page.
         let recycled = if len >= PAGE / 2 { self.pool.take(len) } else { None };
-        self.pool.resize(usize::try_from(spare).unwrap_or(usize::MAX));
-        let mut lot = match recycled {
-            Some(run) => Block::over(run, &self.pool),
-            None => self.fresh_lot(len)?,
+        self.pool.resize(usize::try_from(pool_capacity).unwrap_or(usize::MAX));
+        let mut batch = match recycled {
+            Some(run) => Block::from_run(run, &self.pool),
+            None => self.take_fresh(len)?,
         };
-        self.expected = self.expected.saturating_sub(len as u64);
+        self.expected_bytes = self.expected_bytes.saturating_sub(len as u64);
         let blocks = requests.iter().map(|request| {
-            lot.split_to(request.padding_at(lot.bytes.start).min(lot.bytes.len()));
-            lot.split_to(request.len)
+            batch.split_to(request.padding_at(batch.bytes.start).min(batch.bytes.len()));
+            batch.split_to(request.len)
         });
         Ok(blocks.collect())
     }
 
-    fn fresh_lot(&mut self, len: usize) -> Result<Block> {
+    /// Takes `len` bytes that were never used, mapping a new region if the current one has too few left.
+    fn take_fresh(&mut self, len: usize) -> Result<Block> {
         if self.fresh.bytes.len() < len {
-            self.fresh = Block::over(Run::map(len.max(self.expected.min(REGION as u64) as usize))?, &self.pool);
+            let region_len = len.max(self.expected_bytes.min(MAX_REGION_BYTES as u64) as usize);
+            self.fresh = Block::from_run(Run::map(region_len)?, &self.pool);
         }
         Ok(self.fresh.split_to(len))
     }
@@ -151,13 +163,14 @@ impl Drop for Arena {
 pub(crate) struct Scratch(Option<Block>);
 
 impl Scratch {
+    /// The buffer's first `len` bytes, after reallocating it if it is too short. Their contents are arbitrary.
     pub(crate) fn get(&mut self, len: usize) -> std::io::Result<&mut [u8]> {
         let block = match self.0.take().filter(|block| block.bytes.len() >= len) {
             Some(block) => block,
             None if len == 0 => Block::EMPTY,
             None => {
                 let run = Run::map(len).map_err(|_| std::io::ErrorKind::OutOfMemory)?;
-                Block::over(run, &Arc::default())
+                Block::from_run(run, &Arc::default())
             }
         };
         Ok(&mut self.0.insert(block).as_mut()[..len])

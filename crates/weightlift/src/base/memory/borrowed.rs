@@ -1,4 +1,4 @@
-//! Lets other threads write to borrowed memory, for the length of one call.
+//! Lets other threads write to borrowed memory for the duration of one call.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -16,10 +16,11 @@ impl<B: AsMut<[u8]>> AsMut<[u8]> for Tracked<B> {
     }
 }
 
-/// Blocks, when dropped, until none of its buffers is left.
+/// A guard whose `drop` blocks until all of its [`Tracked`] buffers have been dropped.
 pub(crate) struct Barrier(mpsc::Receiver<Infallible>);
 
 impl Barrier {
+    /// Wraps each buffer so that the returned barrier waits for it. The keys pass through unchanged.
     pub(crate) fn track<K, B>(buffers: impl IntoIterator<Item = (K, B)>) -> (Self, Vec<(K, Tracked<B>)>) {
         let (alive, released) = mpsc::channel();
         let tracked = buffers.into_iter().map(|(key, buffer)| (key, Tracked { buffer, _alive: alive.clone() }));
@@ -33,7 +34,7 @@ impl Drop for Barrier {
     }
 }
 
-/// A `&mut [u8]` without its lifetime.
+/// A `&mut [u8]` with its lifetime erased, so that it can be sent to other threads. See [`Borrowed::scope`].
 pub(crate) struct Borrowed(&'static mut [u8]);
 
 impl AsMut<[u8]> for Borrowed {

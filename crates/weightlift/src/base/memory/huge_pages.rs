@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::pages::PAGE;
 
-/// For ranges of addresses that are about to be filled. It changes no contents, and ignores what is not mapped.
+/// Requests huge pages for ranges that are about to be filled. It changes no contents, and ignores unmapped addresses.
 ///
 /// Memory that was allocated and never written has no pages yet. Faulting them in 4 KiB at a time takes several times
 /// as long as the copy itself.
@@ -18,7 +18,10 @@ pub fn prefer_huge_pages(ranges: Vec<Range<usize>>) {
     }
 }
 
-/// Neighbours are joined first, since a parameter is often filled from many tensors that are each smaller than a page.
+/// The ranges of huge pages that lie entirely within `ranges`.
+///
+/// Adjacent ranges are joined first, since a parameter is often filled from many tensors that are each smaller than a
+/// page.
 fn whole_pages_within(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     ranges.sort_unstable_by_key(|range| range.start);
     let mut joined: Vec<Range<usize>> = Vec::new();

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use crate::base::error::{Error, Result};
 
-/// Holds a buffer still. Nothing reaches it through a shared reference.
-struct Held<B>(UnsafeCell<B>);
+/// Keeps a buffer at a fixed address while windows point into it. A shared reference gives no access to the buffer.
+struct LentBuffer<B>(UnsafeCell<B>);
 
-// SAFETY: a shared `Held` gives no access to its contents.
-unsafe impl<B: Send> Sync for Held<B> {}
+// SAFETY: a shared `LentBuffer` gives no access to its contents.
+unsafe impl<B: Send> Sync for LentBuffer<B> {}
 
 /// Exclusive access to part of a buffer, which stays alive as long as the window does.
 pub(crate) struct Window {
@@ -21,7 +21,7 @@ pub(crate) struct Window {
     finisher: Option<Arc<dyn Finisher>>,
 }
 
-/// Work on bytes that were just read in place, done by the thread that read them.
+/// Post-processes bytes that were just read in place, on the thread that read them.
 pub(crate) trait Finisher: Send + Sync {
     fn finish(&self, bytes: &mut [u8]);
 }
@@ -42,16 +42,17 @@ impl Window {
     pub(crate) fn split_to(&mut self, len: usize) -> Self {
         assert!(len <= self.len);
         let front = Self { start: self.start, len, owner: Arc::clone(&self.owner), finisher: self.finisher.clone() };
-        (self.start, self.len) = (self.start.wrapping_add(len), self.len - len);
+        self.start = self.start.wrapping_add(len);
+        self.len -= len;
         front
     }
 
-    /// The windows that are split off it inherit the finisher.
+    /// Sets the finisher of this window, and of the windows that are later split off it.
     pub(crate) fn set_finisher(&mut self, finisher: Arc<dyn Finisher>) {
         self.finisher = Some(finisher);
     }
 
-    /// Ends a window that is full.
+    /// Consumes a window that has been filled, and runs its finisher if it has one.
     pub(super) fn finish(mut self) {
         if let Some(finisher) = self.finisher.take() {
             finisher.finish(self.as_mut());
@@ -66,24 +67,25 @@ impl AsMut<[u8]> for Window {
     }
 }
 
-/// The claim on a buffer whose bytes are out on loan.
-pub(crate) struct Loan<B>(Arc<Held<B>>);
+/// The owner's handle on a buffer that is lent out as windows, with which it takes the buffer back.
+pub(crate) struct Loan<B>(Arc<LentBuffer<B>>);
 
 impl<B: AsMut<[u8]> + Send + 'static> Loan<B> {
-    /// Returns the claim and a window over the whole buffer.
+    /// Lends out `buffer`. Returns the loan and one window over the whole buffer.
     pub(crate) fn new(buffer: B) -> (Self, Window) {
-        let held = Arc::new(Held(UnsafeCell::new(buffer)));
+        let lent = Arc::new(LentBuffer(UnsafeCell::new(buffer)));
         // SAFETY: this is the only borrow of the buffer until `reclaim` has seen every window dropped.
-        let bytes = unsafe { &mut *held.0.get() }.as_mut();
+        let bytes = unsafe { &mut *lent.0.get() }.as_mut();
         let window =
-            Window { start: bytes.as_mut_ptr(), len: bytes.len(), owner: Arc::clone(&held) as _, finisher: None };
-        (Self(held), window)
+            Window { start: bytes.as_mut_ptr(), len: bytes.len(), owner: Arc::clone(&lent) as _, finisher: None };
+        (Self(lent), window)
     }
 
-    /// Takes the buffer back. It fails while any window is left, which a finished read never leaves.
+    /// Takes the buffer back. Fails if any window still exists, which is a bug: a finished read drops all of its
+    /// windows.
     pub(crate) fn reclaim(self) -> Result<B> {
         Arc::into_inner(self.0)
-            .map(|held| held.0.into_inner())
+            .map(|lent| lent.0.into_inner())
             .ok_or_else(|| Error::bug("a read ended before its last byte"))
     }
 }

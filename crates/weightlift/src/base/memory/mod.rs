@@ -1,4 +1,4 @@
-//! Where bytes land. All of the library's raw memory is owned here, behind safe types.
+//! The buffers that reads write into. All of the library's raw memory is owned here, behind safe types.
 
 mod arena;
 mod borrowed;
@@ -19,7 +19,7 @@ pub(crate) use sink::{Part, Sink};
 /// The alignment of addresses, offsets and lengths that direct I/O needs.
 pub(crate) const SECTOR: usize = 4096;
 
-/// Locks a mutex whose data no panic can leave half-changed.
+/// Locks a mutex and ignores poisoning. Use it only for data that a panic cannot leave half-changed.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

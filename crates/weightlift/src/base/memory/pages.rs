@@ -1,4 +1,4 @@
-//! Runs of huge pages, from the system and back to it or to a pool.
+//! Maps and unmaps runs of huge pages, and pools freed ones for reuse.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -11,6 +11,7 @@ use super::lock;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 
+/// The size of a huge page.
 pub(super) const PAGE: usize = 2 << 20;
 
 /// The sole owner of some whole, aligned pages, which are unmapped when it is dropped.
@@ -33,11 +34,12 @@ impl Run {
         let mapped = mapped.map_err(|error| failed(&error))?.expose_provenance();
         let start = mapped.next_multiple_of(PAGE);
         let end = start + padded - PAGE;
+        // Unmaps the padding on either side of the aligned range.
         drop((Self(mapped..start), Self(end..mapped + padded)));
         #[cfg(target_os = "linux")]
         {
             use rustix::mm::Advice;
-            // A huge page for a few small tensors would be mostly waste, and some systems give one unasked.
+            // A huge page for a few small tensors would be mostly wasted, and some systems use huge pages by default.
             let advice = if len >= PAGE / 2 { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
             // SAFETY: the range was mapped just above, and this advice changes no contents.
             let _ = unsafe { rustix::mm::madvise(pointer(start).cast(), end - start, advice) };
@@ -51,12 +53,15 @@ impl Run {
         Self(addresses)
     }
 
+    /// Gives up ownership of the pages without unmapping them, and returns their addresses.
     pub(super) fn into_raw(mut self) -> Range<usize> {
         std::mem::take(&mut self.0)
     }
 
+    /// Keeps the first `at` bytes, and returns the rest.
     fn split_off(&mut self, at: usize) -> Self {
-        let (cut, end) = (self.0.start + at, self.0.end);
+        let cut = self.0.start + at;
+        let end = self.0.end;
         self.0.end = cut;
         Self(cut..end)
     }
@@ -75,21 +80,23 @@ pub(super) fn pointer(address: usize) -> *mut u8 {
     std::ptr::with_exposed_provenance_mut(address)
 }
 
-/// The pages of dropped tensors. Filling them again saves the system from zeroing new ones.
+/// Keeps the pages of dropped tensors for reuse, which saves the system from zeroing new ones.
 #[derive(Default)]
-pub(crate) struct Pool(Mutex<Idle>);
+pub(crate) struct Pool(Mutex<IdleRuns>);
 
+/// The contents of a [`Pool`].
 #[derive(Default)]
-struct Idle {
+struct IdleRuns {
+    /// The runs, by start address.
     runs: BTreeMap<usize, Run>,
     bytes: usize,
     capacity: usize,
 }
 
 impl Pool {
-    /// Keeps as much of `run` as there is room for, joined to its neighbours.
+    /// Keeps as much of `run` as there is room for, merged with adjacent runs, and unmaps the rest.
     pub(super) fn give(&self, mut run: Run) {
-        // Never waits: in a forked child, the lock's holder may not exist.
+        // This must not wait: in a forked child, the thread that holds the lock may not exist.
         let Ok(mut idle) = self.0.try_lock() else { return };
         let room = idle.capacity.saturating_sub(idle.bytes) / PAGE * PAGE;
         let excess = run.split_off(room.min(run.0.len()));
@@ -103,10 +110,11 @@ impl Pool {
                 _ => drop(idle.runs.insert(run.0.start, run)),
             }
         }
+        // The lock is released before the excess is unmapped.
         drop((idle, excess));
     }
 
-    /// Takes `len` bytes from the shortest run that has them.
+    /// Takes `len` bytes, rounded up to whole pages, from the shortest run that is long enough.
     pub(super) fn take(&self, len: usize) -> Option<Run> {
         let len = len.checked_next_multiple_of(PAGE)?;
         let mut idle = lock(&self.0);
@@ -120,7 +128,7 @@ impl Pool {
         Some(run)
     }
 
-    /// Lets it hold `bytes` more, unless it may hold nothing.
+    /// Raises the pool's capacity by `bytes`. A capacity of zero, such as after the arena is dropped, stays zero.
     pub(crate) fn widen(&self, bytes: u64) {
         let mut idle = lock(&self.0);
         if idle.capacity > 0 {
@@ -128,7 +136,7 @@ impl Pool {
         }
     }
 
-    /// Sets how many bytes the pool may hold, and frees what is over.
+    /// Sets how many bytes the pool may hold, and frees the shortest runs until it is within that.
     pub(super) fn resize(&self, capacity: usize) {
         let mut idle = lock(&self.0);
         idle.capacity = capacity;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Window, lock};
 
-/// Where the file's bytes from `offset` on belong.
+/// A window to fill with the file's bytes that start at `offset`.
 pub(crate) struct Part {
     pub(crate) offset: u64,
     pub(crate) window: Window,
@@ -28,7 +28,7 @@ impl Part {
 
 /// Scatters a range of a file into windows, dropping the bytes between them.
 ///
-/// It fills from front to back at one cursor, and lets go of each window once that is full. Several requests may race
+/// It fills from front to back at one cursor, and drops each window once that is full. Several requests may race
 /// to feed it, and none can write a byte twice.
 pub(crate) struct Sink {
     parts: Mutex<VecDeque<Part>>,
@@ -39,15 +39,19 @@ pub(crate) struct Sink {
 impl Sink {
     /// `parts` are in file order and do not overlap.
     pub(crate) fn new(parts: Vec<Part>) -> Self {
-        let (start, end) = (parts.first().map_or(0, |part| part.offset), parts.last().map_or(0, Part::end));
+        let start = parts.first().map_or(0, |part| part.offset);
+        let end = parts.last().map_or(0, Part::end);
         Self { parts: Mutex::new(parts.into()), cursor: AtomicU64::new(start), end }
     }
 
+    /// The range of the file from the cursor to the end of the last part.
     pub(crate) fn remaining(&self) -> Range<u64> {
         self.cursor.load(Ordering::Acquire)..self.end
     }
 
-    /// Takes the file's bytes from `offset` on, where `offset` is not past the cursor.
+    /// Copies in `bytes`, which start at `offset` in the file, skipping any that were already written.
+    ///
+    /// Panics if `offset` is past the cursor.
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) {
         let mut parts = lock(&self.parts);
         assert!(offset <= self.remaining().start, "a write may not leave a hole");

@@ -1,4 +1,4 @@
-//! Judges a request by how its peers fared.
+//! Tracks how long recent requests took, to tell whether another one is slow.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -8,46 +8,51 @@ use tokio::time::Instant;
 
 use crate::base::memory::lock;
 
-const REMEMBERED: usize = 64;
+const MAX_SAMPLES: usize = 64;
 
-/// The latest requests that succeeded.
+/// The durations and sizes of the latest successful requests, newest first.
 #[derive(Default)]
-pub(super) struct RecentLatencies(Mutex<VecDeque<Finished>>);
+pub(super) struct RecentLatencies(Mutex<VecDeque<LatencySample>>);
 
-struct Finished {
-    at: Instant,
-    took: Duration,
+struct LatencySample {
+    ended: Instant,
+    duration: Duration,
     bytes: u64,
 }
 
-/// The median time and size of some requests.
+/// The median duration and the median size of some requests.
 #[derive(Clone, Copy)]
 pub(super) struct Pace {
-    took: Duration,
+    duration: Duration,
     bytes: u64,
 }
 
 impl Pace {
-    /// How long a request for `bytes` should take. A smaller one is not expected sooner, since latency may rule.
+    /// How long a request for `bytes` should take. It is never less than the median duration, since latency may
+    /// dominate a small request.
     pub(super) fn expected(self, bytes: u64) -> Duration {
-        self.took.mul_f64((bytes as f64 / self.bytes.max(1 << 20) as f64).max(1.0))
+        self.duration.mul_f64((bytes as f64 / self.bytes.max(1 << 20) as f64).max(1.0))
     }
 }
 
 impl RecentLatencies {
+    /// Records a request that started at `began` and has just succeeded.
     pub(super) fn record(&self, began: Instant, bytes: u64) {
-        let mut finished = lock(&self.0);
-        finished.truncate(REMEMBERED - 1);
-        finished.push_front(Finished { at: Instant::now(), took: began.elapsed(), bytes });
+        let mut samples = lock(&self.0);
+        samples.truncate(MAX_SAMPLES - 1);
+        samples.push_front(LatencySample { ended: Instant::now(), duration: began.elapsed(), bytes });
     }
 
-    /// The pace of those that finished after `time`, if there are at least `fewest`.
-    pub(super) fn pace(&self, time: Option<Instant>, fewest: usize) -> Option<Pace> {
-        let finished = lock(&self.0);
-        let recent = finished.iter().take_while(|peer| time.is_none_or(|time| peer.at > time));
-        let (mut times, mut sizes): (Vec<_>, Vec<_>) = recent.map(|peer| (peer.took, peer.bytes)).unzip();
-        let middle = times.len() / 2;
-        (times.len() >= fewest)
-            .then(|| Pace { took: *times.select_nth_unstable(middle).1, bytes: *sizes.select_nth_unstable(middle).1 })
+    /// The pace of the requests that ended after `since`, or of all if that is `None`. Returns `None` if there are
+    /// fewer than `min_samples`.
+    pub(super) fn pace(&self, since: Option<Instant>, min_samples: usize) -> Option<Pace> {
+        let samples = lock(&self.0);
+        let recent = samples.iter().take_while(|sample| since.is_none_or(|since| sample.ended > since));
+        let (mut durations, mut sizes): (Vec<_>, Vec<_>) = recent.map(|sample| (sample.duration, sample.bytes)).unzip();
+        let middle = durations.len() / 2;
+        (durations.len() >= min_samples).then(|| Pace {
+            duration: *durations.select_nth_unstable(middle).1,
+            bytes: *sizes.select_nth_unstable(middle).1,
+        })
     }
 }

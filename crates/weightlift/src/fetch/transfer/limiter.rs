@@ -10,34 +10,39 @@ use crate::request::options::Tuning;
 use crate::store::Medium;
 
 const MIB: u64 = 1 << 20;
-/// A request takes this many permits divided by its medium's limit, so limits can change and media can mix.
-const PERMITS: u32 = 1 << 24;
-/// Enough for 25 Gbit/s from S3, where one connection gives about 90 MB/s after 40 ms.
-const FIRST_CONNECTIONS: f64 = 64.0;
+/// The size of the semaphore. A request takes this many permits divided by its medium's limit, so that limits can
+/// change and requests to different media can share one semaphore.
+const TOTAL_PERMITS: u32 = 1 << 24;
+/// The network's starting limit. It is enough for 25 Gbit/s from S3, where one connection gives about 90 MB/s after 40
+/// ms.
+const INITIAL_CONNECTIONS: f64 = 64.0;
 
+/// Limits the requests in flight. The network's limit adapts to throughput and throttling, and the others are fixed.
 pub(super) struct ConcurrencyLimiter {
     permits: Arc<Semaphore>,
     tuning: Tuning,
-    network: Mutex<Connections>,
+    network: Mutex<NetworkLimit>,
 }
 
-/// The right to have one request under way.
+/// Permission to have one request in flight, which is released when dropped.
 pub(super) struct RequestPermit {
     pub(super) medium: Medium,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-struct Connections {
-    /// Falls under throttling, and climbs back to `ceiling`.
+/// The adaptive limit on network requests in flight.
+struct NetworkLimit {
+    /// The current limit. It falls under throttling, and climbs back to `ceiling` as requests succeed.
     limit: f64,
-    /// Grows up to `most` for as long as that raises the throughput.
+    /// The limit without throttling. It grows up to `max_ceiling` for as long as that raises the throughput.
     ceiling: f64,
-    most: f64,
+    max_ceiling: f64,
+    /// The highest throughput of any round so far, in bytes per second.
     best_rate: f64,
     round: Round,
 }
 
-/// As many reads as run at once.
+/// A period over which throughput is measured. It ends once as many reads have succeeded as may run at once.
 struct Round {
     began: Instant,
     reads: f64,
@@ -53,12 +58,15 @@ impl Round {
 impl ConcurrencyLimiter {
     pub(super) fn new(tuning: Tuning) -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-        let room = (tuning.cores as u64 * 32).clamp(64, 512).min(descriptors / 4).max(1) as f64;
-        let (first, most) = tuning.concurrency.map_or((FIRST_CONNECTIONS.min(room), room), |n| (n as f64, n as f64));
-        let network = Connections { limit: first, ceiling: first, most, best_rate: 0.0, round: Round::new() };
-        Self { permits: Arc::new(Semaphore::new(PERMITS as usize)), tuning, network: Mutex::new(network) }
+        let default_max = (tuning.cores as u64 * 32).clamp(64, 512).min(descriptors / 4).max(1) as f64;
+        let initial = tuning.concurrency.map_or(INITIAL_CONNECTIONS.min(default_max), |n| n as f64);
+        let max_ceiling = tuning.concurrency.map_or(default_max, |n| n as f64);
+        let network =
+            NetworkLimit { limit: initial, ceiling: initial, max_ceiling, best_rate: 0.0, round: Round::new() };
+        Self { permits: Arc::new(Semaphore::new(TOTAL_PERMITS as usize)), tuning, network: Mutex::new(network) }
     }
 
+    /// How many requests to `medium` may now run at once.
     pub(super) fn limit(&self, medium: Medium) -> usize {
         let Tuning { concurrency, cores, .. } = self.tuning;
         match medium {
@@ -70,6 +78,7 @@ impl ConcurrencyLimiter {
         }
     }
 
+    /// How many bytes one read should ask for, when the caller has `remaining` bytes left to read.
     pub(super) fn read_size(&self, medium: Medium, remaining: u64) -> u64 {
         match medium {
             // Smaller reads keep every connection busy through a small model, and through the end of a large one.
@@ -79,13 +88,14 @@ impl ConcurrencyLimiter {
         }
     }
 
-    /// Waits for room. Those who ask first enter first.
+    /// Waits for a permit to make a request. Callers are served in order of arrival.
     pub(super) async fn enter(&self, medium: Medium) -> RequestPermit {
-        let share = PERMITS / self.limit(medium) as u32;
+        let share = TOTAL_PERMITS / self.limit(medium) as u32;
         RequestPermit { medium, _permit: Arc::clone(&self.permits).acquire_many_owned(share).await.ok() }
     }
 
-    /// Notes that a network request succeeded.
+    /// Records a successful network request, which raises the limit slightly. A round at the ceiling that clearly beats
+    /// the best throughput so far raises the ceiling too.
     pub(super) fn succeeded(&self, bytes: u64) {
         let network = &mut *lock(&self.network);
         network.limit = (network.limit * 1.005 + 0.05).min(network.ceiling);
@@ -95,14 +105,14 @@ impl ConcurrencyLimiter {
             let round = std::mem::replace(&mut network.round, Round::new());
             let rate = round.bytes as f64 / round.began.elapsed().as_secs_f64().max(1e-6);
             if rate > 1.15 * network.best_rate && network.limit == network.ceiling {
-                network.ceiling = (network.ceiling * 1.5).min(network.most);
+                network.ceiling = (network.ceiling * 1.5).min(network.max_ceiling);
                 network.limit = network.ceiling;
             }
             network.best_rate = network.best_rate.max(rate);
         }
     }
 
-    /// Notes that the server asked for fewer requests. One such reply changes little, and a burst of them much.
+    /// Lowers the limit after a throttling reply. The step is small, so that only a burst of them has much effect.
     pub(super) fn throttled(&self) {
         let network = &mut *lock(&self.network);
         network.limit = (network.limit * 0.93).max(1.0);

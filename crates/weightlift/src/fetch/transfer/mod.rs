@@ -37,7 +37,7 @@ use crate::store::{Feed, Listing, Medium, Object, Store, Version};
 /// bytes, so hashing the file later must find the same ones.
 pub(crate) type HeaderChecksums = HashMap<String, Vec<(Range<u64>, u32)>>;
 
-/// The requests of one load, or of opening one checkpoint.
+/// Runs the requests of one load, or of opening one checkpoint, under a shared concurrency limit.
 pub(crate) struct Transfer {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) counters: Arc<Counters>,
@@ -45,7 +45,7 @@ pub(crate) struct Transfer {
     limiter: ConcurrencyLimiter,
     latencies: RecentLatencies,
     cache: Option<Cache>,
-    /// Bounds the reads that go by way of the cache.
+    /// Limits how many reads go through the cache at once.
     cached_reads: Arc<Semaphore>,
     header_checksums: Mutex<HeaderChecksums>,
     /// Whether the store has ever answered. Until it has, a refused connection more likely means a wrong address.
@@ -74,24 +74,29 @@ impl Transfer {
         })
     }
 
-    /// The same requests, but given up after `timeout` at the latest, and with no cache.
+    /// A new transfer to the same store and with the same counters, but with no cache and a timeout of at most
+    /// `timeout`.
     pub(crate) fn with_timeout(&self, timeout: Duration) -> Arc<Self> {
         let tuning = Tuning { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
         Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
     }
 
-    /// Every page of a folder, or `None` if the store cannot list.
+    /// Lists a folder, following all of its pages. Returns `None` if the store cannot list.
     pub(crate) async fn list(&self, folder: &str) -> Result<Option<Listing>> {
         let mut all = Listing::default();
-        let mut seen = HashSet::new();
+        let mut seen_tokens = HashSet::new();
         loop {
-            let page = all.next_page.take();
-            let ask = |_| self.store.list(folder, page.as_deref());
-            let Some(listing) = self.with_retries(Job::lookup(self, folder).await, ask).await? else { return Ok(None) };
+            let page_token = all.next_page.take();
+            let send = |_| self.store.list(folder, page_token.as_deref());
+            let Some(listing) = self.with_retries(Job::lookup(self, folder).await, send).await? else {
+                return Ok(None);
+            };
             all.files.extend(listing.files);
             all.folders.extend(listing.folders);
             let Some(next) = listing.next_page else { return Ok(Some(all)) };
-            if all.files.len() + all.folders.len() + seen.len() > limits::LISTING || !seen.insert(next.clone()) {
+            if all.files.len() + all.folders.len() + seen_tokens.len() > limits::LISTING
+                || !seen_tokens.insert(next.clone())
+            {
                 let message =
                     format!("the listing of {} goes on past {} entries", self.store.url(folder), limits::LISTING);
                 return Err(Error::new(ErrorCode::TooLarge, message, "give the model's own folder, or its file"));
@@ -100,6 +105,7 @@ impl Transfer {
         }
     }
 
+    /// Looks up one file, with retries. Returns `None` if it does not exist.
     pub(crate) async fn stat(&self, path: &str) -> Result<Option<Object>> {
         self.with_retries(Job::lookup(self, path).await, |_| self.store.stat(path)).await
     }
@@ -110,7 +116,8 @@ impl Transfer {
         self.store.stat(path).await
     }
 
-    /// As `stat`, for a file that need not exist. A store that hides its listing denies what is absent.
+    /// Like `stat`, for an optional file. A denial counts as absence, since a store that forbids listing also denies
+    /// requests for missing files.
     pub(crate) async fn probe(&self, path: &str) -> Result<Option<Object>> {
         match self.stat(path).await {
             Err(error) if error.code() == ErrorCode::AccessDenied => Ok(None),
@@ -118,7 +125,7 @@ impl Transfer {
         }
     }
 
-    /// Where these bytes would come from now.
+    /// The medium that would serve this range if it were read now.
     pub(crate) async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {
         if object.is_unversioned() {
             return Medium::Sequential;
@@ -129,7 +136,7 @@ impl Transfer {
         self.store.medium(object, range).await
     }
 
-    /// Reads a file that should be small.
+    /// Reads a whole file that should be small, such as an index. Fails if it is larger than a header may be.
     pub(crate) async fn whole(self: &Arc<Self>, object: &Arc<Object>) -> Result<Vec<u8>> {
         if object.size > limits::HEADER_BYTES {
             let url = self.store.url(&object.path);
@@ -140,7 +147,9 @@ impl Transfer {
         self.bytes(object, 0..object.size).await
     }
 
-    /// Reads a range whose length the caller has checked. The cache fetches only the chunks that it touches.
+    /// Reads a range into a new buffer, and records its checksum in the header checksums.
+    ///
+    /// The caller must have checked the range's length. The cache fetches only the chunks that the range touches.
     pub(crate) async fn bytes(self: &Arc<Self>, object: &Arc<Object>, range: Range<u64>) -> Result<Vec<u8>> {
         readable(object)?;
         let len = range.end - range.start;
@@ -160,7 +169,7 @@ impl Transfer {
         Ok(bytes)
     }
 
-    /// The checksums of the ranges that `bytes` has read so far.
+    /// Removes and returns the checksums of the ranges that `bytes` has read so far.
     pub(crate) fn take_header_checksums(&self) -> HeaderChecksums {
         std::mem::take(&mut lock(&self.header_checksums))
     }
@@ -178,18 +187,18 @@ impl Transfer {
         self.start_within(object, 0..object.size, parts, medium, remaining).await
     }
 
-    /// The cache fetches no chunk that lies outside `extent`.
+    /// Like `start`, but the cache fetches no chunk that lies outside `cache_bounds`.
     async fn start_within(
         self: &Arc<Self>,
         object: &Arc<Object>,
-        extent: Range<u64>,
+        cache_bounds: Range<u64>,
         parts: Vec<Part>,
         medium: Medium,
         remaining: u64,
     ) -> Reads {
         self.counters.asked(medium, parts.iter().map(|part| part.window.len() as u64).sum());
         if let Some(file) = self.cached_file(object) {
-            return self.start_cached(object, &file, extent, parts, medium).await;
+            return self.start_cached(object, &file, cache_bounds, parts, medium).await;
         }
         let mut reads = Vec::new();
         for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
@@ -213,7 +222,7 @@ impl Transfer {
         let new_feed = || {
             Arc::new(Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)).hashing(hasher.cloned()))
         };
-        let ask = |feed: Option<Arc<Feed>>| async { self.store.read(object, feed.expect("a read has a feed")).await };
+        let send = |feed: Option<Arc<Feed>>| async { self.store.read(object, feed.expect("a read has a feed")).await };
         let mut permit = Some(permit);
         // A server may send less than it was asked for.
         while !sink.remaining().is_empty() {
@@ -221,15 +230,16 @@ impl Transfer {
                 Some(permit) => permit,
                 None => self.limiter.enter(medium).await,
             };
-            self.with_retries(Job { path: &object.path, permit, read: Some((&sink, &new_feed)) }, ask).await?;
+            self.with_retries(Job { path: &object.path, permit, read: Some((&sink, &new_feed)) }, send).await?;
         }
         Ok(())
     }
 }
 
-/// Reads under way. Dropping them stops them.
+/// Reads in flight. Dropping them cancels them.
 pub(crate) type Reads = Vec<Task<Result<()>>>;
 
+/// Waits for all of the reads. The first failure cancels the rest.
 pub(crate) async fn finish(reads: Reads) -> Result<()> {
     try_join_all(reads.into_iter().map(|read| async { read.await? })).await.map(drop)
 }

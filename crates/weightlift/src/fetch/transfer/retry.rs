@@ -1,4 +1,4 @@
-//! Sees one request through: tries again after a fault, hedges against a slow reply, and gives up in time.
+//! Runs one request to completion: retries transient failures, hedges slow replies, and enforces the timeout.
 //!
 //! A reply can seem slow only because this machine is busy, so a hedge over a network is just a probe: a short request
 //! for the next bytes. The probe meets the same delays as the reply does. Only if the reply makes little progress while
@@ -19,83 +19,97 @@ use crate::base::memory::Sink;
 use crate::base::text::count;
 use crate::store::{Feed, Medium};
 
-/// No attempt is judged before this age, since a scheduler's hiccup alone can take that long.
-const GRACE: Duration = Duration::from_millis(100);
-const TICK: Duration = Duration::from_millis(25);
-/// No request that ends sooner is reported as having lagged.
-const LAG: Duration = Duration::from_secs(1);
-/// Attempts at a store that has never answered.
-const FIRST_CONTACTS: u32 = 4;
+/// How long an attempt runs before it may be judged slow, since a scheduling delay alone can take that long.
+const GRACE_PERIOD: Duration = Duration::from_millis(100);
+/// How often a running request is checked for a timeout or the need for a hedge.
+const CHECK_INTERVAL: Duration = Duration::from_millis(25);
+/// A request that ends sooner than this is never reported as having lagged.
+const MIN_REPORTED_LAG: Duration = Duration::from_secs(1);
+/// How many times to try to connect to a store that has never answered.
+const MAX_FIRST_CONNECT_ATTEMPTS: u32 = 4;
 /// A probe asks for a sixteenth of what is left, within these bounds.
-const SHORTEST_PROBE: u64 = 4 << 10;
-const LONGEST_PROBE: u64 = 128 << 10;
+const MIN_PROBE_BYTES: u64 = 4 << 10;
+const MAX_PROBE_BYTES: u64 = 128 << 10;
 
+/// Makes the feed for a new attempt, which starts at the sink's cursor.
 type NewFeed<'a> = &'a (dyn Fn() -> Arc<Feed> + Sync);
 
+/// One request to run with retries: a read, or a lookup such as a listing.
 pub(super) struct Job<'a> {
     pub(super) path: &'a str,
     pub(super) permit: RequestPermit,
-    /// For a read, its sink, and how to start feeding that from its cursor.
+    /// For a read, its sink and the function that makes a feed for each attempt. `None` for a lookup.
     pub(super) read: Option<(&'a Sink, NewFeed<'a>)>,
 }
 
 impl<'a> Job<'a> {
+    /// Waits for a permit, and makes the job of a request that has no sink, such as `list` or `stat`.
     pub(super) async fn lookup(transfer: &Transfer, path: &'a str) -> Self {
         Self { path, permit: transfer.limiter.enter(transfer.store.usual_medium()).await, read: None }
     }
 }
 
+/// One attempt at a request, which is cancelled when dropped. A hedged request has two in flight.
 struct Attempt<F> {
     future: Pin<Box<F>>,
     feed: Option<Arc<Feed>>,
     began: Instant,
     received: u64,
-    heard: Instant,
-    /// Whether it has kept pace with a probe, and so is known to be as fast as a new attempt would be.
-    has_won: bool,
+    /// When `received` was last seen to grow, or when the attempt began if it has not.
+    last_data_at: Instant,
+    /// Whether it has kept pace with a hedge, and so is known to be as fast as a new attempt would be.
+    survived_hedge: bool,
+    /// Whether it is a hedge that asks only for the next few bytes.
     is_probe: bool,
 }
 
 impl<F> Attempt<F> {
+    /// How many bytes it asked for, which is zero for a lookup.
     fn size(&self) -> u64 {
         self.feed.as_ref().map_or(0, |feed| feed.range.end - feed.range.start)
     }
 
-    /// The offset that it has reached.
+    /// The file offset that it has reached.
     fn position(&self) -> u64 {
         self.feed.as_ref().map_or(0, |feed| feed.range.start + self.received)
     }
 
-    fn listen(&mut self) {
+    /// Copies the feed's count of received bytes, and records the time if that has grown.
+    fn update_received(&mut self) {
         let received = self.feed.as_ref().map_or(0, |feed| feed.received());
         if received > self.received {
-            (self.received, self.heard) = (received, Instant::now());
+            self.received = received;
+            self.last_data_at = Instant::now();
         }
     }
 }
 
-/// Remembers when a counter last moved.
-struct Motion {
+/// Remembers when a counter last changed.
+struct ProgressTracker {
     value: u64,
-    at: Instant,
+    changed_at: Instant,
 }
 
-impl Motion {
+impl ProgressTracker {
     fn new(value: u64) -> Self {
-        Self { value, at: Instant::now() }
+        Self { value, changed_at: Instant::now() }
     }
 
-    fn moved(&mut self, value: u64) -> bool {
-        let moved = value != self.value;
-        if moved {
+    /// Records the counter's current value, and returns whether it has changed.
+    fn update(&mut self, value: u64) -> bool {
+        let changed = value != self.value;
+        if changed {
             *self = Self::new(value);
         }
-        moved
+        changed
     }
 }
 
 impl Transfer {
-    pub(super) async fn with_retries<T, F>(&self, job: Job<'_>, ask: impl Fn(Option<Arc<Feed>>) -> F) -> Result<T>
+    /// Runs `job` until an attempt succeeds, a failure is not retryable, or there is no progress within the timeout.
+    ///
+    /// `send` makes one attempt. For a read, it is given the feed to write to.
+    pub(super) async fn with_retries<T, F>(&self, job: Job<'_>, send: impl Fn(Option<Arc<Feed>>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -105,39 +119,42 @@ impl Transfer {
             self.counters.requests.fetch_add(1, Relaxed);
             let mut feed = read.map(|(_, new_feed)| new_feed());
             if is_probe && let Some(Feed { range, .. }) = feed.as_mut().and_then(Arc::get_mut) {
-                let length = ((range.end - range.start) / 16).clamp(SHORTEST_PROBE, LONGEST_PROBE);
+                let length = ((range.end - range.start) / 16).clamp(MIN_PROBE_BYTES, MAX_PROBE_BYTES);
                 range.end = range.end.min(range.start + length);
             }
-            let future = Box::pin(ask(feed.clone()));
+            let future = Box::pin(send(feed.clone()));
             let now = Instant::now();
-            Attempt { future, feed, began: now, received: 0, heard: now, has_won: false, is_probe }
+            Attempt { future, feed, began: now, received: 0, last_data_at: now, survived_hedge: false, is_probe }
         };
-        let begin = || start(false);
+        let start_full = || start(false);
         let is_unfinished = || read.is_some_and(|(sink, _)| !sink.remaining().is_empty());
         let cursor = || read.map_or(0, |(sink, _)| sink.remaining().start);
-        let (mut progress, mut anyone) = (Motion::new(cursor()), Motion::new(self.counters.bytes.load(Relaxed)));
-        let (mut failures, began) = (0, Instant::now());
-        let mut attempts = vec![begin()];
-        let mut next_look = Instant::now() + GRACE;
+        // These track the progress of this request, and that of all the requests which share its counters.
+        let mut progress = ProgressTracker::new(cursor());
+        let mut overall_progress = ProgressTracker::new(self.counters.bytes.load(Relaxed));
+        let mut failures = 0;
+        let began = Instant::now();
+        let mut attempts = vec![start_full()];
+        let mut next_check = Instant::now() + GRACE_PERIOD;
         loop {
             let ended = tokio::select! {
                 biased;
                 ended = first_to_end(&mut attempts) => Some(ended),
-                () = sleep_until(next_look) => None,
+                () = sleep_until(next_check) => None,
             };
-            if progress.moved(cursor()) {
+            if progress.update(cursor()) {
                 failures = 0;
             }
             match ended {
                 Some((probe, Ok(_))) if probe.is_probe && is_unfinished() => {
-                    attempts.iter_mut().for_each(Attempt::listen);
+                    attempts.iter_mut().for_each(Attempt::update_received);
                     attempts.retain(|older| self.kept_pace(older, &probe));
-                    attempts.iter_mut().for_each(|older| older.has_won = true);
+                    attempts.iter_mut().for_each(|older| older.survived_hedge = true);
                     if attempts.is_empty() {
                         tracing::info!("a slow request for {} is replaced", self.store.url(path));
-                        attempts.push(begin());
+                        attempts.push(start_full());
                     }
-                    next_look = Instant::now() + GRACE;
+                    next_check = Instant::now() + GRACE_PERIOD;
                 }
                 Some((attempt, Ok(value))) => {
                     self.reached.store(true, Relaxed);
@@ -156,99 +173,113 @@ impl Transfer {
                         self.counters.throttles.fetch_add(1, Relaxed);
                         self.limiter.throttled();
                     }
-                    let wait = self.back_off(fault, failures, progress.at);
+                    let wait = self.back_off(fault, failures, progress.changed_at);
                     if !attempts.is_empty() {
-                        next_look = Instant::now() + wait.unwrap_or(GRACE);
+                        next_check = Instant::now() + wait.unwrap_or(GRACE_PERIOD);
                         continue;
                     }
                     let Some(wait) = wait else {
-                        let (tries, time) = (count(failures as usize, "attempt"), progress.at.elapsed().as_secs_f64());
-                        return Err(error.map_message(|said| format!("{said}; gave up after {tries} in {time:.1} s")));
+                        let tries = count(failures as usize, "attempt");
+                        let time = progress.changed_at.elapsed().as_secs_f64();
+                        return Err(error.map_message(|cause| format!("{cause}; gave up after {tries} in {time:.1} s")));
                     };
                     tracing::info!("retrying in {wait:.0?}: {}", error.message());
                     sleep(wait).await;
                     if throttled {
-                        // Queueing again is what lets the lowered limit take hold. That wait is not the server's fault.
+                        // Taking a new permit makes the lowered limit apply to this request. The wait for it is not the
+                        // server's fault, so it does not count towards the timeout.
                         let queued = Instant::now();
                         drop(permit);
                         permit = self.limiter.enter(medium).await;
-                        progress.at += queued.elapsed();
+                        progress.changed_at += queued.elapsed();
                     }
                     self.counters.retries.fetch_add(1, Relaxed);
-                    attempts.push(begin());
-                    next_look = Instant::now() + GRACE;
+                    attempts.push(start_full());
+                    next_check = Instant::now() + GRACE_PERIOD;
                 }
                 None => {
-                    attempts.iter_mut().for_each(Attempt::listen);
-                    anyone.moved(self.counters.bytes.load(Relaxed));
-                    let alive = match medium {
-                        Medium::Network => progress.at,
-                        // Bytes before the range, which a server without ranges must send, are signs of life too.
+                    attempts.iter_mut().for_each(Attempt::update_received);
+                    overall_progress.update(self.counters.bytes.load(Relaxed));
+                    let last_activity = match medium {
+                        Medium::Network => progress.changed_at,
+                        // A server that ignores ranges first sends the bytes before the range, which count as activity.
                         Medium::Sequential => {
-                            attempts.iter().map(|attempt| attempt.heard).fold(progress.at, Instant::max)
+                            attempts.iter().map(|attempt| attempt.last_data_at).fold(progress.changed_at, Instant::max)
                         }
-                        // A file read shows nothing until it ends, and may just be queued behind the others.
-                        _ => anyone.at,
+                        // A file read shows no progress until it ends, and may just be queued behind the others.
+                        _ => overall_progress.changed_at,
                     };
-                    if alive.elapsed() >= self.tuning.timeout {
+                    if last_activity.elapsed() >= self.tuning.timeout {
                         let message = format!("{} gave no data for {:?}", self.store.url(path), self.tuning.timeout);
                         return Err(Error::from_fault(Fault::Transient, message));
                     }
-                    if self.race(&mut attempts, medium, anyone.at) {
+                    if self.prune_and_decide_hedge(&mut attempts, medium, overall_progress.changed_at) {
                         let url = self.store.url(path);
                         tracing::info!("a request for {url} lags after {:.0?}, so it is hedged", began.elapsed());
                         self.counters.hedges.fetch_add(1, Relaxed);
                         attempts.push(start(read.is_some() && medium == Medium::Network));
                     }
-                    next_look = Instant::now() + TICK;
+                    next_check = Instant::now() + CHECK_INTERVAL;
                 }
             }
         }
     }
 
-    fn note_lag(&self, took: Duration, bytes: u64) {
-        if took > LAG && self.latencies.pace(None, 3).is_some_and(|pace| took > 4 * pace.expected(bytes)) {
+    /// Records for the report that a request lagged, if it took far longer than recent ones.
+    fn note_lag(&self, duration: Duration, bytes: u64) {
+        if duration > MIN_REPORTED_LAG
+            && self.latencies.pace(None, 3).is_some_and(|pace| duration > 4 * pace.expected(bytes))
+        {
             self.counters.lagged.store(true, Relaxed);
         }
     }
 
-    /// How long to wait before the next attempt, or `None` to give up.
+    /// How long to wait before the next attempt, by exponential backoff with jitter, or `None` to give up.
     fn back_off(&self, fault: Fault, failures: u32, progress_at: Instant) -> Option<Duration> {
-        let usual = Duration::from_millis(20 * 3u64.pow(failures.min(6) - 1)).mul_f64(0.5 + fastrand::f64() / 2.0);
+        let exponential = Duration::from_millis(20 * 3u64.pow(failures.min(6) - 1));
+        let jittered = exponential.mul_f64(0.5 + fastrand::f64() / 2.0);
         let wait = match fault {
-            Fault::Unreachable if failures >= FIRST_CONTACTS && !self.reached.load(Relaxed) => return None,
-            Fault::Throttled(Some(asked)) => asked + usual,
-            _ => usual,
+            Fault::Unreachable if failures >= MAX_FIRST_CONNECT_ATTEMPTS && !self.reached.load(Relaxed) => return None,
+            Fault::Throttled(Some(retry_after)) => retry_after + jittered,
+            _ => jittered,
         };
         (progress_at.elapsed() + wait < self.tuning.timeout).then_some(wait)
     }
 
-    /// Drops attempts that are no longer worth their place, and says whether to start another.
-    fn race<F>(&self, attempts: &mut Vec<Attempt<F>>, medium: Medium, anyone_heard: Instant) -> bool {
+    /// Drops the loser of a race between two full attempts, and returns whether to start a hedge.
+    ///
+    /// If it returns true, only the oldest attempt is left.
+    fn prune_and_decide_hedge<F>(
+        &self,
+        attempts: &mut Vec<Attempt<F>>,
+        medium: Medium,
+        overall_progress_at: Instant,
+    ) -> bool {
         if let [older, newer] = &mut attempts[..]
             && !newer.is_probe
         {
             if newer.position() > older.position() {
                 attempts.remove(0);
             } else if newer.received > newer.size() / 8 {
-                // The older was only late to start, or held up by this machine. Both would fetch the same bytes.
-                older.has_won = true;
+                // The older attempt only started late, or was delayed by this machine. Keeping both would fetch the
+                // same bytes twice.
+                older.survived_hedge = true;
                 attempts.pop();
             }
         }
         let Some(newest) = attempts.last() else { return false };
-        let stalled = newest.heard.elapsed() >= self.tuning.timeout / 6;
-        let wanted = match medium {
-            Medium::Network => stalled || (self.may_hedge() && self.lags(newest, anyone_heard)),
+        let stalled = newest.last_data_at.elapsed() >= self.tuning.timeout / 6;
+        let should_hedge = match medium {
+            Medium::Network => stalled || (self.has_hedge_budget() && self.lags(newest, overall_progress_at)),
             Medium::Sequential => stalled,
-            // A file read cannot be called off, and a second one would only queue behind it.
+            // A file read cannot be cancelled, and a second one would only queue behind it.
             _ => false,
         };
         // The oldest stays: on a server that is slow to start, it will be the first to answer.
-        if wanted {
+        if should_hedge {
             attempts.truncate(1);
         }
-        wanted
+        should_hedge
     }
 
     /// Whether the older attempt, at its speed while the probe ran, will end about as soon as a new one would.
@@ -256,37 +287,40 @@ impl Transfer {
         let probe_start = probe.feed.as_ref().map_or(0, |feed| feed.range.start);
         let gained = older.position().saturating_sub(probe_start);
         let left = older.size().saturating_sub(older.received);
-        let window = probe.began.elapsed();
-        let fresh_start = self.latencies.pace(None, 1).map_or(window, |pace| pace.expected(left).max(window));
-        window.as_secs_f64() * left as f64 <= 2.0 * fresh_start.as_secs_f64() * gained as f64
+        let probe_time = probe.began.elapsed();
+        let restart_time = self.latencies.pace(None, 1).map_or(probe_time, |pace| pace.expected(left).max(probe_time));
+        probe_time.as_secs_f64() * left as f64 <= 2.0 * restart_time.as_secs_f64() * gained as f64
     }
 
-    fn may_hedge(&self) -> bool {
+    /// Whether another hedge is allowed. The budget is four, plus a tenth of all requests.
+    fn has_hedge_budget(&self) -> bool {
         self.counters.hedges.load(Relaxed) < 4 + self.counters.requests.load(Relaxed) / 10
     }
 
-    fn lags<F>(&self, attempt: &Attempt<F>, anyone_heard: Instant) -> bool {
-        let (age, silence) = (attempt.began.elapsed(), attempt.heard.elapsed());
+    /// Whether an attempt is so much slower than other requests that a new one would probably finish first.
+    fn lags<F>(&self, attempt: &Attempt<F>, overall_progress_at: Instant) -> bool {
+        let age = attempt.began.elapsed();
+        let silence = attempt.last_data_at.elapsed();
         let left = attempt.size().saturating_sub(attempt.received);
-        // Only peers that shared the link with it count, so a link that is slow all over has no laggards.
+        // Only requests that ended while it ran are compared with it, so nothing lags on a link that is slow for all.
         match self.latencies.pace(Some(attempt.began), 3) {
-            Some(pace) if age > GRACE.max(pace.expected(attempt.size()).mul_f64(1.5)) => {
-                let fresh_start = pace.expected(left);
-                let crawls =
-                    age.as_secs_f64() * left as f64 > 2.0 * fresh_start.as_secs_f64() * attempt.received as f64;
-                silence > fresh_start || (crawls && !attempt.has_won)
+            Some(pace) if age > GRACE_PERIOD.max(pace.expected(attempt.size()).mul_f64(1.5)) => {
+                let restart_time = pace.expected(left);
+                let is_too_slow =
+                    age.as_secs_f64() * left as f64 > 2.0 * restart_time.as_secs_f64() * attempt.received as f64;
+                silence > restart_time || (is_too_slow && !attempt.survived_hedge)
             }
             Some(_) => false,
-            // With too few peers, it is enough that the whole link is silent for much longer than requests have taken.
-            None => self
-                .latencies
-                .pace(None, 1)
-                .is_some_and(|pace| silence.min(anyone_heard.elapsed()) > (pace.expected(0) * 4).max(5 * GRACE)),
+            // With too few to compare, it lags if no request has received data for much longer than requests usually
+            // take.
+            None => self.latencies.pace(None, 1).is_some_and(|pace| {
+                silence.min(overall_progress_at.elapsed()) > (pace.expected(0) * 4).max(5 * GRACE_PERIOD)
+            }),
         }
     }
 }
 
-/// Waits for one of the attempts to end, and takes it out.
+/// Waits for one of the attempts to end, and removes it from `attempts`.
 async fn first_to_end<F: Future>(attempts: &mut Vec<Attempt<F>>) -> (Attempt<F>, F::Output) {
     std::future::poll_fn(|context| {
         for index in 0..attempts.len() {

@@ -19,6 +19,7 @@ pub(super) fn split(parts: Vec<Part>, size: u64) -> Vec<Vec<Part>> {
     runs.into_iter().flat_map(|run| split_run(run, size)).collect()
 }
 
+/// Divides a run of nearby parts into equal reads of about `size` bytes.
 fn split_run(run: Vec<Part>, size: u64) -> Vec<Vec<Part>> {
     let sector = SECTOR as u64;
     let start = run.first().map_or(0, |part| part.offset) / sector * sector;

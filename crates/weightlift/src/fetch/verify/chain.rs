@@ -1,7 +1,7 @@
-//! Hashes a file from front to back in the memory that its reads fill, although those reads end in any order.
+//! Hashes a file from front to back in the memory that its reads fill, although those reads finish in any order.
 //!
-//! The file is cut into segments. Each waits for its own bytes and for the state of the hash from the segment before it,
-//! hashes its bytes, and passes the state on.
+//! The file is cut into segments. Each waits for its own bytes and for the hash state of the segment before it, hashes
+//! its bytes, and passes the state on.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -20,29 +20,34 @@ use crate::fetch::cache::{BLOCK, Proof};
 use crate::fetch::transfer::{self, HeaderChecksums, Reads, Transfer};
 use crate::store::{Medium, Object};
 
-/// The most bytes that are read before any of them is hashed.
-const LARGEST_SEGMENT: u64 = 16 << 20;
+/// The largest segment. All of a segment is read before any of it is hashed.
+const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 
-/// Starts one file's reads in file order, and also reads the bytes between them, since the hash covers the whole file.
+/// Reads one file and verifies its SHA-256.
+///
+/// It starts the caller's reads in file order, and also reads the gaps between them, since the hash covers the whole
+/// file.
 pub(crate) struct FileVerifier {
     transfer: Arc<Transfer>,
     object: Arc<Object>,
     hashes: Vec<ExpectedHash>,
     /// The offset up to which reads have been started.
-    at: u64,
-    /// Gives the state once everything before `at` has been hashed.
-    previous: oneshot::Receiver<Result<HashState>>,
-    /// Holds the bytes that nobody asked for.
+    offset: u64,
+    /// Receives the hash state once everything before `offset` has been hashed.
+    previous_state: oneshot::Receiver<Result<HashState>>,
+    /// Holds the bytes of the gaps, which are read only to be hashed.
     arena: Arena,
     /// Has a permit for each byte that the arena may hold.
     gap_memory: Arc<Semaphore>,
     /// The length of a segment.
-    segment: u64,
+    segment_len: u64,
+    /// When reading began. A local file that was changed at about this time or later is not remembered as verified.
     began: SystemTime,
 }
 
+/// The running hashes of the bytes before `offset`, which each segment passes to the next.
 struct HashState {
-    at: u64,
+    offset: u64,
     sha256: Context,
     headers: Vec<HeaderRange>,
     /// The CRC-32 of each of the cache's blocks, if the file is cached.
@@ -57,7 +62,7 @@ struct HeaderRange {
 }
 
 impl FileVerifier {
-    /// It holds at most `memory` bytes of its own.
+    /// Makes a verifier that holds at most `memory` bytes of gaps at once. That is clamped to between 1 MiB and 1 GiB.
     pub(crate) fn new(
         transfer: &Arc<Transfer>,
         object: &Arc<Object>,
@@ -71,19 +76,19 @@ impl FileVerifier {
             hasher: crc32fast::Hasher::new(),
         });
         let headers = headers.collect();
-        let (first, previous) = oneshot::channel();
+        let (send_state, previous_state) = oneshot::channel();
         let blocks = transfer.caches(object).then(Vec::new);
-        let _ = first.send(Ok(HashState { at: 0, sha256: Context::new(&SHA256), headers, blocks }));
+        let _ = send_state.send(Ok(HashState { offset: 0, sha256: Context::new(&SHA256), headers, blocks }));
         let memory = memory.clamp(1 << 20, 1 << 30);
         Self {
             transfer: Arc::clone(transfer),
             object: Arc::clone(object),
             hashes: hashes.to_vec(),
-            at: 0,
-            previous,
+            offset: 0,
+            previous_state,
             arena: Arena::new(0),
             gap_memory: Arc::new(Semaphore::new(memory as usize)),
-            segment: LARGEST_SEGMENT.min(memory),
+            segment_len: MAX_SEGMENT_BYTES.min(memory),
             began: SystemTime::now(),
         }
     }
@@ -93,17 +98,18 @@ impl FileVerifier {
     /// The parts must lie after all earlier ones.
     pub(crate) async fn start(&mut self, mut parts: Vec<Part>, medium: Medium) -> Result<Reads> {
         parts.retain(|part| part.window.len() > 0);
-        assert!(parts.first().is_none_or(|first| first.offset >= self.at), "bytes are hashed once, in order");
-        let end = parts.last().map_or(self.at, Part::end);
+        assert!(parts.first().is_none_or(|first| first.offset >= self.offset), "bytes are hashed once, in order");
+        let end = parts.last().map_or(self.offset, Part::end);
         self.read_up_to(end, parts.into(), medium).await
     }
 
-    /// Reads the rest of the file. The last of the reads fails if the file is not what it should be.
+    /// Reads the rest of the file. The last of the returned reads fails if a hash does not match, and otherwise records
+    /// that this version of the file is verified.
     pub(crate) async fn finish(mut self, medium: Medium) -> Result<Reads> {
         let mut reads = self.read_up_to(self.object.size, VecDeque::new(), medium).await?;
-        let Self { transfer, object, hashes, previous, began, .. } = self;
+        let Self { transfer, object, hashes, previous_state, began, .. } = self;
         reads.push(spawn(async move {
-            let proof = receive(previous).await?.compare(&transfer, &object, &hashes).await?;
+            let proof = receive(previous_state).await?.compare(&transfer, &object, &hashes).await?;
             match object.stamp().cloned() {
                 _ if hashes.is_empty() => {}
                 Some(stamp) => {
@@ -120,25 +126,26 @@ impl FileVerifier {
         Ok(reads)
     }
 
+    /// Starts the segments from the current offset to `end`, each made of `wanted` parts and the gaps between them.
     async fn read_up_to(&mut self, end: u64, mut wanted: VecDeque<Part>, medium: Medium) -> Result<Reads> {
         let mut reads = Vec::new();
-        while self.at < end {
-            let segment_end = end.min((self.at / self.segment + 1) * self.segment);
+        while self.offset < end {
+            let segment_end = end.min((self.offset / self.segment_len + 1) * self.segment_len);
             let mut parts = Vec::new();
             let mut gaps = Vec::new();
-            while self.at < segment_end {
-                match wanted.pop_front_if(|part| part.offset == self.at) {
+            while self.offset < segment_end {
+                match wanted.pop_front_if(|part| part.offset == self.offset) {
                     Some(mut part) => {
-                        self.at = part.end().min(segment_end);
-                        parts.push(part.split_to(self.at));
+                        self.offset = part.end().min(segment_end);
+                        parts.push(part.split_to(self.offset));
                         if part.window.len() > 0 {
                             wanted.push_front(part);
                         }
                     }
                     None => {
                         let gap_end = wanted.front().map_or(segment_end, |part| part.offset.min(segment_end));
-                        gaps.push(Request { len: (gap_end - self.at) as usize, mirror: Some(self.at) });
-                        self.at = gap_end;
+                        gaps.push(Request { len: (gap_end - self.offset) as usize, mirror: Some(self.offset) });
+                        self.offset = gap_end;
                     }
                 }
             }
@@ -147,6 +154,7 @@ impl FileVerifier {
         Ok(reads)
     }
 
+    /// Allocates memory for the gaps and starts one segment's reads. The returned task ends once the segment is hashed.
     async fn start_segment(
         &mut self,
         mut parts: Vec<Part>,
@@ -166,17 +174,18 @@ impl FileVerifier {
             (loan, Part { offset, window })
         };
         let (loans, parts): (Vec<_>, Vec<_>) = parts.into_iter().map(lend).unzip();
-        let reads = self.transfer.start(&self.object, parts, medium, self.object.size - self.at).await;
+        let reads = self.transfer.start(&self.object, parts, medium, self.object.size - self.offset).await;
         let (send_state, next) = oneshot::channel();
-        let previous = std::mem::replace(&mut self.previous, next);
+        let previous_state = std::mem::replace(&mut self.previous_state, next);
         let counters = Arc::clone(&self.transfer.counters);
         let hash = async move {
-            let ((), mut state) = tokio::try_join!(transfer::finish(reads), receive(previous))?;
+            let ((), mut state) = tokio::try_join!(transfer::finish(reads), receive(previous_state))?;
             blocking(move || {
                 let _lap = counters.hashing.lap();
-                loans
-                    .into_iter()
-                    .try_for_each(|loan| loan.reclaim().map(|mut window| state.update(window.as_mut())))?;
+                for loan in loans {
+                    let mut window = loan.reclaim()?;
+                    state.update(window.as_mut());
+                }
                 drop(permit);
                 Ok(state)
             })
@@ -191,35 +200,38 @@ impl FileVerifier {
     }
 }
 
-async fn receive(previous: oneshot::Receiver<Result<HashState>>) -> Result<HashState> {
-    previous.await.unwrap_or_else(|_| Err(Error::cancelled()))
+/// Waits for the hash state of the previous segment, which counts as cancelled if its task was dropped.
+async fn receive(previous_state: oneshot::Receiver<Result<HashState>>) -> Result<HashState> {
+    previous_state.await.unwrap_or_else(|_| Err(Error::cancelled()))
 }
 
 impl HashState {
+    /// Feeds the file's next bytes to the SHA-256, and to the checksums of the headers and blocks that they overlap.
     fn update(&mut self, mut bytes: &[u8]) {
-        // Pieces end where blocks do, and are small enough for the CRCs to find them in the processor's cache.
-        const PIECE: u64 = BLOCK / 32;
-        while let Some(piece) = bytes.split_off(..bytes.len().min((PIECE - self.at % PIECE) as usize))
+        // No piece crosses a block's boundary, and each is small enough to still be in the CPU cache for the CRCs.
+        const PIECE_BYTES: u64 = BLOCK / 32;
+        while let Some(piece) = bytes.split_off(..bytes.len().min((PIECE_BYTES - self.offset % PIECE_BYTES) as usize))
             && !piece.is_empty()
         {
             self.sha256.update(piece);
-            let start = self.at;
-            let end = self.at + piece.len() as u64;
+            let start = self.offset;
+            let end = self.offset + piece.len() as u64;
             for HeaderRange { range, hasher, .. } in &mut self.headers {
                 if range.start < end && range.end > start {
-                    hasher.update(
-                        &piece[range.start.saturating_sub(start) as usize..(range.end.min(end) - start) as usize],
-                    );
+                    let overlap_start = range.start.saturating_sub(start) as usize;
+                    let overlap_end = (range.end.min(end) - start) as usize;
+                    hasher.update(&piece[overlap_start..overlap_end]);
                 }
             }
             if let Some(blocks) = &mut self.blocks {
                 blocks.resize_with((start / BLOCK) as usize + 1, Default::default);
                 blocks[(start / BLOCK) as usize].update(piece);
             }
-            self.at = end;
+            self.offset = end;
         }
     }
 
+    /// Checks the SHA-256 against `hashes`, and the headers against their checksums from when the file was opened.
     async fn compare(self, transfer: &Transfer, object: &Object, hashes: &[ExpectedHash]) -> Result<Proof> {
         let sha256 = hex(self.sha256.finish());
         compare(transfer, object, &sha256, hashes).await?;

@@ -25,7 +25,8 @@ pub(crate) struct ExpectedHash {
 pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);
 
 impl ExpectedHashes {
-    /// Asks the store, and any `SHA256SUMS` on the way from the folder `root` to one of the files.
+    /// Collects hashes from the store, and from any `SHA256SUMS` in `root` or in a folder between it and one of the
+    /// files.
     pub(crate) async fn gather(transfer: &Arc<Transfer>, root: &str, objects: &[Arc<Object>]) -> Result<Self> {
         let mut hashes = Self::of_store(transfer, objects).await;
         let paths = Self::list_paths(root, objects);
@@ -34,7 +35,7 @@ impl ExpectedHashes {
         Ok(hashes)
     }
 
-    /// The hashes that the store itself vouches for.
+    /// The hashes that the store's own metadata gives, as the Hub's does.
     pub(crate) async fn of_store(transfer: &Transfer, objects: &[Arc<Object>]) -> Self {
         let mut hashes = Self::default();
         for object in objects {
@@ -45,14 +46,16 @@ impl ExpectedHashes {
         hashes
     }
 
-    /// Where a `SHA256SUMS` for these files may be.
+    /// The paths at which a `SHA256SUMS` for these files may be: in `root`, and in each deeper folder that contains
+    /// one.
     pub(crate) fn list_paths(root: &str, objects: &[Arc<Object>]) -> Vec<String> {
-        let above =
+        let ancestors =
             objects.iter().flat_map(|object| object.path.match_indices('/').map(|(end, _)| &object.path[..end]));
-        let folders: BTreeSet<_> = above.filter(|folder| folder.len() > root.len()).chain([root]).collect();
+        let folders: BTreeSet<_> = ancestors.filter(|folder| folder.len() > root.len()).chain([root]).collect();
         folders.into_iter().map(|folder| store::join(folder, sums::NAME)).collect()
     }
 
+    /// Reads the `SHA256SUMS` files `lists`, and adds their entries. `objects` are the files that are to be verified.
     pub(crate) async fn add_lists(
         &mut self,
         transfer: &Arc<Transfer>,
@@ -61,6 +64,7 @@ impl ExpectedHashes {
     ) -> Result<()> {
         let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
         for (list, text) in lists.iter().zip(texts) {
+            // A web server may answer a request for a missing file with any page at all.
             if transfer.store.is_web_server() && !sums::has_entries(&text) {
                 continue;
             }
@@ -71,16 +75,16 @@ impl ExpectedHashes {
             }
             let sums = sums?;
             let folder = store::split(&list.path).0;
-            let own_name = format!("/{}/", store::split(store::split(&url).0).1);
+            let folder_name = format!("/{}/", store::split(store::split(&url).0).1);
             for (name, sha256) in &sums {
                 let mut path = store::join(folder, name);
                 // `sha256sum model/* > model/SHA256SUMS` puts the folder's own name before each file's.
-                if let Some((_, inner)) = format!("/{name}").rsplit_once(&own_name)
+                if let Some((_, inner)) = format!("/{name}").rsplit_once(&folder_name)
                     && !sums.contains_key(inner)
-                    && let Some(meant) = objects.iter().find(|object| object.path == store::join(folder, inner))
+                    && let Some(intended) = objects.iter().find(|object| object.path == store::join(folder, inner))
                     && (inside_folder(name).is_none() || transfer.probe(&path).await?.is_none())
                 {
-                    path.clone_from(&meant.path);
+                    path.clone_from(&intended.path);
                 }
                 let hash = ExpectedHash { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)) };
                 self.0.entry(path).or_default().push(hash);
@@ -89,6 +93,7 @@ impl ExpectedHashes {
         Ok(())
     }
 
+    /// The expected hashes of the file at `path`, which may be none.
     pub(crate) fn of(&self, path: &str) -> &[ExpectedHash] {
         self.0.get(path).map_or(&[], Vec::as_slice)
     }
@@ -113,12 +118,12 @@ pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, h
         transfer.discard_cached(list).await;
     }
     let url = transfer.store.url(&object.path);
-    let first = if object.is_file() { "" } else { "try again, in case it was damaged on the way; otherwise " };
+    let retry = if object.is_file() { "" } else { "try again, in case it was damaged on the way; otherwise " };
     Err(Error::new(
         ErrorCode::Corrupt,
         format!("{url} does not match its hash\n  {origin} says {sha256}\n  its bytes give {found}"),
         format!(
-            "{first}copy the file again from its origin, or wait for an upload to end; if it was changed on purpose, \
+            "{retry}copy the file again from its origin, or wait for an upload to end; if it was changed on purpose, \
              update its hash"
         ),
     ))

@@ -1,7 +1,7 @@
-//! Remembers which versions of files have matched their hashes, so that no later load pays for that again.
+//! Remembers which versions of files have matched their hashes, so that later loads need not hash them again.
 //!
-//! A cached file's proof lies beside its bytes, and a pulled file's in its folder's record. Any other local file leaves
-//! an empty marker in the user's cache folder. Losing any of these only costs another hash.
+//! For a cached file, this is stored beside its bytes, and for a pulled file in its folder's pull record. Any other
+//! local file gets an empty marker file in the user's cache folder. Losing any of these only means hashing again.
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, Metadata};
@@ -18,11 +18,11 @@ use crate::store::Object;
 use crate::store::local::Stamp;
 
 /// Past this many markers, the older half is removed.
-const MOST_MARKERS: usize = 8192;
+const MAX_MARKERS: usize = 8192;
 
-/// The paths of those files that are known to have the hash given with them. It blocks.
+/// The paths of those `files` that have already matched the SHA-256 paired with them. It does blocking I/O.
 ///
-/// `folder` is the model's folder in the store, and `headers` is what was read of the files when they were opened.
+/// `folder` is the model's folder in the store, and `headers` has the checksums taken when the files were opened.
 pub(crate) fn among(
     transfer: &Transfer,
     folder: &str,
@@ -40,33 +40,37 @@ pub(crate) fn among(
     files.iter().filter(is_proved).map(|(object, _)| object.path.clone()).collect()
 }
 
-/// Notes that a local file, whose reading began at `began`, has this hash. It blocks.
+/// Writes a marker that a local file has this hash, unless the file changed after or just before `began`, when its
+/// reading started. It does blocking I/O and ignores failures.
 pub(super) fn remember(stamp: &Stamp, sha256: &str, began: SystemTime) {
-    let Some((path, found)) = marker(stamp, sha256) else { return };
-    // A write within the same tick of the file system's clock would leave the times as they are.
-    let tick = Duration::from_millis(if found.ctime_nsec() == 0 { 2000 } else { 10 });
-    let changed = SystemTime::UNIX_EPOCH + Duration::new(found.ctime().max(0) as u64, found.ctime_nsec() as u32);
+    let Some((path, metadata)) = marker(stamp, sha256) else { return };
+    // A write within the same tick of the file system's clock would not change the timestamps, so the last change must
+    // be at least a tick older than the read. A time with no nanoseconds suggests a coarse clock.
+    let tick = Duration::from_millis(if metadata.ctime_nsec() == 0 { 2000 } else { 10 });
+    let changed = SystemTime::UNIX_EPOCH + Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
     if let Some(folder) = path.parent().filter(|_| changed + tick <= began) {
         let _ = DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| File::create(&path));
-        trim(folder);
+        prune_markers(folder);
     }
 }
 
-/// Where the marker of this version would be, unless the file has changed since it was opened.
+/// The path of the marker for this version and hash, and the file's metadata. `None` if the file has changed since it
+/// was opened, or if the user has no cache folder.
 fn marker(stamp: &Stamp, sha256: &str) -> Option<(PathBuf, Metadata)> {
-    let found = stamp.path().metadata().ok().filter(|found| stamp.describes(found))?;
-    // No program can set the time of the last change back, as it can that of the last write.
-    let file = format!("{} {} {}", found.dev(), found.ino(), found.len());
-    let written = format!("{}.{:09}", found.mtime(), found.mtime_nsec());
-    let changed = format!("{}.{:09}", found.ctime(), found.ctime_nsec());
+    let metadata = stamp.path().metadata().ok().filter(|metadata| stamp.describes(metadata))?;
+    // The name includes the ctime, since a program can set the mtime back but not the ctime.
+    let file = format!("{} {} {}", metadata.dev(), metadata.ino(), metadata.len());
+    let written = format!("{}.{:09}", metadata.mtime(), metadata.mtime_nsec());
+    let changed = format!("{}.{:09}", metadata.ctime(), metadata.ctime_nsec());
     let name = short_digest(&format!("{file} {written} {changed} {sha256}"));
-    Some((env::user_cache()?.join("weightlift/verified").join(name), found))
+    Some((env::user_cache()?.join("weightlift/verified").join(name), metadata))
 }
 
-fn trim(folder: &Path) {
+/// Removes the oldest markers if there are more than [`MAX_MARKERS`].
+fn prune_markers(folder: &Path) {
     let mut markers: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().collect();
-    if markers.len() > MOST_MARKERS {
-        markers.sort_by_cached_key(|marker| marker.metadata().and_then(|found| found.modified()).ok());
-        markers[..MOST_MARKERS / 2].iter().for_each(|marker| drop(fs::remove_file(marker.path())));
+    if markers.len() > MAX_MARKERS {
+        markers.sort_by_cached_key(|marker| marker.metadata().and_then(|metadata| metadata.modified()).ok());
+        markers[..MAX_MARKERS / 2].iter().for_each(|marker| drop(fs::remove_file(marker.path())));
     }
 }

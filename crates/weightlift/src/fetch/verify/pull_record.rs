@@ -11,26 +11,27 @@ use crate::store::local::{FileVersion, Stamp};
 
 pub(crate) const NAME: &str = ".weightlift-pull.json";
 
-/// By path from the folder.
+/// The files that pulls have written to a folder, by path relative to that folder.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct PullRecord(pub(crate) BTreeMap<String, RecordedFile>);
 
+/// One file in a [`PullRecord`].
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RecordedFile {
-    /// Stands for the version at the source that it is a copy of, if the source tells versions apart.
+    /// Identifies the version at the source that was copied, if the source has versions.
     pub(crate) version: Option<String>,
     pub(crate) sha256: String,
-    /// Stands for the source's folder. Version 1 of the record has neither this nor `written`.
+    /// Identifies the source's folder. Version 1 of the record has neither this nor `written`.
     pub(crate) source: Option<String>,
-    /// The file as it was when it had that hash.
+    /// Identifies the local file as it was when it had that hash, so that later changes can be detected.
     pub(crate) written: Option<FileVersion>,
-    /// Whether it was there already with the right bytes, and so is still the user's.
+    /// Whether the file was already there with the right bytes, and so still belongs to the user.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) adopted: bool,
 }
 
 impl PullRecord {
-    /// One that is absent or damaged lists nothing.
+    /// Reads the folder's record. An absent or damaged record is treated as empty.
     pub(crate) fn read(folder: &Path) -> Self {
         Self::parse(folder).unwrap_or_default()
     }
@@ -39,9 +40,10 @@ impl PullRecord {
         serde_json::from_slice(&fs::read(folder.join(NAME)).ok()?).ok()
     }
 
-    /// As `read`, with the files that version 1 wrote and did not list: an index, and those that have no version.
+    /// Like `read`, but adds to a version 1 record the files that it omitted: an index, and files with no version.
     ///
-    /// It put their hashes in `SHA256SUMS`. That may list the user's own files too, so only `wanted` names count.
+    /// Version 1 put their hashes only in `SHA256SUMS`. That may list the user's own files too, so only indexes and
+    /// `wanted` names are added.
     pub(crate) fn read_and_upgrade(folder: &Path, wanted: impl Fn(&str) -> bool) -> Self {
         let Some(mut record) = Self::parse(folder) else { return Self::default() };
         if record.0.values().all(|entry| entry.written.is_none()) {
@@ -61,7 +63,7 @@ impl PullRecord {
         record
     }
 
-    /// Whether this is still the very file that a pull wrote with that hash.
+    /// Whether a pull recorded the file `name` with this hash, and the file is unchanged since.
     pub(crate) fn proves(&self, name: &str, stamp: &Stamp, sha256: &str) -> bool {
         self.0.get(name).is_some_and(|entry| entry.sha256 == sha256 && entry.written == Some(stamp.version()))
     }

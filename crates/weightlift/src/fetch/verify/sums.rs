@@ -8,68 +8,75 @@ use crate::base::text::{decode_text, shown};
 use crate::format::has_weights_suffix;
 
 pub(crate) const NAME: &str = "SHA256SUMS";
-const SIGNATURE: &str = "-----BEGIN PGP SIGNATURE-----";
+const SIGNATURE_START: &str = "-----BEGIN PGP SIGNATURE-----";
 
-/// Each file's hash in lower-case hex, by its name. It takes the GNU and BSD forms.
+/// Parses a list in the GNU or BSD form into lower-case hex hashes by file name. `url` names the list in errors.
 pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<BTreeMap<String, String>> {
-    let bad = |why: String| {
+    let corrupt = |why: String| {
         Error::new(
             ErrorCode::Corrupt,
             format!("{url} {why}"),
             format!("write it again with `sha256sum FILES > {NAME}`, or set `verify` to false"),
         )
     };
-    let text = decode_text(bytes).ok_or_else(|| bad("is not text".into()))?;
+    let text = decode_text(bytes).ok_or_else(|| corrupt("is not text".into()))?;
     let mut sums = BTreeMap::new();
     let has_entries = has_entries(bytes);
     for (index, line) in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).enumerate() {
         // Publishers often sign the list in place. The signature is not checked.
-        if line == SIGNATURE {
+        if line == SIGNATURE_START {
             break;
         }
         if ["#", "-----BEGIN PGP SIGNED MESSAGE-----", "Hash: "].iter().any(|start| line.starts_with(start)) {
             continue;
         }
-        // A title is skipped, as `sha256sum` skips it. Text with no entry at all is not a list.
-        if has_entries && !is_meant_as_entry(line) {
+        // Other text, such as a title, is skipped as `sha256sum` skips it. But text with no entry at all is an error.
+        if has_entries && !looks_like_entry(line) {
             continue;
         }
         let (name, hash) = parse_line(line)
-            .ok_or_else(|| bad(format!("has no hash and name in entry {}: `{}`", index + 1, shown(line))))?;
+            .ok_or_else(|| corrupt(format!("has no hash and name in entry {}: `{}`", index + 1, shown(line))))?;
         if sums.insert(name.clone(), hash.clone()).is_some_and(|earlier| earlier != hash) {
-            return Err(bad(format!("gives two hashes for {}", shown(&name))));
+            return Err(corrupt(format!("gives two hashes for {}", shown(&name))));
         }
     }
     Ok(sums)
 }
 
-/// Whether any line is an entry, sound or damaged.
+/// Whether any line looks like an entry, valid or not.
 pub(super) fn has_entries(bytes: &[u8]) -> bool {
-    decode_text(bytes).is_some_and(|text| text.split(['\n', '\r']).map(str::trim).any(is_meant_as_entry))
+    decode_text(bytes).is_some_and(|text| text.split(['\n', '\r']).map(str::trim).any(looks_like_entry))
 }
 
-fn is_meant_as_entry(line: &str) -> bool {
-    let has_digits = |text: &str, least| text.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= least);
+/// Whether a line seems intended as an entry, so that failing to parse it is an error rather than a line to skip.
+fn looks_like_entry(line: &str) -> bool {
+    let has_hex_run =
+        |text: &str, min_len| text.split(|c: char| !c.is_ascii_hexdigit()).any(|run| run.len() >= min_len);
     let (first, rest) = line.split_once([' ', '\t']).unwrap_or((line, ""));
-    let is_gnu = has_digits(first, 16) || (has_digits(first, first.len().max(1)) && rest.starts_with([' ', '*']));
+    let is_gnu = has_hex_run(first, 16) || (has_hex_run(first, first.len().max(1)) && rest.starts_with([' ', '*']));
     let is_bsd = line.starts_with("SHA") && line.contains('(') && line.contains('=');
     let lacks_hash = line.split_whitespace().count() <= 2 && has_weights_suffix(line);
-    !line.starts_with(['{', '<']) && (is_gnu || is_bsd || lacks_hash || has_digits(line, 64))
+    !line.starts_with(['{', '<']) && (is_gnu || is_bsd || lacks_hash || has_hex_run(line, 64))
 }
 
+/// Whether the list contains a PGP signature.
 pub(crate) fn is_signed(bytes: &[u8]) -> bool {
-    decode_text(bytes).is_some_and(|text| text.contains(SIGNATURE))
+    decode_text(bytes).is_some_and(|text| text.contains(SIGNATURE_START))
 }
 
-/// The lines of a list, but for the entries whose names are `dropped`. Of a signed one, only entries are left.
+/// The text of a list without the entries whose names are `dropped`.
+///
+/// Only the entries of a signed list are kept, and a list that cannot be parsed gives an empty text.
 pub(crate) fn without(bytes: &[u8], dropped: impl Fn(&str) -> bool) -> String {
     let text = parse(bytes, "").ok().and_then(|_| decode_text(bytes));
     let is_signed = is_signed(bytes);
-    let stays = |line: &&str| parse_line(line.trim()).map_or(!is_signed, |(name, _)| !dropped(&name));
+    let is_kept = |line: &&str| parse_line(line.trim()).map_or(!is_signed, |(name, _)| !dropped(&name));
     let lines = text.iter().flat_map(|text| text.lines()).flat_map(|line| line.split('\r'));
-    lines.filter(stays).flat_map(|line| [line, "\n"]).collect()
+    lines.filter(is_kept).flat_map(|line| [line, "\n"]).collect()
 }
 
+/// Parses `HASH  NAME` (GNU) or `SHA256 (NAME) = HASH` (BSD) into the name and the hash. A leading backslash means that
+/// the name is escaped.
 fn parse_line(line: &str) -> Option<(String, String)> {
     let (escaped, line) = line.strip_prefix('\\').map_or((false, line), |rest| (true, rest));
     let (name, hash) = match line.strip_prefix("SHA256").or_else(|| line.strip_prefix("SHA2-256")) {
@@ -88,7 +95,7 @@ fn parse_line(line: &str) -> Option<(String, String)> {
     is_sha256(&hash).then(|| (name.trim_start_matches("./").trim_start_matches(".\\").into(), hash))
 }
 
-/// As `sha256sum` would write them.
+/// Formats pairs of name and hash as `sha256sum` would.
 pub(crate) fn write<'a>(sums: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     let line = |(name, hash): (&String, &String)| {
         let escaped = name.replace('\\', "\\\\").replace('\n', "\\n").replace('\r', "\\r");

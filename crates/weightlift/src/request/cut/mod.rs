@@ -1,6 +1,6 @@
 //! Describes the tensors that a load hands out: the selected ones, cut to their slices and given their new types.
 //!
-//! It does no I/O. A part is a tensor like any other from here on, with a range and strides of its own.
+//! It does no I/O. Later layers treat a slice as an ordinary tensor, with a range and strides of its own.
 
 mod quantized;
 
@@ -15,14 +15,17 @@ use crate::request::options::Verify;
 use crate::request::shard::Shard;
 use crate::request::tensor::{FileTable, TensorInfo};
 
-/// A tensor, and what is wanted of it.
+/// A tensor, with the slice of it and the type that the caller asked for.
 pub(crate) struct Cut {
     pub(crate) info: TensorInfo,
     pub(crate) axes: Vec<Axis>,
     pub(crate) dtype: Option<Dtype>,
 }
 
-/// The dimension along which `shard` cuts each tensor, after checking that every rank's part stands on its own.
+/// The dimension along which `shard` cuts each tensor, or `None` for one that is loaded whole.
+///
+/// Fails if any rank's slice would split a quantisation block or disagree with its scales. `find` looks up any tensor
+/// of the checkpoint by name.
 pub(crate) fn dims<'a>(
     shard: &Shard,
     tensors: &[TensorInfo],
@@ -41,12 +44,14 @@ pub(crate) fn dims<'a>(
     tensors.iter().map(dim).collect()
 }
 
-/// The axes that take `axis` along one dimension, and all of the others.
+/// The axes of a slice that takes `axis` along `dim`, and the whole of every other dimension.
 pub(crate) fn along(info: &TensorInfo, dim: usize, axis: Axis) -> Vec<Axis> {
     info.shape()[..dim].iter().map(|&size| Axis::all(size)).chain([axis]).collect()
 }
 
-/// The parts in file order, each with the index that its cut came with.
+/// Describes each cut's result as a tensor of its own, paired with the cut's index.
+///
+/// The results are grouped by file, and sorted by offset within each file.
 pub(crate) fn apply(cuts: Vec<(usize, Cut)>, verify: Verify) -> Result<Vec<(usize, TensorInfo)>> {
     let mut files: Vec<(TensorInfo, Vec<(usize, Entry)>)> = Vec::new();
     let mut by_object = HashMap::new();
@@ -60,7 +65,7 @@ pub(crate) fn apply(cuts: Vec<(usize, Cut)>, verify: Verify) -> Result<Vec<(usiz
     }
     let mut tensors = Vec::new();
     for (first, mut entries) in files {
-        // Parts of views that overlap may come in another order than the views.
+        // Tensors may be overlapping views of one storage, so their slices need not be in the same order as they are.
         entries.sort_by_key(|(_, entry)| entry.range.start);
         let (indices, entries): (Vec<_>, _) = entries.into_iter().unzip();
         let table = FileTable { name: first.file().into(), object: Arc::clone(first.object()), entries };
@@ -70,6 +75,7 @@ pub(crate) fn apply(cuts: Vec<(usize, Cut)>, verify: Verify) -> Result<Vec<(usiz
 }
 
 impl Cut {
+    /// Validates the slice and the type, and makes the entry that describes the result.
     fn entry(&self, verify: Verify) -> Result<Entry> {
         let Self { info, axes, dtype } = self;
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)) {
@@ -88,9 +94,11 @@ impl Cut {
     }
 }
 
-/// A packed type's values come in blocks that fill whole bytes, which cannot be parted.
+/// Fails if slicing `axis` along `dim` would split a block. A packed type stores its values in blocks that fill whole
+/// bytes, and these cannot be divided.
 fn check_blocks(info: &TensorInfo, dim: usize, axis: Axis) -> Result<()> {
-    let (shape, block) = (info.shape(), info.dtype().block().0);
+    let shape = info.shape();
+    let block = info.dtype().block().0;
     let why = match shape[shape.len() - 1] {
         _ if block == 1 || axis == Axis::all(shape[dim]) => return Ok(()),
         last if !last.is_multiple_of(block) => "its blocks run from one row into the next".into(),
@@ -98,7 +106,8 @@ fn check_blocks(info: &TensorInfo, dim: usize, axis: Axis) -> Result<()> {
         _ if axis.step == 1 && axis.start.is_multiple_of(block) && axis.count.is_multiple_of(block) => return Ok(()),
         _ => format!("{} values from {} are not whole blocks", axis.count, axis.start),
     };
-    let (name, dtype) = (shown(info.name()), info.dtype());
+    let name = shown(info.name());
+    let dtype = info.dtype();
     Err(Error::invalid(
         format!("cannot cut `{name}` along dimension {dim}: {dtype} has blocks of {block} values, and {why}"),
         format!("cut its last dimension only at multiples of {block}, or load it whole"),

@@ -1,4 +1,4 @@
-//! The running figures of some requests.
+//! Counters that requests update as they run.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,16 +10,18 @@ use crate::base::memory::lock;
 use crate::request::report::Report;
 use crate::store::Medium;
 
+/// The totals and warnings of a group of requests, such as those of one load.
 #[derive(Default)]
 pub(crate) struct Counters {
-    /// From the store.
+    /// The bytes received from the store, not counting those served by the cache.
     pub(crate) bytes: Arc<AtomicU64>,
     pub(crate) requests: AtomicU64,
     pub(crate) retries: AtomicU64,
     pub(crate) hedges: AtomicU64,
     pub(crate) throttles: AtomicU64,
-    /// Whether any request took far longer than its peers, hedged or not.
+    /// Whether any request took far longer than other recent ones, whether or not it was hedged.
     pub(crate) lagged: AtomicBool,
+    /// The time spent hashing files.
     pub(crate) hashing: Stopwatch,
     cache_hits: AtomicU64,
     bytes_cached: AtomicU64,
@@ -35,12 +37,13 @@ impl Counters {
         self.bytes.load(Relaxed) + self.bytes_cached.load(Relaxed)
     }
 
+    /// Records a read that the cache served.
     pub(crate) fn hit(&self, bytes: u64) {
         self.cache_hits.fetch_add(1, Relaxed);
         self.bytes_cached.fetch_add(bytes, Relaxed);
     }
 
-    /// Notes a read that went straight to a GPU.
+    /// Records a read that went straight to a GPU by GPUDirect Storage.
     pub(crate) fn read_directly(&self, bytes: u64) {
         self.requests.fetch_add(1, Relaxed);
         self.bytes.fetch_add(bytes, Relaxed);
@@ -48,6 +51,7 @@ impl Counters {
         self.asked(Medium::Disk, bytes);
     }
 
+    /// Records that `bytes` were requested from `medium`.
     pub(crate) fn asked(&self, medium: Medium, bytes: u64) {
         let mut media = lock(&self.media);
         match media.iter_mut().find(|(known, _)| *known == medium) {
@@ -56,6 +60,7 @@ impl Counters {
         }
     }
 
+    /// The medium from which the most bytes were requested, or `None` before any read.
     pub(crate) fn main_medium(&self) -> Option<Medium> {
         lock(&self.media).iter().max_by_key(|(_, bytes)| *bytes).map(|(medium, _)| *medium)
     }
@@ -64,11 +69,14 @@ impl Counters {
         self.throttles.load(Relaxed)
     }
 
-    /// The requests that failed or lagged. A busy machine brings on hedges too, so alone they show nothing.
+    /// The number of requests that failed or lagged.
+    ///
+    /// Hedges count only if some request really lagged, since a busy machine also causes them.
     pub(crate) fn faults(&self) -> u64 {
         self.retries.load(Relaxed) + if self.lagged.load(Relaxed) { self.hedges.load(Relaxed) } else { 0 }
     }
 
+    /// Records a warning, unless one with the same code is already recorded.
     pub(crate) fn warn(&self, warning: Warning) {
         add_warning(&mut lock(&self.warnings), warning);
     }
@@ -94,11 +102,11 @@ fn add_warning(warnings: &mut Vec<Warning>, warning: Warning) {
     }
 }
 
-/// Adds up stretches of time.
+/// A total of time intervals, in nanoseconds, to which several threads may add.
 #[derive(Default)]
 pub(crate) struct Stopwatch(AtomicU64);
 
-/// Counts until it is dropped.
+/// A guard that adds the time for which it lived to its [`Stopwatch`].
 pub(crate) struct Lap<'a>(&'a Stopwatch, Instant);
 
 impl Stopwatch {

@@ -20,9 +20,9 @@ pub struct Report {
     pub bytes_gds: u64,
     /// Listings, lookups and reads, repeats included.
     pub requests: u64,
-    /// Requests made again after a fault.
+    /// Requests that were retried after a transient failure.
     pub retries: u64,
-    /// Requests raced against one that lagged or stalled.
+    /// Extra requests that were sent to race a slow or stalled one.
     pub hedges: u64,
     /// Reads that the node cache served.
     pub cache_hits: u64,
@@ -36,7 +36,7 @@ pub struct Report {
     pub verified: bool,
     /// What most likely held the load back, once it has begun.
     pub limited_by: Option<Bottleneck>,
-    /// What was odd about the load. Those about the source are in [`Checkpoint::warnings`](crate::Checkpoint::warnings).
+    /// Warnings about the load. Those about the source are in [`Checkpoint::warnings`](crate::Checkpoint::warnings).
     pub warnings: Vec<Warning>,
 }
 

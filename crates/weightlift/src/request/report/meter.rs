@@ -1,4 +1,4 @@
-//! The running figures of one pass through the files.
+//! Measures one pass through the files, and works out what limited its speed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,9 +11,10 @@ use super::counters::{Counters, Stopwatch};
 use crate::request::report::{Bottleneck, Report};
 use crate::store::Medium;
 
-/// Less than this cannot keep enough reads under way for a disk or a network.
-const TIGHT_LIMIT: u64 = 256 << 20;
+/// A `memory_limit` below this cannot keep enough reads in flight to saturate a disk or a network.
+const LOW_MEMORY_LIMIT: u64 = 256 << 20;
 
+/// The counters and timers of one pass through the files. A load may make several passes.
 pub(crate) struct Meter {
     pub(crate) transfer: Arc<Counters>,
     /// The caller's time waiting for tensors.
@@ -29,6 +30,7 @@ pub(crate) struct Meter {
     verified: AtomicBool,
 }
 
+/// A reading of the wall clock and of the process's CPU time.
 #[derive(Clone, Copy)]
 struct Clocks {
     wall: Instant,
@@ -57,6 +59,7 @@ impl Meter {
         })
     }
 
+    /// Records that a tensor of `bytes` was delivered to the caller.
     pub(crate) fn handed_out(&self, bytes: u64) {
         self.tensors.fetch_add(1, Relaxed);
         self.bytes.fetch_add(bytes, Relaxed);
@@ -66,6 +69,7 @@ impl Meter {
         self.verified.store(verified, Relaxed);
     }
 
+    /// Records the end of the pass. Only the first call has an effect.
     pub(crate) fn stop(&self) {
         self.ended.get_or_init(Clocks::now);
     }
@@ -74,6 +78,7 @@ impl Meter {
         self.verified.load(Relaxed)
     }
 
+    /// The clocks at the end of the pass, or now if it is still running.
     fn end(&self) -> Clocks {
         self.ended.get().copied().unwrap_or_else(Clocks::now)
     }
@@ -89,21 +94,21 @@ impl Meter {
         report.read += self.elapsed();
     }
 
-    /// `report` is that of the load which this pass is part of.
+    /// Estimates what limited the speed of this pass. `report` holds the totals of the load that it is part of.
     pub(crate) fn bottleneck(&self, report: &Report) -> Bottleneck {
         let cpu = self.end().cpu.saturating_sub(self.began.cpu);
-        let share = |time: Duration| time.as_secs_f64() / self.elapsed().as_secs_f64();
+        let time_share = |time: Duration| time.as_secs_f64() / self.elapsed().as_secs_f64();
         let is_common = |events: u64| events >= 4 && 10 * events > report.requests;
         match self.transfer.main_medium() {
             _ if report.resolve + report.headers > report.read => Bottleneck::Opening,
             None => Bottleneck::Opening,
-            _ if share(self.waiting.total()) < 0.3 => Bottleneck::Caller,
+            _ if time_share(self.waiting.total()) < 0.3 => Bottleneck::Caller,
             _ if is_common(self.transfer.throttles()) => Bottleneck::Throttling,
             _ if is_common(self.transfer.faults()) => Bottleneck::Faults,
-            _ if share(cpu) > 0.8 * self.cores as f64 => Bottleneck::Cpu,
-            _ if share(self.transfer.hashing.total()) > 0.7 => Bottleneck::Hashing,
+            _ if time_share(cpu) > 0.8 * self.cores as f64 => Bottleneck::Cpu,
+            _ if time_share(self.transfer.hashing.total()) > 0.7 => Bottleneck::Hashing,
             Some(Medium::PageCache) => Bottleneck::Memory,
-            _ if self.memory_limit < TIGHT_LIMIT && share(self.held.total()) > 0.5 => Bottleneck::MemoryLimit,
+            _ if self.memory_limit < LOW_MEMORY_LIMIT && time_share(self.held.total()) > 0.5 => Bottleneck::MemoryLimit,
             Some(Medium::Disk | Medium::Mount) => Bottleneck::Disk,
             Some(Medium::Network | Medium::Sequential) => Bottleneck::Network,
         }

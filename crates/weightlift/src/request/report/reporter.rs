@@ -23,6 +23,7 @@ impl Reporter {
         Self { opening, reads: Arc::default() }
     }
 
+    /// Includes one more pass through the files in the report.
     pub(crate) fn add(&self, read: Arc<Meter>) {
         lock(&self.reads).push(read);
     }
