@@ -49,7 +49,7 @@ def test_the_page_names_the_librarys_folders():
 def test_each_layer_uses_only_those_below_it():
     layers, used = layers_on_the_page(), dependencies(LIBRARY)
     assert used["api"] >= {"load", "base"}
-    assert {layer: used[layer] - set(layers[:at]) for at, layer in enumerate(layers)} == dict.fromkeys(layers, set())
+    assert [(layer, other) for at, layer in enumerate(layers) for other in used[layer] - set(layers[:at])] == []
 
 
 def test_no_module_of_the_library_reaches_another_through_the_crates_root():

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use weightlift::Result;
-use weightlift::internal::{Checked, Size, block_on, count, printable};
+use weightlift::internal::{CheckedFile, Size, block_on, count, printable};
 
 use crate::args::CheckArgs;
 
@@ -13,7 +13,7 @@ use crate::args::CheckArgs;
 pub(crate) struct Verdict {
     /// Whether every weight file has a hash, and matches it.
     verified: bool,
-    files: Vec<Checked>,
+    files: Vec<CheckedFile>,
     warnings: Vec<serde_json::Value>,
 }
 

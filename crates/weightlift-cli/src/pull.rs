@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 use weightlift::Result;
-use weightlift::internal::{PullOutcome, Pulled, Size, block_on, count, printable, refuse_url};
+use weightlift::internal::{PullOutcome, PulledFile, Size, block_on, count, printable, refuse_url};
 
 use crate::args::PullArgs;
 use crate::report::Figures;
@@ -13,7 +13,7 @@ use crate::report::Figures;
 #[derive(Serialize)]
 pub(crate) struct Copied {
     folder: String,
-    files: Vec<Pulled>,
+    files: Vec<PulledFile>,
     left_out: Vec<String>,
     removed: Vec<String>,
     bytes: u64,

@@ -47,14 +47,14 @@ pub mod internal {
 
     pub use crate::api::doctor::{Finding, diagnose};
     pub use crate::api::files::SourceFiles;
-    pub use crate::api::files::check::Checked;
-    pub use crate::api::files::pull::{ModelFolder, PullOutcome, Pulled};
+    pub use crate::api::files::check::CheckedFile;
+    pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
     pub use crate::base::digest::short_digest;
     pub use crate::base::env::{expand_home, refuse_url, user_cache};
     pub use crate::base::machine::memory;
     pub use crate::base::memory::prefer_huge_pages;
     pub use crate::base::setting::{duration, parse_duration, parse_size, parse_switch};
-    pub use crate::base::text::{Size, count, decode_text, printable, some_of};
+    pub use crate::base::text::{Size, abridged_list, count, decode_text, printable};
     pub use crate::fetch::cache::{FileUsage, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path};
     pub use crate::format::Format;
     pub use crate::load::cuda::Upload;

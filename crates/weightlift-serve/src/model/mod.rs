@@ -11,7 +11,7 @@ pub(crate) use cache::make_private;
 use cache::{ConfigFolder, LeasedCache};
 use open::Weights;
 pub(crate) use open::choose_engine;
-use weightlift::internal::{ModelFolder, SourceFiles, short_digest, some_of};
+use weightlift::internal::{ModelFolder, SourceFiles, abridged_list, short_digest};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
 use crate::engines::{Adapter, Engine, Install, Launch, Model, Source};
@@ -128,7 +128,7 @@ impl OpenedModel {
             WeightDelivery::Folder => {
                 let folder = self.folder.get().expect("a model is described before it is fetched");
                 if !folder.left_out.is_empty() {
-                    log::info(name, format!("not copied from the source: {}", some_of(&folder.left_out)));
+                    log::info(name, format!("not copied from the source: {}", abridged_list(&folder.left_out)));
                 }
                 cache::complete(&self.checkpoint, folder, name).await
             }

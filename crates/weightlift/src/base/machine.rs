@@ -30,7 +30,7 @@ pub fn memory() -> Option<(u64, u64)> {
 }
 
 /// Reads a size from /proc/self/status, such as `VmSize:`, in bytes.
-pub(crate) fn own_bytes(name: &str) -> Option<u64> {
+pub(crate) fn process_status_bytes(name: &str) -> Option<u64> {
     Some(field(&fs::read_to_string("/proc/self/status").ok()?, name)? * 1024)
 }
 

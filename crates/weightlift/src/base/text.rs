@@ -49,7 +49,7 @@ pub fn count(number: usize, noun: &str) -> String {
 }
 
 /// Joins the first eight names with commas, and says how many more there are.
-pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+pub fn abridged_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     abridge(names, 8, ", ", shown)
 }
 

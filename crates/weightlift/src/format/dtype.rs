@@ -114,7 +114,7 @@ impl Dtype {
 
     /// Whether the option `dtype` converts tensors of this type. It leaves narrower floats alone, since their values
     /// are meaningless without their scales.
-    pub(crate) fn converts(self) -> bool {
+    pub(crate) fn is_convertible(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 

@@ -78,7 +78,7 @@ impl Entry {
 
     /// Returns the entry that the seal covers, which for a sealed slice is the whole tensor and otherwise is this
     /// entry, and the file offset of this entry's first element.
-    pub(crate) fn within(&self) -> (&Self, u64) {
+    pub(crate) fn sealed_entry_and_offset(&self) -> (&Self, u64) {
         let sealed = self.encoding.as_ref().and_then(|encoding| encoding.sealed_whole.as_ref());
         sealed.map_or((self, self.range.start), |(whole, skip)| (whole, self.range.start + skip))
     }

@@ -27,8 +27,8 @@ use entry::Encoding;
 pub(crate) use entry::{Entry, Seal};
 pub(crate) use gguf::check_splits;
 pub(crate) use part::Axis;
-pub(crate) use sniff::impostor;
-pub(crate) use tensorizer::{Cipher, Derivation, Hashes, Protection};
+pub(crate) use sniff::wrong_file_type;
+pub(crate) use tensorizer::{Cipher, Hashes, KeyDerivation, Protection};
 pub(crate) use view::View;
 
 use crate::base::error::{Error, ErrorCode};
@@ -139,7 +139,7 @@ pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
             Ok(table)
         }
         Err(ParseStop::Fail(error)) if sniff::format_of(view.head()) != Some(format) => {
-            Err(ParseStop::Fail(impostor(view.head(), format.name()).unwrap_or(error)))
+            Err(ParseStop::Fail(wrong_file_type(view.head(), format.name()).unwrap_or(error)))
         }
         Err(stop) => Err(stop),
     }

@@ -2,7 +2,7 @@
 //!
 //! The file has no header: only the model's XML graph says where each tensor lies.
 
-use super::{Entry, ParseStop, Parsed, Table, View, impostor};
+use super::{Entry, ParseStop, Parsed, Table, View, wrong_file_type};
 use crate::base::error::ErrorCode;
 use crate::format::dtype::Dtype;
 
@@ -22,7 +22,7 @@ pub(super) fn parse(view: &View) -> Parsed<Table> {
     let size = view.size();
     // Raw weights can start with any bytes. So a file that looks like something else is refused only if it is a Git LFS
     // pointer, or too small to be a model.
-    match impostor(view.head(), "weights") {
+    match wrong_file_type(view.head(), "weights") {
         Some(error) if error.code() == ErrorCode::LfsPointer || size < 4096 => Err(ParseStop::Fail(error)),
         _ => {
             let entry = Entry {

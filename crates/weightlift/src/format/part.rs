@@ -82,7 +82,7 @@ fn row_major_strides(shape: &[u64], element_size: u64) -> Vec<u64> {
 impl Entry {
     /// Returns a one-dimensional entry for the range `bytes` of a row-major entry's stored bytes. If the entry needs
     /// recoding, the range must hold whole elements.
-    pub(crate) fn stretch(&self, bytes: Range<u64>) -> Self {
+    pub(crate) fn byte_range(&self, bytes: Range<u64>) -> Self {
         let dtype = if self.needs_recoding() { self.dtype } else { Dtype::U8 };
         let stored_element_size = if self.needs_recoding() { self.stored_dtype().element_size() } else { 1 };
         let count = (bytes.end - bytes.start) / stored_element_size;
@@ -91,7 +91,7 @@ impl Entry {
     }
 
     /// Splits a strided entry into groups of its outermost rows, each of at most `max_bytes` unless one row is larger.
-    pub(crate) fn by_rows(&self, max_bytes: u64) -> Vec<Self> {
+    pub(crate) fn split_rows(&self, max_bytes: u64) -> Vec<Self> {
         let shape = self.array_shape();
         let strides = self.strides().unwrap_or_default();
         let should_split = |&dim: &usize| shape[dim] == self.shape[dim] && self.nbytes > max_bytes;

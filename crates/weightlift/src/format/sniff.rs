@@ -18,7 +18,7 @@ pub(super) fn format_of(head: &[u8]) -> Option<Format> {
 
 /// Returns an error that says what a file really is, if its first bytes show that: a Git LFS pointer, an HTML page, an
 /// archive or another format, say. `expected` names the format that the file should have had.
-pub(crate) fn impostor(head: &[u8], expected: &str) -> Option<Error> {
+pub(crate) fn wrong_file_type(head: &[u8], expected: &str) -> Option<Error> {
     const DOWNLOAD_AGAIN: &str = "download or save the file again";
     const SAVED_ERROR_PAGE: &str =
         "a server's error or login page was probably saved in its place; download it again with access";

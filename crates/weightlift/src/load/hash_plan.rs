@@ -14,7 +14,7 @@ use crate::store::Object;
 
 /// Which hashes the bytes of one file are compared with.
 #[derive(Clone, Copy)]
-pub(crate) struct Checks {
+pub(crate) struct HashChecks {
     /// Whether each tensor is compared with its own hash, if it has one.
     pub(crate) tensors: bool,
     /// Whether the whole file is compared with the file's hash.
@@ -61,7 +61,9 @@ impl HashPlan {
                 if !agreed.is_empty() {
                     let transfer = Arc::clone(&transfer);
                     let origin = Arc::clone(&origin);
-                    let find = move || Ok(proved::among(&transfer, &origin.folder, &origin.header_checksums, &agreed));
+                    let find = move || {
+                        Ok(proved::already_verified(&transfer, &origin.folder, &origin.header_checksums, &agreed))
+                    };
                     plan.proved = blocking(find).await?;
                 }
                 for (object, is_whole) in with_hashes() {
@@ -82,13 +84,13 @@ impl HashPlan {
     }
 
     /// Which hashes the file's bytes are compared with.
-    pub(crate) fn checks(&self, object: &Object) -> Checks {
+    pub(crate) fn checks(&self, object: &Object) -> HashChecks {
         let tensors = match self.verify {
             Verify::Nothing => false,
             Verify::Whole => !self.covers(object),
             Verify::Everything => true,
         };
-        Checks { tensors, file: self.hashes(object) }
+        HashChecks { tensors, file: self.hashes(object) }
     }
 
     /// Whether the tensor is compared with a hash of its own.

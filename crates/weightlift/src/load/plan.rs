@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::base::memory::Window;
 use crate::format::Seal;
 use crate::format::layout::Layout;
-use crate::load::hash_plan::Checks;
+use crate::load::hash_plan::HashChecks;
 use crate::request::tensor::TensorInfo;
 use crate::store::Object;
 
@@ -41,7 +41,7 @@ pub(crate) struct Extent {
 }
 
 impl Extent {
-    fn new(tensor: WantedTensor, checks: Checks) -> Self {
+    fn new(tensor: WantedTensor, checks: HashChecks) -> Self {
         let entry = tensor.info.entry();
         let record = match entry.seal() {
             Some(Seal::Tensorizer(record)) if checks.tensors || entry.is_encrypted() => Some(record.range.clone()),
@@ -139,33 +139,33 @@ impl Span {
 
 /// The limits on the size of a span, in bytes of memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Sizes {
+pub(crate) struct SpanLimits {
     /// A span needs at most this much memory, unless it has only one extent.
-    pub(crate) most: u64,
+    pub(crate) max_memory: u64,
     /// No more extents are added to a span once it needs this much.
-    pub(crate) gathered: u64,
+    pub(crate) target_memory: u64,
     /// An extent that needs this much gets a span of its own.
-    pub(crate) alone: u64,
+    pub(crate) unshared_from: u64,
 }
 
-impl Sizes {
+impl SpanLimits {
     pub(crate) fn up_to(max_memory: u64) -> Self {
-        Self { most: max_memory, gathered: TARGET_SPAN_BYTES.min(max_memory / 4), alone: u64::MAX }
+        Self { max_memory, target_memory: TARGET_SPAN_BYTES.min(max_memory / 4), unshared_from: u64::MAX }
     }
 }
 
 /// Groups tensors, which are in file order, into spans.
 pub(crate) fn spans(
     wanted: Vec<WantedTensor>,
-    Sizes { most, gathered, alone }: Sizes,
-    checks: impl Fn(&Object) -> Checks,
+    SpanLimits { max_memory, target_memory, unshared_from }: SpanLimits,
+    checks: impl Fn(&Object) -> HashChecks,
 ) -> Vec<Span> {
     let mut extents: Vec<Extent> = Vec::new();
     for tensor in wanted {
         let checks = checks(tensor.info.object());
         let unjoined = match extents.last_mut() {
             // A file's hash is computed in one pass from front to back, so no byte of a hashed file may be read twice.
-            Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { most }),
+            Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { max_memory }),
             None => Some(tensor),
         };
         extents.extend(unjoined.map(|tensor| Extent::new(tensor, checks)));
@@ -180,8 +180,8 @@ pub(crate) fn spans(
         let stored = if extent.runs.is_some() { nbytes } else { range.end - range.start };
         let memory = nbytes.saturating_add(staging);
         let has_room = |span: &Span| {
-            let may_share = memory.max(span.extents[0].nbytes) < alone;
-            may_share && span.memory() < gathered && span.memory().saturating_add(memory) <= most
+            let may_share = memory.max(span.extents[0].nbytes) < unshared_from;
+            may_share && span.memory() < target_memory && span.memory().saturating_add(memory) <= max_memory
         };
         let follows = |span: &Span| range.start >= span.range.end || range.is_empty();
         match spans.last_mut().filter(|span| Arc::ptr_eq(&span.object, object) && has_room(span) && follows(span)) {
@@ -236,11 +236,12 @@ mod tests {
         #[test]
         fn spans_keep_the_order_and_the_limit_and_read_shared_bytes_once(
             files in (tensors(), tensors()),
-            most in prop_oneof![Just(u64::MAX), 1..400u64],
+            max_memory in prop_oneof![Just(u64::MAX), 1..400u64],
         ) {
             let all = [file("a", files.0), file("b", files.1)].concat();
             let wanted = all.iter().map(|info| WantedTensor { info: info.clone(), destination: None });
-            let spans = spans(wanted.collect(), Sizes::up_to(most), |_| Checks { tensors: false, file: false });
+            let no_checks = |_: &Object| HashChecks { tensors: false, file: false };
+            let spans = spans(wanted.collect(), SpanLimits::up_to(max_memory), no_checks);
 
             let planned = spans.iter().flat_map(|span| &span.extents).flat_map(|extent| &extent.tensors);
             prop_assert!(planned.map(|tensor| tensor.info.name()).eq(all.iter().map(TensorInfo::name)));
@@ -261,11 +262,11 @@ mod tests {
                 }
                 prop_assert!(read[first..].is_sorted_by(|a, b| a < b));
                 prop_assert_eq!(span.memory(), memory);
-                prop_assert!(memory <= most || count == 1);
+                prop_assert!(memory <= max_memory || count == 1);
             }
             let bytes = all.iter().flat_map(|info| info.entry().range.clone().map(|byte| (info.file(), byte)));
             let needed: std::collections::BTreeSet<_> = bytes.collect();
-            prop_assert!(most < u64::MAX || read.iter().eq(&needed));
+            prop_assert!(max_memory < u64::MAX || read.iter().eq(&needed));
         }
     }
 }

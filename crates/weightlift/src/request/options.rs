@@ -151,7 +151,7 @@ impl Gds {
 
 /// The validated settings of `fetch::transfer`.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Tuning {
+pub(crate) struct TransferSettings {
     pub(crate) timeout: Duration,
     pub(crate) concurrency: Option<usize>,
     pub(crate) cores: usize,
@@ -167,13 +167,13 @@ pub(crate) struct CacheSettings {
 
 impl OpenOptions {
     /// Resolves the timeout and the concurrency from the options, then the environment, then the defaults.
-    pub(crate) fn tuning(&self) -> Result<Tuning> {
+    pub(crate) fn tuning(&self) -> Result<TransferSettings> {
         let timeout = given_or_env(self.timeout, || env::WEIGHTLIFT_TIMEOUT.parse(parse_duration))?;
         if timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("timeout is zero", "give a number of seconds above zero"));
         }
         let year = Duration::from_secs(365 * 86_400);
-        Ok(Tuning {
+        Ok(TransferSettings {
             timeout: timeout.unwrap_or(Duration::from_secs(30)).min(year),
             concurrency: resolve_concurrency(self.concurrency)?,
             cores: machine::cores(),
@@ -193,7 +193,7 @@ impl OpenOptions {
 
 /// The validated form of [`LoadOptions`], with the environment and the defaults applied.
 pub(crate) struct LoadSettings {
-    pub(crate) tuning: Tuning,
+    pub(crate) tuning: TransferSettings,
     pub(crate) memory_limit: u64,
     pub(crate) free_memory: Option<machine::FreeMemory>,
     pub(crate) progress: bool,
@@ -230,7 +230,7 @@ impl LoadOptions {
 
     /// Validates the options and fills in what is unset. `opened_with` is the checkpoint's tuning, which the load
     /// inherits unless it sets its own concurrency.
-    pub(crate) fn settings(&self, opened_with: Tuning) -> Result<LoadSettings> {
+    pub(crate) fn settings(&self, opened_with: TransferSettings) -> Result<LoadSettings> {
         let free_memory = machine::free_memory();
         let memory_limit = given_or_env(self.memory_limit, || env::WEIGHTLIFT_MEMORY_LIMIT.parse(parse_size))?;
         let memory_limit = memory_limit.or(self.default_memory_limit);
@@ -239,7 +239,7 @@ impl LoadOptions {
         }
         let progress = given_or_env(self.progress, || env::WEIGHTLIFT_PROGRESS.parse(parse_switch))?;
         Ok(LoadSettings {
-            tuning: Tuning {
+            tuning: TransferSettings {
                 concurrency: resolve_concurrency(self.concurrency.or(opened_with.concurrency))?,
                 ..opened_with
             },

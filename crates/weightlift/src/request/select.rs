@@ -7,7 +7,7 @@ use std::sync::Arc;
 use wildmatch::WildMatch;
 
 use crate::base::error::{Error, Result};
-use crate::base::text::some_of;
+use crate::base::text::abridged_list;
 use crate::format::dtype::Dtype;
 use crate::request::tensor::TensorInfo;
 
@@ -67,7 +67,7 @@ impl Select {
             }
         }
         let unmatched = patterns.iter().filter(|pattern| !matched.contains(pattern.as_str()));
-        let unmatched = some_of(unmatched.map(|pattern| format!("`{pattern}`")));
+        let unmatched = abridged_list(unmatched.map(|pattern| format!("`{pattern}`")));
         if unmatched.is_empty() {
             return Ok(chosen);
         }
@@ -75,7 +75,7 @@ impl Select {
             format!("no tensor matches {unmatched}"),
             format!(
                 "a pattern, whose only wildcards are `*` and `?`, must match a whole name, such as {}",
-                some_of(tensors.iter().map(TensorInfo::name))
+                abridged_list(tensors.iter().map(TensorInfo::name))
             ),
         ))
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use wildmatch::WildMatch;
 
 use crate::base::error::{Error, Result, Warning};
-use crate::base::text::{shown, some_of};
+use crate::base::text::{abridged_list, shown};
 use crate::format::Axis;
 use crate::request::tensor::TensorInfo;
 
@@ -97,7 +97,7 @@ impl Rules<'_> {
     /// Warns of patterns that match nothing, since the tensors that they were meant for would be loaded whole.
     pub(crate) fn unused(&self, tensors: &[TensorInfo]) -> Option<Warning> {
         let unused = self.0.iter().filter(|(_, glob, _)| !tensors.iter().any(|info| glob.matches(info.name())));
-        let unused = some_of(unused.map(|(pattern, ..)| format!("`{pattern}`")));
+        let unused = abridged_list(unused.map(|(pattern, ..)| format!("`{pattern}`")));
         let message = format!("no tensor matches {unused} of the shard's `dims`; a pattern must match a whole name");
         (!unused.is_empty()).then(|| Warning::new("unused_pattern", message))
     }

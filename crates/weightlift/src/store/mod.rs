@@ -185,7 +185,7 @@ impl Feed {
     }
 
     /// Also hashes the bytes that `write` gives the sink. All the feeds of one sink must share the hasher.
-    pub(crate) fn hashing(self, hasher: Option<Arc<Mutex<ChunkHasher>>>) -> Self {
+    pub(crate) fn with_hasher(self, hasher: Option<Arc<Mutex<ChunkHasher>>>) -> Self {
         Self { hasher, ..self }
     }
 
@@ -286,7 +286,7 @@ mod tests {
 /// could leave its folder.
 ///
 /// Only the text is checked. Symbolic links are not followed, since those in a cache rightly point outside the folder.
-pub(crate) fn inside_folder(path: &str) -> Option<String> {
+pub(crate) fn normalize_relative_path(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
     let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));
     (!absolute && !parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))

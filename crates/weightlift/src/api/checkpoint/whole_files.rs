@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Checkpoint;
 use crate::api::files::Caching;
-use crate::api::files::check::{self, Checked};
+use crate::api::files::check::{self, CheckedFile};
 use crate::api::files::pull::{ModelFolder, PullOutcome, companions};
 use crate::base::error::{Error, Result};
 use crate::fetch::cache::Lease;
@@ -55,7 +55,7 @@ impl Checkpoint {
     }
 
     /// Reads every file of the model from the source, and compares it with every hash that the source offers.
-    pub async fn check(&self, options: &LoadOptions) -> Result<Vec<Checked>> {
+    pub async fn check(&self, options: &LoadOptions) -> Result<Vec<CheckedFile>> {
         let session = self.source_files.session(options, Caching::Off).await?;
         let transfer = session.transfer;
         let origin = Arc::clone(&self.source_files.origin);
@@ -78,7 +78,7 @@ impl Checkpoint {
             errors.extend(unhashed.filter_map(|object| holes.get(&object.path)).cloned());
             let checked = files.into_iter().enumerate().map(|(position, (name, object))| {
                 let hashes = expected.of(&object.path).iter().map(|hash| hash.origin).collect();
-                Checked { name, size: object.size, weights: position < origin.files.len(), hashes }
+                CheckedFile { name, size: object.size, weights: position < origin.files.len(), hashes }
             });
             Ok::<_, Error>((checked.collect::<Vec<_>>(), errors))
         };

@@ -9,7 +9,7 @@ use super::{Caching, Session, SourceFiles};
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::runtime::blocking;
-use crate::base::text::some_of;
+use crate::base::text::abridged_list;
 use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::fetch::cache::{self, Lease};
@@ -58,8 +58,10 @@ impl SourceFiles {
         }
         let uncacheable: Vec<_> = self.origin.files.iter().filter(|file| !transfer.caches(&file.object)).collect();
         if uncacheable.iter().any(|file| file.object.usual_medium() == crate::store::Medium::Network) {
-            let message =
-                format!("the server gives no strong ETag for {}", some_of(uncacheable.iter().map(|file| &file.name)));
+            let message = format!(
+                "the server gives no strong ETag for {}",
+                abridged_list(uncacheable.iter().map(|file| &file.name))
+            );
             return Err(Error::new(
                 ErrorCode::Unsupported,
                 message,

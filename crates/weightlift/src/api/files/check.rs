@@ -15,7 +15,7 @@ use crate::store::{Medium, Object};
 
 /// A file that was read to its end, and matched whatever hashes there are for it.
 #[derive(Debug, Clone, serde::Serialize)]
-pub struct Checked {
+pub struct CheckedFile {
     /// Its path from the source's folder.
     pub name: String,
     /// Its size in bytes.

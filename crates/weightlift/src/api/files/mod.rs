@@ -22,7 +22,7 @@ use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
 use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
-use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, Tuning};
+use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
 use crate::store::Object;
 use crate::store::source::Source;
@@ -34,7 +34,7 @@ pub struct SourceFiles {
     connection: ProcessBound<Connection>,
     /// What a forked child needs to make a connection of its own.
     source: Source,
-    tuning: Tuning,
+    tuning: TransferSettings,
     cache: Option<CacheSettings>,
     /// The report on finding the files and reading their headers.
     opening: Report,

@@ -10,7 +10,7 @@ use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::Transfer;
 use crate::load::cuda::NumaNode;
 use crate::load::hash_plan::HashPlan;
-use crate::request::options::{LoadOptions, LoadSettings, Tuning};
+use crate::request::options::{LoadOptions, LoadSettings, TransferSettings};
 use crate::request::report::Meter;
 use crate::store::source::Source;
 use crate::store::{self, Object, Store};
@@ -97,7 +97,7 @@ impl SourceFiles {
 }
 
 /// Starts the async runtime for a source. With a `node`, every thread stays on that NUMA node's processors.
-pub(super) fn start_threads(source: &Source, tuning: Tuning, node: Option<NumaNode>) -> Result<Arc<Threads>> {
+pub(super) fn start_threads(source: &Source, tuning: TransferSettings, node: Option<NumaNode>) -> Result<Arc<Threads>> {
     // Local files are read on threads that are made on demand, so only a network source needs several workers.
     let workers = if matches!(source, Source::Local(_)) { 1 } else { tuning.cores.min(32) };
     Threads::start(workers, move || node.iter().for_each(NumaNode::enter))

@@ -210,11 +210,11 @@ mod tests {
         let mut arena = Arena::new(64 << 20);
         let (pool, blocks) = (arena.pool(), arena.allocate(&[packed(2 * PAGE); 2], PAGE as u64).unwrap());
         let [first, second] = blocks.try_into().ok().unwrap();
-        pool.widen(PAGE as u64);
+        pool.grow_capacity(PAGE as u64);
         drop(first);
         assert!(pool.take(2 * PAGE).is_some());
         drop(arena);
-        pool.widen(4 * PAGE as u64);
+        pool.grow_capacity(4 * PAGE as u64);
         drop(second);
         assert!(pool.take(PAGE).is_none());
     }

@@ -24,7 +24,9 @@ pub(crate) fn check(bytes: u64) -> Result<()> {
     };
     for (resource, status_field, flag) in [(Resource::As, "VmSize:", "-v"), (Resource::Data, "VmData:", "-d")] {
         let Some(limit) = getrlimit(resource).current else { continue };
-        let free = limit.saturating_sub(machine::own_bytes(status_field).unwrap_or(0)).saturating_sub(ADDRESS_MARGIN);
+        let free = limit
+            .saturating_sub(machine::process_status_bytes(status_field).unwrap_or(0))
+            .saturating_sub(ADDRESS_MARGIN);
         if bytes > free {
             return refuse(free, &format!(" under `ulimit {flag}`"), &format!("raise `ulimit {flag}`"));
         }

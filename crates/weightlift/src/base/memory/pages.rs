@@ -129,7 +129,7 @@ impl Pool {
     }
 
     /// Raises the pool's capacity by `bytes`. A capacity of zero, such as after the arena is dropped, stays zero.
-    pub(crate) fn widen(&self, bytes: u64) {
+    pub(crate) fn grow_capacity(&self, bytes: u64) {
         let mut idle = lock(&self.0);
         if idle.capacity > 0 {
             idle.capacity = idle.capacity.saturating_add(usize::try_from(bytes).unwrap_or(usize::MAX));

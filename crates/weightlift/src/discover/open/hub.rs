@@ -6,8 +6,8 @@ use super::{OpenMode, Opened, open_in_store};
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::runtime::blocking;
 use crate::base::text::shown;
-use crate::request::options::{OpenOptions, Tuning};
-use crate::store::hub::{cached_snapshot, is_commit, is_hidden, is_offline};
+use crate::request::options::{OpenOptions, TransferSettings};
+use crate::store::hub::{cached_snapshot, is_absent_or_private, is_commit, is_offline};
 use crate::store::source::{HubSource, Source};
 
 /// How long to keep trying the Hub when a complete cached copy can be used instead.
@@ -61,7 +61,7 @@ pub(super) async fn open(
     mut source: HubSource,
     mut options: OpenOptions,
     mode: OpenMode,
-    tuning: Tuning,
+    tuning: TransferSettings,
 ) -> Result<Opened> {
     let cached = match find_cached_copy(&mut source, &mut options).await? {
         Some(snapshot) => Some(open_in_store(snapshot, &options, mode, tuning).await),
@@ -79,10 +79,13 @@ pub(super) async fn open(
     if source.revision.as_deref().is_some_and(is_commit) && cached.catalog.is_conclusive {
         return Ok(cached);
     }
-    let short_timeout = Tuning { timeout: tuning.timeout.min(TIMEOUT_WITH_A_COPY), ..tuning };
+    let short_timeout = TransferSettings { timeout: tuning.timeout.min(TIMEOUT_WITH_A_COPY), ..tuning };
     match open_in_store(Source::Hub(source), &options, mode, short_timeout).await {
         // Images are often built with a token and run without one.
-        Err(error) if matches!(error.code(), ErrorCode::Unavailable | ErrorCode::AccessDenied) || is_hidden(&error) => {
+        Err(error)
+            if matches!(error.code(), ErrorCode::Unavailable | ErrorCode::AccessDenied)
+                || is_absent_or_private(&error) =>
+        {
             let message = format!("using the cached copy, which may be out of date: {}", error.message());
             cached.catalog.warnings.push(Warning::new("hub_unavailable", message));
             Ok(cached)

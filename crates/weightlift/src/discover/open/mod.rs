@@ -22,7 +22,7 @@ use crate::discover::resolve::{
 use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::ExpectedHashes;
-use crate::request::options::{OpenOptions, Tuning};
+use crate::request::options::{OpenOptions, TransferSettings};
 use crate::request::report::Report;
 use crate::store::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
@@ -88,7 +88,12 @@ pub(crate) enum OpenMode {
 }
 
 /// Finds the weight files at `source`, and reads their headers.
-pub(crate) async fn open(source: Source, options: OpenOptions, mode: OpenMode, tuning: Tuning) -> Result<Opened> {
+pub(crate) async fn open(
+    source: Source,
+    options: OpenOptions,
+    mode: OpenMode,
+    tuning: TransferSettings,
+) -> Result<Opened> {
     match source {
         Source::Hub(source) => hub::open(source, options, mode, tuning).await,
         source => open_in_store(source, &options, mode, tuning).await,
@@ -99,7 +104,7 @@ pub(crate) async fn open(source: Source, options: OpenOptions, mode: OpenMode, t
 pub(crate) async fn names(
     source: Source,
     mut options: OpenOptions,
-    tuning: Tuning,
+    tuning: TransferSettings,
 ) -> Result<(Vec<String>, Vec<String>)> {
     let source = match source {
         Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
@@ -150,7 +155,12 @@ async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
 }
 
 /// Opens a source in its own store, without regard to the Hub's local cache.
-async fn open_in_store(source: Source, options: &OpenOptions, mode: OpenMode, tuning: Tuning) -> Result<Opened> {
+async fn open_in_store(
+    source: Source,
+    options: &OpenOptions,
+    mode: OpenMode,
+    tuning: TransferSettings,
+) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
     let Location { store, name, given, path, subfolder } = connect(&source, options).await?;

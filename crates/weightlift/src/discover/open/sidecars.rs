@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use crate::base::error::{Error, ErrorCode, Fault, Result, Warning};
-use crate::base::text::some_of;
+use crate::base::text::abridged_list;
 use crate::discover::resolve::{CONTROL_SUFFIXES, SourceFacts};
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::{self, ExpectedHashes, sums};
@@ -98,7 +98,7 @@ pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<O
         }
     }
     let Some((folder, _)) = unfinished.first() else { return Ok(()) };
-    let names = some_of(unfinished.iter().map(|(_, name)| *name));
+    let names = abridged_list(unfinished.iter().map(|(_, name)| *name));
     let message = format!("a download into {} has not finished, as {names} shows", transfer.store.url(folder));
     let hint = "wait for it, or run it again; if you know that it has finished, remove that control file";
     Err(Error::new(ErrorCode::Truncated, message, hint))

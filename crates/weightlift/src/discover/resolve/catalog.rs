@@ -8,7 +8,7 @@ use super::{FileInfo, Index, Resolution};
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::limits;
 use crate::base::memory::headroom;
-use crate::base::text::{count, rows, shown, some_of};
+use crate::base::text::{abridged_list, count, rows, shown};
 use crate::format::value::Value;
 use crate::format::{Table, check_splits};
 use crate::request::tensor::{FileTable, TensorInfo};
@@ -45,14 +45,14 @@ impl Catalog {
         for (file, table) in chosen.into_iter().zip(tables) {
             if !table.left_out.is_empty() {
                 let file = shown(&file.name);
-                let keys = some_of(&table.left_out);
+                let keys = abridged_list(&table.left_out);
                 let message =
                     format!("{file} in {url} has tensors outside its state dict, which are not loaded: {keys}");
                 warnings.push(Warning::new("skipped_tensors", message));
             }
             if !table.unbuilt.is_empty() {
                 let file = shown(&file.name);
-                let objects = some_of(&table.unbuilt);
+                let objects = abridged_list(&table.unbuilt);
                 let message = format!("{file} in {url} has objects beside its tensors, which are skipped: {objects}");
                 warnings.push(Warning::new("skipped_objects", message));
             }
@@ -78,7 +78,7 @@ impl Catalog {
                 let message = format!(
                     "{} in {url} does not name {}, which is loaded anyway",
                     shown(name),
-                    some_of(unindexed_names)
+                    abridged_list(unindexed_names)
                 );
                 warnings.push(Warning::new("unindexed_tensor", message));
             }

@@ -10,9 +10,9 @@ use super::survey::{FolderSurvey, WeightSet};
 use super::trainers::{self, TrainerLayout};
 use super::{Choice, Folder, Need, Resolution, Resolved, Unresolved, sets};
 use crate::base::error::{Error, ErrorCode, Warning};
-use crate::base::text::{Size, rows, shown, some_of};
+use crate::base::text::{Size, abridged_list, rows, shown};
 use crate::format::Format;
-use crate::store::{self, inside_folder};
+use crate::store::{self, normalize_relative_path};
 
 /// How many subfolders are searched for GGUF files, or for something to suggest.
 const MAX_SUBFOLDERS: usize = 256;
@@ -86,7 +86,8 @@ fn read_config(survey: &FolderSurvey<'_>, name: &str) -> Resolved<Config> {
 /// The set that config.json names. `written` is the value of its `transformers_weights`.
 fn configured_set(survey: &mut FolderSurvey<'_>, written: &str) -> Resolved<WeightSet> {
     let context = format!("{} names `{}` as the weights", survey.url("config.json"), shown(written));
-    let name = inside_folder(written).ok_or_else(|| bad_index(format!("{context}, which is outside its folder")))?;
+    let name =
+        normalize_relative_path(written).ok_or_else(|| bad_index(format!("{context}, which is outside its folder")))?;
     let Some(file) = survey.known.file(&survey.path_of(&name))? else {
         let hint = "copy that file, or remove `transformers_weights` from the config";
         return Err(survey.error(ErrorCode::MissingShards, format!("{context}, which does not exist"), hint).into());
@@ -212,7 +213,7 @@ fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[St
             let hint = if present.is_empty() {
                 "leave `variant` out".into()
             } else {
-                format!("set `variant` to {}", some_of(present))
+                format!("set `variant` to {}", abridged_list(present))
             };
             (format!("weights of the variant `{}`", shown(variant)), hint)
         }
@@ -221,9 +222,10 @@ fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[St
             (format!("weights in the {name} format"), "leave `format` out, or set it to one that is there".into())
         }
         _ if survey.unlisted().is_some() => ("weights under their usual names".into(), UNLISTED.into()),
-        _ if !subfolders.is_empty() => {
-            ("weights at its top".into(), format!("set `subfolder` to one that has them: {}", some_of(subfolders)))
-        }
+        _ if !subfolders.is_empty() => (
+            "weights at its top".into(),
+            format!("set `subfolder` to one that has them: {}", abridged_list(subfolders)),
+        ),
         _ => ("weights".into(), "give the folder that holds the .safetensors, .bin, .tensors or .gguf files".into()),
     };
     survey.error(ErrorCode::NoWeights, format!("{} has no {what}", survey.url("")), hint)
@@ -259,7 +261,7 @@ fn unexpected_choice_warning(survey: &FolderSurvey<'_>, family: &Family, choice:
         let config = read_config(survey, "adapter_config.json")?;
         let base = config.base_model_name_or_path.as_str().map_or("its base model".into(), shown);
         let others = survey.families.iter().filter(|(other, _)| other.tier() == Tier::Other && !other.may_be_extra());
-        let others = some_of(others.flat_map(|(_, members)| &members.pieces).map(|(_, name)| name));
+        let others = abridged_list(others.flat_map(|(_, members)| &members.pieces).map(|(_, name)| name));
         let others = if others.is_empty() { others } else { format!("; it is loaded, and {others} beside it is not") };
         let message = format!("{url} holds an adapter, which needs the weights of {base}{others}");
         return Ok(Some(Warning::new("adapter_only", message)));
@@ -296,8 +298,11 @@ fn add_extras(survey: &FolderSurvey<'_>, set: &mut WeightSet, choice: &Choice) -
     let mut seen = HashSet::new();
     set.files.retain(|file| seen.insert(file.name.clone()));
     if !set.skipped_extras.is_empty() {
-        let message =
-            format!("{} also holds {}; set `extras` to load that too", survey.url(""), some_of(&set.skipped_extras));
+        let message = format!(
+            "{} also holds {}; set `extras` to load that too",
+            survey.url(""),
+            abridged_list(&set.skipped_extras)
+        );
         set.warnings.push(Warning::new("extra_weights", message));
     }
     Ok(())

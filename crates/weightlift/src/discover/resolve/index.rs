@@ -11,8 +11,8 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
 use crate::base::memory::headroom;
 use crate::base::text::{decode_text, shown};
-use crate::format::impostor;
-use crate::store::inside_folder;
+use crate::format::wrong_file_type;
+use crate::store::normalize_relative_path;
 
 /// A parsed `*.index.json`, which says which file holds each tensor.
 pub(crate) struct Index {
@@ -35,7 +35,7 @@ impl Index {
         from_json::<Document>(&text).map(|document| document.weight_map).map_err(|error| {
             let why = error.to_string();
             let looks_like_json = text.trim_start().starts_with('{');
-            match impostor(bytes, "JSON").filter(|_| !looks_like_json) {
+            match wrong_file_type(bytes, "JSON").filter(|_| !looks_like_json) {
                 Some(error) if error.code() == ErrorCode::LfsPointer => {
                     error.map_message(|what| format!("{url} {what}"))
                 }
@@ -112,7 +112,7 @@ impl<'de> Visitor<'de> for WeightMapVisitor {
                 None => {
                     let outside_error =
                         || de::Error::custom(format_args!("`{written}` is not a file inside its folder"));
-                    let normalised = inside_folder(&written).ok_or_else(outside_error)?;
+                    let normalised = normalize_relative_path(&written).ok_or_else(outside_error)?;
                     let position = *positions.entry(normalised).or_insert_with_key(|path| {
                         index.files.push(path.clone());
                         index.files.len() - 1

@@ -170,6 +170,6 @@ fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option
     }
     let message = format!("the cache folder {} has no snapshot for `{}`", known.url(path), shown(&revision));
     let commits = snapshots.iter().map(|path| store::split(path).1);
-    let hint = format!("set `revision` to one of {}", crate::base::text::some_of(commits));
+    let hint = format!("set `revision` to one of {}", crate::base::text::abridged_list(commits));
     Err(Error::new(ErrorCode::NotFound, message, hint).into())
 }

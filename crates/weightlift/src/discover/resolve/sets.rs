@@ -7,7 +7,7 @@ use super::names::{self, Family, FileRole, Kind, Tier};
 use super::survey::{FamilyFiles, FolderSurvey, WeightSet};
 use super::{Choice, Resolved, Unresolved, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
-use crate::base::text::{count, shown, some_of};
+use crate::base::text::{abridged_list, count, shown};
 use crate::format::Format;
 use crate::store::Object;
 
@@ -73,7 +73,7 @@ fn missing_files_error(survey: &FolderSurvey<'_>, listed_by: &str, absent: &[Str
         "{} calls for {}, and lacks {}{}",
         survey.url(listed_by),
         count(total, "file"),
-        some_of(absent),
+        abridged_list(absent),
         if denied { " (or access is denied, which this store does not tell apart)" } else { "" },
     );
     survey
@@ -120,7 +120,7 @@ pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Cho
     let twin = family.pytorch_twin().filter(|twin| survey.families.contains_key(twin) && choice.allows(twin));
     let fallback = own.or_else(|| if_complete(of_family(survey, &twin?, choice)));
     let mut set = fallback.ok_or_else(|| orphaned_index_error(survey, family, index, &absent))??;
-    let used = some_of(set.files.iter().map(|file| &file.name));
+    let used = abridged_list(set.files.iter().map(|file| &file.name));
     let message =
         format!("none of the files that {} names exists, so it is ignored; loading {used}", survey.url(index));
     set.warnings = vec![Warning::new("stale_index", message)];
@@ -237,7 +237,8 @@ fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Res
     numbered.values_mut().for_each(|group| group.shards.sort_unstable());
     let saves: Vec<_> = singles.iter().copied().chain(numbered.values().flat_map(NumberedShards::saves)).collect();
     if saves.len() > 1 {
-        let message = format!("{} holds several saves and no index to choose by: {}", survey.url(""), some_of(saves));
+        let message =
+            format!("{} holds several saves and no index to choose by: {}", survey.url(""), abridged_list(saves));
         return Err(survey.error(ErrorCode::Ambiguous, message, "remove the older files").into());
     }
     let Some((_, group)) = numbered.pop_first() else { return Ok(set_of(singles)) };

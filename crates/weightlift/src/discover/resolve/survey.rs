@@ -7,7 +7,7 @@ use super::known::all;
 use super::names::{self, Family, FileRole, Kind, Tier};
 use super::{Choice, FileInfo, Folder, Index, Resolution, Resolved, SourceFacts, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
-use crate::base::text::{Size, rows, shown, some_of};
+use crate::base::text::{Size, abridged_list, rows, shown};
 use crate::store::{self, Object};
 
 /// The files that were found in one folder, grouped into families.
@@ -149,7 +149,7 @@ impl<'a> FolderSurvey<'a> {
         let mut files: Vec<_> =
             self.files.iter().map(|(name, file)| (names::classify(name), name, file.size)).collect();
         files.sort_by_key(|(kind, ..)| matches!(kind, Kind::Other(_)));
-        let partial = some_of(self.files.keys().filter(|name| names::is_unfinished_weights(name)));
+        let partial = abridged_list(self.files.keys().filter(|name| names::is_unfinished_weights(name)));
         let cut: Vec<_> = files.iter().filter(|file| matches!(file.0, Kind::Cut)).map(|file| file.1.as_str()).collect();
         let listed = files.iter().map(|(kind, name, size)| {
             let what = match kind {

@@ -19,7 +19,7 @@ use crate::base::memory::{Arena, Part, Request, lock};
 use crate::base::runtime::blocking;
 
 /// How long in all a lone load waits for the disk before it skips blocks.
-const MOST_WAIT: Duration = Duration::from_secs(1);
+const MAX_WAIT: Duration = Duration::from_secs(1);
 /// How long a read lends its memory to a write, before the bytes are copied so that the read can end.
 const LONGEST_LOAN: Duration = Duration::from_millis(250);
 /// The page cache takes a block in a few milliseconds. A write that takes this long is waiting for the disk itself.
@@ -126,12 +126,12 @@ impl BlockWriter {
             let _ = self.shared.stopped.set(self.shared.lease.root.failure(&stuck));
             return false;
         }
-        if self.always_waits || waited < MOST_WAIT {
+        if self.always_waits || waited < MAX_WAIT {
             return true;
         }
         // A block that is skipped would be fetched again by each of the other loads.
         let lease = Arc::clone(&self.shared.lease);
-        matches!(timeout(MOST_WAIT, blocking(move || Ok(lease.has_concurrent_load()))).await, Ok(Ok(true)))
+        matches!(timeout(MAX_WAIT, blocking(move || Ok(lease.has_concurrent_load()))).await, Ok(Ok(true)))
     }
 
     /// Returns the block's memory and the parts to fetch it into, of which `borrowed` are a read's own.

@@ -18,13 +18,13 @@ use crate::fetch::cache::{
     BLOCK, BlockClaim, Cache, CacheBlock, CachePolicy, CachedFile, ClaimStatus, FetchOutcome, FetchedBlock, Lookup,
     Proof, SharedFetch,
 };
-use crate::request::options::{CacheSettings, Tuning};
+use crate::request::options::{CacheSettings, TransferSettings};
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
 use crate::store::{Medium, Object, Store};
 
 /// The most reads through the cache that may be under way or waiting.
-pub(super) const MOST_CACHED_READS: usize = 512;
+pub(super) const MAX_CACHED_READS: usize = 512;
 
 /// The right to fetch a block for the cache, or what became of the block without that.
 enum FetchTurn {
@@ -45,7 +45,7 @@ impl Transfer {
     /// As [`Transfer::new`], opening the cache unless the store is local. One that cannot be used is only a warning.
     pub(crate) async fn with_cache(
         store: Arc<dyn Store>,
-        tuning: Tuning,
+        tuning: TransferSettings,
         counters: Arc<Counters>,
         settings: Option<CacheSettings>,
         policy: CachePolicy,
@@ -171,7 +171,7 @@ impl Transfer {
         mut parts: Vec<Part>,
         medium: Medium,
     ) -> Result<Option<Vec<Part>>> {
-        let _slot = self.limiter.enter(medium).await;
+        let _slot = self.limiter.acquire(medium).await;
         let wanted = parts.last().map_or(0, Part::end) - parts.first().map_or(0, |first| first.offset);
         let block = block.clone();
         let read = move || match block.read(&mut parts, medium) {
@@ -264,7 +264,7 @@ impl Transfer {
         sink: Arc<Sink>,
         hasher: Option<&Arc<Mutex<ChunkHasher>>>,
     ) -> Result<()> {
-        let permit = self.limiter.enter(self.store.medium(object, sink.remaining()).await).await;
+        let permit = self.limiter.acquire(self.store.medium(object, sink.remaining()).await).await;
         self.fetch(object, sink, hasher, permit).await
     }
 
@@ -305,7 +305,7 @@ impl Transfer {
             }
             Ok::<_, Error>(())
         });
-        stream::iter(fetches.collect::<Vec<_>>()).buffer_unordered(MOST_CACHED_READS).try_collect().await
+        stream::iter(fetches.collect::<Vec<_>>()).buffer_unordered(MAX_CACHED_READS).try_collect().await
     }
 
     /// Reads every cached block of these files, and returns whether all are there and sound.

@@ -6,7 +6,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use crate::base::memory::lock;
-use crate::request::options::Tuning;
+use crate::request::options::TransferSettings;
 use crate::store::Medium;
 
 const MIB: u64 = 1 << 20;
@@ -20,7 +20,7 @@ const INITIAL_CONNECTIONS: f64 = 64.0;
 /// Limits the requests in flight. The network's limit adapts to throughput and throttling, and the others are fixed.
 pub(super) struct ConcurrencyLimiter {
     permits: Arc<Semaphore>,
-    tuning: Tuning,
+    tuning: TransferSettings,
     network: Mutex<NetworkLimit>,
 }
 
@@ -56,7 +56,7 @@ impl Round {
 }
 
 impl ConcurrencyLimiter {
-    pub(super) fn new(tuning: Tuning) -> Self {
+    pub(super) fn new(tuning: TransferSettings) -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
         let default_max = (tuning.cores as u64 * 32).clamp(64, 512).min(descriptors / 4).max(1) as f64;
         let initial = tuning.concurrency.map_or(INITIAL_CONNECTIONS.min(default_max), |n| n as f64);
@@ -68,7 +68,7 @@ impl ConcurrencyLimiter {
 
     /// How many requests to `medium` may now run at once.
     pub(super) fn limit(&self, medium: Medium) -> usize {
-        let Tuning { concurrency, cores, .. } = self.tuning;
+        let TransferSettings { concurrency, cores, .. } = self.tuning;
         match medium {
             // A few more than the cores, so that none idles while the next read is handed out.
             Medium::PageCache => concurrency.unwrap_or(cores.min(64) + 2),
@@ -89,7 +89,7 @@ impl ConcurrencyLimiter {
     }
 
     /// Waits for a permit to make a request. Callers are served in order of arrival.
-    pub(super) async fn enter(&self, medium: Medium) -> RequestPermit {
+    pub(super) async fn acquire(&self, medium: Medium) -> RequestPermit {
         let share = TOTAL_PERMITS / self.limit(medium) as u32;
         RequestPermit { medium, _permit: Arc::clone(&self.permits).acquire_many_owned(share).await.ok() }
     }

@@ -28,7 +28,7 @@ use crate::base::memory::{Loan, Part, Sink, headroom, lock};
 use crate::base::runtime::{Task, spawn};
 use crate::base::text::Size;
 use crate::fetch::cache::Cache;
-use crate::request::options::Tuning;
+use crate::request::options::TransferSettings;
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
 use crate::store::{Feed, Listing, Medium, Object, Store, Version};
@@ -41,7 +41,7 @@ pub(crate) type HeaderChecksums = HashMap<String, Vec<(Range<u64>, u32)>>;
 pub(crate) struct Transfer {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) counters: Arc<Counters>,
-    tuning: Tuning,
+    tuning: TransferSettings,
     limiter: ConcurrencyLimiter,
     latencies: RecentLatencies,
     cache: Option<Cache>,
@@ -56,7 +56,7 @@ impl Transfer {
     /// `reached` says whether the store has answered before.
     pub(crate) fn new(
         store: Arc<dyn Store>,
-        tuning: Tuning,
+        tuning: TransferSettings,
         counters: Arc<Counters>,
         cache: Option<Cache>,
         reached: bool,
@@ -68,7 +68,7 @@ impl Transfer {
             limiter: ConcurrencyLimiter::new(tuning),
             latencies: RecentLatencies::default(),
             cache,
-            cached_reads: Arc::new(Semaphore::new(cached::MOST_CACHED_READS)),
+            cached_reads: Arc::new(Semaphore::new(cached::MAX_CACHED_READS)),
             header_checksums: Mutex::default(),
             reached: reached.into(),
         })
@@ -77,7 +77,7 @@ impl Transfer {
     /// A new transfer to the same store and with the same counters, but with no cache and a timeout of at most
     /// `timeout`.
     pub(crate) fn with_timeout(&self, timeout: Duration) -> Arc<Self> {
-        let tuning = Tuning { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
+        let tuning = TransferSettings { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
         Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
     }
 
@@ -204,7 +204,7 @@ impl Transfer {
         for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
             let this = Arc::clone(self);
             let object = Arc::clone(object);
-            let permit = self.limiter.enter(medium).await;
+            let permit = self.limiter.acquire(medium).await;
             reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), None, permit).await }));
         }
         reads
@@ -220,7 +220,9 @@ impl Transfer {
     ) -> Result<()> {
         let medium = permit.medium;
         let new_feed = || {
-            Arc::new(Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)).hashing(hasher.cloned()))
+            Arc::new(
+                Feed::new(Arc::clone(&sink), medium, Arc::clone(&self.counters.bytes)).with_hasher(hasher.cloned()),
+            )
         };
         let send = |feed: Option<Arc<Feed>>| async { self.store.read(object, feed.expect("a read has a feed")).await };
         let mut permit = Some(permit);
@@ -228,7 +230,7 @@ impl Transfer {
         while !sink.remaining().is_empty() {
             let permit = match permit.take() {
                 Some(permit) => permit,
-                None => self.limiter.enter(medium).await,
+                None => self.limiter.acquire(medium).await,
             };
             self.with_retries(Job { path: &object.path, permit, read: Some((&sink, &new_feed)) }, send).await?;
         }

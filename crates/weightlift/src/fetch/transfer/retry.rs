@@ -45,7 +45,7 @@ pub(super) struct Job<'a> {
 impl<'a> Job<'a> {
     /// Waits for a permit, and makes the job of a request that has no sink, such as `list` or `stat`.
     pub(super) async fn lookup(transfer: &Transfer, path: &'a str) -> Self {
-        Self { path, permit: transfer.limiter.enter(transfer.store.usual_medium()).await, read: None }
+        Self { path, permit: transfer.limiter.acquire(transfer.store.usual_medium()).await, read: None }
     }
 }
 
@@ -190,7 +190,7 @@ impl Transfer {
                         // server's fault, so it does not count towards the timeout.
                         let queued = Instant::now();
                         drop(permit);
-                        permit = self.limiter.enter(medium).await;
+                        permit = self.limiter.acquire(medium).await;
                         progress.changed_at += queued.elapsed();
                     }
                     self.counters.retries.fetch_add(1, Relaxed);

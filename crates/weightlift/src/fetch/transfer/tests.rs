@@ -109,7 +109,7 @@ struct Run {
 fn connect(script: Script, concurrency: usize, reached: bool) -> (Arc<Scripted>, Arc<Transfer>) {
     let (log, under_way, lookups) = Default::default();
     let store = Arc::new(Scripted { script, log, under_way, began: Instant::now(), lookups });
-    let tuning = Tuning { timeout: Duration::from_secs(30), concurrency: Some(concurrency), cores: 2 };
+    let tuning = TransferSettings { timeout: Duration::from_secs(30), concurrency: Some(concurrency), cores: 2 };
     (Arc::clone(&store), Transfer::new(store, tuning, Arc::default(), None, reached))
 }
 

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use super::sums;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::fetch::transfer::Transfer;
-use crate::store::{self, Object, inside_folder};
+use crate::store::{self, Object, normalize_relative_path};
 
 /// A hash that a file should have.
 #[derive(Clone)]
@@ -82,7 +82,7 @@ impl ExpectedHashes {
                 if let Some((_, inner)) = format!("/{name}").rsplit_once(&folder_name)
                     && !sums.contains_key(inner)
                     && let Some(intended) = objects.iter().find(|object| object.path == store::join(folder, inner))
-                    && (inside_folder(name).is_none() || transfer.probe(&path).await?.is_none())
+                    && (normalize_relative_path(name).is_none() || transfer.probe(&path).await?.is_none())
                 {
                     path.clone_from(&intended.path);
                 }

@@ -23,7 +23,7 @@ const MAX_MARKERS: usize = 8192;
 /// The paths of those `files` that have already matched the SHA-256 paired with them. It does blocking I/O.
 ///
 /// `folder` is the model's folder in the store, and `headers` has the checksums taken when the files were opened.
-pub(crate) fn among(
+pub(crate) fn already_verified(
     transfer: &Transfer,
     folder: &str,
     headers: &HeaderChecksums,
@@ -57,7 +57,7 @@ pub(super) fn remember(stamp: &Stamp, sha256: &str, began: SystemTime) {
 /// The path of the marker for this version and hash, and the file's metadata. `None` if the file has changed since it
 /// was opened, or if the user has no cache folder.
 fn marker(stamp: &Stamp, sha256: &str) -> Option<(PathBuf, Metadata)> {
-    let metadata = stamp.path().metadata().ok().filter(|metadata| stamp.describes(metadata))?;
+    let metadata = stamp.path().metadata().ok().filter(|metadata| stamp.matches(metadata))?;
     // The name includes the ctime, since a program can set the mtime back but not the ctime.
     let file = format!("{} {} {}", metadata.dev(), metadata.ino(), metadata.len());
     let written = format!("{}.{:09}", metadata.mtime(), metadata.mtime_nsec());

@@ -4,7 +4,7 @@ mod record;
 
 use std::ops::Range;
 
-pub(crate) use record::{Cipher, Derivation, Hashes, Protection};
+pub(crate) use record::{Cipher, Hashes, KeyDerivation, Protection};
 
 use super::reader::{self, ByteReader, lossy};
 use super::{

@@ -31,18 +31,18 @@ pub(crate) struct Cipher {
     /// The authentication tag of each chunk.
     pub(crate) macs: Vec<[u8; 16]>,
     /// How the key is derived from a passphrase, if it is.
-    pub(crate) derivation: Option<Derivation>,
+    pub(crate) derivation: Option<KeyDerivation>,
 }
 
 /// The Argon2id parameters that derive a key from a passphrase.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Derivation {
+pub(crate) struct KeyDerivation {
     pub(crate) passes: u64,
     pub(crate) memory: u64,
     pub(crate) salt: [u8; 16],
 }
 
-impl Derivation {
+impl KeyDerivation {
     /// Adds this derivation's cost, passes times memory, to `spent`, which is its file's running total. Fails if the
     /// derivation's memory or the total exceeds its limit.
     pub(crate) fn charge(&self, spent: &mut u64) -> Result<()> {
@@ -140,7 +140,7 @@ fn cipher(bytes: &[u8], stored_len: u64) -> Parsed<Option<Cipher>> {
     Ok(has_mac_per_chunk.then_some(Cipher { chunk: chunk as usize, nonce, macs, derivation }))
 }
 
-fn read_derivation(section: &mut ByteReader<'_>) -> Parsed<Derivation> {
+fn read_derivation(section: &mut ByteReader<'_>) -> Parsed<KeyDerivation> {
     const PWHASH: u16 = 1;
     const ARGON2ID: i32 = 2;
     let method = section.u16()?;
@@ -148,7 +148,7 @@ fn read_derivation(section: &mut ByteReader<'_>) -> Parsed<Derivation> {
     let memory = section.u64()?;
     let algorithm = section.i32()?;
     match (method, algorithm, section.length_prefixed(ByteReader::u16)?.try_into()) {
-        (PWHASH, ARGON2ID, Ok(salt)) => Ok(Derivation { passes, memory, salt }),
+        (PWHASH, ARGON2ID, Ok(salt)) => Ok(KeyDerivation { passes, memory, salt }),
         _ => Err(unsupported("derives its key by something other than Argon2id")),
     }
 }

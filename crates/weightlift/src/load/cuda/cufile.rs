@@ -44,7 +44,7 @@ library!(Api from "libcufile.so.0" {
     cuFileRead(usize, u64, usize, i64, i64) -> isize;
 });
 
-/// Its errors are the ends of sentences.
+/// The loaded cuFile library. Its errors are clauses that follow "GPUDirect Storage cannot be used:".
 pub(super) struct CuFile {
     api: Api,
     /// A bit for each kind of storage that the kernel's side can read from. In compatibility mode there is none.
@@ -81,7 +81,8 @@ impl Registered {
     /// `file` was opened for direct I/O.
     pub(super) fn new(cufile: &Arc<CuFile>, file: File) -> Result<Self, String> {
         let descriptor = [file.as_raw_fd().cast_unsigned() as usize];
-        let (mut handle, mut description) = (0, Description { kind: OPAQUE_FD, descriptor, operations: 0 });
+        let mut handle = 0;
+        let mut description = Description { kind: OPAQUE_FD, descriptor, operations: 0 };
         // SAFETY: the pointers are valid for the call, and the file stays open as long as the handle.
         match unsafe { (cufile.api.cuFileHandleRegister)(&mut handle, &mut description) }.cufile {
             0 => Ok(Self { cufile: Arc::clone(cufile), handle, _file: file }),
@@ -95,7 +96,8 @@ impl Registered {
     /// That must be memory on the GPU whose context is current, and nothing else may be using it.
     pub(super) unsafe fn read(&self, mut range: Range<u64>, base: u64, mut offset: u64) -> Result<(), String> {
         while !range.is_empty() {
-            let (len, start) = ((range.end - range.start) as usize, range.start.cast_signed());
+            let len = (range.end - range.start) as usize;
+            let start = range.start.cast_signed();
             // SAFETY: the caller vouches for the memory.
             match unsafe { (self.cufile.api.cuFileRead)(self.handle, base, len, start, offset.cast_signed()) } {
                 -1 => return Err(format!("a read failed: {}", std::io::Error::last_os_error())),

@@ -20,7 +20,8 @@ pub(crate) fn diagnose(file: Option<&Path>, mode: Gds) -> Vec<(&'static str, Res
         Err(error) if error.message() == NO_DRIVER => return vec![("cuda", Ok(error.message().into()))],
         Err(error) => return vec![("cuda", Err(error))],
     };
-    let (mut findings, mut path) = (Vec::new(), None);
+    let mut findings = Vec::new();
+    let mut path = None;
     for index in 0..count {
         let examined = Gpu::open(index).and_then(|gpu| {
             path.get_or_insert_with(|| path_taken(&gpu, file, mode));
@@ -32,8 +33,10 @@ pub(crate) fn diagnose(file: Option<&Path>, mode: Gds) -> Vec<(&'static str, Res
     findings
 }
 
+/// Describes the GPU, after copying random bytes to it and back.
 fn examine(gpu: &Arc<Gpu>) -> Result<String> {
-    let (free, node) = (Size(gpu.free_memory()?), NumaNode::of(gpu));
+    let free = Size(gpu.free_memory()?);
+    let node = NumaNode::of(gpu);
     let mut pinned = Ring::new(gpu, node.clone(), 8 << 20).pin()?;
     fastrand::fill(pinned.block.as_mut());
     let len = pinned.block.as_ref().len();

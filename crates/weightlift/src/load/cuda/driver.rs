@@ -110,7 +110,7 @@ pub(crate) struct Gpu {
 /// Calls a function of the driver in the GPU's context. Each use says why its arguments are sound.
 macro_rules! call {
     ($gpu:expr, $name:ident($($argument:expr),*)) => {
-        $gpu.within(|| ($gpu.api.$name)($($argument),*)).and_then(|status| $gpu.check(stringify!($name), status))
+        $gpu.with_context(|| ($gpu.api.$name)($($argument),*)).and_then(|status| $gpu.check(stringify!($name), status))
     };
 }
 
@@ -138,7 +138,7 @@ impl Gpu {
     }
 
     /// Runs `work` with the context current, and leaves the thread as it was.
-    pub(super) fn within<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+    pub(super) fn with_context<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         // SAFETY: the context is retained.
         self.check("cuCtxPushCurrent", unsafe { (self.api.cuCtxPushCurrent_v2)(self.context) })?;
         let result = work();
@@ -155,7 +155,8 @@ impl Gpu {
                 (ErrorCode::Device, "restart the process, and look for the GPU's faults in `nvidia-smi -q` and `dmesg`")
             }
         };
-        let (index, call) = (self.index, call.trim_end_matches("_v2"));
+        let index = self.index;
+        let call = call.trim_end_matches("_v2");
         Err(Error::new(code, format!("cuda:{index} failed in {call}: {}", self.api.name_of(status)), hint))
     }
 

@@ -44,7 +44,9 @@ impl NumaNode {
         {
             let mut mask = vec![0u64; self.number / 64 + 2];
             mask[self.number / 64] = 1 << (self.number % 64);
-            let (start, len, bits) = (pages.as_mut_ptr(), pages.len(), 64 * mask.len());
+            let start = pages.as_mut_ptr();
+            let len = pages.len();
+            let bits = 64 * mask.len();
             // SAFETY: the pages are ours, the mask has that many bits, and a policy changes no contents.
             unsafe { libc::syscall(libc::SYS_mbind, start, len, libc::MPOL_PREFERRED, mask.as_ptr(), bits, 0) };
         }

@@ -11,15 +11,15 @@ use crate::base::memory::{Arena, Request, SECTOR, lock};
 use crate::base::runtime::blocking;
 
 /// One buffer holds one request, and S3 needs this many of this size to fill a fast link.
-const MOST_BUFFERS: u64 = 64;
-const LARGEST_BUFFER: u64 = 8 << 20;
+const MAX_BUFFERS: u64 = 64;
+const MAX_BUFFER_BYTES: u64 = 8 << 20;
 
 pub(super) struct Ring {
     gpu: Arc<Gpu>,
     node: Option<NumaNode>,
     /// The bytes in each buffer.
     pub(super) size: usize,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     idle: Mutex<Vec<Pinned>>,
 }
 
@@ -27,25 +27,26 @@ pub(super) struct Ring {
 pub(super) struct Slot {
     pinned: Option<Pinned>,
     ring: Arc<Ring>,
-    _turn: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Ring {
     /// The buffers take at most `bytes` together, or 128 KiB if that is more.
     pub(super) fn new(gpu: &Arc<Gpu>, node: Option<NumaNode>, bytes: u64) -> Arc<Self> {
-        let size = 1 << (bytes / 8).clamp(16 * SECTOR as u64, LARGEST_BUFFER).ilog2();
-        let turns = Arc::new(Semaphore::new((bytes / size).clamp(2, MOST_BUFFERS) as usize));
-        Arc::new(Self { gpu: Arc::clone(gpu), node, size: size as usize, turns, idle: Mutex::default() })
+        let size = 1 << (bytes / 8).clamp(16 * SECTOR as u64, MAX_BUFFER_BYTES).ilog2();
+        let permits = Arc::new(Semaphore::new((bytes / size).clamp(2, MAX_BUFFERS) as usize));
+        Arc::new(Self { gpu: Arc::clone(gpu), node, size: size as usize, permits, idle: Mutex::default() })
     }
 
     pub(super) async fn take(self: &Arc<Self>) -> Result<Slot> {
-        let _turn = Arc::clone(&self.turns).acquire_owned().await.map_err(|_| Error::cancelled())?;
-        let (idle, ring) = (lock(&self.idle).pop(), Arc::clone(self));
+        let _permit = Arc::clone(&self.permits).acquire_owned().await.map_err(|_| Error::cancelled())?;
+        let idle = lock(&self.idle).pop();
+        let ring = Arc::clone(self);
         let pinned = match idle {
             Some(pinned) => pinned,
             None => blocking(move || ring.pin()).await?,
         };
-        Ok(Slot { pinned: Some(pinned), ring: Arc::clone(self), _turn })
+        Ok(Slot { pinned: Some(pinned), ring: Arc::clone(self), _permit })
     }
 
     pub(super) fn pin(&self) -> Result<Pinned> {

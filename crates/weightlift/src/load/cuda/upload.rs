@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::NumaNode;
-use super::chunks::{self, DIRECT, Place};
+use super::chunks::{self, ChunkPlace, MIN_GDS_BYTES};
 use super::driver::{DeviceTarget, Event, Gpu};
 use super::gds::GdsReader;
 use super::ring::Ring;
@@ -13,25 +13,41 @@ use crate::base::error::{Error, Result};
 use crate::base::memory::SECTOR;
 use crate::base::runtime::{ProcessBound, blocking};
 use crate::load::pipeline::{Load, Pipeline, Purpose};
-use crate::load::plan::{self, Sizes, Span, WantedTensor};
+use crate::load::plan::{self, Span, SpanLimits, WantedTensor};
 use crate::request::options::Verify;
 use crate::request::tensor::TensorInfo;
 use crate::store::Medium;
 
-/// No part of the stable interface. The caller repeats: allocate what is `wanted`, `give` it, and await `next`.
+/// A load to a GPU. It is no part of the stable interface.
+///
+/// The caller repeats three steps: allocate the tensors that are `wanted`, `give` their addresses, and await `next`.
 ///
 /// Dropping it blocks until no write to that memory is under way.
 pub struct Upload {
     tensors: Vec<TensorInfo>,
-    /// For each tensor, how many must have memory before it can be whole, and how many chunks must have arrived.
-    needs: Vec<(usize, usize)>,
-    /// The most bytes that are given ahead of what has been handed out.
+    /// One for each tensor.
+    needs: Vec<Prerequisites>,
+    /// The most GPU memory to ask for beyond the tensors that have been handed out.
     limit: u64,
+    /// The bytes of the tensors that have memory and have not been handed out.
     ahead: u64,
+    /// How many tensors have memory.
     given: usize,
+    /// How many chunks are on the GPU.
     arrived: usize,
+    /// How many tensors have been handed out.
     done: usize,
+    /// `None` once the load has ended.
     running: Option<ProcessBound<RunningUpload>>,
+}
+
+/// How far the load must have come before a tensor is whole on the GPU. Both counts are from the load's start.
+#[derive(Clone, Copy, Default)]
+struct Prerequisites {
+    /// The tensors that must have been given memory.
+    tensors: usize,
+    /// The chunks that must have been copied.
+    chunks: usize,
 }
 
 struct RunningUpload {
@@ -55,27 +71,34 @@ impl Upload {
         tensors: Vec<TensorInfo>,
         keeps: bool,
     ) -> Result<Self> {
-        let (mode, checked) = (load.settings.gds, Arc::clone(&load.reader.plan));
-        let hashes = checked.verify == Verify::Everything || !checked.hashed.is_empty();
+        let hash_plan = Arc::clone(&load.reader.plan);
+        let hashes = hash_plan.verify == Verify::Everything || !hash_plan.hashed.is_empty();
         let limit = if keeps { u64::MAX } else { load.settings.memory_limit };
         // Half is for the ring, and half for what must be decoded on its way there.
         load.settings.memory_limit = load.settings.memory_limit.div_ceil(2);
         let ring = Ring::new(&gpu, node, load.settings.memory_limit);
 
         let is_remote = tensors.iter().any(|info| info.object().usual_medium() == Medium::Network);
-        let obstacle = [(is_remote, "the files are not local"), (hashes, "`verify` needs the bytes on the host")];
-        let (obstacle, opened) = (obstacle.into_iter().find_map(|(holds, why)| holds.then_some(why)), Arc::clone(&gpu));
-        let direct = load.threads.spawn(blocking(move || GdsReader::new(&opened, mode, obstacle))).await??;
+        let gds_obstacle = if is_remote {
+            Some("the files are not local")
+        } else {
+            hashes.then_some("`verify` needs the bytes on the host")
+        };
+        let gds_mode = load.settings.gds;
+        let gds_gpu = Arc::clone(&gpu);
+        let direct = load.threads.spawn(blocking(move || GdsReader::new(&gds_gpu, gds_mode, gds_obstacle))).await??;
 
-        let most = (ring.size - SECTOR) as u64;
-        let (chunks, places) = chunks::cut(&tensors, most, direct.is_some(), &checked);
-        let sizes = Sizes { most, gathered: most, alone: if direct.is_some() { DIRECT } else { u64::MAX } };
+        // One sector of each buffer is kept for the padding that aligns a direct read.
+        let max_memory = (ring.size - SECTOR) as u64;
+        let (chunks, places) = chunks::cut(&tensors, max_memory, direct.is_some(), &hash_plan);
+        let unshared_from = if direct.is_some() { MIN_GDS_BYTES } else { u64::MAX };
+        let limits = SpanLimits { max_memory, target_memory: max_memory, unshared_from };
         let wanted = chunks.into_iter().map(|info| WantedTensor { info, destination: None });
-        let spans = plan::spans(wanted.collect(), sizes, |object| checked.checks(object));
-        let needs = needs(&spans, &places, tensors.len());
+        let spans = plan::spans(wanted.collect(), limits, |object| hash_plan.checks(object));
+        let needs = prerequisites(&spans, &places, tensors.len());
 
         let uploader = Uploader::new(&gpu, ring, direct, places)?;
-        let pipeline = load.run(spans, Purpose::Upload { buffer: most }, Some(Arc::clone(&uploader) as _))?;
+        let pipeline = load.run(spans, Purpose::Upload { buffer: max_memory }, Some(Arc::clone(&uploader) as _))?;
         let running = Some(ProcessBound::new(RunningUpload { pipeline, uploader, gpu }));
         Ok(Self { tensors, needs, limit, ahead: 0, given: 0, arrived: 0, done: 0, running })
     }
@@ -87,7 +110,8 @@ impl Upload {
 
     /// The next tensors that should be given memory now.
     pub fn wanted(&self) -> &[TensorInfo] {
-        let (needed, mut ahead) = (self.needs.get(self.done).map_or(0, |(tensors, _)| *tensors), self.ahead);
+        let needed = self.needs.get(self.done).map_or(0, |needs| needs.tensors);
+        let mut ahead = self.ahead;
         let rest = &self.tensors[self.given..];
         let is_due = |(index, info): &(usize, &TensorInfo)| {
             ahead = ahead.saturating_add(info.nbytes());
@@ -122,14 +146,15 @@ impl Upload {
     pub async fn next(&mut self) -> Result<Option<TensorInfo>> {
         let next = if self.running.is_some() { self.advance().await } else { Ok(None) };
         if !matches!(next, Ok(Some(_))) {
-            (self.running, self.given) = (None, self.tensors.len());
+            self.running = None;
+            self.given = self.tensors.len();
         }
         next
     }
 
     async fn advance(&mut self) -> Result<Option<TensorInfo>> {
         let RunningUpload { pipeline, uploader, .. } = Self::running(&mut self.running)?;
-        let Some(&(tensors, chunks)) = self.needs.get(self.done) else {
+        let Some(&Prerequisites { tensors, chunks }) = self.needs.get(self.done) else {
             return pipeline.next_piece().await.map(|_| None);
         };
         assert!(self.given >= tensors, "the wanted tensors are given before the next is awaited");
@@ -140,7 +165,8 @@ impl Upload {
         let info = self.tensors[self.done].clone();
         uploader.targets.send_modify(|targets| targets[self.done] = None);
         pipeline.meter.handed_out(info.nbytes());
-        (self.done, self.ahead) = (self.done + 1, self.ahead - info.nbytes());
+        self.done += 1;
+        self.ahead -= info.nbytes();
         Ok(Some(info))
     }
 
@@ -151,15 +177,17 @@ impl Upload {
     }
 }
 
-/// A span is copied only when all its chunks have their targets, and spans arrive in order.
-fn needs(spans: &[Span], mut places: &[Place], tensors: usize) -> Vec<(usize, usize)> {
-    let (mut needs, mut reach) = (vec![(0, 0); tensors], (0, 0));
+/// Works out each tensor's prerequisites. A span is copied only when the tensors of all its chunks have memory, and
+/// spans arrive in order.
+fn prerequisites(spans: &[Span], mut places: &[ChunkPlace], tensor_count: usize) -> Vec<Prerequisites> {
+    let mut needs = vec![Prerequisites::default(); tensor_count];
+    let mut so_far = Prerequisites::default();
     for span in spans {
-        let own = places.split_off(..span.tensors().count()).unwrap_or_default();
-        reach.0 = own.iter().map(|place| place.tensor + 1).fold(reach.0, usize::max);
-        for place in own {
-            reach.1 += 1;
-            needs[place.tensor] = reach;
+        let span_places = places.split_off(..span.tensors().count()).unwrap_or_default();
+        so_far.tensors = span_places.iter().map(|place| place.tensor + 1).fold(so_far.tensors, usize::max);
+        for place in span_places {
+            so_far.chunks += 1;
+            needs[place.tensor] = so_far;
         }
     }
     needs

@@ -57,7 +57,7 @@ impl Budget {
             // Network reads finish in bursts, so their pages are freed before the next reads start, and the pool needs
             // room to keep them. It is widened first, so that the bytes are not counted twice if `take` runs in
             // between.
-            self.pool.widen(bytes);
+            self.pool.grow_capacity(bytes);
             self.state.send_modify(|state| state.ahead -= bytes);
         }
     }

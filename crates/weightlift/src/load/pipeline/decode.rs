@@ -51,7 +51,7 @@ impl Decoder {
     /// The converter that recodes a tensor as it is read, if it has one.
     ///
     /// A tensor that is hashed or encrypted has none, since its stored bytes are still needed after the read.
-    pub(super) fn early(&self, info: &TensorInfo) -> Option<ConvertOnRead> {
+    pub(super) fn convert_on_read(&self, info: &TensorInfo) -> Option<ConvertOnRead> {
         let is_hashed = || self.plan.hashes(info.object()) || self.plan.checks_tensor(info);
         ConvertOnRead::new(info, &self.transfer.counters).filter(|_| !is_hashed() && !info.entry().is_encrypted())
     }
@@ -115,7 +115,7 @@ impl Decoder {
             Some(&Seal::Crc32(crc32)) => {
                 Protection { hashes: Hashes { crc32: Some(crc32), ..Hashes::default() }, cipher: None }
             }
-            Some(Seal::Tensorizer(layout)) => layout.parse(record, entry.within().0)?,
+            Some(Seal::Tensorizer(layout)) => layout.parse(record, entry.sealed_entry_and_offset().0)?,
         };
         if let Some(cipher) = cipher {
             source = self.keyring.decrypt(source, cipher, info, &self.workers).await?;

@@ -12,7 +12,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::machine;
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
-use crate::format::{Cipher, Derivation};
+use crate::format::{Cipher, KeyDerivation};
 use crate::request::options::Decryption;
 use crate::request::tensor::TensorInfo;
 
@@ -26,8 +26,8 @@ pub(super) struct Keyring {
 
 #[derive(Default)]
 struct DerivedKeys {
-    keys: HashMap<Derivation, Key>,
-    /// The cost of the derivations so far, by file name. `Derivation::charge` limits it.
+    keys: HashMap<KeyDerivation, Key>,
+    /// The cost of the derivations so far, by file name. `KeyDerivation::charge` limits it.
     spent: HashMap<String, u64>,
 }
 
@@ -56,7 +56,7 @@ impl Keyring {
     }
 
     /// Returns the key that was given, or else the one that `derivation` makes from the passphrase.
-    async fn key(&self, derivation: Option<Derivation>, file: &str) -> Result<Key> {
+    async fn key(&self, derivation: Option<KeyDerivation>, file: &str) -> Result<Key> {
         let (passphrase, derivation) = match (self.secret()?, derivation) {
             (Decryption::Key(key), _) => return Ok(key[..].try_into().expect("its length was checked")),
             (Decryption::Passphrase(passphrase), Some(derivation)) => (passphrase.clone(), derivation),
@@ -113,7 +113,7 @@ impl Keyring {
 }
 
 /// Derives a key from a passphrase with Argon2id. It blocks.
-fn derive(passphrase: &[u8], Derivation { passes, memory, salt }: Derivation) -> Result<Key> {
+fn derive(passphrase: &[u8], KeyDerivation { passes, memory, salt }: KeyDerivation) -> Result<Key> {
     if let Some(free) = machine::free_memory().filter(|free| free.bytes < memory) {
         let what = format!("needs {} to derive its key, but only {} is free", Size(memory), Size(free.bytes));
         return Err(Error::new(ErrorCode::OutOfMemory, what, "give the process more memory, or give the key itself"));

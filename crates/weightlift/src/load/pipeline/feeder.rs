@@ -23,6 +23,7 @@ pub(super) struct Pending {
     pub(super) charge: u64,
 }
 
+/// The task that walks through a load's spans, and queues each for the pipeline to hand out.
 pub(super) struct Feeder {
     pub(super) reader: SpanReader,
     pub(super) decoder: Arc<Decoder>,
@@ -61,21 +62,23 @@ impl Feeder {
         while let Some((probed, last)) = spans.next().await {
             let (medium, mut span) = probed?;
             let medium = if self.shared && medium == Medium::Disk { Medium::Mount } else { medium };
-            let (object, stored, charge) = (Arc::clone(&span.object), span.stored, purpose.charge(&span));
-            let lap = self.meter.held.lap();
+            let object = Arc::clone(&span.object);
+            let stored = span.stored;
+            let charge = purpose.charge(&span);
+            let lap = self.meter.memory_wait.lap();
             let spare = self.budget.take(charge, medium).await;
             drop(lap);
             let staged = match &self.device {
                 Some(device) => Some(Arc::clone(device).stage(&mut span, medium).await?),
                 None => None,
             };
-            let (placed, parts) = arenas.place(span, medium, spare, |info| self.decoder.early(info))?;
-            let filling = Filling { placed, staged, decoder: Arc::clone(&self.decoder) };
-            if filling.staged.as_ref().is_some_and(|staged| staged.tries_direct()) {
-                self.queue(charge, filling.directly(Arc::clone(&transfer), object, parts, medium));
+            let (placed, parts) = arenas.place(span, medium, spare, |info| self.decoder.convert_on_read(info))?;
+            let placed_span = PlacedSpan { placed, staged, decoder: Arc::clone(&self.decoder) };
+            if placed_span.staged.as_ref().is_some_and(|staged| staged.tries_direct()) {
+                self.queue(charge, placed_span.read_with_gds(Arc::clone(&transfer), object, parts, medium));
             } else {
-                let reads = self.reader.start(&object, parts, (medium, remaining), last).await?;
-                self.queue(charge, filling.after(reads));
+                let reads = self.reader.start(&object, parts, medium, remaining, last).await?;
+                self.queue(charge, placed_span.finish(reads));
             }
             remaining = remaining.saturating_sub(stored);
         }
@@ -88,16 +91,17 @@ impl Feeder {
     }
 }
 
-/// A span that has its memory.
-struct Filling {
+/// A span that has been given its memory, and is waiting for its bytes.
+struct PlacedSpan {
     placed: Vec<PlacedExtent>,
-    /// Its way on to a GPU, if it goes to one.
+    /// Its pinned buffer, if it goes on to a GPU.
     staged: Option<Box<dyn StagedSpan>>,
     decoder: Arc<Decoder>,
 }
 
-impl Filling {
-    async fn after(self, reads: Reads) -> Result<Vec<LoadedTensor>> {
+impl PlacedSpan {
+    /// Waits for the reads, decodes the tensors, and copies them to the GPU if there is one.
+    async fn finish(self, reads: Reads) -> Result<Vec<LoadedTensor>> {
         transfer::finish(reads).await?;
         let mut filled =
             self.decoder.decode(self.placed.into_iter().map(PlacedExtent::reclaim).collect::<Result<_>>()?).await?;
@@ -108,7 +112,7 @@ impl Filling {
     }
 
     /// Tries GPUDirect Storage, and reads the parts only if that does not deliver.
-    async fn directly(
+    async fn read_with_gds(
         mut self,
         transfer: Arc<Transfer>,
         object: Arc<Object>,
@@ -119,11 +123,11 @@ impl Filling {
         if let Some(staged) = &self.staged
             && staged.read_direct().await?
         {
-            transfer.counters.read_directly(bytes);
+            transfer.counters.record_gds_read(bytes);
             drop(parts);
             self.staged = None;
-            return self.after(Vec::new()).await;
+            return self.finish(Vec::new()).await;
         }
-        self.after(transfer.start(&object, parts, medium, bytes).await).await
+        self.finish(transfer.start(&object, parts, medium, bytes).await).await
     }
 }

@@ -33,7 +33,7 @@ use crate::base::machine::FreeMemory;
 use crate::base::memory::{Window, prefer_huge_pages};
 use crate::base::runtime::{Task, Threads};
 use crate::base::text::Size;
-use crate::load::plan::{self, Sizes, Span, WantedTensor};
+use crate::load::plan::{self, Span, SpanLimits, WantedTensor};
 use crate::request::options::LoadSettings;
 use crate::request::report::{Meter, Progress};
 
@@ -97,7 +97,7 @@ impl Load {
         prefer_huge_pages(destinations.map(Window::addresses).collect());
         let max_span_memory =
             if purpose == Purpose::Stream { Budget::max_read_ahead(self.settings.memory_limit) } else { u64::MAX };
-        let spans = plan::spans(wanted, Sizes::up_to(max_span_memory), |object| self.reader.plan.checks(object));
+        let spans = plan::spans(wanted, SpanLimits::up_to(max_span_memory), |object| self.reader.plan.checks(object));
         self.run(spans, purpose, None)
     }
 

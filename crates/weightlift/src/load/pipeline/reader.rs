@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::base::error::{Result, Warning};
 use crate::base::memory::Part;
 use crate::base::runtime::spawn;
-use crate::base::text::some_of;
+use crate::base::text::abridged_list;
 use crate::discover::open::Origin;
 use crate::fetch::transfer::{Reads, Transfer};
 use crate::fetch::verify::FileVerifier;
@@ -43,7 +43,7 @@ impl SpanReader {
             let message = format!(
                 "the source offers no hash for {}, so those bytes were not checked; \
                  put a SHA256SUMS beside the weights",
-                some_of(&files)
+                abridged_list(&files)
             );
             self.transfer.counters.warn(Warning::new("no_hash", message));
         }
@@ -65,7 +65,8 @@ impl SpanReader {
         &mut self,
         object: &Arc<Object>,
         parts: Vec<Part>,
-        (medium, remaining): (Medium, u64),
+        medium: Medium,
+        remaining: u64,
         last: bool,
     ) -> Result<Reads> {
         let expected = self.plan.hashed.of(&object.path);

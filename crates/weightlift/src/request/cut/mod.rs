@@ -87,7 +87,7 @@ impl Cut {
             return Err(Error::invalid(message, "give at most one range for each dimension, within its size"));
         }
         axes.iter().enumerate().try_for_each(|(dim, &axis)| check_blocks(info, dim, axis))?;
-        let dtype = dtype.filter(|_| info.dtype().converts()).unwrap_or(info.dtype());
+        let dtype = dtype.filter(|_| info.dtype().is_convertible()).unwrap_or(info.dtype());
         let is_whole = axes.iter().zip(info.shape()).all(|(&axis, &size)| axis == Axis::all(size));
         let keeps_hash = verify == Verify::Everything || (verify == Verify::Whole && is_whole);
         Ok(info.entry().part(axes, dtype, keeps_hash))

@@ -44,7 +44,7 @@ impl Counters {
     }
 
     /// Records a read that went straight to a GPU by GPUDirect Storage.
-    pub(crate) fn read_directly(&self, bytes: u64) {
+    pub(crate) fn record_gds_read(&self, bytes: u64) {
         self.requests.fetch_add(1, Relaxed);
         self.bytes.fetch_add(bytes, Relaxed);
         self.bytes_gds.fetch_add(bytes, Relaxed);

@@ -20,7 +20,7 @@ pub(crate) struct Meter {
     /// The caller's time waiting for tensors.
     pub(crate) waiting: Stopwatch,
     /// The time for which `memory_limit` held reads back.
-    pub(crate) held: Stopwatch,
+    pub(crate) memory_wait: Stopwatch,
     cores: usize,
     memory_limit: u64,
     began: Clocks,
@@ -48,7 +48,7 @@ impl Meter {
         Arc::new(Self {
             transfer: Arc::default(),
             waiting: Stopwatch::default(),
-            held: Stopwatch::default(),
+            memory_wait: Stopwatch::default(),
             cores,
             memory_limit,
             began: Clocks::now(),
@@ -108,7 +108,9 @@ impl Meter {
             _ if time_share(cpu) > 0.8 * self.cores as f64 => Bottleneck::Cpu,
             _ if time_share(self.transfer.hashing.total()) > 0.7 => Bottleneck::Hashing,
             Some(Medium::PageCache) => Bottleneck::Memory,
-            _ if self.memory_limit < LOW_MEMORY_LIMIT && time_share(self.held.total()) > 0.5 => Bottleneck::MemoryLimit,
+            _ if self.memory_limit < LOW_MEMORY_LIMIT && time_share(self.memory_wait.total()) > 0.5 => {
+                Bottleneck::MemoryLimit
+            }
             Some(Medium::Disk | Medium::Mount) => Bottleneck::Disk,
             Some(Medium::Network | Medium::Sequential) => Bottleneck::Network,
         }

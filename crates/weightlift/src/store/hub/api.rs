@@ -19,7 +19,7 @@ use crate::store::net::{self, Client, Redirects, Service};
 use crate::store::source::{HubSource, clean_path};
 use crate::store::{self, Listing, Object, StorageOptions, Version};
 
-/// The start of the message for a repository that is absent or private. [`is_hidden`] recognises the error by it.
+/// The start of the message for a repository that is absent or private. [`is_absent_or_private`] recognises the error by it.
 const HIDDEN_PREFIX: &str = "the Hub has no model";
 const LOG_IN_HINT: &str = "set HF_TOKEN or run `hf auth login`";
 
@@ -246,7 +246,7 @@ pub(super) fn commit_and_hash(object: &Object) -> Option<(&str, Option<&str>)> {
 }
 
 /// Whether `error` says that the repository is absent or private, which the Hub does not tell apart.
-pub(crate) fn is_hidden(error: &Error) -> bool {
+pub(crate) fn is_absent_or_private(error: &Error) -> bool {
     error.code() == ErrorCode::NotFound && error.message().starts_with(HIDDEN_PREFIX)
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use api::Api;
-pub(crate) use api::is_hidden;
+pub(crate) use api::is_absent_or_private;
 use async_trait::async_trait;
 pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
 

@@ -186,7 +186,7 @@ impl Stamp {
     }
 
     /// Whether `metadata` is of the same version of the file.
-    pub(crate) fn describes(&self, metadata: &Metadata) -> bool {
+    pub(crate) fn matches(&self, metadata: &Metadata) -> bool {
         self.version() == FileVersion::of(metadata)
     }
 

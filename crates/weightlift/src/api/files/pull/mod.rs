@@ -27,7 +27,7 @@ use target::{GatheredFile, TargetFolder};
 use crate::base::digest::short_digest;
 use crate::base::error::{Result, Warning};
 use crate::base::runtime::{Threads, blocking, spawn};
-use crate::base::text::some_of;
+use crate::base::text::abridged_list;
 use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer::Transfer;
@@ -38,7 +38,7 @@ use crate::store::Medium;
 
 /// A file in the folder, after a pull.
 #[derive(Debug, Clone, serde::Serialize)]
-pub struct Pulled {
+pub struct PulledFile {
     /// Its path from the folder.
     pub name: String,
     /// Its size in bytes.
@@ -55,7 +55,7 @@ pub struct Pulled {
 #[derive(Debug, Clone, serde::Serialize)]
 pub struct PullOutcome {
     /// The model's files, weights first.
-    pub files: Vec<Pulled>,
+    pub files: Vec<PulledFile>,
     /// The source's other files, and folders, which end with `/`.
     pub left_out: Vec<String>,
     /// The files that were in the folder, and are no longer.
@@ -96,7 +96,7 @@ impl Pull {
         let mut gathered = self.gather(&target, wanted, &changes).await?;
         self.transfer.flush_cache().await;
         if !changes.set_aside.is_empty() {
-            let names = some_of(&changes.set_aside);
+            let names = abridged_list(&changes.set_aside);
             let place = target::SET_ASIDE;
             let message = format!("{names} had changed since the last pull; the changed copy is now in {place}");
             self.transfer.counters.warn(Warning::new("set_aside", message));
@@ -175,6 +175,6 @@ async fn gather_file(
         outcome => outcome.is_ok(),
     };
     let file =
-        Pulled { name, size: object.size, sha256, verified: matches && !hashes.is_empty(), kept: staged.is_none() };
+        PulledFile { name, size: object.size, sha256, verified: matches && !hashes.is_empty(), kept: staged.is_none() };
     Ok(GatheredFile { file, version, staged, list_in_sums: matches && !has_hole })
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::discover::resolve::{from_json, text_of};
-use crate::store::inside_folder;
+use crate::store::normalize_relative_path;
 
 /// The paths that were found in a model's configs, relative to the model's folder.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl References {
         let Ok(config) = from_json::<Value>(&text_of(text)) else { return };
         // A sentence-transformers `Router` lists its modules' folders as the keys of `types`.
         let routed = config["types"].as_object().filter(|_| name == "router_config.json");
-        self.folders.extend(routed.into_iter().flatten().filter_map(|(folder, _)| inside_folder(folder)));
+        self.folders.extend(routed.into_iter().flatten().filter_map(|(folder, _)| normalize_relative_path(folder)));
         self.visit("", &config);
     }
 
@@ -55,10 +55,10 @@ impl References {
             matches!(key, "auto_map" | "impl") || (key == "type" && !text.starts_with("sentence_transformers."));
         if let Some((module, _)) = text.rsplit_once('.').filter(|_| is_class && !text.contains("--")) {
             self.has_code = true;
-            self.files.extend(inside_folder(&format!("{}.py", module.replace('.', "/"))));
+            self.files.extend(normalize_relative_path(&format!("{}.py", module.replace('.', "/"))));
             return;
         }
-        let Some(path) = inside_folder(text).filter(|_| !text.contains(char::is_whitespace)) else { return };
+        let Some(path) = normalize_relative_path(text).filter(|_| !text.contains(char::is_whitespace)) else { return };
         let extension = path.rsplit_once('.').map_or("", |(_, extension)| extension);
         if extension.starts_with(|c: char| c.is_ascii_lowercase()) && extension.chars().all(char::is_alphanumeric) {
             self.files.insert(path);

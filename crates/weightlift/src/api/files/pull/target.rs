@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use ring::digest::{SHA256, digest};
 
-use super::Pulled;
+use super::PulledFile;
 use super::ownership::Changes;
 use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
@@ -26,7 +26,7 @@ pub(super) const SET_ASIDE: &str = ".weightlift-replaced";
 
 /// A complete file of the model, either in the staging folder or already in place.
 pub(super) struct GatheredFile {
-    pub(super) file: Pulled,
+    pub(super) file: PulledFile,
     pub(super) version: Option<String>,
     /// Its path in the staging folder, or `None` if it is in place.
     pub(super) staged: Option<PathBuf>,
@@ -165,7 +165,7 @@ impl TargetFolder {
         let size = text.len() as u64;
         let sha256 = hex(digest(&SHA256, text.as_bytes()));
         Ok(GatheredFile {
-            file: Pulled { name, size, sha256, verified: false, kept: false },
+            file: PulledFile { name, size, sha256, verified: false, kept: false },
             version: None,
             staged: Some(staged),
             list_in_sums: true,
@@ -194,7 +194,7 @@ impl TargetFolder {
             }
         }
         let is_listed_otherwise =
-            |file: &&Pulled| changes.listed.get(&file.name).is_some_and(|hash| *hash != file.sha256);
+            |file: &&PulledFile| changes.listed.get(&file.name).is_some_and(|hash| *hash != file.sha256);
         if let Some(file) = gathered.iter().map(|gathered| &gathered.file).find(is_listed_otherwise) {
             let message = format!(
                 "{} in {} has another hash for {}, which no pull wrote",
@@ -254,7 +254,7 @@ impl TargetFolder {
         let mut hashes = BTreeMap::new();
         let mut record = changes.record.0.clone();
         record.retain(|name, _| stays(name));
-        for GatheredFile { file: Pulled { name, sha256, .. }, version, staged, list_in_sums } in gathered {
+        for GatheredFile { file: PulledFile { name, sha256, .. }, version, staged, list_in_sums } in gathered {
             let written = match staged {
                 Some(path) => {
                     // Backdating ensures that any later write changes the time, however coarse the file system's clock
