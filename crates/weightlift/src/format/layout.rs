@@ -26,7 +26,7 @@ impl Layout {
     /// Returns the layout of `entry` in a buffer that starts at the file offset `buffer_offset`. The entry's range must
     /// not be empty.
     pub(crate) fn of(entry: &Entry, buffer_offset: u64) -> Self {
-        let start = (entry.within().1 - buffer_offset) as usize;
+        let start = (entry.sealed_entry_and_offset().1 - buffer_offset) as usize;
         match entry.strides() {
             Some(strides) => Self::new(start, &entry.array_shape(), strides, entry.stored_dtype().element_size()),
             None => Self::new(start, &[], &[], entry.range.end - entry.range.start),
