@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .._slices import Array, Box, SliceRequest, box_shape
+from .._requests import SliceRequest
+from .._slices import Array, Box, box_shape
 
 _MIN_DIRECT_BYTES = 1 << 20
 """A rank reads its own part if it lies in runs of this many bytes. Smaller reads would cost more than an exchange."""

@@ -7,7 +7,9 @@ use crate::base::text::shown;
 
 /// Reads a size such as `1GiB`, `1.5 GB`, `512Mi` or `4096`. `setting` names it in an error.
 pub fn parse_size(setting: &str, text: &str) -> Result<u64> {
-    parse_size::parse_size(text.trim()).ok().filter(|&bytes| bytes > 0).ok_or_else(|| {
+    // `16iB` is a typing error for a larger unit, which would otherwise pass as 16 bytes.
+    let lacks_prefix = text.trim_start_matches(|letter: char| !letter.is_alphabetic()).starts_with(['i', 'I']);
+    parse_size::parse_size(text.trim()).ok().filter(|&bytes| bytes > 0 && !lacks_prefix).ok_or_else(|| {
         Error::invalid(
             format!("{setting} is `{}`, which is not a size above zero", shown(text)),
             "write a number of bytes, or a size such as 512MiB or 1.5GB",

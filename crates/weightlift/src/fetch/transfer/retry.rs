@@ -292,9 +292,10 @@ impl Transfer {
         probe_time.as_secs_f64() * left as f64 <= 2.0 * restart_time.as_secs_f64() * gained as f64
     }
 
-    /// Whether another hedge is allowed. The budget is four, plus a tenth of all requests.
+    /// Whether another hedge is allowed. The budget is four, plus a tenth of the other requests.
     fn has_hedge_budget(&self) -> bool {
-        self.counters.hedges.load(Relaxed) < 4 + self.counters.requests.load(Relaxed) / 10
+        let hedges = self.counters.hedges.load(Relaxed);
+        hedges < 4 + self.counters.requests.load(Relaxed).saturating_sub(hedges) / 10
     }
 
     /// Whether an attempt is so much slower than other requests that a new one would probably finish first.
