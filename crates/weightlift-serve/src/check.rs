@@ -45,10 +45,11 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
     let all_free = |total| PoolCapacity { total, usable: total };
     let size = |gpu: &Gpu| if let GpuMemory::Own { total, .. } = gpu.memory { total } else { 0 };
     let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
-    let rooms = gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
+    let capacities =
+        gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
     let check_model = async |spec: &ModelSpec| {
         let mut result = ModelCheck { name: spec.name.clone(), ..ModelCheck::default() };
-        result.error = result.run(spec, setup, &rooms).await.err().map(|failure| failure.during(Phase::Open));
+        result.error = result.run(spec, setup, &capacities).await.err().map(|failure| failure.during(Phase::Open));
         result
     };
     Checked { models: join_all(setup.models.iter().map(check_model)).await }
@@ -56,17 +57,22 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
 
 impl ModelCheck {
     /// Does what a start would, short of fetching the weights and running the engine, and records what it learns.
-    async fn run(&mut self, ModelSpec { launch, .. }: &ModelSpec, setup: &Setup, rooms: &PoolCapacities) -> Result<()> {
+    async fn run(
+        &mut self,
+        ModelSpec { launch, .. }: &ModelSpec,
+        setup: &Setup,
+        capacities: &PoolCapacities,
+    ) -> Result<()> {
         let opened = OpenedModel::new(launch, &setup.server, None).await?;
         self.engine = Some(opened.install.engine);
         self.weights = Some(opened.weights());
         self.warnings.extend(opened.warnings());
-        memory::check_weights(&opened.install, launch, opened.weights(), rooms)?;
+        memory::check_weights(&opened.install, launch, opened.weights(), capacities)?;
         let model = opened.describe(launch).await?;
         opened.check_room()?;
-        let estimate = memory::estimate(&model, launch, rooms, setup.models.len() == 1, &Reservation::new());
+        let estimate = memory::estimate(&model, launch, capacities, setup.models.len() == 1, &Reservation::new());
         let need = estimate.map_err(|failure| failure.during(Phase::Memory))?.need;
-        if let Placement::Go(claim) = memory::place(&need, rooms, &[], &Reservation::new()) {
+        if let Placement::Go(claim) = memory::place(&need, capacities, &[], &Reservation::new()) {
             self.memory = claim;
         }
         Ok(())

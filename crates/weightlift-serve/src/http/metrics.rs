@@ -51,7 +51,7 @@ pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<
         view.standby.iter().flat_map(|standby| single(standby.memory as f64)).collect()
     });
 
-    let usable = labelled("device", scheduler.rooms().iter().map(|(pool, room)| (pool, room.usable as f64)));
+    let usable = labelled("device", scheduler.capacities().iter().map(|(pool, room)| (pool, room.usable as f64)));
     out.add("memory_usable_bytes", GAUGE, "The memory that all engines together may take.", usable);
     let in_flight: usize = views.iter().map(|view| view.queued + view.running).sum();
     out.add("requests_in_flight", GAUGE, "Requests queued or running, over all models.", single(in_flight as f64));

@@ -18,9 +18,14 @@ pub(crate) struct Estimate {
 }
 
 /// Refuses weights that fit nowhere, before any of them is fetched. The model's own `memory` overrides this.
-pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, rooms: &PoolCapacities) -> Result<()> {
-    let on_gpus: u64 = candidate_gpus(install, launch, rooms)?.values().sum();
-    let total = rooms[&Pool::Host].total.saturating_add(on_gpus);
+pub(crate) fn check_weights(
+    install: &Install,
+    launch: &Launch,
+    weights: u64,
+    capacities: &PoolCapacities,
+) -> Result<()> {
+    let on_gpus: u64 = candidate_gpus(install, launch, capacities)?.values().sum();
+    let total = capacities[&Pool::Host].total.saturating_add(on_gpus);
     if weights > total && launch.memory.is_none() {
         return Err(too_large("the weights take", weights, "this machine", total));
     }
@@ -31,7 +36,7 @@ pub(crate) fn check_weights(install: &Install, launch: &Launch, weights: u64, ro
 pub(crate) fn estimate(
     model: &Model,
     launch: &Launch,
-    rooms: &PoolCapacities,
+    capacities: &PoolCapacities,
     is_only_model: bool,
     peak: &Reservation,
 ) -> Result<Estimate> {
@@ -44,20 +49,20 @@ pub(crate) fn estimate(
         kv_cache: driver.kv_cache_bytes(launch, &model.shape),
         overhead: driver.memory_overhead(),
     };
-    let candidates = candidate_gpus(&model.install, launch, rooms)?;
+    let candidates = candidate_gpus(&model.install, launch, capacities)?;
     if candidates.is_empty() {
-        estimator.on_host(rooms[&Pool::Host].total)
+        estimator.on_host(capacities[&Pool::Host].total)
     } else {
         estimator.on_gpus(&candidates, &driver.gpu_allocation(launch))
     }
 }
 
 /// The size of each GPU that the model may be given, by its number.
-fn candidate_gpus(install: &Install, launch: &Launch, rooms: &PoolCapacities) -> Result<BTreeMap<u32, u64>> {
-    let mut gpus = gpu_sizes(rooms);
+fn candidate_gpus(install: &Install, launch: &Launch, capacities: &PoolCapacities) -> Result<BTreeMap<u32, u64>> {
+    let mut gpus = gpu_sizes(capacities);
     let Some(devices) = &launch.devices else { return Ok(if install.uses_gpus() { gpus } else { BTreeMap::new() }) };
-    if let Some(device) = devices.iter().find(|device| !rooms.contains_key(&Pool::Gpu(**device))) {
-        let visible = count(rooms.len() - 1, "GPU");
+    if let Some(device) = devices.iter().find(|device| !capacities.contains_key(&Pool::Gpu(**device))) {
+        let visible = count(capacities.len() - 1, "GPU");
         let message = format!("`devices` names GPU {device}, and NVIDIA's driver shows {visible}");
         let hint = "number them from 0 among the visible ones, or remove `devices`";
         return Err(Failure::new(ErrorCode::BadConfig, message, hint));

@@ -18,8 +18,8 @@ pub(crate) enum HolderState {
 
 /// A model that holds memory.
 pub(crate) struct MemoryHolder<'a> {
-    pub(crate) claim: &'a Reservation,
-    pub(crate) standing: HolderState,
+    pub(crate) reservation: &'a Reservation,
+    pub(crate) state: HolderState,
 }
 
 /// Whether a model can be given its memory.
@@ -36,18 +36,18 @@ pub(crate) enum Placement {
 
 /// Chooses the GPUs and the memory for `need`.
 ///
-/// `tenants` are in order of last use, the oldest first. `promised` is set aside for models that have waited longer.
+/// `holders` are in order of last use, the oldest first. `promised` is set aside for models that have waited longer.
 pub(crate) fn place(
     need: &MemoryNeed,
-    rooms: &PoolCapacities,
-    tenants: &[MemoryHolder<'_>],
+    capacities: &PoolCapacities,
+    holders: &[MemoryHolder<'_>],
     promised: &Reservation,
 ) -> Placement {
-    let usable = |pool: Pool| rooms.get(&pool).map_or(0, |room| room.usable);
+    let usable = |pool: Pool| capacities.get(&pool).map_or(0, |room| room.usable);
     // The bytes in a pool that are promised, or held by the tenants whose indexes pass `includes`.
     let held = |pool: Pool, includes: &dyn Fn(usize) -> bool| {
-        let claims = (0..tenants.len()).filter(|&index| includes(index)).map(|index| tenants[index].claim);
-        claims.chain([promised]).filter_map(|claim| claim.get(&pool)).sum::<u64>()
+        let claims = (0..holders.len()).filter(|&index| includes(index)).map(|index| holders[index].reservation);
+        claims.chain([promised]).filter_map(|reservation| reservation.get(&pool)).sum::<u64>()
     };
 
     // Prefer a GPU that has room now, then one that will when its stopping models have gone, then one that would if
@@ -55,39 +55,39 @@ pub(crate) fn place(
     let mut gpus: Vec<_> = need.gpus.iter().map(|(number, amount)| (Pool::Gpu(*number), *amount)).collect();
     gpus.sort_by_key(|&(pool, Amount { least, wanted })| {
         let lacks = |includes: &dyn Fn(usize) -> bool| held(pool, includes) + wanted.min(usable(pool)) > usable(pool);
-        let is_active = |index: usize| !matches!(tenants[index].standing, HolderState::Idle | HolderState::Leaving);
-        let stays = |index: usize| tenants[index].standing != HolderState::Leaving;
+        let is_active = |index: usize| !matches!(holders[index].state, HolderState::Idle | HolderState::Leaving);
+        let stays = |index: usize| holders[index].state != HolderState::Leaving;
         let free = usable(pool).saturating_sub(held(pool, &stays));
         (least > usable(pool), lacks(&|_| true), lacks(&stays), lacks(&is_active), std::cmp::Reverse(free))
     });
-    let mut claim = Reservation::new();
+    let mut reservation = Reservation::new();
     for (pool, amount) in gpus.into_iter().take(need.count).chain([(Pool::Host, need.host)]) {
         if amount.least > usable(pool) {
             return Placement::Short(pool, amount.least);
         }
-        claim.insert(pool, amount.wanted.min(usable(pool)));
+        reservation.insert(pool, amount.wanted.min(usable(pool)));
     }
 
     let fits = |includes: &dyn Fn(usize) -> bool| {
-        claim.iter().all(|(&pool, bytes)| held(pool, includes) + bytes <= usable(pool))
+        reservation.iter().all(|(&pool, bytes)| held(pool, includes) + bytes <= usable(pool))
     };
     if fits(&|_| true) {
         // Engines measure a GPU's free memory as they start, so two may not start on one together.
         let shares_gpu =
-            |other: &Reservation| super::gpus_in(other).any(|number| claim.contains_key(&Pool::Gpu(number)));
+            |other: &Reservation| super::gpus_in(other).any(|number| reservation.contains_key(&Pool::Gpu(number)));
         let must_wait_for_start =
-            tenants.iter().any(|other| other.standing == HolderState::Starting && shares_gpu(other.claim));
-        return if must_wait_for_start { Placement::Wait(claim, Vec::new()) } else { Placement::Go(claim) };
+            holders.iter().any(|other| other.state == HolderState::Starting && shares_gpu(other.reservation));
+        return if must_wait_for_start { Placement::Wait(reservation, Vec::new()) } else { Placement::Go(reservation) };
     }
     // Start with every tenant that may be evicted. Then keep each one whose memory is not needed, trying busy ones
     // before idle ones and recently used ones before others.
     let mut evictions: Vec<_> =
-        (0..tenants.len()).filter(|&index| tenants[index].standing <= HolderState::Overdue).collect();
-    evictions.sort_by_key(|&index| tenants[index].standing);
+        (0..holders.len()).filter(|&index| holders[index].state <= HolderState::Overdue).collect();
+    evictions.sort_by_key(|&index| holders[index].state);
     let is_enough =
-        |gone: &[usize]| fits(&|index| tenants[index].standing != HolderState::Leaving && !gone.contains(&index));
+        |gone: &[usize]| fits(&|index| holders[index].state != HolderState::Leaving && !gone.contains(&index));
     if !is_enough(&evictions) {
-        return Placement::Wait(claim, Vec::new());
+        return Placement::Wait(reservation, Vec::new());
     }
     for position in (0..evictions.len()).rev() {
         let kept = evictions.remove(position);
@@ -95,7 +95,7 @@ pub(crate) fn place(
             evictions.insert(position, kept);
         }
     }
-    Placement::Wait(claim, evictions)
+    Placement::Wait(reservation, evictions)
 }
 
 #[cfg(test)]
@@ -116,16 +116,17 @@ mod tests {
     }
 
     /// Every pool has 10 bytes.
-    fn verdict(need: &MemoryNeed, tenants: &[(Pool, u64, HolderState)], promised: &[(Pool, u64)]) -> Placement {
-        let rooms = [Pool::Host, GPU_0, GPU_1].map(|pool| (pool, PoolCapacity { total: 10, usable: 10 })).into();
-        let claims: Vec<_> = tenants.iter().map(|&(pool, bytes, _)| Reservation::from([(pool, bytes)])).collect();
-        let tenants = claims.iter().zip(tenants).map(|(claim, &(_, _, standing))| MemoryHolder { claim, standing });
-        place(need, &rooms, &tenants.collect::<Vec<_>>(), &promised.iter().copied().collect())
+    fn verdict(need: &MemoryNeed, holders: &[(Pool, u64, HolderState)], promised: &[(Pool, u64)]) -> Placement {
+        let capacities = [Pool::Host, GPU_0, GPU_1].map(|pool| (pool, PoolCapacity { total: 10, usable: 10 })).into();
+        let claims: Vec<_> = holders.iter().map(|&(pool, bytes, _)| Reservation::from([(pool, bytes)])).collect();
+        let holders =
+            claims.iter().zip(holders).map(|(reservation, &(_, _, state))| MemoryHolder { reservation, state });
+        place(need, &capacities, &holders.collect::<Vec<_>>(), &promised.iter().copied().collect())
     }
 
-    fn evicted(bytes: u64, tenants: &[(u64, HolderState)]) -> Vec<usize> {
-        let tenants: Vec<_> = tenants.iter().map(|&(bytes, standing)| (Pool::Host, bytes, standing)).collect();
-        match verdict(&on_host(exactly(bytes)), &tenants, &[]) {
+    fn evicted(bytes: u64, holders: &[(u64, HolderState)]) -> Vec<usize> {
+        let holders: Vec<_> = holders.iter().map(|&(bytes, state)| (Pool::Host, bytes, state)).collect();
+        match verdict(&on_host(exactly(bytes)), &holders, &[]) {
             Placement::Wait(_, evictions) => evictions,
             other => panic!("{other:?}"),
         }
@@ -147,9 +148,9 @@ mod tests {
     #[test]
     fn memory_that_was_promised_is_not_given_away() {
         let need = on_host(exactly(4));
-        let claim = Reservation::from([(Pool::Host, 4)]);
-        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Placement::Go(claim.clone()));
-        assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Placement::Wait(claim, Vec::new()));
+        let reservation = Reservation::from([(Pool::Host, 4)]);
+        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Placement::Go(reservation.clone()));
+        assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Placement::Wait(reservation, Vec::new()));
     }
 
     #[test]

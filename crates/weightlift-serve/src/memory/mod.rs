@@ -54,8 +54,8 @@ pub(crate) struct PoolCapacity {
 pub(crate) type PoolCapacities = BTreeMap<Pool, PoolCapacity>;
 
 /// The size of each GPU that has memory of its own, by its number.
-pub(crate) fn gpu_sizes(rooms: &PoolCapacities) -> BTreeMap<u32, u64> {
-    let sizes = rooms.iter().filter_map(|(pool, room)| match pool {
+pub(crate) fn gpu_sizes(capacities: &PoolCapacities) -> BTreeMap<u32, u64> {
+    let sizes = capacities.iter().filter_map(|(pool, room)| match pool {
         Pool::Gpu(number) if room.total > 0 => Some((*number, room.total)),
         _ => None,
     });
@@ -89,7 +89,7 @@ pub(crate) struct MemoryNeed {
     pub(crate) count: usize,
 }
 
-/// The numbers of the GPUs in `claim`.
-pub(crate) fn gpus_in(claim: &Reservation) -> impl Iterator<Item = u32> {
-    claim.keys().filter_map(|pool| if let Pool::Gpu(number) = pool { Some(*number) } else { None })
+/// The numbers of the GPUs in `reservation`.
+pub(crate) fn gpus_in(reservation: &Reservation) -> impl Iterator<Item = u32> {
+    reservation.keys().filter_map(|pool| if let Pool::Gpu(number) = pool { Some(*number) } else { None })
 }

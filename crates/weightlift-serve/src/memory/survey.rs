@@ -25,18 +25,18 @@ impl MemorySnapshot {
         let gpus = gpus().await;
         let survey = move || {
             let held = |group| {
-                let mut claim = Reservation::new();
+                let mut reservation = Reservation::new();
                 for member in members(group) {
-                    *claim.entry(Pool::Host).or_default() += member.memory();
+                    *reservation.entry(Pool::Host).or_default() += member.memory();
                     // In most containers NVML gives the host's process ids, so none matches and no GPU memory is seen.
                     for (number, gpu) in (0..).zip(gpus.iter().flatten()) {
                         let pool = if gpu.memory == GpuMemory::Unified { Pool::Host } else { Pool::Gpu(number) };
                         for (_, bytes) in gpu.processes.iter().filter(|(pid, _)| *pid == member.pid as u32) {
-                            *claim.entry(pool).or_default() += bytes;
+                            *reservation.entry(pool).or_default() += bytes;
                         }
                     }
                 }
-                (group, claim)
+                (group, reservation)
             };
             Self { began, held: groups.into_iter().map(held).collect(), host: weightlift::internal::memory(), gpus }
         };

@@ -30,7 +30,7 @@ pub(super) struct Attempt<'a> {
     pub(super) is_on_host: bool,
     /// The bytes that were reserved for its KV cache.
     pub(super) kv_cache: u64,
-    /// This is cancelled when the weights have been fetched.
+    /// Used as a one-time signal: it is "cancelled" when the fetch of the weights has ended.
     pub(super) fetched: &'a CancellationToken,
     /// Whether the engine can load the model only after the fetch has ended.
     pub(super) waits_for_fetch: bool,
@@ -55,7 +55,9 @@ pub(super) struct ReadyEngine {
 }
 
 impl Attempt<'_> {
-    /// Starts the engine, forked from `standby` if there is one, and stores its process in `process`.
+    /// Starts the engine, and stores its process in `process`.
+    ///
+    /// If there is a `standby`, a Python process that has imported the engine already, the engine is forked from it.
     pub(super) async fn start(
         &self,
         standby: Option<Arc<Standby>>,
@@ -103,6 +105,8 @@ impl Attempt<'_> {
             self.import(process, standby).await?;
         }
         if self.waits_for_fetch {
+            *phase = Phase::Fetch;
+            // `ended` never returns for a process that has not been started yet.
             tokio::select! {
                 () = self.fetched.cancelled() => {}
                 status = process.ended() => return Err(StartError::Ended(Ending::Exited(status))),

@@ -18,11 +18,11 @@ pub(super) fn share(handle: &RunHandle, install: &Install, claim: &Reservation) 
     if !install.uses_gpus() {
         return None;
     }
-    let rooms = handle.scheduler.rooms();
+    let capacities = handle.scheduler.capacities();
     let shares = memory::gpus_in(claim).map(Pool::Gpu).filter_map(|pool| {
         // The engine needs some free memory beside its share. Whatever the GPU lacks of that comes out of the share.
         let lacking = plan.outside_share.saturating_sub(handle.scheduler.unreserved(pool));
-        Some(claim[&pool].saturating_sub(lacking) as f64 / rooms.get(&pool)?.total as f64)
+        Some(claim[&pool].saturating_sub(lacking) as f64 / capacities.get(&pool)?.total as f64)
     });
     shares.reduce(f64::min).or_else(|| {
         // A GPU that uses the host's memory reports the machine's whole memory as its size, whatever the limits are.

@@ -64,7 +64,7 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
     let cache = &handle.server.cache_dir;
     let open = async {
         let opened = OpenedModel::new(launch, &handle.server, handle.last_engine()).await?;
-        memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.rooms())?;
+        memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.capacities())?;
         // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link
         // they would be delayed by the weights.
         let model = opened.describe(launch).await?;
@@ -111,8 +111,9 @@ struct GrantedMemory {
 
 /// Estimates the model's memory, and waits until the scheduler grants it.
 async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<GrantedMemory> {
-    let rooms = handle.scheduler.rooms();
-    let estimate = memory::estimate(model, &handle.spec.launch, &rooms, handle.is_only_model(), &handle.peak_memory())?;
+    let capacities = handle.scheduler.capacities();
+    let estimate =
+        memory::estimate(model, &handle.spec.launch, &capacities, handle.is_only_model(), &handle.peak_memory())?;
     let claim = handle.reserve_memory(estimate.need, estimate.floor).await;
     Ok(GrantedMemory { claim, kv_cache: estimate.kv_cache })
 }

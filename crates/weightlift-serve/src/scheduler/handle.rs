@@ -104,7 +104,7 @@ impl RunHandle {
         let (grant, granted) = oneshot::channel();
         self.report_with(RunReport::NeedsMemory { need, floor }, |link| link.grant = Some(grant));
         match granted.await {
-            Ok(claim) => claim,
+            Ok(reservation) => reservation,
             Err(_) => std::future::pending().await,
         }
     }

@@ -182,8 +182,8 @@ impl Scheduler {
     }
 
     /// Returns the size of each memory pool.
-    pub(crate) fn rooms(&self) -> PoolCapacities {
-        lock(&self.shell).policy.rooms().clone()
+    pub(crate) fn capacities(&self) -> PoolCapacities {
+        lock(&self.shell).policy.capacities().clone()
     }
 
     /// Returns how many bytes of a pool neither a model nor another program has.
@@ -200,7 +200,8 @@ impl Scheduler {
     pub(crate) fn visible_gpus(&self, launch: &Launch, granted: &[u32]) -> Option<String> {
         let shell = lock(&self.shell);
         // Nothing is granted on a GPU whose memory is the host's or cannot be read, but the config may still name it.
-        let is_unmetered = |number| shell.policy.rooms().get(&Pool::Gpu(number)).is_some_and(|room| room.total == 0);
+        let is_unmetered =
+            |number| shell.policy.capacities().get(&Pool::Gpu(number)).is_some_and(|room| room.total == 0);
         let order = launch.devices.as_deref().unwrap_or(granted);
         let names: Vec<_> = order
             .iter()

@@ -104,8 +104,8 @@ impl Scheduler {
             Action::ReleaseStandby(name) => {
                 shell.standbys.remove(&name);
             }
-            Action::GrantMemory { run, claim } => {
-                let _ = shell.runs.get_mut(&run)?.grant.take()?.send(claim);
+            Action::GrantMemory { run, reservation } => {
+                let _ = shell.runs.get_mut(&run)?.grant.take()?.send(reservation);
             }
             Action::Command(run, command) => {
                 let _ = shell.runs.get(&run)?.commands.send(command);

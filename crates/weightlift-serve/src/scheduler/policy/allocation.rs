@@ -1,6 +1,6 @@
 //! Gives memory to the runs that wait for it, in the order in which they asked, and evicts other runs to make room.
 //!
-//! The ledger decides where one run goes and which runs leave for it. This file adds what depends on time and order.
+//! `memory::place` decides where one run goes and which runs leave for it. This file adds what depends on time and order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -46,30 +46,32 @@ impl Policy {
 
         let mut holders: Vec<_> = self.all_runs().filter(|run| !run.memory.reserved.is_empty()).collect();
         holders.sort_by_key(|holder| holder.last_used);
-        let tenants: Vec<_> = holders
+        let candidates: Vec<_> = holders
             .iter()
             .map(|holder| MemoryHolder {
-                claim: &holder.memory.reserved,
-                standing: self.standing(holder, request, step.now()),
+                reservation: &holder.memory.reserved,
+                state: self.holder_state(holder, request, step.now()),
             })
             .collect();
 
-        let (claim, evicted) = match place(&request.need, self.rooms(), &tenants, &kept.memory) {
+        let (reservation, evicted) = match place(&request.need, self.capacities(), &candidates, &kept.memory) {
             Placement::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
-            Placement::Go(claim) if gpus_in(&claim).all(|gpu| !kept.gpus.contains(&gpu)) => {
-                return self.grant(id, claim, step);
+            Placement::Go(reservation) if gpus_in(&reservation).all(|gpu| !kept.gpus.contains(&gpu)) => {
+                return self.grant(id, reservation, step);
             }
-            Placement::Go(claim) => (claim, Vec::new()),
-            Placement::Wait(claim, leaving) => (claim, leaving.into_iter().map(|index| holders[index].id).collect()),
+            Placement::Go(reservation) => (reservation, Vec::new()),
+            Placement::Wait(reservation, leaving) => {
+                (reservation, leaving.into_iter().map(|index| holders[index].id).collect())
+            }
         };
 
         // A run whose memory is free already waits only for its turn to start.
         let is_free =
             |(pool, bytes): (&Pool, &u64)| bytes + kept.memory.get(pool).unwrap_or(&0) <= self.unreserved(*pool);
-        if claim.iter().all(is_free) {
-            kept.gpus.extend(gpus_in(&claim));
+        if reservation.iter().all(is_free) {
+            kept.gpus.extend(gpus_in(&reservation));
         }
-        for (pool, bytes) in claim {
+        for (pool, bytes) in reservation {
             *kept.memory.entry(pool).or_default() += bytes;
         }
         if let Some(request) = self.memory_request_mut(id) {
@@ -83,12 +85,13 @@ impl Policy {
         }
     }
 
-    /// Returns whether `holder` may be evicted for `request`, in the ledger's terms.
-    fn standing(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> HolderState {
+    /// Classifies a run that holds memory. It may be evicted for `request` if it is idle, or overdue: busy, but has kept
+    /// `request` waiting for longer than `swap_grace`.
+    fn holder_state(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> HolderState {
         match holder.state {
             RunState::Opening | RunState::WaitingForMemory(_) | RunState::Launching => HolderState::Starting,
             RunState::Ready { .. } if holder.requests == 0 => HolderState::Idle,
-            // The grace does not run during the holder's own start, so that each start is followed by some service.
+            // `swap_grace` does not run during the holder's own start, so that each start is followed by some service.
             RunState::Ready { since } if has_elapsed(self.server.swap_grace, since.max(request.since), now) => {
                 HolderState::Overdue
             }
@@ -97,11 +100,11 @@ impl Policy {
         }
     }
 
-    fn grant(&mut self, id: RunId, claim: Reservation, step: &mut Step) {
+    fn grant(&mut self, id: RunId, reservation: Reservation, step: &mut Step) {
         let Some(run) = self.model_with_run(id).and_then(|model| model.runs.get_mut(&id)) else { return };
         run.state = RunState::Launching;
-        run.memory.reserved = claim.clone();
-        step.act(Action::GrantMemory { run: id, claim });
+        run.memory.reserved = reservation.clone();
+        step.act(Action::GrantMemory { run: id, reservation });
         step.model_changed(&run.spec.name);
     }
 
@@ -114,10 +117,11 @@ impl Policy {
         let awaits_release = self.capacity.last_release().is_some_and(|release| {
             !has_elapsed(RELEASE_TIMEOUT, release, now) && !has_elapsed(RELEASE_TIMEOUT, short_since, now)
         });
+        // A pool is uncertain while an engine that is starting or ending cannot be told from other programs in it.
         if !has_elapsed(SHORTAGE_TIMEOUT, short_since, now) || awaits_release || !self.capacity.is_certain(pool) {
             return;
         }
-        let room = self.rooms().get(&pool).copied().unwrap_or_default();
+        let room = self.capacities().get(&pool).copied().unwrap_or_default();
         let message = format!(
             "the model needs {} on {pool}, where other programs leave {} of {}",
             Size(bytes),
@@ -133,7 +137,7 @@ impl Policy {
     /// Returns how many bytes of a pool neither a run nor another program has.
     pub(in crate::scheduler) fn unreserved(&self, pool: Pool) -> u64 {
         let reserved = self.all_runs().filter_map(|run| run.memory.reserved.get(&pool)).sum();
-        self.rooms().get(&pool).map_or(0, |room| room.usable.saturating_sub(reserved))
+        self.capacities().get(&pool).map_or(0, |room| room.usable.saturating_sub(reserved))
     }
 
     pub(super) fn all_runs(&self) -> impl Iterator<Item = &Run> {

@@ -26,7 +26,7 @@ pub(crate) struct Measurement {
 /// How much memory the engines may take in all.
 #[derive(Default)]
 pub(super) struct Capacity {
-    rooms: PoolCapacities,
+    capacities: PoolCapacities,
     /// The pools in which the last measurement could not tell an engine's memory from that of other programs.
     uncertain: BTreeSet<Pool>,
     /// Whether a GPU uses the host's memory.
@@ -57,7 +57,7 @@ impl Capacity {
 
     /// Applies a lower limit at once, so that nothing is granted beyond it before the next measurement.
     pub(super) fn limit_host(&mut self, limit: Option<u64>) {
-        if let (Some(room), Some(limit)) = (self.rooms.get_mut(&Pool::Host), limit) {
+        if let (Some(room), Some(limit)) = (self.capacities.get_mut(&Pool::Host), limit) {
             room.total = room.total.min(limit);
             room.usable = room.usable.min(limit);
         }
@@ -70,7 +70,7 @@ impl Capacity {
     fn resize(&mut self, pool: Pool, held: &HeldByEngines, room_if_held: impl Fn(u64) -> PoolCapacity) {
         let smallest = room_if_held(held.least);
         let largest = room_if_held(held.most);
-        let room = self.rooms.entry(pool).or_default();
+        let room = self.capacities.entry(pool).or_default();
         *room = PoolCapacity { total: smallest.total, usable: room.usable.clamp(smallest.usable, largest.usable) };
         if room.usable < largest.usable {
             self.uncertain.insert(pool);
@@ -81,8 +81,8 @@ impl Capacity {
 }
 
 impl Policy {
-    pub(in crate::scheduler) fn rooms(&self) -> &PoolCapacities {
-        &self.capacity.rooms
+    pub(in crate::scheduler) fn capacities(&self) -> &PoolCapacities {
+        &self.capacity.capacities
     }
 
     pub(in crate::scheduler) fn has_unified_gpu(&self) -> bool {
@@ -110,7 +110,7 @@ impl Policy {
                 let held = self.held_by_engines(pool, measurement);
                 self.capacity.resize(pool, &held, |held| PoolCapacity { total, usable: (free + held).min(total) });
             } else {
-                self.capacity.rooms.entry(pool).or_default();
+                self.capacity.capacities.entry(pool).or_default();
             }
         }
     }

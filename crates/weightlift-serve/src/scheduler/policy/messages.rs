@@ -117,7 +117,7 @@ pub(crate) enum Action {
     /// Answers `NeedsMemory`. A run that is to get none is told to stop instead.
     GrantMemory {
         run: RunId,
-        claim: Reservation,
+        reservation: Reservation,
     },
     Command(RunId, RunCommand),
     /// Forward the request to this run's engine.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::SECTOR;
-use super::pages::{PAGE, Pool, Run, pointer};
+use super::pages::{HUGE_PAGE, PageRun, Pool, pointer};
 use crate::base::error::Result;
 
 const CACHE_LINE: usize = 64;
@@ -29,12 +29,13 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// Its address is aligned and not null, as even an empty slice's must be.
     const EMPTY: Self = Self { region: None, bytes: CACHE_LINE..CACHE_LINE };
 
     /// Makes one block that covers all of `run`. Its pages go to `pool` as they are freed.
-    fn from_run(run: Run, pool: &Arc<Pool>) -> Self {
+    fn from_run(run: PageRun, pool: &Arc<Pool>) -> Self {
         let bytes = run.into_raw();
-        let ref_counts = (0..bytes.len() / PAGE).map(|_| AtomicU32::new(1)).collect();
+        let ref_counts = (0..bytes.len() / HUGE_PAGE).map(|_| AtomicU32::new(1)).collect();
         Self { region: Some(Arc::new(Region { start: bytes.start, ref_counts, pool: Arc::clone(pool) })), bytes }
     }
 
@@ -47,8 +48,8 @@ impl Block {
         }
         let start = self.bytes.start;
         let cut = start + len;
-        if !cut.is_multiple_of(PAGE) {
-            region.ref_counts[(cut - region.start) / PAGE].fetch_add(1, Ordering::Relaxed);
+        if !cut.is_multiple_of(HUGE_PAGE) {
+            region.ref_counts[(cut - region.start) / HUGE_PAGE].fetch_add(1, Ordering::Relaxed);
         }
         self.bytes.start = cut;
         Self { region: Some(region), bytes: start..cut }
@@ -58,13 +59,15 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let Some(region) = &self.region else { return };
-        let pages = (self.bytes.start - region.start) / PAGE..(self.bytes.end - region.start).div_ceil(PAGE);
+        let pages = (self.bytes.start - region.start) / HUGE_PAGE..(self.bytes.end - region.start).div_ceil(HUGE_PAGE);
         // Only the two end pages can be shared with other blocks, so the freed ones form a single run.
         let mut freed = pages.filter(|&page| region.ref_counts[page].fetch_sub(1, Ordering::AcqRel) == 1);
         if let Some(first) = freed.next() {
             let end = freed.fold(first, usize::max) + 1;
             // SAFETY: the region got these pages from `into_raw`, and their last user is this block.
-            region.pool.give(unsafe { Run::from_raw(region.start + first * PAGE..region.start + end * PAGE) });
+            region
+                .pool
+                .give(unsafe { PageRun::from_raw(region.start + first * HUGE_PAGE..region.start + end * HUGE_PAGE) });
         }
     }
 }
@@ -89,13 +92,13 @@ pub(crate) struct Request {
     pub(crate) len: usize,
     /// If set, the block's address equals this file offset modulo [`SECTOR`], so that direct I/O can read into it.
     /// Otherwise the block is aligned to a cache line.
-    pub(crate) mirror: Option<u64>,
+    pub(crate) file_offset: Option<u64>,
 }
 
 impl Request {
     /// How many bytes to skip from `address` to reach the required alignment.
     fn padding_at(self, address: usize) -> usize {
-        match self.mirror {
+        match self.file_offset {
             Some(offset) => (offset as usize).wrapping_sub(address) % SECTOR,
             None => address.wrapping_neg() % CACHE_LINE,
         }
@@ -125,10 +128,12 @@ impl Arena {
     ///
     /// Until the next call, at most `pool_capacity` bytes of dropped blocks are kept for reuse.
     pub(crate) fn allocate(&mut self, requests: &[Request], pool_capacity: u64) -> Result<Vec<Block>> {
-        let end = requests.iter().fold(0usize, |at, request| at.saturating_add(request.padding_at(at) + request.len));
+        let end = requests
+            .iter()
+            .fold(0usize, |at, request| at.saturating_add(request.padding_at(at)).saturating_add(request.len));
         let len = end.checked_next_multiple_of(SECTOR).unwrap_or(usize::MAX);
         // A small batch would waste most of a recycled page.
-        let recycled = if len >= PAGE / 2 { self.pool.take(len) } else { None };
+        let recycled = if len >= HUGE_PAGE / 2 { self.pool.take(len) } else { None };
         self.pool.resize(usize::try_from(pool_capacity).unwrap_or(usize::MAX));
         let mut batch = match recycled {
             Some(run) => Block::from_run(run, &self.pool),
@@ -136,7 +141,8 @@ impl Arena {
         };
         self.expected_bytes = self.expected_bytes.saturating_sub(len as u64);
         let blocks = requests.iter().map(|request| {
-            batch.split_to(request.padding_at(batch.bytes.start).min(batch.bytes.len()));
+            let padding = request.padding_at(batch.bytes.start).min(batch.bytes.len());
+            drop(batch.split_to(padding));
             batch.split_to(request.len)
         });
         Ok(blocks.collect())
@@ -146,7 +152,7 @@ impl Arena {
     fn take_fresh(&mut self, len: usize) -> Result<Block> {
         if self.fresh.bytes.len() < len {
             let region_len = len.max(self.expected_bytes.min(MAX_REGION_BYTES as u64) as usize);
-            self.fresh = Block::from_run(Run::map(region_len)?, &self.pool);
+            self.fresh = Block::from_run(PageRun::map(region_len)?, &self.pool);
         }
         Ok(self.fresh.split_to(len))
     }
@@ -169,7 +175,7 @@ impl Scratch {
             Some(block) => block,
             None if len == 0 => Block::EMPTY,
             None => {
-                let run = Run::map(len).map_err(|_| std::io::ErrorKind::OutOfMemory)?;
+                let run = PageRun::map(len).map_err(|_| std::io::ErrorKind::OutOfMemory)?;
                 Block::from_run(run, &Arc::default())
             }
         };
@@ -182,12 +188,12 @@ mod tests {
     use super::*;
 
     fn packed(len: usize) -> Request {
-        Request { len, mirror: None }
+        Request { len, file_offset: None }
     }
 
     #[test]
     fn blocks_are_aligned_or_mirror_their_file_offset() {
-        let requests = [packed(3), packed(0), packed(70), Request { len: 9, mirror: Some(8200) }, packed(1)];
+        let requests = [packed(3), packed(0), packed(70), Request { len: 9, file_offset: Some(8200) }, packed(1)];
         let blocks = Arena::new(0).allocate(&requests, 0).unwrap();
         let placed: Vec<_> = blocks.iter().map(|block| (block.bytes.start % SECTOR, block.bytes.len())).collect();
         assert_eq!(placed, [(0, 3), (64, 0), (64, 70), (8, 9), (64, 1)]);
@@ -196,27 +202,27 @@ mod tests {
     #[test]
     fn pages_are_reused_only_after_their_last_block() {
         let mut arena = Arena::new(64 << 20);
-        let mut first = arena.allocate(&[packed(PAGE + 64), packed(PAGE - 64)], u64::MAX).unwrap();
+        let mut first = arena.allocate(&[packed(HUGE_PAGE + 64), packed(HUGE_PAGE - 64)], u64::MAX).unwrap();
         let start = first[0].bytes.start;
         drop(first.remove(0));
-        let second = arena.allocate(&[packed(2 * PAGE)], u64::MAX).unwrap();
-        assert_eq!(second[0].bytes.start, start + 2 * PAGE);
+        let second = arena.allocate(&[packed(2 * HUGE_PAGE)], u64::MAX).unwrap();
+        assert_eq!(second[0].bytes.start, start + 2 * HUGE_PAGE);
         drop(first);
-        assert_eq!(arena.allocate(&[packed(2 * PAGE)], u64::MAX).unwrap()[0].bytes.start, start);
+        assert_eq!(arena.allocate(&[packed(2 * HUGE_PAGE)], u64::MAX).unwrap()[0].bytes.start, start);
     }
 
     #[test]
     fn a_widened_pool_keeps_more_until_its_arena_ends() {
         let mut arena = Arena::new(64 << 20);
-        let (pool, blocks) = (arena.pool(), arena.allocate(&[packed(2 * PAGE); 2], PAGE as u64).unwrap());
+        let (pool, blocks) = (arena.pool(), arena.allocate(&[packed(2 * HUGE_PAGE); 2], HUGE_PAGE as u64).unwrap());
         let [first, second] = blocks.try_into().ok().unwrap();
-        pool.grow_capacity(PAGE as u64);
+        pool.grow_capacity(HUGE_PAGE as u64);
         drop(first);
-        assert!(pool.take(2 * PAGE).is_some());
+        assert!(pool.take(2 * HUGE_PAGE).is_some());
         drop(arena);
-        pool.grow_capacity(4 * PAGE as u64);
+        pool.grow_capacity(4 * HUGE_PAGE as u64);
         drop(second);
-        assert!(pool.take(PAGE).is_none());
+        assert!(pool.take(HUGE_PAGE).is_none());
     }
 
     #[test]
@@ -225,8 +231,10 @@ mod tests {
         let mut arena = Arena::new(8 << 20);
         let mut live: Vec<(u8, Block)> = Vec::new();
         for round in 0..200 {
-            let request =
-                |_| Request { len: random.usize(..PAGE) >> random.u8(..3), mirror: random.bool().then_some(24) };
+            let request = |_| Request {
+                len: random.usize(..HUGE_PAGE) >> random.u8(..3),
+                file_offset: random.bool().then_some(24),
+            };
             let requests: Vec<_> = (0..3).map(request).collect();
             for mut block in arena.allocate(&requests, 16 << 20).unwrap() {
                 block.as_mut().fill(round);

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::pages::PAGE;
+use super::pages::HUGE_PAGE;
 
 /// Requests huge pages for ranges that are about to be filled. It changes no contents, and ignores unmapped addresses.
 ///
@@ -31,7 +31,8 @@ fn whole_pages_within(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
             _ => joined.push(range),
         }
     }
-    let within = |range: Range<usize>| Some(range.start.checked_next_multiple_of(PAGE)?..range.end / PAGE * PAGE);
+    let within =
+        |range: Range<usize>| Some(range.start.checked_next_multiple_of(HUGE_PAGE)?..range.end / HUGE_PAGE * HUGE_PAGE);
     joined.into_iter().filter_map(within).filter(|range| !range.is_empty()).collect()
 }
 
@@ -41,7 +42,12 @@ mod tests {
 
     #[test]
     fn only_pages_that_will_be_filled_whole_are_chosen() {
-        let ranges = vec![2 * PAGE..3 * PAGE + 5, PAGE - 1..2 * PAGE, 4 * PAGE + 1..6 * PAGE - 1, 7 * PAGE..8 * PAGE];
-        assert_eq!(whole_pages_within(ranges), [PAGE..3 * PAGE, 7 * PAGE..8 * PAGE]);
+        let ranges = vec![
+            2 * HUGE_PAGE..3 * HUGE_PAGE + 5,
+            HUGE_PAGE - 1..2 * HUGE_PAGE,
+            4 * HUGE_PAGE + 1..6 * HUGE_PAGE - 1,
+            7 * HUGE_PAGE..8 * HUGE_PAGE,
+        ];
+        assert_eq!(whole_pages_within(ranges), [HUGE_PAGE..3 * HUGE_PAGE, 7 * HUGE_PAGE..8 * HUGE_PAGE]);
     }
 }

@@ -12,12 +12,12 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 
 /// The size of a huge page.
-pub(super) const PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 /// The sole owner of some whole, aligned pages, which are unmapped when it is dropped.
-pub(super) struct Run(Range<usize>);
+pub(super) struct PageRun(Range<usize>);
 
-impl Run {
+impl PageRun {
     /// Maps at least `len` bytes. They take memory only once written.
     pub(super) fn map(len: usize) -> Result<Self> {
         let failed = |cause: &dyn std::fmt::Display| {
@@ -27,20 +27,20 @@ impl Run {
                 "use `stream` or `select`, free some memory, or raise `ulimit -v`",
             )
         };
-        let padded = len.checked_add(2 * PAGE - 1).ok_or_else(|| failed(&"too large"))? / PAGE * PAGE;
+        let padded = len.checked_add(2 * HUGE_PAGE - 1).ok_or_else(|| failed(&"too large"))? / HUGE_PAGE * HUGE_PAGE;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the system chooses the address, so no existing memory is touched.
         let mapped = unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), padded, access, MapFlags::PRIVATE) };
         let mapped = mapped.map_err(|error| failed(&error))?.expose_provenance();
-        let start = mapped.next_multiple_of(PAGE);
-        let end = start + padded - PAGE;
+        let start = mapped.next_multiple_of(HUGE_PAGE);
+        let end = start + padded - HUGE_PAGE;
         // Unmaps the padding on either side of the aligned range.
         drop((Self(mapped..start), Self(end..mapped + padded)));
         #[cfg(target_os = "linux")]
         {
             use rustix::mm::Advice;
             // A huge page for a few small tensors would be mostly wasted, and some systems use huge pages by default.
-            let advice = if len >= PAGE / 2 { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+            let advice = if len >= HUGE_PAGE / 2 { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
             // SAFETY: the range was mapped just above, and this advice changes no contents.
             let _ = unsafe { rustix::mm::madvise(pointer(start).cast(), end - start, advice) };
         }
@@ -48,7 +48,7 @@ impl Run {
     }
 
     /// # Safety
-    /// `addresses` must be whole pages that came from [`Run::into_raw`], and that nothing else owns or uses.
+    /// `addresses` must be whole pages that came from [`PageRun::into_raw`], and that nothing else owns or uses.
     pub(super) unsafe fn from_raw(addresses: Range<usize>) -> Self {
         Self(addresses)
     }
@@ -67,7 +67,7 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for PageRun {
     fn drop(&mut self) {
         if !self.0.is_empty() {
             // SAFETY: this run owns the range, and nothing refers to it any more.
@@ -88,17 +88,17 @@ pub(crate) struct Pool(Mutex<IdleRuns>);
 #[derive(Default)]
 struct IdleRuns {
     /// The runs, by start address.
-    runs: BTreeMap<usize, Run>,
+    runs: BTreeMap<usize, PageRun>,
     bytes: usize,
     capacity: usize,
 }
 
 impl Pool {
     /// Keeps as much of `run` as there is room for, merged with adjacent runs, and unmaps the rest.
-    pub(super) fn give(&self, mut run: Run) {
+    pub(super) fn give(&self, mut run: PageRun) {
         // This must not wait: in a forked child, the thread that holds the lock may not exist.
         let Ok(mut idle) = self.0.try_lock() else { return };
-        let room = idle.capacity.saturating_sub(idle.bytes) / PAGE * PAGE;
+        let room = idle.capacity.saturating_sub(idle.bytes) / HUGE_PAGE * HUGE_PAGE;
         let excess = run.split_off(room.min(run.0.len()));
         if !run.0.is_empty() {
             idle.bytes += run.0.len();
@@ -115,8 +115,8 @@ impl Pool {
     }
 
     /// Takes `len` bytes, rounded up to whole pages, from the shortest run that is long enough.
-    pub(super) fn take(&self, len: usize) -> Option<Run> {
-        let len = len.checked_next_multiple_of(PAGE)?;
+    pub(super) fn take(&self, len: usize) -> Option<PageRun> {
+        let len = len.checked_next_multiple_of(HUGE_PAGE)?;
         let mut idle = lock(&self.0);
         let start = idle.runs.values().filter(|run| run.0.len() >= len).min_by_key(|run| run.0.len())?.0.start;
         let mut run = idle.runs.remove(&start)?;

@@ -70,7 +70,7 @@ fn prefetch(survey: &FolderSurvey<'_>, choice: &Choice) -> Resolved<()> {
     let Err(Unresolved::Need(mut needs)) = outcome else { return outcome.map(drop) };
     if let [family] = best_families[..] {
         let pieces =
-            survey.families[family].pieces.iter().filter(|(piece, _)| !matches!(piece, names::FileRole::Rank { .. }));
+            survey.families[family].pieces.iter().filter(|(role, _)| !matches!(role, names::FileRole::Rank { .. }));
         needs.extend(
             pieces.filter_map(|(_, name)| Some(Need::Header(sets::weight_file(name, survey.file(name)?, None)))),
         );

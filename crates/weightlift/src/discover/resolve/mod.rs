@@ -83,7 +83,7 @@ impl Resolution {
 
 /// Whether a weight file's name says that it was saved for one rank.
 pub(crate) fn is_for_one_rank(name: &str) -> bool {
-    matches!(names::parse(name), Kind::Weights(names::ParsedName { piece: names::FileRole::Rank { .. }, .. }))
+    matches!(names::parse(name), Kind::Weights(names::ParsedName { role: names::FileRole::Rank { .. }, .. }))
 }
 
 /// Chooses the weight files for the file or folder at `path`. In a folder, it looks in `subfolder`.

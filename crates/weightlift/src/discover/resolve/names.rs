@@ -34,7 +34,7 @@ pub(super) enum Kind {
 /// What a weight file's name says: its family, and which of the family's files it is.
 pub(super) struct ParsedName {
     pub(super) family: Family,
-    pub(super) piece: FileRole,
+    pub(super) role: FileRole,
 }
 
 /// Files that are saves of the same weights: a single file, numbered shards and an index may all belong to one.
@@ -246,14 +246,14 @@ pub(super) fn parse(path: &str) -> Kind {
         return Kind::Index(Family { variant: variant.map(String::from).or(family.variant), ..family });
     }
     let Some((format, stem)) = format_of(path) else { return NOT_WEIGHTS };
-    let (stem, piece) = match (numbered(stem), ranked(stem)) {
+    let (stem, role) = match (numbered(stem), ranked(stem)) {
         (Some(Numbering { before, number, count, after, .. }), _) => {
             (format!("{}{after}", before.trim_end_matches(SEPARATORS)), FileRole::Shard { count, number })
         }
-        (None, Some((before, piece))) => (before.into(), piece),
+        (None, Some((before, role))) => (before.into(), role),
         (None, None) => (stem.into(), FileRole::Whole),
     };
-    Kind::Weights(ParsedName { family: family(format, &stem), piece })
+    Kind::Weights(ParsedName { family: family(format, &stem), role })
 }
 
 /// The format that a path's extension stands for, and the path without the extension.
@@ -349,10 +349,10 @@ mod tests {
             name in "(model|é|fp16|[-_./]|-of-){0,4}[0-9]{1,3}-of-[0-9]{1,11}(fp16|é|[-_./]){0,2}\\.(safetensors|gguf)",
             number in any::<u32>(),
         ) {
-            if let Kind::Weights(ParsedName { family, piece: FileRole::Shard { count, .. } }) = parse(&name) {
+            if let Kind::Weights(ParsedName { family, role: FileRole::Shard { count, .. } }) = parse(&name) {
                 let Kind::Weights(other) = parse(&sibling(&name, number)) else { panic!("{name} has an odd sibling") };
-                let piece = FileRole::Shard { count, number };
-                prop_assert!(other.family == family && other.piece == piece);
+                let role = FileRole::Shard { count, number };
+                prop_assert!(other.family == family && other.role == role);
             }
         }
     }

@@ -1,4 +1,10 @@
 //! Finds the one complete set of files in a family.
+//!
+//! A *family* is the files that are saves of the same weights in one format, such as `model.safetensors`,
+//! `model-00001-of-00002.safetensors` and `model.safetensors.index.json`.
+//!
+//! Nothing here does I/O. A `Resolved` error is either a failure or a request for more facts about the source, after
+//! which the caller runs the whole resolution again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -31,7 +37,7 @@ pub(super) fn named(survey: &FolderSurvey<'_>, name: &str, format: Option<Format
             .map_err(|absent| missing_files_error(survey, name, &absent, absent.len())),
         Kind::Weights(names::ParsedName {
             family: Family { format: Format::Gguf, .. },
-            piece: FileRole::Shard { count, .. },
+            role: FileRole::Shard { count, .. },
         }) if (1..=MAX_SPLITS).contains(&count) => {
             let splits: Vec<_> = (1..=count).map(|number| names::sibling(name, number)).collect();
             let files = gather(survey, name, &splits, Format::Gguf)?
@@ -123,6 +129,7 @@ pub(super) fn of_family(survey: &FolderSurvey<'_>, family: &Family, choice: &Cho
     let used = abridged_list(set.files.iter().map(|file| &file.name));
     let message =
         format!("none of the files that {} names exists, so it is ignored; loading {used}", survey.url(index));
+    // This replaces the fallback's warning that there is no index, which would contradict it.
     set.warnings = vec![Warning::new("stale_index", message)];
     Ok(set)
 }
@@ -150,8 +157,8 @@ fn reject_competing_file(
     index: &str,
     members: &FamilyFiles,
 ) -> Resolved<WeightSet> {
-    let competes = |(piece, name): &&(FileRole, String)| {
-        *piece == FileRole::Whole && set.files.iter().all(|file| file.name != *name)
+    let competes = |(role, name): &&(FileRole, String)| {
+        *role == FileRole::Whole && set.files.iter().all(|file| file.name != *name)
     };
     let Some((_, single)) = members.pieces.iter().find(competes) else { return Ok(set) };
     let message =
@@ -164,8 +171,8 @@ fn reject_competing_file(
 /// The names of the family's per-rank files, by rank and then by part.
 fn ranks(members: &FamilyFiles) -> BTreeMap<u32, BTreeMap<u32, &str>> {
     let mut ranks: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-    for (piece, name) in &members.pieces {
-        if let FileRole::Rank { rank, part } = piece {
+    for (role, name) in &members.pieces {
+        if let FileRole::Rank { rank, part } = role {
             ranks.entry(*rank).or_default().insert(*part, name.as_str());
         }
     }
@@ -188,7 +195,7 @@ struct NumberedShards<'a> {
 impl<'a> NumberedShards<'a> {
     /// One file name for each save among the shards, which must be sorted.
     ///
-    /// There are several saves if one number is spelt in several ways.
+    /// There are several saves if one number is spelt in several ways, as in `-1-of-2` and `-00001-of-00002`.
     fn saves(&self) -> Vec<&'a str> {
         let longest_run = self.shards.chunk_by(|a, b| a.0 == b.0).rev().max_by_key(|same| same.len());
         longest_run.unwrap_or_default().iter().map(|(_, name)| *name).collect()
@@ -211,8 +218,8 @@ fn unindexed(survey: &FolderSurvey<'_>, family: &Family, choice: &Choice) -> Res
     };
     let mut singles = Vec::new();
     let mut numbered = BTreeMap::new();
-    for (piece, name) in &members.pieces {
-        match *piece {
+    for (role, name) in &members.pieces {
+        match *role {
             FileRole::Whole => singles.push(name.as_str()),
             FileRole::Shard { count, number } => {
                 numbered

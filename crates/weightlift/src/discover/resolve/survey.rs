@@ -103,7 +103,7 @@ impl<'a> FolderSurvey<'a> {
         }
         match names::classify(&name) {
             Kind::Weights(weights) => {
-                self.families.entry(weights.family).or_default().pieces.push((weights.piece, name.clone()))
+                self.families.entry(weights.family).or_default().pieces.push((weights.role, name.clone()))
             }
             Kind::Index(family) => self.families.entry(family).or_default().index = Some(name.clone()),
             Kind::Partial | Kind::Cut | Kind::Other(_) => {}
@@ -228,7 +228,7 @@ fn reason(kind: &Kind, chosen: Option<&Family>) -> &'static str {
         (Kind::Weights(weights), Some(chosen)) if weights.family.variant_name() != chosen.variant_name() => {
             "another variant"
         }
-        (Kind::Weights(weights), Some(chosen)) if weights.family == *chosen => match weights.piece {
+        (Kind::Weights(weights), Some(chosen)) if weights.family == *chosen => match weights.role {
             FileRole::Rank { .. } => "saved for another rank",
             _ => "left from another save",
         },

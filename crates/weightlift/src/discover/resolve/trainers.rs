@@ -110,7 +110,7 @@ pub(super) fn layout_among<'a>(names: impl Iterator<Item = &'a str> + Clone) -> 
 /// The rank in a weight file's name. `None` for numbered shards, and for the names that the option `shard` can load.
 fn rank_of(name: &str) -> Option<u32> {
     let rank = ["rank", "rank_", "rank-"].iter().find_map(|prefix| number_after(name, prefix))?;
-    matches!(names::classify(name), Kind::Weights(ParsedName { piece: FileRole::Whole, .. })).then_some(rank)
+    matches!(names::classify(name), Kind::Weights(ParsedName { role: FileRole::Whole, .. })).then_some(rank)
 }
 
 /// The layout that the names in a listed folder indicate.

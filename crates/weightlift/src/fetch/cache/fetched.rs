@@ -142,7 +142,7 @@ mod tests {
         let (own, mut window) = Loan::new(vec![0; 30]);
         let borrowed =
             vec![Part { offset: START + 10, window: window.split_to(20) }, Part { offset: START + 30, window }];
-        let buffer = Arena::new(0).allocate(&[Request { len: 100, mirror: None }], 0).unwrap().remove(0);
+        let buffer = Arena::new(0).allocate(&[Request { len: 100, file_offset: None }], 0).unwrap().remove(0);
         let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
         let (pending, parts) = PendingBlock::new(START, buffer, borrowed, permit);
         Sink::new(parts).write(START, &Vec::from_iter(0..100));

@@ -6,7 +6,7 @@
 //!
 //! An evicting process locks `eviction.lock`, reads the leases, and moves entries to the trash. A holder adds an entry to
 //! its lease and then waits until that lock is free. So either the eviction sees the lease, or it has ended before the
-//! holder first looks at the entry.
+//! holder first looks at the entry. Neither side waits for the lock longer than a second, in case its holder is stopped.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -37,8 +37,10 @@ pub struct Lease {
     file: Result<LeaseFile>,
     /// The same list as in the file, so that a process spares its own entries even where locks do not work.
     held: Mutex<HashSet<String>>,
+    /// Whether an eviction has kept its lock too long. No more time is spent on waiting until the lock is seen free.
     gave_up_waiting: AtomicBool,
-    /// An engine can hold its entries for days, so they count as used when it ends. A load is too short for that to matter.
+    /// An inference engine can hold its entries for days, so they count as used when it ends. A load is too short for
+    /// that to matter.
     marks_use_on_drop: bool,
 }
 
@@ -55,6 +57,7 @@ impl Lease {
     pub fn new(options: &OpenOptions) -> Result<Self> {
         let mut lease = Self::with_prefix(&options.cache()?.ok_or_else(no_cache)?, "holder".into())?;
         lease.marks_use_on_drop = true;
+        // The last release's `serve` left copies of models here that other users could read.
         legacy::close_manager_leftovers(&lease.root.settings.dir);
         Ok(lease)
     }
@@ -99,10 +102,13 @@ impl Lease {
 
     fn wait_for_eviction(&self) {
         let began = Instant::now();
-        while !self.gave_up_waiting.load(Relaxed) && is_locked(&self.root.eviction_lock()) {
+        while is_locked(&self.root.eviction_lock()) {
+            if self.gave_up_waiting.load(Relaxed) || began.elapsed() > LONGEST_EVICTION {
+                return self.gave_up_waiting.store(true, Relaxed);
+            }
             std::thread::sleep(Duration::from_millis(1));
-            self.gave_up_waiting.fetch_or(began.elapsed() > LONGEST_EVICTION, Relaxed);
         }
+        self.gave_up_waiting.store(false, Relaxed);
     }
 
     /// Runs a write of about `bytes`. If the disk is full, it evicts entries that are not in use and tries again.

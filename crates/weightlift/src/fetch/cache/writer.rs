@@ -107,7 +107,7 @@ impl BlockWriter {
             if let Ok(permit) = Arc::clone(&self.buffers).try_acquire_owned() {
                 return Some(permit);
             }
-            // Otherwise most buffers are being fetched into, and it is the network that holds things up.
+            // The disk lags if half of the buffers wait for it. If fewer do, the network is what holds the load up.
             let disk_lags = 2 * self.shared.backlog.load(Relaxed) >= self.capacity;
             if disk_lags && !self.will_wait(*waited).await {
                 break;
@@ -141,9 +141,9 @@ impl BlockWriter {
         borrowed: Vec<Part>,
         permit: OwnedSemaphorePermit,
     ) -> Result<(PendingBlock, Vec<Part>)> {
-        let request = Request { len: block.len() as usize, mirror: None };
-        let spare = (self.buffers.available_permits() as u64 + 1) * BLOCK;
-        let buffer = lock(&self.arena).allocate(&[request], spare)?.remove(0);
+        let request = Request { len: block.len() as usize, file_offset: None };
+        let pool_capacity = (self.buffers.available_permits() as u64 + 1) * BLOCK;
+        let buffer = lock(&self.arena).allocate(&[request], pool_capacity)?.remove(0);
         Ok(PendingBlock::new(block.range.start, buffer, borrowed, permit))
     }
 
@@ -174,6 +174,7 @@ impl BlockWriter {
             drop(keep_alive);
             *lock(&shared.last_progress) = Instant::now();
             shared.backlog.fetch_sub(1, Relaxed);
+            // The token is used as a one-time signal that the write has ended. Nothing is cancelled.
             written.cancel();
         });
     }
@@ -232,11 +233,12 @@ impl WriteState {
         let _writing = {
             let mut allowance = lock(&self.allowance);
             let oversized = *lock(&self.oversized);
-            allowance.take(&self.lease, block.len(), oversized, || drop(self.writing.write()))?;
+            let wait_for_writes = || drop(self.writing.write());
+            allowance.take(&self.lease, block.len(), oversized, wait_for_writes)?;
             self.writing.read()
         };
         let began = Instant::now();
-        // Every byte is still in memory, since borrowed memory is given back without a copy only below.
+        // `copy_out` cannot fail here: a read that takes its memory back before `give_back` leaves a copy behind.
         let write = || block.write(&fetched.checksums, |offset, piece| _ = fetched.copy_out(offset, piece));
         self.lease.evict_if_full(block.len(), write).map_err(|error| self.lease.root.failure(&error))?;
         fetched.give_back();

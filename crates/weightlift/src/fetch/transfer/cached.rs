@@ -2,6 +2,9 @@
 //!
 //! A read counts against the limit on concurrent requests only while it moves bytes. If it also counted while it waited
 //! for a buffer or for another process, it could starve the very fetch that it waits for.
+//!
+//! A cached file has a *proof* once its bytes have matched their SHA-256: that hash, and a checksum for each block. Later
+//! loads do not hash such a file, so any block of it that is fetched again must match the proof's checksum.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -43,6 +46,8 @@ impl Drop for GiveBackOnDrop {
 
 impl Transfer {
     /// As [`Transfer::new`], opening the cache unless the store is local. One that cannot be used is only a warning.
+    ///
+    /// `reached` says whether the store has answered before, so that a refused connection is worth many retries.
     pub(crate) async fn with_cache(
         store: Arc<dyn Store>,
         tuning: TransferSettings,
@@ -83,7 +88,10 @@ impl Transfer {
         blocking(move || Ok(block.medium())).await.ok()?
     }
 
-    /// Starts one read for each block that the parts touch. Of those blocks, only what `extent` touches is fetched.
+    /// Starts one read for each block that the parts touch.
+    ///
+    /// Blocks are narrowed to the chunks that `extent` touches. It is the whole file, except for a small read such as a
+    /// header's, which should not wait for a whole block.
     pub(super) async fn start_cached(
         self: &Arc<Self>,
         object: &Arc<Object>,
@@ -133,6 +141,8 @@ impl Transfer {
                 FetchTurn::Granted { memory, claim } => (memory, claim),
                 FetchTurn::NotNeeded(outcome) => return Ok(outcome),
             };
+            // While the disk keeps up, the fetch lands directly in this read's memory, and the write to the disk borrows
+            // that. Otherwise it lands in a buffer of the cache's, and is copied out below.
             let lends = cache.writer.is_keeping_up();
             let borrowed = if lends { std::mem::take(&mut parts) } else { Vec::new() };
             let fetched = self.fetch_block(object, block, borrowed, memory, claim, &shared).await?;
@@ -141,6 +151,7 @@ impl Transfer {
         });
         let outcome = outcome.await?;
         if let Some(GiveBackOnDrop(fetched)) = &lent {
+            // The parts are filled already, and only have to come back from the write.
             cache.writer.wait_briefly_for(fetched).await;
             return Ok(());
         }
@@ -204,6 +215,7 @@ impl Transfer {
                 ClaimStatus::Stored => return Ok(FetchTurn::NotNeeded(FetchOutcome::Stored)),
                 ClaimStatus::Acquired(claim) => return Ok(FetchTurn::Granted { memory, claim }),
                 ClaimStatus::HeldElsewhere if holder_is_alive => drop(memory),
+                // Its holder has stopped, so fetch the block without a claim.
                 ClaimStatus::HeldElsewhere => return Ok(FetchTurn::Granted { memory, claim: BlockClaim::default() }),
             }
             holder_is_alive = cache.wait_for_other_process(block).await?;
@@ -228,7 +240,7 @@ impl Transfer {
         Ok(fetched)
     }
 
-    /// Fills the parts from the store. In a file that is not hashed again, the whole block is fetched to be checked.
+    /// Fills the parts from the store. If the file has a proof, the whole block is fetched and checked against that.
     async fn fetch_past_cache(&self, object: &Arc<Object>, block: &CacheBlock, parts: Vec<Part>) -> Result<()> {
         let sink = Arc::new(Sink::new(parts));
         let asked = block.clone();

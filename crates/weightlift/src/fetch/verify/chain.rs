@@ -144,7 +144,7 @@ impl FileVerifier {
                     }
                     None => {
                         let gap_end = wanted.front().map_or(segment_end, |part| part.offset.min(segment_end));
-                        gaps.push(Request { len: (gap_end - self.offset) as usize, mirror: Some(self.offset) });
+                        gaps.push(Request { len: (gap_end - self.offset) as usize, file_offset: Some(self.offset) });
                         self.offset = gap_end;
                     }
                 }
@@ -164,7 +164,7 @@ impl FileVerifier {
         let gap_bytes = gaps.iter().map(|gap| gap.len as u32).sum();
         let permit = Arc::clone(&self.gap_memory).acquire_many_owned(gap_bytes).await;
         let blocks = self.arena.allocate(gaps, self.gap_memory.available_permits() as u64)?;
-        let offsets = gaps.iter().filter_map(|gap| gap.mirror);
+        let offsets = gaps.iter().filter_map(|gap| gap.file_offset);
         parts.extend(offsets.zip(blocks).map(|(offset, block)| Part { offset, window: Loan::new(block).1 }));
         parts.sort_unstable_by_key(|part| part.offset);
 

@@ -50,7 +50,7 @@ impl Ring {
     }
 
     pub(super) fn pin(&self) -> Result<Pinned> {
-        let mut block = Arena::new(0).allocate(&[Request { len: self.size, mirror: Some(0) }], 0)?.remove(0);
+        let mut block = Arena::new(0).allocate(&[Request { len: self.size, file_offset: Some(0) }], 0)?.remove(0);
         self.node.iter().for_each(|node| node.prefer(block.as_mut()));
         Pinned::new(&self.gpu, block)
     }

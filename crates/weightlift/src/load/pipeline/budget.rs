@@ -7,7 +7,8 @@ use tokio::sync::watch;
 use crate::base::memory::Pool;
 use crate::store::Medium;
 
-/// A load's `memory_limit`. Each span takes a share before it is read, and releases it once it is handed out.
+/// A load's `memory_limit`. Each span, which is a group of neighbouring tensors, takes a share before it is read, and
+/// releases it once it is handed out.
 pub(super) struct Budget {
     limit: u64,
     cores: u64,
@@ -19,7 +20,7 @@ pub(super) struct Budget {
 struct BudgetState {
     /// The bytes that have been taken and not yet released.
     ahead: u64,
-    /// Whether the caller is waiting for a tensor while no span is queued.
+    /// Whether the program that consumes the tensors is waiting for one while no span is queued.
     caller_waits: bool,
 }
 
@@ -28,12 +29,14 @@ impl Budget {
         Self { limit, cores: cores as u64, state: watch::Sender::default(), pool }
     }
 
-    /// How many bytes may be read ahead under `limit`. The rest of the limit is kept for recycled pages.
+    /// How many bytes several spans may read ahead together. The rest of `limit` is kept for recycled pages.
     pub(super) fn max_read_ahead(limit: u64) -> u64 {
         limit - limit / 4
     }
 
-    /// Waits until `bytes` more may be read ahead, and takes them. Returns how much of the limit is then left.
+    /// Waits until `bytes` more may be read ahead, and takes them. Only the load's feeder task calls this.
+    ///
+    /// Returns how much of the limit is then left, which the feeder makes the capacity of the pool of recycled pages.
     pub(super) async fn take(&self, bytes: u64, medium: Medium) -> u64 {
         let max_ahead = match medium {
             // Bytes in the page cache need little read-ahead, and a short one keeps reusing the same few pages.
@@ -55,8 +58,8 @@ impl Budget {
     pub(super) fn release(&self, bytes: u64) {
         if bytes > 0 {
             // Network reads finish in bursts, so their pages are freed before the next reads start, and the pool needs
-            // room to keep them. It is widened first, so that the bytes are not counted twice if `take` runs in
-            // between.
+            // room to keep them. It grows first, since once the bytes are released the feeder may set its capacity
+            // anew, and growing after that would count them twice.
             self.pool.grow_capacity(bytes);
             self.state.send_modify(|state| state.ahead -= bytes);
         }

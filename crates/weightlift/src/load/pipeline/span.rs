@@ -111,16 +111,17 @@ impl Arenas {
         for extent in &span.extents {
             // A direct read needs the address and the file offset to be equal modulo the sector size. A tensor is
             // placed that way only if its elements stay aligned.
-            let mirror = Some(extent.range.start).filter(|_| medium == Medium::Disk && extent.runs.is_none());
+            let file_offset = Some(extent.range.start).filter(|_| medium == Medium::Disk && extent.runs.is_none());
             let in_place = extent.in_place_tensor();
             if in_place.is_none() {
-                staging_requests.push(Request { len: extent.len() as usize, mirror });
+                staging_requests.push(Request { len: extent.len() as usize, file_offset });
             }
             for (index, tensor) in extent.tensors.iter().enumerate().filter(|(_, tensor)| tensor.destination.is_none())
             {
                 let may_mirror =
                     |offset: &u64| in_place == Some(index) && offset.is_multiple_of(tensor.info.dtype().element_size());
-                tensor_requests.push(Request { len: tensor.info.nbytes() as usize, mirror: mirror.filter(may_mirror) });
+                tensor_requests
+                    .push(Request { len: tensor.info.nbytes() as usize, file_offset: file_offset.filter(may_mirror) });
             }
         }
         let staging_spare = spare.min(span.staging.saturating_mul(2));

@@ -148,7 +148,7 @@ mod tests {
             let mut offset = random.usize(..content.len());
             while offset < content.len() {
                 let len = random.usize(1..30_000).min(content.len() - offset);
-                let request = Request { len, mirror: random.bool().then_some(offset as u64) };
+                let request = Request { len, file_offset: random.bool().then_some(offset as u64) };
                 let (loan, window) = Loan::new(Arena::new(0).allocate(&[request], 0).unwrap().remove(0));
                 loans.push((offset, loan));
                 parts.push(Part { offset: offset as u64, window });

@@ -78,6 +78,7 @@ struct ReplyBody {
 struct ParkedReply {
     /// The process that opened the reply. A forked child cannot use its parent's connection.
     process: u32,
+    /// Identifies the load that parked it, by its byte counter. It has no strong references once that load has ended.
     load: Weak<AtomicU64>,
     object: Arc<Object>,
     body: ReplyBody,
@@ -117,8 +118,11 @@ impl<S: Service> Remote<S> {
         if let Some(body) = self.unpark(object, feed) {
             return Ok(body);
         }
-        let by_blocks = feed.medium == Medium::Sequential && object.is_unversioned();
-        let range = if by_blocks { self.history.verifiable_range(object, &feed.range) } else { feed.range.clone() };
+        // With no ETag or date, only checksums of earlier replies can show that the file is unchanged. The range is
+        // widened to what they cover, and must come in one reply.
+        let needs_checksums = feed.medium == Medium::Sequential && object.is_unversioned();
+        let range =
+            if needs_checksums { self.history.verifiable_range(object, &feed.range) } else { feed.range.clone() };
         let mut request = pin!(self.request(object, &range));
         let mut body = match tokio::time::timeout(PARKED_REPLY_TIMEOUT, &mut request).await {
             Ok(body) => body,
@@ -127,13 +131,13 @@ impl<S: Service> Remote<S> {
                 request.await
             }
         }?;
-        if by_blocks && !body.is_whole && body.range != range {
+        if needs_checksums && !body.is_whole && body.range != range {
             return Err(server_fault(
                 &self.url(&object.path),
                 "gives no ETag or date, and will not send it in one reply",
             ));
         }
-        let compare = || self.history.compare(object, body.range.start, by_blocks || body.is_whole);
+        let compare = || self.history.compare(object, body.range.start, needs_checksums || body.is_whole);
         body.comparison = object.is_unversioned().then(compare);
         Ok(body)
     }
@@ -213,9 +217,10 @@ impl<S: Service> Remote<S> {
             let pinned = pinned.get_or_init(|| seen.clone());
             // A matching date does not prove the version of a file that has an ETag, since dates are too coarse.
             let unproven = same_version.is_none() || (pinned.etag.is_some() && seen.etag.is_none());
-            if unproven && same_version != Some(false) && *pinned != seen && !pinned.is_empty() {
+            let needs_head = unproven && same_version != Some(false) && *pinned != seen && !pinned.is_empty();
+            if needs_head {
                 // The server may have ignored `If-Match`. If HEAD shows that the file is unchanged now, it was also
-                // unchanged when the reply began.
+                // unchanged when the reply began. A server that refuses HEAD is trusted to have checked the condition.
                 seen = self.head(&object.path).await?;
             }
             if pinned.same_version_as(&seen) == Some(false) {
@@ -276,7 +281,7 @@ impl<S: Service> Store for Remote<S> {
         let object = |size, version| Some(Object { path: path.into(), size, version: Version::Http(version) });
         let mut response = match self.service.send(Method::GET, path, None, range_header(&(0..1))).await {
             Err(error) if error.code() == ErrorCode::NotFound => return Ok(None),
-            // Only an empty file has no first byte.
+            // Status 416 arrives as `Changed`. Here it means that there is no first byte, so the file is empty.
             Err(error) if error.code() == ErrorCode::Changed => return Ok(object(0, Default::default())),
             outcome => outcome?,
         };
@@ -305,6 +310,7 @@ impl<S: Service> Store for Remote<S> {
         Ok(object(size, validators.into()))
     }
 
+    /// A server may send less than was asked for. That is a success, and the caller asks for the rest.
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
         let mut body = self.open_body(object, &feed).await?;
         let end = feed.range.end.min(body.range.end);

@@ -48,7 +48,7 @@ impl Script {
         for action in self.policy.step(input, time_at(self.now)) {
             match action {
                 Action::StartRun { run, spec } => self.started.push((spec.name.clone(), run)),
-                Action::GrantMemory { run, claim } => assert!(self.granted.insert(run, claim).is_none()),
+                Action::GrantMemory { run, reservation } => assert!(self.granted.insert(run, reservation).is_none()),
                 Action::Command(run, _) => self.told_to_stop.push(run),
                 Action::Admit { request, run } => assert!(self.answers.insert(request, Ok(run)).is_none()),
                 Action::Refuse { request, refusal } => assert!(self.answers.insert(request, Err(refusal)).is_none()),

@@ -42,7 +42,8 @@ pub(super) async fn copy(
             let Ok(permit) = queue.reserve().await else { break };
             let len = CHUNK.min(size - offset);
             let medium = transfer.medium(object, offset..offset + len).await;
-            let block = arena.allocate(&[Request { len: len as usize, mirror: Some(offset) }], 4 * CHUNK)?.remove(0);
+            let block =
+                arena.allocate(&[Request { len: len as usize, file_offset: Some(offset) }], 4 * CHUNK)?.remove(0);
             let (loan, window) = Loan::new(block);
             permit.send((loan, transfer.start(object, vec![Part { offset, window }], medium, size - offset).await));
         }

@@ -1,7 +1,7 @@
 //! Decides what a pull may do with the files that are in its folder already.
 //!
-//! It may replace and remove only files that an earlier pull wrote and that nobody has edited since. It never
-//! leaves one model's weights with another's config or projector.
+//! Without `--overwrite`, it may replace and remove only files that an earlier pull wrote and that nobody has edited
+//! since. It never leaves one pulled model's weights with another's config or projector (a GGUF model's `mmproj` file).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -63,7 +63,8 @@ pub(super) struct Changes {
     pub(super) existing: BTreeMap<String, ExistingFile>,
     /// The wanted files that are there already.
     pub(super) kept: BTreeSet<String>,
-    /// The wanted files that are there with the right bytes, though no pull wrote those.
+    /// The wanted files that are there with the right bytes, though no pull wrote those bytes. With `--overwrite` they
+    /// count as the pull's own instead.
     pub(super) adopted: BTreeSet<String>,
     /// The user's own entries in `SHA256SUMS`, which the pull must not contradict.
     pub(super) listed: BTreeMap<String, String>,
@@ -114,11 +115,12 @@ impl Pull {
         let sizes = wanted.iter().map(|file| (file.name.clone(), file.object.size));
         let sizes: BTreeMap<_, _> =
             sizes.chain(index.map(|index| (index.name.clone(), index.text.len() as u64))).collect();
-        let is_model = sizes.keys().any(|name| is_loaded_by_default(name));
+        let brings_default_weights = sizes.keys().any(|name| is_loaded_by_default(name));
         let mut changes = self.examine_folder(&sizes).await?;
         let Changes { record, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
         // A rival is a file that an engine could load in place of the pulled weights.
-        let is_rival = |name: &str| is_model && is_loaded_by_default(name) && !self.is_another_ranks(name);
+        let is_rival =
+            |name: &str| brings_default_weights && is_loaded_by_default(name) && !self.is_another_ranks(name);
 
         // The existing files that this pull does not bring, and that did not come from its source.
         let mut from_other_sources = BTreeSet::new();
@@ -136,7 +138,7 @@ impl Pull {
         let is_other_weights = |name: &str| self.weights.is_some() && is_weights(name) && !is_rival(name);
         let other_weights: Vec<_> = from_other_sources.iter().copied().filter(|name| is_other_weights(name)).collect();
         // An engine would take another model's template or config for this one's.
-        let would_be_picked_up = |name: &&str| is_model && !is_weights(name) && !is_projector(name);
+        let would_be_picked_up = |name: &&str| brings_default_weights && !is_weights(name) && !is_projector(name);
         let is_mixed = !other_weights.is_empty()
             && (from_other_sources.iter().any(would_be_picked_up)
                 || self.would_affect(&other_weights, wanted, existing, kept).await?);
@@ -158,22 +160,29 @@ impl Pull {
             // Whether it has no place in the folder any more.
             let is_stale = match found.provenance {
                 _ if is_replaced => false,
+                // Someone may want what they wrote, and damage may have been deliberate.
                 Provenance::Edited | Provenance::Foreign => false,
                 Provenance::Damaged if !is_rival => false,
-                _ if !self.weights.is_some() => {
+                // A pull of the small files alone leaves all weights as they are.
+                _ if self.weights.is_none() => {
                     !is_loaded_by_default(name)
                         && !is_self_contained(name)
                         && (is_from_other_source || self.is_gone_from_source(name).await?)
                 }
+                // An earlier save of the same model, such as its shards before a reshard.
                 _ if is_rival && has_generic_name(name) && self.pulls_generically_named_model() => true,
+                // A file of this source stays for as long as the source has it.
                 _ if !is_from_other_source => self.is_gone_from_source(name).await?,
+                // Another model's weights stay, and so do its other files if it can share the folder.
                 _ if is_weights(name) || !(other_weights.is_empty() || is_mixed) => false,
-                _ if is_model && companions::SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) => true,
+                // An engine would take another model's config or template for this one's.
+                _ if brings_default_weights && companions::SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) => true,
                 // Any other file is removed along with the weights that it was pulled with.
                 _ => existing.keys().any(|other| is_weights(other) && source(other) == source(name)),
             };
             // An adapter and its base are two models, and neither is a new version of the other.
             let is_other_kind = is_rival && is_adapter(name) != sizes.keys().any(|name| is_adapter(name));
+            // The file is in the way unless the first arm holds. It may then go only if it is the pull's own.
             match found.provenance {
                 _ if !(is_replaced || is_rival || is_stale || is_evicted) => continue,
                 _ if self.overwrite => {}
@@ -195,9 +204,13 @@ impl Pull {
         }
         let list = sums::NAME.to_owned();
         let path = self.folder.join(&list);
-        let text = blocking(move || Ok(fs::read(path).unwrap_or_default())).await?;
+        let read = blocking(move || Ok(fs::read(path))).await?;
+        let is_unreadable = read.as_ref().is_err_and(|error| error.kind() != std::io::ErrorKind::NotFound)
+            && self.folder.join(&list).symlink_metadata().is_ok();
+        let text = read.unwrap_or_default();
         match sums::parse(&text, "") {
             _ if self.overwrite => {}
+            _ if is_unreadable => conflicts.push((&list, "cannot be read, so its entries would be lost")),
             Ok(_) if sums::is_signed(&text) => conflicts.push((&list, "is signed, and cannot be added to")),
             Ok(hashes) => listed.extend(hashes.into_iter().filter(|(name, _)| !record.0.contains_key(name))),
             Err(_) => conflicts.push((&list, "is not a list of hashes that can be added to")),

@@ -47,20 +47,20 @@ impl World {
         self.plan(0..=LONGEST_OPEN, Occurrence::RunAdvances(id, next));
     }
 
-    pub(super) fn launch_run(&mut self, id: RunId, mut claim: Reservation) {
+    pub(super) fn launch_run(&mut self, id: RunId, mut reservation: Reservation) {
         assert_eq!(self.runs[&id].stage, RunStage::WaitingForMemory, "memory was granted to a run that asked for none");
         let is_starting = |run: &&SimulatedRun| matches!(run.stage, RunStage::Launching | RunStage::Loaded);
         for other in self.runs.values().filter(is_starting) {
-            let shares_gpu = gpus_in(&claim).any(|gpu| other.full_size.contains_key(&Pool::Gpu(gpu)));
+            let shares_gpu = gpus_in(&reservation).any(|gpu| other.full_size.contains_key(&Pool::Gpu(gpu)));
             assert!(!shares_gpu, "two engines start on one GPU at the same time");
         }
         // Estimates are often too high. The policy can find that out only where it sees the engine's processes.
-        for (pool, bytes) in &mut claim {
+        for (pool, bytes) in &mut reservation {
             if *pool == Pool::Host || self.machine.shows_gpu_processes {
                 *bytes -= self.rng.u64(..=*bytes / 4);
             }
         }
-        self.runs.get_mut(&id).expect("checked above").full_size = claim;
+        self.runs.get_mut(&id).expect("checked above").full_size = reservation;
         self.check_memory(id);
         self.plan(0..=0, Occurrence::RunAdvances(id, RunStage::Launching));
         self.count("grant");

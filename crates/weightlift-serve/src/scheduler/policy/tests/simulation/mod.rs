@@ -199,7 +199,7 @@ impl World {
         for action in self.policy.step(input, time_at(self.instant())) {
             match action {
                 Action::StartRun { run, spec } => self.start_run(run, &spec),
-                Action::GrantMemory { run, claim } => self.launch_run(run, claim),
+                Action::GrantMemory { run, reservation } => self.launch_run(run, reservation),
                 Action::Command(run, _) => self.stop_run(run),
                 Action::Admit { request, run } => self.admit(request, run),
                 Action::Refuse { request, refusal } => self.refuse(request, &refusal),
