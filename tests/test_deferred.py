@@ -14,13 +14,13 @@ from support import assert_same, fails
 
 import weightlift
 from weightlift._deferred import recorder
-from weightlift._deferred.reads import Reader
+from weightlift._deferred.reads import CollectiveReader
 
 
 def deferred(source, load_weights, group=None, **options):
     """What `load_weights` returns, and the bytes that were read for it."""
     with weightlift.open(source, **options) as checkpoint:
-        reader = Reader([checkpoint], group, None, None)
+        reader = CollectiveReader([checkpoint], group, None, None)
         sources = ((each.array.name, each) for each in reader.sources(checkpoint))
         return recorder.load(load_weights, sources, reader), reader.bytes_taken.total()
 

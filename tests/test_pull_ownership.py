@@ -39,6 +39,13 @@ def test_a_file_that_no_pull_wrote_is_lost_only_with_overwrite(big, out, name, s
     assert_equal(weightlift.load(out, framework="numpy", verify=True), big.tensors)
 
 
+def test_a_list_of_hashes_that_cannot_be_read_is_not_replaced(big, out):
+    # No one can open a link to itself, not even root.
+    (out / "SHA256SUMS").symlink_to("SHA256SUMS")
+    assert "SHA256SUMS  cannot be read" in pull(big.url, out)["error"]["message"]
+    assert (out / "SHA256SUMS").is_symlink()
+
+
 def test_other_files_and_identical_ones_are_no_obstacle(big, out):
     (out / "notes.txt").write_text("mine")
     shutil.copy(big.folder / "config.json", out)

@@ -14,12 +14,12 @@ from support import assert_same, command, eventually, fails
 
 import weightlift
 from weightlift import _cuda
-from weightlift._deferred import alone, recorder
-from weightlift._deferred.program import Slice, Source, Write
-from weightlift._deferred.reads import Reader
-from weightlift._deferred.replay import Read, Target
+from weightlift._deferred import local_reads, recorder
+from weightlift._deferred.program import Slice, SourceTensor, Write
+from weightlift._deferred.reads import CollectiveReader
+from weightlift._deferred.replay import DirectTarget, Read
 from weightlift._deferred.views import View, enclosing_box
-from weightlift._vllm import route
+from weightlift._vllm import whole_tensors
 from weightlift._vllm.settings import Settings
 
 
@@ -108,12 +108,12 @@ def test_distributed_loads_to_the_callers_device(gpu, tmp_path):
 def test_vllm_gets_tensors_on_the_gpu_unless_it_lacks_room(gpu, tmp_path):
     expected, one_rank = save(tmp_path, cached=False), SimpleNamespace(world_size=1)
     with weightlift.open(tmp_path) as checkpoint:
-        assert_arrives(route.stream(checkpoint, Settings.read({}, None), one_rank, 0), expected)
+        assert_arrives(whole_tensors.stream(checkpoint, Settings.read({}, None), one_rank, 0), expected)
         assert checkpoint.report.bytes_gds == 0
         if gpu:
             assert (gpu.device_bytes, gpu.sessions) == (0, 0)
             os.environ["STAND_IN_MEMORY"] = str(30 * MIB)
-            assert_same(found := dict(route.stream(checkpoint, Settings.read({}, None), one_rank, 0)), expected)
+            assert_same(found := dict(whole_tensors.stream(checkpoint, Settings.read({}, None), one_rank, 0)), expected)
             assert {tensor.device.type for tensor in found.values()} == {"cpu"}
         else:
             assert torch.cuda.memory_allocated() == 0
@@ -123,7 +123,7 @@ def test_a_vllm_model_that_keeps_its_tensors_gets_the_rest_on_the_host(stand_in,
     expected, one_rank = save(tmp_path, mebibytes=[2] * 20), SimpleNamespace(world_size=1)
     os.environ["STAND_IN_MEMORY"], _cuda.AHEAD_ON_GPU = str(30 * MIB), 4 * MIB
     with weightlift.open(tmp_path) as checkpoint:
-        pairs = list(route.stream(checkpoint, Settings.read({}, None), one_rank, 0))
+        pairs = list(whole_tensors.stream(checkpoint, Settings.read({}, None), one_rank, 0))
     assert len(pairs) == len(expected) and {tensor.device.type for _, tensor in pairs} == {"cuda", "cpu"}
     assert_same({name: tensor.cpu() for name, tensor in pairs}, expected)
 
@@ -131,7 +131,7 @@ def test_a_vllm_model_that_keeps_its_tensors_gets_the_rest_on_the_host(stand_in,
 def test_a_ranks_slices_land_in_its_parameters_or_where_they_are_needed(gpu, tmp_path):
     expected, device = save(tmp_path), torch.device("cuda:0")
     with weightlift.open(tmp_path) as checkpoint:
-        sources = {name: Source(checkpoint, array) for name, array in checkpoint._arrays().items()}
+        sources = {name: SourceTensor(checkpoint, array) for name, array in checkpoint._arrays().items()}
         parts = {
             "large.0": expected["large.0"][100:],
             "large.1": expected["large.1"][:, 500:],
@@ -144,8 +144,8 @@ def test_a_ranks_slices_land_in_its_parameters_or_where_they_are_needed(gpu, tmp
             for each in slices.values()
         ]
         parameter = torch.empty(parts["large.0"].shape, device=device)
-        reads[0].target = Target(parameter.untyped_storage(), Write(View.of(parameter), slices["large.0"]))
-        alone.read(checkpoint, reads, 0)
+        reads[0].target = DirectTarget(parameter.untyped_storage(), Write(View.of(parameter), slices["large.0"]))
+        local_reads.read(checkpoint, reads, 0)
     found = {"large.0": parameter, "large.1": slices["large.1"].value, "bytes": slices["bytes"].value}
     assert slices["large.0"].value is None and found["large.1"].device == device
     assert gpu or found["bytes"].is_cpu
@@ -163,7 +163,7 @@ def test_an_engines_own_loading_code_fills_parameters_on_the_gpu(real, tmp_path)
 
     expected = save(tmp_path)
     with weightlift.open(tmp_path) as checkpoint:
-        reader = Reader([checkpoint], None, None, 0)
+        reader = CollectiveReader([checkpoint], None, None, 0)
         found = recorder.load(load_weights, ((each.array.name, each) for each in reader.sources(checkpoint)), reader)
         eager = load_weights((name, expected[name]) for name in checkpoint)
     assert_arrives(found, {name: each.cpu() for name, each in eager.items()})

@@ -101,8 +101,8 @@ def on_another_node(model, temporary, **options):
     """Starts a worker as Ray does on another node: from the head's config, where none of the head's folders exist."""
     arguments = EngineArgs(model, enforce_eager=True, max_model_len=128, **options)
     sent = pickle.dumps(arguments.create_engine_config())
-    while small_files._held:
-        small_files._held.pop().release()
+    while small_files._live_folders:
+        small_files._live_folders.pop().release()
     os.environ["TMPDIR"], tempfile.tempdir = temporary, None
     config = pickle.loads(sent)
     assert not os.path.exists(config.model_config.model)

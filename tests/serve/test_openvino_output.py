@@ -5,8 +5,8 @@ import json
 import pytest
 
 from weightlift._serve.openvino.fields import Fields
-from weightlift._serve.openvino.output import MARKS, Splitter
-from weightlift._serve.openvino.tools import FORMS, Tools, form_for
+from weightlift._serve.openvino.output import REASONING_MARKERS, Splitter
+from weightlift._serve.openvino.tools import TOOL_PARSERS, Tools, tool_parser_for
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 LISTED = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("weather", "time")]
@@ -21,9 +21,9 @@ XML = (
 
 def split(text, form=None, marks=None, prompt=""):
     """The message, which must be the same however the text arrives."""
-    tools, messages = form and Tools.asked(Fields({"tools": LISTED}), FORMS[form]), []
+    tools, messages = form and Tools.asked(Fields({"tools": LISTED}), TOOL_PARSERS[form]), []
     for size in (1, 3, len(text)):
-        splitter, message = Splitter(prompt, marks and MARKS[marks], tools), {}
+        splitter, message = Splitter(prompt, marks and REASONING_MARKERS[marks], tools), {}
         for at in range(0, len(text), size):
             for name, more in splitter.add(text[at : at + size], at + size >= len(text)).items():
                 message[name] = message[name] + more if name in message else more
@@ -71,6 +71,6 @@ def test_reasoning():
 
 
 def test_a_form_follows_from_the_chat_template_unless_it_is_named():
-    assert form_for(None, "<tool_call> <parameter=") is FORMS["qwen3coder"]
-    assert form_for(None, "<tool_call>") is FORMS["hermes3"]
-    assert form_for("none", "<tool_call>") is form_for(None, "{{ messages }}") is None
+    assert tool_parser_for(None, "<tool_call> <parameter=") is TOOL_PARSERS["qwen3coder"]
+    assert tool_parser_for(None, "<tool_call>") is TOOL_PARSERS["hermes3"]
+    assert tool_parser_for("none", "<tool_call>") is tool_parser_for(None, "{{ messages }}") is None

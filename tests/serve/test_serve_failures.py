@@ -56,7 +56,7 @@ def test_faults_in_files_and_engines_are_found_before_any_process_starts(manager
         error = reply.error(503, code, text)
         assert error.pop("type") == "server_error" and reply.headers["X-Should-Retry"] == "false"
         assert manager.wait_for(name, state="failed")["last_error"] == error == found[name]["error"]
-        assert f"[{name}] error[{code}]: {error['message']}" in manager.log
+        eventually(lambda line=f"[{name}] error[{code}]: {error['message']}": line in manager.log)
     assert manager.events("import") == manager.events("start") == []
 
 

@@ -12,7 +12,7 @@ from .._slices import Array
 from .views import View
 
 
-class Source(NamedTuple):
+class SourceTensor(NamedTuple):
     """A tensor of a checkpoint."""
 
     checkpoint: Checkpoint
@@ -23,7 +23,7 @@ class Source(NamedTuple):
 class Slice:
     """A view of a source, as one operation takes it."""
 
-    source: Source
+    source: SourceTensor
     view: View
     device: torch.device | None = None
     """Set if the operation only copies the slice to this device, so that it can be read there directly."""

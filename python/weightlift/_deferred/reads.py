@@ -15,8 +15,8 @@ from .._distributed.mover import Mover
 from .._distributed.peers import Peers
 from .._distributed.plan import Tensor, rounds_in_any_order
 from .._slices import Box
-from . import alone
-from .program import Source
+from . import local_reads
+from .program import SourceTensor
 from .replay import Read
 
 SMALL = 256 << 10
@@ -30,7 +30,7 @@ _verified_files: set[tuple[str, str, str]] = set()
 """The source, versions and name of each remote file that has matched its hash. A draft model often rereads some."""
 
 
-class Reader:
+class CollectiveReader:
     """A context manager that performs this rank's reads, in step with the other ranks of `group`.
 
     Every rank must enter it, with the same checkpoints. Each may call `read` as often as it needs, and on leaving takes
@@ -49,14 +49,14 @@ class Reader:
         self._unhashed: dict[Checkpoint, list[set[str]]] = {}
         """For each rank, the files that it would compare with a hash, and that no rank has hashed yet."""
         self._hosts: list[str] = []
-        self._small: dict[Source, torch.Tensor] = {}
+        self._small: dict[SourceTensor, torch.Tensor] = {}
         self._stack = ExitStack()
         self.bytes_taken = Counter[Checkpoint]()
 
-    def sources(self, checkpoint: Checkpoint) -> Iterator[Source]:
-        return (Source(checkpoint, array) for array in self._arrays[checkpoint].values())
+    def sources(self, checkpoint: Checkpoint) -> Iterator[SourceTensor]:
+        return (SourceTensor(checkpoint, array) for array in self._arrays[checkpoint].values())
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> "CollectiveReader":
         with ExitStack() as stack:
             if self._peers:
                 stack.enter_context(self._peers.sharing_failures())
@@ -110,7 +110,7 @@ class Reader:
                     names.add(array.name)
                     budget -= array.nbytes
             for name, tensor in checkpoint.load(select=names.__contains__, progress=False).items():
-                self._small[Source(checkpoint, self._arrays[checkpoint][name])] = tensor
+                self._small[SourceTensor(checkpoint, self._arrays[checkpoint][name])] = tensor
         for read in reads:
             self._deliver_small(read)
 
@@ -138,7 +138,7 @@ class Reader:
         self.bytes_taken[checkpoint] += by_file.total()
         exchange = self._exchange
         if exchange is None and self._peers:
-            exchange = not alone.is_on_this_machine(checkpoint, reads)
+            exchange = not local_reads.is_on_this_machine(checkpoint, reads)
         gathered = self._all_gather(
             {"files": by_file, "exchange": exchange, "has_cache": checkpoint._native.has_cache()}
         )
@@ -158,7 +158,7 @@ class Reader:
             has_cache = any(payload["has_cache"] for payload in gathered)
             self._read_together(checkpoint, reads, peers, readers if has_cache else hashers, hashed_here)
         elif reads:
-            alone.read(checkpoint, reads, self._gpu, whole_files=hashed_here, shared=len(ranks) > 1)
+            local_reads.read(checkpoint, reads, self._gpu, whole_files=hashed_here, shared=len(ranks) > 1)
         for rank in ranks:
             unhashed[rank] -= hashers.keys()
         # This waits for the ranks that hash, and raises if one of them failed.

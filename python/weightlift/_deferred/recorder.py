@@ -13,8 +13,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 
 from .. import _frameworks
 from . import memory, operations
-from .program import Call, Result, Slice, Source, Write
-from .reads import SMALL, Reader
+from .program import Call, Result, Slice, SourceTensor, Write
+from .reads import SMALL, CollectiveReader
 from .replay import Writes, replay
 from .views import View, contiguous_strides
 
@@ -26,7 +26,9 @@ _aten = torch.ops.aten
 _INTERCEPTED = {*operations.VIEW_METHODS, *operations.MEMORY_METHODS, torch.Tensor.__getitem__, torch.Tensor.copy_}
 
 
-def load(load_weights: Callable[[Weights], T], sources: Iterable[tuple[str, Source]], reader: Reader) -> T:
+def load(
+    load_weights: Callable[[Weights], T], sources: Iterable[tuple[str, SourceTensor]], reader: CollectiveReader
+) -> T:
     """Calls `load_weights` once with each name and a placeholder, and leaves the model as the real tensors would."""
     recorder = _Recorder(reader)
     with _gc_paused(), reader:
@@ -63,7 +65,7 @@ class _Recorder:
     Tensors are tracked by their storage, so views, `.data` and wrapping in a `Parameter` need no handling.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: CollectiveReader) -> None:
         self._reader = reader
         self._placeholders: weakref.WeakKeyDictionary[Any, Slice | Result] = weakref.WeakKeyDictionary()
         """For each storage without memory, the slice or result that the whole storage stands for."""
@@ -71,7 +73,7 @@ class _Recorder:
         """For each real storage whose contents are out of date, the writes that it waits for."""
         self._predictor = operations.Predictor()
 
-    def weights(self, sources: Iterable[tuple[str, Source]]) -> Weights:
+    def weights(self, sources: Iterable[tuple[str, SourceTensor]]) -> Weights:
         """Yields each name with a placeholder, and makes the deferred writes after the last."""
         for name, source in sources:
             yield name, self._placeholder_for(source)
@@ -88,7 +90,7 @@ class _Recorder:
         if self._writes:
             self._flush()
 
-    def _placeholder_for(self, source: Source) -> torch.Tensor:
+    def _placeholder_for(self, source: SourceTensor) -> torch.Tensor:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             dtype = _frameworks.torch_dtype(torch, source.array.dtype)
             shape = source.array.shape

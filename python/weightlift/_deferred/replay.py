@@ -11,7 +11,7 @@ import torch
 
 from .._slices import Array, Box, box_shape
 from . import memory
-from .program import Slice, Source, Write
+from .program import Slice, SourceTensor, Write
 from .views import View, bounding_box, enclosing_box, within
 
 
@@ -43,7 +43,7 @@ class Writes:
             edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
 
 
-class Target(NamedTuple):
+class DirectTarget(NamedTuple):
     """A write that only copies the bytes of a box, as they are, to one stretch of a storage."""
 
     storage: torch.UntypedStorage
@@ -59,11 +59,11 @@ class Target(NamedTuple):
 class Read:
     """A read of one box of a source, with the slices that lie in it and the queues of writes that wait for it."""
 
-    source: Source
+    source: SourceTensor
     box: Box
     slices: list[Slice]
     waiting: set[Writes]
-    target: Target | None = None
+    target: DirectTarget | None = None
     """Where the box may be read to directly."""
     nbytes: int = field(init=False)
 
@@ -97,7 +97,7 @@ def replay(pending: list[Writes], fetch: Callable[[list[Read]], None]) -> None:
 
 def _plan(pending: list[Writes]) -> list[Read]:
     """Groups the unread slices into reads, and gives a read a target if it can go directly into a parameter."""
-    waiting: dict[Source, dict[Slice, list[Writes]]] = defaultdict(dict)
+    waiting: dict[SourceTensor, dict[Slice, list[Writes]]] = defaultdict(dict)
     for writes in pending:
         for write in writes.queue:
             for each in write.slices:
@@ -116,7 +116,7 @@ def _plan(pending: list[Writes]) -> list[Read]:
                 and (read := used_once.get(write.value))
                 and _is_plain_copy(read, write.target)
             ):
-                read.target = Target(writes.storage, write)
+                read.target = DirectTarget(writes.storage, write)
     return reads
 
 

@@ -20,7 +20,7 @@ from .unused import ends_in_padding, unused_parameters
 _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 
 
-def refuse(problems: list[str]) -> None:
+def raise_if_incomplete(problems: list[str]) -> None:
     """Raises a `mismatch` that lists the problems, if there are any."""
     if problems:
         hint = 'check that the weights are whole and match the config; the extra config {"strict": false} skips this'
@@ -117,7 +117,7 @@ class Coverage:
             if None not in parts and name not in unused:
                 lacking = list(_missing_parts(self._model, self._watched[name][0], name, parts))
                 problems += [f"it lacks {', '.join(lacking[:4])} of {name!r}"] * bool(lacking)
-        refuse(problems)
+        raise_if_incomplete(problems)
 
 
 def _stored_buffers(model: Any, stored: Iterable[str]) -> list[dict[str, Any]]:

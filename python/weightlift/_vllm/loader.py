@@ -20,9 +20,9 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, is_mistral_m
 from .. import _native, _options
 from .._checkpoint import Checkpoint
 from .._deferred import recorder
-from .._deferred.reads import Reader
+from .._deferred.reads import CollectiveReader
 from .._errors import make_error
-from . import coverage, lora, route, state
+from . import coverage, lora, state, whole_tensors
 from .files import Files, Location, Place, locate, open_matching, open_model
 from .settings import Settings
 
@@ -110,7 +110,9 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
                 raise make_error("unsupported", message, "reload from the model's usual checkpoint, or restart")
             source, names = getattr(model, "_weightlift_loaded", (None, ()))
             if self._settings.strict and source == self._locate(model_config).source:
-                coverage.refuse([f"{name!r} is no longer in it" for name in sorted(set(names) - _names(files))])
+                coverage.raise_if_incomplete(
+                    [f"{name!r} is no longer in it" for name in sorted(set(names) - _names(files))]
+                )
             parts = self._parts(files, model_config, model, stack)
             stack.pop_all()
         # One replica of a data-parallel engine may be reloaded without the others.
@@ -141,7 +143,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
             return model.load_weights(self._whole_tensors(parts, group))
         self._refuse_torchao()
         cpu_group = group.cpu_group if group.world_size > 1 else None
-        reader = Reader([part.checkpoint for part in parts], cpu_group, self._settings.distributed, _gpu())
+        reader = CollectiveReader([part.checkpoint for part in parts], cpu_group, self._settings.distributed, _gpu())
         sources = (
             (part.prefix + source.array.name, source)
             for part in parts
@@ -151,7 +153,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         try:
             loaded = recorder.load(model.load_weights, sources, reader)
         finally:
-            route.release_buffers(_gpu())
+            whole_tensors.release_buffers(_gpu())
         for part in parts:
             _log_read(part.checkpoint, reader.bytes_taken[part.checkpoint])
         return loaded
@@ -162,7 +164,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         for part in parts:
             with part.checkpoint:
                 checkpoint = part.checkpoint._with_defaults(select=functools.partial(self._is_wanted, part))
-            with checkpoint, closing(route.stream(checkpoint, self._settings, group, _gpu())) as pairs:
+            with checkpoint, closing(whole_tensors.stream(checkpoint, self._settings, group, _gpu())) as pairs:
                 taken = 0
                 for name, tensor in pairs:
                     taken += tensor.nbytes

@@ -16,7 +16,7 @@ from .._folder import PrivateFolder, small_files_in_cache
 from .files import Files, Place, locate, open_model
 from .settings import Origin, Settings
 
-_held: list[PrivateFolder | _native.CacheFolder] = []
+_live_folders: list[PrivateFolder | _native.CacheFolder] = []
 """The folders that were made. They are kept until the process ends, since vLLM reads the files again at any time."""
 
 
@@ -37,7 +37,7 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
         first = files.checkpoints[0]
         in_cache = small_files_in_cache(first) if model == source else None
         folder = in_cache or _temporary_folder(origin, first, settings, arguments.hf_token)
-        _held.append(folder)
+        _live_folders.append(folder)
         if not any((folder.path / name).exists() for name in ("config.json", "params.json")):
             if not arguments.hf_config_path:
                 hint = 'put it beside the weights, or serve a folder that has it, with {"source": ...} as extra config'

@@ -6,7 +6,7 @@ from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLo
 
 from .._checkpoint import Checkpoint
 from .._errors import make_error
-from .coverage import refuse
+from .coverage import raise_if_incomplete
 from .files import MARKER
 
 
@@ -25,7 +25,7 @@ def load(model: Any, model_config: Any, checkpoints: list[Checkpoint], strict: b
     needed = ShardedStateLoader._filter_subtensors(state)
     problems = [f"it lacks {name!r}" for name, t in needed.items() if name not in stored and t.data_ptr() not in filled]
     problems += [f"the model has no {name!r}" for name in stored if name not in state]
-    refuse(problems if strict else [])
+    raise_if_incomplete(problems if strict else [])
     for checkpoint in checkpoints:
         names = [name for name in checkpoint.tensors if name in stored and name in state]
         targets = {name: _unpadded(name, state[name], stored[name].shape) for name in names}

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .output import MARKS
-from .tools import FORMS
+from .output import REASONING_MARKERS
+from .tools import TOOL_PARSERS
 
 
 def load() -> None:
@@ -53,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--draft-models-path")
     parser.add_argument("--draft-device")
     parser.add_argument("--draft-scheduler-config", type=_json_object, default={})
-    parser.add_argument("--tool-parser", choices=["none", *FORMS])
-    parser.add_argument("--reasoning-parser", choices=["none", *MARKS])
+    parser.add_argument("--tool-parser", choices=["none", *TOOL_PARSERS])
+    parser.add_argument("--reasoning-parser", choices=["none", *REASONING_MARKERS])
     parser.add_argument("--enable-tool-guided-generation", action="store_true")
     parser.add_argument("--max-tokens-limit", type=_whole_number)
     parser.add_argument("--best-of-limit", type=_whole_number, default=20)

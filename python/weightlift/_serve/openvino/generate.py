@@ -23,7 +23,7 @@ class TextGenerator:
         defaults = built.get_config()
         self.model = Model(args, context, self.tokenizer, defaults, Batcher(built), GrammarChecker(args.model))
         template = self.tokenizer.get_original_chat_template()
-        self.form = tools.form_for(args.tool_parser, template)
+        self.form = tools.tool_parser_for(args.tool_parser, template)
         self.marks = output.marks_for(args.reasoning_parser, template)
         if args.enable_tool_guided_generation and not (self.form and self.form.around):
             print("warning: guided generation is not honoured with this tool parser", file=sys.stderr)

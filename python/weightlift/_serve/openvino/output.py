@@ -8,12 +8,16 @@ from .tools import Tools
 Marks = tuple[str, str]
 
 THINK = ("<think>", "</think>")
-MARKS = {"qwen3": THINK, "lfm2": THINK, "gemma4": ("<|channel>thought\n", "<channel|>")}
+REASONING_MARKERS = {"qwen3": THINK, "lfm2": THINK, "gemma4": ("<|channel>thought\n", "<channel|>")}
 
 
 def marks_for(name: str | None, template: str) -> Marks | None:
     """The markers before and after the reasoning: the named parser's, or else those that the chat template has."""
-    return MARKS.get(name) if name else next((marks for marks in MARKS.values() if marks[1] in template), None)
+    return (
+        REASONING_MARKERS.get(name)
+        if name
+        else next((marks for marks in REASONING_MARKERS.values() if marks[1] in template), None)
+    )
 
 
 class Splitter:

@@ -78,7 +78,7 @@ class Form:
 
 
 # In the order in which their signs are looked for.
-FORMS = {
+TOOL_PARSERS = {
     "qwen3coder": Form("<tool_call>", _parse_xml, "<parameter="),
     "hermes3": Form(
         "<tool_call>", _parse_json, "<tool_call>", (), ('\n{"name": NAME, "arguments": ', "}\n</tool_call>")
@@ -94,9 +94,13 @@ FORMS = {
 _FORCED = Form("", _parse_json, "")
 
 
-def form_for(name: str | None, template: str) -> Form | None:
+def tool_parser_for(name: str | None, template: str) -> Form | None:
     """The named parser's form, or with no name, the one that the chat template uses."""
-    return FORMS.get(name) if name else next((form for form in FORMS.values() if form.sign in template), None)
+    return (
+        TOOL_PARSERS.get(name)
+        if name
+        else next((form for form in TOOL_PARSERS.values() if form.sign in template), None)
+    )
 
 
 @dataclass(frozen=True)
