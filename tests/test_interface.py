@@ -66,7 +66,9 @@ def test_json(snapshot, tmp_path, files):
 
 def test_completions_know_the_commands_and_their_flags():
     script = command("completions", "bash", check=True).stdout
-    ask = 'COMP_WORDS=(weightlift load --ver); COMP_CWORD=2; _weightlift weightlift --ver load; echo "${COMPREPLY[@]}"'
+    ask = (
+        'COMP_WORDS=(weightlift load --veri); COMP_CWORD=2; _weightlift weightlift --veri load; echo "${COMPREPLY[@]}"'
+    )
     assert subprocess.check_output(["bash"], input=script + ask, text=True) == "--verify\n"
     for shell in ("zsh", "fish"):
         assert "memory-limit" in command("completions", shell, check=True).stdout

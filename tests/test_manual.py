@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from servers import need_sodium, point_aws_at
-from support import assert_same
+from support import assert_same, command
 
 import weightlift
 
@@ -62,6 +62,8 @@ def test_an_example_runs(example, folder, files, tmp_path, monkeypatch):
             monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
+        if "cache prune s3://" in example.text:
+            command("cache", "fill", example.text.split()[3], "--cache-dir", tmp_path / "weightlift", check=True)
         left = example.at(places).run(names)
     if "load_into(model" in example.text:
         assert_same(left["model"].state_dict(), weightlift.load(folder))

@@ -28,7 +28,11 @@ def test_options():
 
 def test_flags():
     flags = next(flags for usage, flags in interface.commands("load"))
-    assert listed("## Options", 1) == {re.search(r"--[\w-]+", flag)[0] for flag in flags} - {"--help", "--json"}
+    assert listed("## Options", 1) == {re.search(r"--[\w-]+", flag)[0] for flag in flags} - {
+        "--help",
+        "--json",
+        "--verbose",
+    }
 
 
 def test_own_variables():

@@ -145,7 +145,7 @@ def test_a_ranks_slices_land_in_its_parameters_or_where_they_are_needed(gpu, tmp
         ]
         parameter = torch.empty(parts["large.0"].shape, device=device)
         reads[0].target = DirectTarget(parameter.untyped_storage(), Write(View.of(parameter), slices["large.0"]))
-        local_reads.read(checkpoint, reads, 0)
+        local_reads.read(checkpoint, reads, 0, whole_files=[], shared=False)
     found = {"large.0": parameter, "large.1": slices["large.1"].value, "bytes": slices["bytes"].value}
     assert slices["large.0"].value is None and found["large.1"].device == device
     assert gpu or found["bytes"].is_cpu
