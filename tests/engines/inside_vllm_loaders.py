@@ -132,7 +132,7 @@ def refusal_of_stacked_experts(folder, parts):
 
     our_loader.WeightliftLoader._fill = fill
     with tempfile.TemporaryDirectory() as scratch:
-        coverage.refuse = (problems := []).extend
+        coverage.raise_if_incomplete = (problems := []).extend
         _load(folder, "weightlift", (0, scratch), False, {})
     return "\n".join(problems)
 
