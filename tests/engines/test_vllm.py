@@ -163,9 +163,11 @@ def test_a_model_and_its_mtp_draft_give_the_same_tokens(vllm, bucket, tmp_path):
 
 def test_two_nodes_need_no_shared_folder(vllm, bucket, files, tmp_path):
     vllm.write(folder := bucket / "model", vocab_size=16384)
-    expected, port, nodes = [token for token, _ in vllm.generate(folder, ranks=2)], free_port(), []
+    # Ranks on two nodes add up their results in another way than ranks on one. In bfloat16 that can change a token.
+    expected = [token for token, _ in vllm.generate(folder, ranks=2, dtype="float32")]
+    port, nodes = free_port(), []
     flags = "s3://bucket/model --load-format weightlift --skip-tokenizer-init --enforce-eager --max-model-len 128"
-    flags += f" -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    flags += f" --dtype float32 -tp 2 --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     body = {"prompt": [5, 900, 33, 1200, 7], "temperature": 0, "max_tokens": 12, "ignore_eos": True}
     try:
         for rank, role in enumerate([f"--host 127.0.0.1 --port {port}", "--headless"]):
