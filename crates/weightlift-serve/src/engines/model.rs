@@ -69,6 +69,11 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
+    /// The bytes to reserve for a KV cache that grows with use: those of a typical context, and not of the longest.
+    pub(crate) fn typical_kv_cache_bytes(&self) -> u64 {
+        self.kv_cache_bytes(self.context_length.min(8192))
+    }
+
     /// The size of a KV cache that holds so many tokens. An embedding model needs none.
     pub(super) fn kv_cache_bytes(&self, tokens: u64) -> u64 {
         if self.embeds { 0 } else { self.kv_bytes_per_token * tokens }

@@ -99,9 +99,8 @@ impl Driver for OpenVino {
         1 << 30
     }
 
-    /// Its KV cache grows with use, so only a typical context is reserved.
     fn kv_cache_bytes(&self, _: &Launch, shape: &Shape) -> u64 {
-        shape.kv_cache_bytes(shape.context_length.min(8192))
+        shape.typical_kv_cache_bytes()
     }
 
     fn api_key_variables(&self) -> &'static [&'static str] {
