@@ -54,8 +54,9 @@ def test_a_hole_across_tensors_or_at_the_end_is_an_error(tmp_path, preallocate, 
     assert list(weightlift.load(path, verify=False)) == list(TENSORS)
 
 
-def test_a_preallocated_file_that_was_just_filled_loads(tmp_path):
-    assert_same(weightlift.load(download(tmp_path, missing=range(0), preallocate=True)), TENSORS)
+@pytest.mark.parametrize("tensors", [TENSORS, {name: torch.zeros(MIB) for name in "abc"}], ids=["noise", "zeros"])
+def test_a_preallocated_file_that_was_just_filled_loads(tmp_path, tensors):
+    assert_same(weightlift.load(download(tmp_path, tensors, range(0), preallocate=True)), tensors)
 
 
 def test_zeros_load_if_they_are_stored_or_lie_in_one_tensor_or_match_a_hash(tmp_path):

@@ -78,7 +78,7 @@ pub(crate) struct Table {
 impl Table {
     /// Returns, in ascending order, the offsets at which a tensor starts at or after the end of all earlier ones. The
     /// first tensor's offset is not among them.
-    pub(crate) fn boundaries(&self) -> impl Iterator<Item = u64> {
+    pub(crate) fn boundaries(&self) -> impl Iterator<Item = u64> + Clone {
         let stored = self.entries.iter().map(|entry| &entry.range).filter(|range| !range.is_empty());
         let boundary = |end: &mut u64, range: &Range<u64>| {
             let previous_end = std::mem::replace(end, range.end.max(*end));

@@ -12,11 +12,30 @@ const MIN_HOLE: u64 = 2 << 20;
 const SCAN_BYTES: u64 = 4096;
 
 /// The first hole of [`MIN_HOLE`] bytes or more that has one of the ascending `boundaries` inside it, or ends the file.
-pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u64>) -> Option<Range<u64>> {
+pub(super) fn across(file: &File, size: u64, boundaries: impl Iterator<Item = u64> + Clone) -> Option<Range<u64>> {
     if size < MIN_HOLE {
         return None;
     }
-    let mut holes = [sparse(file, size), preallocated(file)].concat();
+    // Zeros that were written and have not reached the disk yet look like a hole. Waiting for the disk can take
+    // long, so it is done only to confirm a find.
+    first_across(file, size, boundaries.clone(), Writeback::Skip)?;
+    first_across(file, size, boundaries, Writeback::Wait)
+}
+
+/// Whether to have the file's dirty pages written to the disk before asking which parts of it are unwritten.
+#[derive(Clone, Copy, PartialEq)]
+enum Writeback {
+    Skip,
+    Wait,
+}
+
+fn first_across(
+    file: &File,
+    size: u64,
+    boundaries: impl Iterator<Item = u64>,
+    writeback: Writeback,
+) -> Option<Range<u64>> {
+    let mut holes = [preallocated(file, writeback), sparse(file, size)].concat();
     holes.sort_unstable_by_key(|range| range.start);
     holes.dedup_by(|next, last| {
         let touches = next.start <= last.end;
@@ -81,7 +100,7 @@ fn sparse(file: &File, size: u64) -> Vec<Range<u64>> {
 
 /// The ranges that are allocated on the disk but unwritten. `SEEK_HOLE` takes those for data once they have been read.
 #[cfg(target_os = "linux")]
-fn preallocated(file: &File) -> Vec<Range<u64>> {
+fn preallocated(file: &File, writeback: Writeback) -> Vec<Range<u64>> {
     use rustix::ioctl::{Updater, ioctl, opcode};
 
     // `struct fiemap_extent` and `struct fiemap`, from linux/fiemap.h.
@@ -107,12 +126,14 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
         extents: [FiemapExtent; 32],
     }
     const FS_IOC_FIEMAP: rustix::ioctl::Opcode = opcode::read_write::<[u64; 4]>(b'f', 11);
+    const FIEMAP_FLAG_SYNC: u32 = 0x1;
     const UNWRITTEN: u32 = 0x800;
 
+    let flags = if writeback == Writeback::Wait { FIEMAP_FLAG_SYNC } else { 0 };
     let mut found = Vec::new();
     let mut at = 0;
     loop {
-        let mut map = Fiemap { start: at, length: u64::MAX - at, capacity: 32, ..Fiemap::default() };
+        let mut map = Fiemap { start: at, length: u64::MAX - at, flags, capacity: 32, ..Fiemap::default() };
         // SAFETY: the layout is the kernel's, and there is room for as many extents as `capacity` says.
         let succeeded = unsafe { ioctl(file, Updater::<FS_IOC_FIEMAP, _>::new(&mut map)) }.is_ok();
         let count = if succeeded { map.mapped.min(32) as usize } else { 0 };
@@ -127,6 +148,6 @@ fn preallocated(file: &File) -> Vec<Range<u64>> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn preallocated(_: &File) -> Vec<Range<u64>> {
+fn preallocated(_: &File, _: Writeback) -> Vec<Range<u64>> {
     Vec::new()
 }

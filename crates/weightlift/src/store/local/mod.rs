@@ -218,7 +218,7 @@ impl FileVersion {
 
 /// Returns an error if a local file has a large unwritten hole at its end, or across one of the ascending `boundaries`.
 /// It does blocking I/O.
-pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64>) -> Option<Error> {
+pub(crate) fn find_hole(object: &Object, boundaries: impl Iterator<Item = u64> + Clone) -> Option<Error> {
     let path = object.stamp()?.path();
     let hole = holes::across(&File::open(path).ok()?, object.size, boundaries)?;
     let name = name_of(path);
