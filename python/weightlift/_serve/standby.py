@@ -67,6 +67,8 @@ def fork_on_request(control: socket.socket) -> socket.socket:
                 continue
             group, files, _, _ = socket.recv_fds(control, 4, 2)
             if not group:
+                # A child that ends during the exit must not find the socket closed.
+                signal.set_wakeup_fd(-1)
                 sys.exit()
             channel = socket.socket(fileno=files[0])
             output = files[1]
