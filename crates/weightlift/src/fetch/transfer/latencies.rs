@@ -1,4 +1,4 @@
-//! Tracks how long recent requests took, to tell whether another one is slow.
+//! Tracks how long recent requests took and how long they paused, to tell whether another one is slow.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -54,5 +54,46 @@ impl RecentLatencies {
             duration: *durations.select_nth_unstable(middle).1,
             bytes: *sizes.select_nth_unstable(middle).1,
         })
+    }
+}
+
+/// The pauses after which replies went on by themselves, each with the time when it ended.
+///
+/// Only those are kept that no later pause has exceeded, so the oldest is the longest.
+#[derive(Default)]
+pub(super) struct RecentPauses(Mutex<VecDeque<(Instant, Duration)>>);
+
+impl RecentPauses {
+    /// Records that a reply has just gone on after giving no data for `pause`.
+    pub(super) fn record(&self, pause: Duration) {
+        let mut pauses = lock(&self.0);
+        while pauses.pop_back_if(|(_, earlier)| *earlier <= pause).is_some() {}
+        if pauses.len() == MAX_SAMPLES {
+            pauses.pop_front();
+        }
+        pauses.push_back((Instant::now(), pause));
+    }
+
+    /// The longest pause that ended after `since`.
+    pub(super) fn longest(&self, since: Instant) -> Duration {
+        lock(&self.0).iter().find(|(ended, _)| *ended > since).map_or(Duration::ZERO, |&(_, pause)| pause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_longest_pause_is_that_of_the_time_asked_about() {
+        let pauses = RecentPauses::default();
+        let mut times = Vec::new();
+        for seconds in [2, 9, 1, 4, 3] {
+            times.push(Instant::now());
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            pauses.record(Duration::from_secs(seconds));
+        }
+        times.push(Instant::now());
+        assert_eq!(Vec::from_iter(times.into_iter().map(|since| pauses.longest(since).as_secs())), [9, 9, 4, 4, 3, 0]);
     }
 }

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use latencies::RecentLatencies;
+use latencies::{RecentLatencies, RecentPauses};
 use limiter::{ConcurrencyLimiter, RequestPermit};
 use retry::Job;
 use tokio::sync::Semaphore;
@@ -44,6 +44,7 @@ pub(crate) struct Transfer {
     tuning: TransferSettings,
     limiter: ConcurrencyLimiter,
     latencies: RecentLatencies,
+    pauses: RecentPauses,
     cache: Option<Cache>,
     /// Limits how many reads go through the cache at once.
     cached_reads: Arc<Semaphore>,
@@ -67,6 +68,7 @@ impl Transfer {
             tuning,
             limiter: ConcurrencyLimiter::new(tuning),
             latencies: RecentLatencies::default(),
+            pauses: RecentPauses::default(),
             cache,
             cached_reads: Arc::new(Semaphore::new(cached::MAX_CACHED_READS)),
             header_checksums: Mutex::default(),

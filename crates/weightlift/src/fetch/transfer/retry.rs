@@ -3,6 +3,10 @@
 //! A reply can seem slow only because this machine is busy, so a hedge over a network is just a probe: a short request
 //! for the next bytes. The probe meets the same delays as the reply does. Only if the reply makes little progress while
 //! the probe runs is it replaced, so a needless hedge wastes no more than the probe's bytes.
+//!
+//! On a very busy machine or link, replies pause at random and then go on, and a probe may slip through by luck.
+//! Replacing a paused reply loses the bytes that it has in flight. So each reply is forgiven a pause like those that
+//! the others recover from.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,6 +17,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Transfer;
+use super::latencies::RecentPauses;
 use super::limiter::RequestPermit;
 use crate::base::error::{Error, Fault, Result};
 use crate::base::memory::Sink;
@@ -57,6 +62,8 @@ struct Attempt<F> {
     received: u64,
     /// When `received` was last seen to grow, or when the attempt began if it has not.
     last_data_at: Instant,
+    /// How long it had given no data when it was last checked.
+    pause: Duration,
     /// Whether it has kept pace with a hedge, and so is known to be as fast as a new attempt would be.
     survived_hedge: bool,
     /// Whether it is a hedge that asks only for the next few bytes.
@@ -74,14 +81,26 @@ impl<F> Attempt<F> {
         self.feed.as_ref().map_or(0, |feed| feed.range.start + self.received)
     }
 
-    /// Copies the feed's count of received bytes, and records the time if that has grown.
-    fn update_received(&mut self) {
+    /// Copies the feed's count of received bytes. If that has grown, it records the time, and the pause that has ended.
+    fn update_received(&mut self, pauses: &RecentPauses) {
         let received = self.feed.as_ref().map_or(0, |feed| feed.received());
         if received > self.received {
             self.received = received;
             self.last_data_at = Instant::now();
+            pauses.record(self.pause);
         }
+        self.pause = self.last_data_at.elapsed();
     }
+}
+
+/// What a probe shows about the attempt that it ran beside.
+#[derive(PartialEq)]
+enum Verdict {
+    /// It will end about as soon as a new attempt would.
+    KeptPace,
+    /// It is slower than requests have been, but so was the probe: the machine or the link has become slow for all.
+    Unclear,
+    Slow,
 }
 
 /// Remembers when a counter last changed.
@@ -124,7 +143,16 @@ impl Transfer {
             }
             let future = Box::pin(send(feed.clone()));
             let now = Instant::now();
-            Attempt { future, feed, began: now, received: 0, last_data_at: now, survived_hedge: false, is_probe }
+            Attempt {
+                future,
+                feed,
+                began: now,
+                received: 0,
+                last_data_at: now,
+                pause: Duration::ZERO,
+                survived_hedge: false,
+                is_probe,
+            }
         };
         let start_full = || start(false);
         let is_unfinished = || read.is_some_and(|(sink, _)| !sink.remaining().is_empty());
@@ -147,16 +175,20 @@ impl Transfer {
             }
             match ended {
                 Some((probe, Ok(_))) if probe.is_probe && is_unfinished() => {
-                    attempts.iter_mut().for_each(Attempt::update_received);
-                    attempts.retain(|older| self.kept_pace(older, &probe));
-                    attempts.iter_mut().for_each(|older| older.survived_hedge = true);
+                    attempts.iter_mut().for_each(|attempt| attempt.update_received(&self.pauses));
+                    attempts.retain_mut(|older| {
+                        let verdict = self.judge(older, &probe);
+                        older.survived_hedge |= verdict == Verdict::KeptPace;
+                        verdict != Verdict::Slow
+                    });
                     if attempts.is_empty() {
                         tracing::info!("a slow request for {} is replaced", self.store.url(path));
                         attempts.push(start_full());
                     }
                     next_check = Instant::now() + GRACE_PERIOD;
                 }
-                Some((attempt, Ok(value))) => {
+                Some((mut attempt, Ok(value))) => {
+                    attempt.update_received(&self.pauses);
                     self.reached.store(true, Relaxed);
                     if medium == Medium::Network {
                         self.note_lag(began.elapsed(), attempt.size());
@@ -198,7 +230,7 @@ impl Transfer {
                     next_check = Instant::now() + GRACE_PERIOD;
                 }
                 None => {
-                    attempts.iter_mut().for_each(Attempt::update_received);
+                    attempts.iter_mut().for_each(|attempt| attempt.update_received(&self.pauses));
                     overall_progress.update(self.counters.bytes.load(Relaxed));
                     let last_activity = match medium {
                         Medium::Network => progress.changed_at,
@@ -282,14 +314,28 @@ impl Transfer {
         should_hedge
     }
 
-    /// Whether the older attempt, at its speed while the probe ran, will end about as soon as a new one would.
-    fn kept_pace<F>(&self, older: &Attempt<F>, probe: &Attempt<F>) -> bool {
+    /// Compares the older attempt, at its speed while the probe ran, with what a new one would do.
+    fn judge<F>(&self, older: &Attempt<F>, probe: &Attempt<F>) -> Verdict {
         let probe_start = probe.feed.as_ref().map_or(0, |feed| feed.range.start);
         let gained = older.position().saturating_sub(probe_start);
         let left = older.size().saturating_sub(older.received);
         let probe_time = probe.began.elapsed();
-        let restart_time = self.latencies.pace(None, 1).map_or(probe_time, |pace| pace.expected(left).max(probe_time));
-        probe_time.as_secs_f64() * left as f64 <= 2.0 * restart_time.as_secs_f64() * gained as f64
+        let usual_time = self.latencies.pace(None, 1).map_or(probe_time, |pace| pace.expected(left));
+        let restart_time = usual_time.max(probe_time);
+        let ends_as_soon = probe_time.as_secs_f64() * left as f64 <= 2.0 * restart_time.as_secs_f64() * gained as f64;
+        let is_alive = gained > 0 || older.pause < self.forgiven_pause(older);
+        if ends_as_soon {
+            Verdict::KeptPace
+        } else if gained >= 4 * probe.size() || (probe_time > usual_time && is_alive) {
+            Verdict::Unclear
+        } else {
+            Verdict::Slow
+        }
+    }
+
+    /// How much of an attempt's time is put down to delays that the others meet too.
+    fn forgiven_pause<F>(&self, attempt: &Attempt<F>) -> Duration {
+        2 * self.pauses.longest(attempt.began)
     }
 
     /// Whether another hedge is allowed. The budget is four, plus a tenth of the other requests.
@@ -300,15 +346,17 @@ impl Transfer {
 
     /// Whether an attempt is so much slower than other requests that a new one would probably finish first.
     fn lags<F>(&self, attempt: &Attempt<F>, overall_progress_at: Instant) -> bool {
+        let forgiven = self.forgiven_pause(attempt);
         let age = attempt.began.elapsed();
-        let silence = attempt.last_data_at.elapsed();
+        let silence = attempt.last_data_at.elapsed().saturating_sub(forgiven);
         let left = attempt.size().saturating_sub(attempt.received);
         // Only requests that ended while it ran are compared with it, so nothing lags on a link that is slow for all.
         match self.latencies.pace(Some(attempt.began), 3) {
             Some(pace) if age > GRACE_PERIOD.max(pace.expected(attempt.size()).mul_f64(1.5)) => {
                 let restart_time = pace.expected(left);
-                let is_too_slow =
-                    age.as_secs_f64() * left as f64 > 2.0 * restart_time.as_secs_f64() * attempt.received as f64;
+                let active_time = age.saturating_sub(forgiven);
+                let is_too_slow = active_time.as_secs_f64() * left as f64
+                    > 2.0 * restart_time.as_secs_f64() * attempt.received as f64;
                 silence > restart_time || (is_too_slow && !attempt.survived_hedge)
             }
             Some(_) => false,

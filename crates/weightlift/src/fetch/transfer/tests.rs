@@ -176,6 +176,19 @@ async fn replies_that_a_busy_machine_holds_up_waste_little() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn replies_are_not_replaced_while_their_probes_are_as_slow() {
+    let slowed = |read, earlier| match (read, earlier) {
+        (..8, _) => Reply::Takes(USUAL),
+        (_, 0) => Reply::Takes(20 * USUAL),
+        _ => Reply::Late(4 * USUAL, 20 * USUAL),
+    };
+    let run = run(12, 12, slowed).await;
+    run.outcome.unwrap();
+    assert!(run.report.hedges > 0);
+    assert_eq!(run.report.requests, 12 + run.report.hedges, "{:?}", run.log);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stalled_reply_is_replaced_from_where_it_stopped() {
     let run = run(32, 16, once(20, Reply::StallsHalfWay)).await;
     run.outcome.unwrap();
