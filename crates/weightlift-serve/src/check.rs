@@ -69,6 +69,7 @@ impl ModelCheck {
         self.warnings.extend(opened.warnings());
         memory::check_weights(&opened.install, launch, opened.weights(), capacities)?;
         let model = opened.describe(launch).await?;
+        model.adapter_errors.values().next().cloned().map_or(Ok(()), Err)?;
         opened.check_room()?;
         let estimate = memory::estimate(&model, launch, capacities, setup.models.len() == 1, &Reservation::new());
         let need = estimate.map_err(|failure| failure.during(Phase::Memory))?.need;

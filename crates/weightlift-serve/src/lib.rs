@@ -12,6 +12,7 @@ mod diagnosis;
 mod engines;
 mod env;
 mod failure;
+mod histograms;
 mod http;
 mod log;
 mod memory;

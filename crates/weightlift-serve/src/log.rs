@@ -122,3 +122,15 @@ pub(crate) fn failure(model: &str, failure: &Failure) {
         json!({"level": "error", "message": failure.message, "error": failure}),
     );
 }
+
+/// Logs a request that has ended. `fields` are what the JSON log has in addition to `text`.
+#[expect(dead_code)]
+pub(crate) fn access(model: &str, text: &str, mut fields: Value) {
+    let text = printable(text);
+    fields["level"] = "access".into();
+    fields["message"] = text.as_str().into();
+    write(Level::Info, model, &text, fields);
+}
+
+/// Drops the lines that are kept of a model that has left the config.
+pub(crate) fn forget(_model: &str) {}

@@ -29,10 +29,14 @@ impl Reloader {
         Arc::new(Self { config_reader, scheduler, applied: Mutex::new(applied) })
     }
 
-    /// Reads and applies the config now. Returns whether it had changed.
+    /// Reads and applies the config now, and looks for changes to the files of the models that are running.
+    ///
+    /// Returns whether the config had changed. It does not wait for the rollouts that follow.
     pub(crate) async fn reload(&self) -> Result<bool> {
         let mut applied = self.applied.lock().await;
-        self.apply(self.read().await, &mut applied)
+        let has_changed = self.apply(self.read().await, &mut applied)?;
+        self.scheduler.recheck();
+        Ok(has_changed)
     }
 
     /// Applies each change to the config within `period`, and never returns.

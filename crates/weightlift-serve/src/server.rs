@@ -90,7 +90,7 @@ impl Manager {
         }
     }
 
-    /// Lets the requests under way finish, until `drain_timeout` or a second signal, and then stops every model.
+    /// Lets the requests under way finish, until `shutdown_timeout` or a second signal, and then stops every model.
     pub(crate) async fn shut_down(mut self) {
         log::info("", "shutting down once the requests under way are answered; a second signal ends them");
         if let Some(watcher) = &self.config_watcher {
@@ -100,7 +100,7 @@ impl Manager {
         scheduler.close();
         tokio::select! {
             () = scheduler.wait_until_empty() => {}
-            () = tokio::time::sleep(scheduler.server().drain_timeout) => {}
+            () = tokio::time::sleep(scheduler.server().shutdown_timeout) => {}
             () = self.stopped() => {}
         }
         scheduler.abort();

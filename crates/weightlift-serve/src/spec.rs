@@ -35,10 +35,12 @@ pub(crate) struct Server {
     pub(crate) max_wait: Duration,
     /// How long a busy model goes on taking requests while another needs its memory.
     pub(crate) swap_grace: Duration,
-    /// How long a start may show no progress before it fails.
+    /// How long a start may show no progress, or a running engine give no answer, before it fails.
     pub(crate) stall_timeout: Duration,
-    /// How long a shutdown waits for the requests under way.
+    /// How long an engine that is replaced, evicted or unloaded has for the requests under way.
     pub(crate) drain_timeout: Duration,
+    /// How long a shutdown waits for the requests under way.
+    pub(crate) shutdown_timeout: Duration,
 }
 
 impl Server {
@@ -56,18 +58,26 @@ impl Server {
             max_wait: Duration::from_secs(600),
             swap_grace: Duration::from_secs(5),
             stall_timeout: Duration::from_secs(120),
-            drain_timeout: Duration::from_secs(25),
+            drain_timeout: Duration::from_secs(300),
+            // Kubernetes kills a pod 30 s after SIGTERM.
+            shutdown_timeout: Duration::from_secs(25),
         }
     }
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct ModelSpec {
     pub(crate) name: String,
+    /// Further names by which requests reach it.
+    pub(crate) aliases: Vec<String>,
     /// How long it keeps running without a request. With `None` it is never stopped for being idle.
     pub(crate) idle: Option<Duration>,
     /// Whether to start it with the server, without waiting for a request.
     pub(crate) preload: bool,
+    /// Whether it keeps its memory when another model needs that.
+    pub(crate) pinned: bool,
+    /// Whether it stays stopped, and its requests are refused.
+    pub(crate) disabled: bool,
     pub(crate) launch: Launch,
     pub(crate) warnings: Vec<String>,
 }

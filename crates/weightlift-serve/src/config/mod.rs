@@ -118,7 +118,10 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             "max_wait" => server.max_wait = above_zero(entry)?,
             "swap_grace" => server.swap_grace = entry.duration()?,
             "stall_timeout" => server.stall_timeout = above_zero(entry)?,
-            "drain_timeout" => server.drain_timeout = entry.duration()?,
+            "drain_timeout" => {
+                server.drain_timeout = entry.duration()?;
+                server.shutdown_timeout = server.drain_timeout;
+            }
             _ => return Err(entry.unknown_key("in [server]", &SERVER_KEYS)),
         }
     }

@@ -11,7 +11,7 @@ use crate::engines;
 use crate::engines::{Engine, EngineSettings, Launch, Source};
 use crate::spec::{ModelSpec, name_problem};
 
-pub(super) const KEYS: [&str; 13] = [
+pub(super) const KEYS: [&str; 16] = [
     "source",
     "revision",
     "subfolder",
@@ -22,6 +22,9 @@ pub(super) const KEYS: [&str; 13] = [
     "env",
     "idle",
     "preload",
+    "pinned",
+    "disabled",
+    "aliases",
     "devices",
     "memory",
     "adapters",
@@ -65,26 +68,40 @@ pub(super) fn read_models(
     entries.iter().map(|entry| model(entry, engine_settings, folder, &mut names)).collect()
 }
 
-/// Checks the name in `entry`'s key and adds it to `names`. Models and adapters share one set of names, since a
-/// request's `model` may be either.
-fn register_name<'a>(entry: &TomlEntry<'a>, names: &mut HashSet<&'a str>) -> Result<String> {
-    match name_problem(entry.key).or_else(|| (!names.insert(entry.key)).then_some("is given twice")) {
-        Some(problem) => Err(entry.key_error(format!("the name `{}` {problem}", entry.key), "choose another name")),
+/// Checks the name in `entry`'s key and adds it to `names`. Models, aliases and adapters share one set of names, since a
+/// request's `model` may be any of them.
+fn register_name(entry: &TomlEntry<'_>, names: &mut HashSet<String>) -> Result<String> {
+    match register(entry.key, names) {
+        Some(message) => Err(entry.key_error(message, "choose another name")),
         None => Ok(entry.key.into()),
     }
 }
 
-fn model<'a>(
-    table: &TomlEntry<'a>,
+/// Adds `name` to `names`, or says what is wrong with it.
+fn register(name: &str, names: &mut HashSet<String>) -> Option<String> {
+    let problem = name_problem(name).or_else(|| (!names.insert(name.into())).then_some("is given twice"))?;
+    Some(format!("the name `{name}` {problem}"))
+}
+
+fn aliases(entry: &TomlEntry<'_>, names: &mut HashSet<String>) -> Result<Vec<String>> {
+    let alias = |item: &TomlEntry<'_>| match register(item.text()?, names) {
+        Some(message) => Err(item.value_error(message, "choose another name")),
+        None => Ok(item.text()?.into()),
+    };
+    entry.list("[\"gpt-4o\", \"default\"]")?.iter().map(alias).collect()
+}
+
+fn model(
+    table: &TomlEntry<'_>,
     engine_settings: &BTreeMap<Engine, EngineSettings>,
     folder: &Path,
-    names: &mut HashSet<&'a str>,
+    names: &mut HashSet<String>,
 ) -> Result<ModelSpec> {
     let name = register_name(table, names)?;
     let entries = table.table()?;
     let mut launch = Launch::default();
     let mut idle = None;
-    let mut preload = false;
+    let mut spec = ModelSpec::default();
     for entry in &entries {
         match entry.key {
             "source" => launch.source.uri = super::resolve_source(entry.text()?, folder),
@@ -100,7 +117,10 @@ fn model<'a>(
             "args" => launch.args = args(entry)?,
             "env" => launch.env = entry.table()?.iter().map(variable).collect::<Result<_>>()?,
             "idle" => idle = Some(entry.duration_or_never()?),
-            "preload" => preload = entry.boolean()?,
+            "preload" => spec.preload = entry.boolean()?,
+            "pinned" => spec.pinned = entry.boolean()?,
+            "disabled" => spec.disabled = entry.boolean()?,
+            "aliases" => spec.aliases = aliases(entry, names)?,
             "devices" => launch.devices = Some(devices(entry)?),
             "memory" => launch.memory = Some(entry.size()?),
             "adapters" => {
@@ -122,13 +142,8 @@ fn model<'a>(
     }
     launch.engine_settings = engine_settings.clone();
     launch.engine_settings.retain(|engine, _| launch.engine.is_none_or(|chosen| chosen == *engine));
-    Ok(ModelSpec {
-        name,
-        idle: idle.unwrap_or((!preload).then_some(DEFAULT_IDLE)),
-        preload,
-        launch,
-        warnings: Vec::new(),
-    })
+    let idle = idle.unwrap_or((!spec.preload && !spec.pinned).then_some(DEFAULT_IDLE));
+    Ok(ModelSpec { name, idle, launch, ..spec })
 }
 
 fn args(entry: &TomlEntry<'_>) -> Result<Vec<String>> {

@@ -50,7 +50,7 @@ impl SingleModel {
             args: self.args.clone(),
             ..Launch::default()
         };
-        let model = ModelSpec { name, idle: None, preload: true, launch, warnings: Vec::new() };
+        let model = ModelSpec { name, preload: true, launch, ..ModelSpec::default() };
         Ok(Setup { server: super::default_server(), models: vec![model], warnings: Vec::new() })
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use weightlift::internal::Format;
 
-use super::{Install, KnownError, Model, Shape};
+use super::{Adapter, Install, KnownError, Model, Shape};
 use crate::engines::{Launch, Source};
 use crate::failure::Result;
 
@@ -48,6 +48,12 @@ pub(crate) trait Driver: Sync {
 
     /// What its HTTP server offers.
     fn api(&self) -> Api;
+
+    /// How to load and unload adapters while it runs, if it can when it is started for `model`. Then `job` must leave
+    /// the model's adapters out, and they are loaded in this way too.
+    fn runtime_adapters(&self, _launch: &Launch, _model: &Model) -> Option<RuntimeAdapters> {
+        None
+    }
 
     /// Whether this installation of it runs on NVIDIA GPUs where there are any.
     fn uses_gpus(&self, install: &Install) -> bool;
@@ -149,6 +155,21 @@ pub(crate) enum AdapterSupport {
     /// The manager must add a field to each request. The function makes it from the number of adapters and the index
     /// of the chosen one, which is `None` for the base model.
     ByField(fn(usize, Option<usize>) -> RequestField),
+}
+
+/// The requests that change the adapters of an engine that is running.
+pub(crate) struct RuntimeAdapters {
+    pub(crate) load: fn(&Adapter) -> ControlRequest,
+    /// Takes the adapter's name.
+    pub(crate) unload: fn(&str) -> ControlRequest,
+    /// An adapter of a higher rank needs an engine that was started for it.
+    pub(crate) max_rank: u64,
+}
+
+/// A POST from the manager to a route that clients cannot reach.
+pub(crate) struct ControlRequest {
+    pub(crate) route: &'static str,
+    pub(crate) body: serde_json::Value,
 }
 
 /// A field to set in a request's JSON body.

@@ -11,7 +11,7 @@ use weightlift::OpenOptions;
 use super::Engine;
 use crate::failure::Failure;
 
-/// The settings with which a model's engine is started. A change to any of them restarts it.
+/// The settings with which a model's engine is started. A change to any but `adapters` needs a new engine.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Launch {
     pub(crate) source: Source,
@@ -88,6 +88,11 @@ pub(crate) struct EngineSettings {
 }
 
 impl Launch {
+    /// Whether the two differ at most in their adapters, which an engine may be able to change while it runs.
+    pub(crate) fn starts_like(&self, other: &Self) -> bool {
+        self == other || *self == Self { adapters: self.adapters.clone(), ..other.clone() }
+    }
+
     pub(crate) fn settings_for(&self, engine: Engine) -> EngineSettings {
         self.engine_settings.get(&engine).cloned().unwrap_or_default()
     }

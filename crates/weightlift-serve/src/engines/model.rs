@@ -1,5 +1,6 @@
 //! What a driver is told about a model once its files have been opened.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -26,13 +27,15 @@ pub(crate) struct Model {
     pub(crate) projector: Option<String>,
     pub(crate) shape: Shape,
     pub(crate) adapters: Vec<Adapter>,
+    /// Why each of the config's other adapters could not be fetched, by name.
+    pub(crate) adapter_errors: BTreeMap<String, Failure>,
     /// Keeps the model's files and folders, and the engine's compile cache, from being evicted. It must be held for as
     /// long as the engine runs.
     pub(crate) lease: Arc<Lease>,
     /// What `weightlift cache list` shows the model as.
     pub(crate) name_in_cache: String,
-    /// A hash that changes when any of the files or the engine's installation does. It is `None` if a source gives
-    /// its files no versions.
+    /// A hash that changes when the engine's installation does, or any of the files but the adapters'. It is `None` if
+    /// the source gives its files no versions.
     pub(crate) fingerprint: Option<String>,
 }
 
@@ -55,6 +58,8 @@ pub(crate) struct Adapter {
     pub(crate) file: String,
     /// Its LoRA rank, if it has a config that gives one.
     pub(crate) rank: Option<u64>,
+    /// A hash that changes when its source or its files do.
+    pub(crate) fingerprint: String,
 }
 
 /// The sizes that decide how much memory a model needs, and its task.

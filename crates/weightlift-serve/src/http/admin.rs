@@ -53,7 +53,7 @@ async fn load_or_unload(
         Some((name, "load")) => scheduler.load(name).await?,
         Some((name, "unload")) => {
             let name = scheduler.resolve_model(name)?;
-            scheduler.unload(&name).await;
+            scheduler.unload(&name, false).await;
             name
         }
         _ => return Err(no_route(StatusCode::NOT_FOUND, &Method::POST, &uri)),
@@ -62,7 +62,9 @@ async fn load_or_unload(
 }
 
 async fn reload(State(app): State<App>) -> Result<Response, Refusal> {
-    app.reloader.reload().await.map_err(|failure| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, failure))?;
+    let refuse = |failure| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, failure);
+    app.reloader.reload().await.map_err(refuse)?;
+    app.scheduler.wait_for_rollouts().await.map_err(refuse)?;
     Ok(reply(&app.scheduler.views()))
 }
 

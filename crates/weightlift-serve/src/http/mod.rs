@@ -151,7 +151,7 @@ async fn ready(State(app): State<App>) -> Result<Response, Refusal> {
         return match app.scheduler.outage() {
             // This route needs no key, so it does not reveal sources or lines of an engine's log.
             Some(failure) => {
-                let message = format!("every model has failed, one of them with `{}`", failure.code);
+                let message = format!("every model has failed or is disabled, the first with `{}`", failure.code);
                 Err(Failure::new(ErrorCode::Unavailable, message, "the log and GET /api/models say why").into())
             }
             None => Ok(reply(&json!({"status": "ready"}))),
@@ -161,7 +161,7 @@ async fn ready(State(app): State<App>) -> Result<Response, Refusal> {
     Err(Failure::new(ErrorCode::Unavailable, message, "GET /api/models shows the state of each").into())
 }
 
-/// OpenAI's description of a model, or of one of the adapters of the model `parent`.
+/// OpenAI's description of a model, or of an alias or adapter of the model `parent`.
 fn model_object(name: &str, parent: &str) -> Value {
     let parent = Some(parent).filter(|parent| *parent != name);
     json!({"id": name, "object": "model", "created": 0, "owned_by": "weightlift", "parent": parent})
@@ -170,8 +170,9 @@ fn model_object(name: &str, parent: &str) -> Value {
 async fn list_models(State(app): State<App>) -> Response {
     let views = app.scheduler.views();
     let listed = views.iter().filter(|view| !view.is_removed);
-    let cards = listed
-        .flat_map(|view| [&view.name].into_iter().chain(&view.adapters).map(|name| model_object(name, &view.name)));
+    let cards = listed.flat_map(|view| {
+        [&view.name].into_iter().chain(&view.aliases).chain(&view.adapters).map(|name| model_object(name, &view.name))
+    });
     reply(&json!({"object": "list", "data": cards.collect::<Value>()}))
 }
 

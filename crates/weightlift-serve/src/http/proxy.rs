@@ -9,10 +9,9 @@ use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
-use weightlift::ErrorCode;
 
 use super::events::EventFilter;
-use super::{App, body, error_body, refuse};
+use super::{App, body, error_body};
 use crate::process::Endpoint;
 use crate::scheduler::{Refusal, Ticket};
 
@@ -43,13 +42,7 @@ pub(crate) async fn forward(State(app): State<App>, request: Request) -> Result<
     let name = body::model(&body, is_form)?;
     let (mut ticket, endpoint) = app.scheduler.admit(name.as_deref()).await?;
 
-    let adapter = endpoint.adapters.iter().position(|adapter| Some(adapter) == name.as_ref());
-    if adapter.is_none() && name.is_some_and(|name| name != ticket.model) {
-        ticket.status = Some(StatusCode::NOT_FOUND.as_u16());
-        let message = "the adapter has left the config";
-        let hint = "ask for one that GET /v1/models lists";
-        return Err(refuse(StatusCode::NOT_FOUND, ErrorCode::NotFound, message, hint));
-    }
+    let adapter = endpoint.adapters.iter().position(|adapter| Some(adapter) == ticket.adapter.as_ref());
     if !is_form {
         // `curl -d` labels a JSON body as a URL-encoded form, which an engine would refuse.
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -105,6 +98,7 @@ impl Relay {
     /// Returns the next chunk, and the relay itself if more may follow.
     async fn next(mut self) -> Option<(std::io::Result<Bytes>, Option<Self>)> {
         if let Ok(frame) = self.upstream.frame().await.transpose() {
+            self.endpoint.count_reply();
             let is_last = frame.is_none() || self.upstream.is_end_stream();
             let mut chunk = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
             if let Some(events) = &mut self.events {

@@ -24,6 +24,7 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
 }
 
 /// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is gone.
+#[derive(Clone)]
 pub(super) struct LeasedCache {
     dir: PathBuf,
     limit: Option<u64>,

@@ -1,5 +1,6 @@
 //! Prepares a model before its engine starts: opens its files, checks them against the engine, and fetches them.
 
+mod adapters;
 mod cache;
 mod open;
 mod read_ahead;
@@ -7,6 +8,7 @@ mod shape;
 
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use adapters::AdapterFetcher;
 pub(crate) use cache::make_private;
 use cache::{ConfigFolder, LeasedCache};
 use open::Weights;
@@ -14,8 +16,8 @@ pub(crate) use open::choose_engine;
 use weightlift::internal::{ModelFolder, SourceFiles, abridged_list, short_digest};
 use weightlift::{Checkpoint, ErrorCode, LoadOptions};
 
-use crate::engines::{Adapter, Engine, Install, Launch, Model, Source};
-use crate::failure::{Failure, Result};
+use crate::engines::{Engine, Install, Launch, Model, Source};
+use crate::failure::Result;
 use crate::log;
 use crate::spec::Server;
 
@@ -86,6 +88,39 @@ impl OpenedModel {
         Ok(Self { checkpoint, install, source, delivery, cache, folder: OnceLock::new() })
     }
 
+    /// Opens the version of the model that was last served from this cache, without asking its store.
+    ///
+    /// Returns `None` if the source is local, or if that version is not whole in the cache.
+    pub(crate) async fn last_served(
+        _launch: &Launch,
+        _server: &Server,
+        _likely_engine: Option<Engine>,
+    ) -> Option<Self> {
+        None
+    }
+
+    /// Records that an engine has made a token from these files, which `last_served` opens from now on.
+    pub(crate) async fn record_served(&self, _name: &str) {}
+
+    /// Which version of the files this is, in words for users, such as `commit 1a2b3c4d5e6f`.
+    pub(crate) fn version(&self) -> Option<String> {
+        Some(format!("files {}", self.checkpoint.source_files().fingerprint()?))
+    }
+
+    /// Whether the files come from a store, and so are kept in the cache.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.checkpoint.source_files().local_folder().is_none()
+    }
+
+    /// How many bytes of the weights `fetch` has dealt with so far. It may be called while that runs.
+    pub(crate) fn fetched_bytes(&self) -> u64 {
+        0
+    }
+
+    pub(crate) fn adapter_fetcher(&self) -> AdapterFetcher {
+        AdapterFetcher { engine: self.install.engine, cache: self.cache.clone() }
+    }
+
     /// The size of the weights in bytes.
     pub(crate) fn weights(&self) -> u64 {
         weight_files(&self.checkpoint).map(|file| file.size).sum()
@@ -149,13 +184,11 @@ impl OpenedModel {
     /// Fetches the config, the tokenizer and the adapters, and checks that the engine can serve the model.
     pub(crate) async fn describe(&self, launch: &Launch) -> Result<Model> {
         let engine = self.install.engine;
-        let adapters = launch.adapters.iter().map(|(name, source)| fetch_adapter(name, source, engine, &self.cache));
-        let adapters = futures_util::future::try_join_all(adapters);
-        let (config, adapters) = tokio::try_join!(self.config_folder(launch), adapters)?;
+        let fetcher = self.adapter_fetcher();
+        let (config, (adapters, adapter_errors)) =
+            tokio::try_join!(self.config_folder(launch), async { Ok(fetcher.fetch_all(launch).await) })?;
         let ConfigFolder { path: config_folder, version: config_version } = config;
-        let (adapters, adapter_versions): (Vec<_>, Vec<_>) = adapters.into_iter().unzip();
-        let versions: Option<Vec<_>> =
-            adapter_versions.into_iter().chain([self.checkpoint.source_files().fingerprint()]).collect();
+        let weights_version = self.checkpoint.source_files().fingerprint();
 
         let wants_projector = engine.driver().wants_projector(launch);
         let projector =
@@ -171,10 +204,11 @@ impl OpenedModel {
             shape: shape::read_shape(&self.checkpoint, &config_folder, engine, launch, weight_bytes),
             config_folder,
             adapters,
+            adapter_errors,
             lease: Arc::clone(&self.cache.lease),
             name_in_cache: self.checkpoint.source_files().name().into(),
-            fingerprint: versions
-                .map(|versions| short_digest(&format!("{versions:?} {config_version} {:?}", self.install))),
+            fingerprint: weights_version
+                .map(|version| short_digest(&format!("{version} {config_version} {:?}", self.install))),
         };
         engine.check(launch, &model)?;
         Ok(model)
@@ -206,35 +240,4 @@ impl OpenedModel {
             None => self.cache.with_limit(&self.source),
         }
     }
-}
-
-/// Puts a LoRA adapter on the local disk. Also returns the version of its files, if their source gives one.
-async fn fetch_adapter(
-    name: &str,
-    source: &Source,
-    engine: Engine,
-    cache: &LeasedCache,
-) -> Result<(Adapter, Option<String>)> {
-    let fetch = async {
-        let weights = Weights::open(source, Some(engine), Some(cache)).await?;
-        weights.check_format(engine)?;
-        let checkpoint = weights.checkpoint;
-        let folder = match checkpoint.source_files().local_folder() {
-            Some(folder) => checkpoint.source_files().verify_files(&quietly()).await.map(|()| folder)?,
-            None => {
-                let folder = cache.whole_folder(&checkpoint).await?;
-                cache::complete(&checkpoint, &folder, name).await?;
-                folder.path.clone()
-            }
-        };
-        let rank = shape::read_json(&folder.join("adapter_config.json"))["r"].as_u64();
-        Ok((
-            Adapter { name: name.into(), file: first_file(&checkpoint), folder, rank },
-            checkpoint.source_files().fingerprint(),
-        ))
-    };
-    fetch.await.map_err(|mut failure: Failure| {
-        failure.message = format!("the adapter `{name}`: {}", failure.message);
-        failure
-    })
 }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::http::{HeaderMap, Method, Request, Response};
@@ -30,10 +32,11 @@ pub(crate) struct Endpoint {
     pub(crate) socket: Arc<Path>,
     /// The secrets to hide in the engine's error replies.
     pub(crate) secrets: Arc<Secrets>,
-    /// The names of its LoRA adapters, in the order in which it was given them.
+    /// The names of the LoRA adapters that it was started with, in the order in which it was given them.
     pub(crate) adapters: Vec<String>,
     client: Client<Connector, Full<Bytes>>,
     death: watch::Receiver<Option<Failure>>,
+    replies: AtomicU64,
 }
 
 impl Endpoint {
@@ -49,7 +52,7 @@ impl Endpoint {
         let mut builder = Client::builder(TokioExecutor::new());
         let client = builder.pool_timer(TokioTimer::new()).pool_idle_timeout(KEEP_ALIVE).build(connector);
         let (sender, death) = watch::channel(None);
-        (Self { engine, socket, secrets, adapters, client, death }, sender)
+        (Self { engine, socket, secrets, adapters, client, death, replies: AtomicU64::new(0) }, sender)
     }
 
     /// Sends a request, and returns `None` if the connection failed.
@@ -68,6 +71,16 @@ impl Endpoint {
         self.client.request(request).await.ok()
     }
 
+    /// Notes that the engine has sent a client part of an answer, which shows that it works.
+    pub(crate) fn count_reply(&self) {
+        self.replies.fetch_add(1, Relaxed);
+    }
+
+    /// How often `count_reply` has been called.
+    pub(crate) fn reply_count(&self) -> u64 {
+        self.replies.load(Relaxed)
+    }
+
     /// Why a connection to the engine broke.
     pub(crate) async fn why_broken(&self) -> Failure {
         let mut death = self.death.clone();
@@ -77,7 +90,7 @@ impl Endpoint {
         let failure = match known.await {
             Ok(Ok(Some(failure))) => failure,
             Ok(_) => {
-                let hint = "send the request again; `drain_timeout` sets how long a shutdown waits";
+                let hint = "send the request again; `drain_timeout` sets how long an engine has to finish its requests";
                 Failure::new(ErrorCode::Cancelled, format!("{} was stopped before it had answered", self.engine), hint)
             }
             Err(_) => {

@@ -22,6 +22,12 @@ const MAX_BUFFERED_LINE_BYTES: usize = 64 << 10;
 
 static COLOUR: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r"\x1b\[[0-9;]*[A-Za-z]"));
 
+/// An engine's log of a request that only the manager sends. It is dropped, since it comes every few seconds.
+static MONITORING: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r#"\bGET\b.{0,20}/(health|metrics)\b"#));
+/// An engine's log of any request. During a start all requests are the manager's, so such a line is no progress.
+static REQUEST: LazyLock<Regex> =
+    LazyLock::new(|| crate::support::regex(r#"\b(GET|POST)\b.{0,20}/|\s/(health|metrics|v1/\w+)\b"#));
+
 /// The latest lines, each with the time at which it was read.
 type RecentLines = Mutex<VecDeque<(Instant, String)>>;
 
@@ -31,7 +37,8 @@ pub(crate) struct EngineOutput {
     reader: Option<AbortOnDropHandle<()>>,
 }
 
-/// Tells when the process last printed anything. Part of a line counts, since some engines show progress as dots.
+/// Tells when the process last printed anything but a request. Part of a line counts, since some engines show progress
+/// as dots.
 #[derive(Clone, Default)]
 pub(crate) struct OutputClock(Arc<Mutex<Option<Instant>>>);
 
@@ -70,12 +77,18 @@ impl EngineOutput {
 }
 
 async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<RecentLines>, clock: OutputClock) {
+    let note_progress = |text: &str| {
+        if !text.trim().is_empty() && !REQUEST.is_match(text) {
+            *lock(&clock.0) = Some(Instant::now());
+        }
+    };
     let keep = |line: &[u8]| {
         let line = String::from_utf8_lossy(line);
         let line = if line.contains('\x1b') { COLOUR.replace_all(&line, "") } else { line.as_ref().into() };
         let line = secrets.hide(line.trim_end());
         let line = printable(&line[..line.floor_char_boundary(MAX_KEPT_LINE_BYTES)].replace('\t', "    "));
-        if !line.is_empty() {
+        note_progress(&line);
+        if !line.is_empty() && !MONITORING.is_match(&line) {
             log::engine(&name, &line);
             let mut lines = lock(&lines);
             if lines.len() == MAX_KEPT_LINES {
@@ -87,7 +100,6 @@ async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Ar
     let mut line = Vec::new();
     let mut buffer = vec![0; 16 << 10];
     while let Ok(read @ 1..) = pipe.read(&mut buffer).await {
-        *lock(&clock.0) = Some(Instant::now());
         for &byte in &buffer[..read] {
             if byte == b'\n' || byte == b'\r' {
                 keep(&line);
@@ -95,6 +107,10 @@ async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Ar
             } else if line.len() < MAX_BUFFERED_LINE_BYTES {
                 line.push(byte);
             }
+        }
+        // A line's first piece may be the beginning of a request's, so an unfinished line counts only once it grows.
+        if read < line.len() {
+            note_progress(&String::from_utf8_lossy(&line[line.len().saturating_sub(MAX_KEPT_LINE_BYTES)..]));
         }
     }
     keep(&line);

@@ -1,4 +1,4 @@
-//! Makes one attempt to bring an engine to its first token, and then watches the engine until it dies.
+//! Makes one attempt to bring an engine to its first token, and then watches the engine until it fails.
 
 use std::io;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use weightlift::ErrorCode;
 
 use super::progress::Progress;
-use super::readiness;
+use super::{liveness, readiness};
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
 use crate::engines::{Engine, Environment, Install, Model, StartContext};
 use crate::failure::{Failure, Phase};
@@ -45,7 +45,8 @@ enum StartError {
 
 /// An engine that has made its first token.
 pub(super) struct ReadyEngine {
-    endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<Endpoint>,
+    embeds: bool,
     /// Tells the requests under way why the engine died. Dropping it tells them that it was stopped.
     cause_of_death: watch::Sender<Option<Failure>>,
     /// How many processes the kernel had killed for lack of memory before the engine started.
@@ -82,7 +83,13 @@ impl Attempt<'_> {
         let diagnosis = match outcome {
             Ok(()) => {
                 let _lease = Arc::clone(&self.model.lease);
-                return Ok(ReadyEngine { endpoint: Arc::new(endpoint), cause_of_death, earlier_oom_kills, _lease });
+                return Ok(ReadyEngine {
+                    endpoint: Arc::new(endpoint),
+                    embeds: self.model.shape.embeds,
+                    cause_of_death,
+                    earlier_oom_kills,
+                    _lease,
+                });
             }
             Err(StartError::NotStarted(failure)) => known(failure),
             Err(StartError::Ended(ending)) => {
@@ -156,11 +163,13 @@ impl Attempt<'_> {
 }
 
 impl ReadyEngine {
-    /// Tells the scheduler that the engine takes requests. Returns only if the engine dies, and then with the cause.
-    pub(super) async fn serve(self, handle: &RunHandle, process: &mut Process) -> Failure {
+    /// Returns only if the engine dies or stops answering, and then with the cause.
+    pub(super) async fn watch(&self, handle: &RunHandle, process: &mut Process) -> Failure {
         let ready_at = Instant::now();
-        handle.ready(Arc::clone(&self.endpoint));
-        let ending = Ending::Exited(process.ended().await);
+        let ending = tokio::select! {
+            ending = liveness::unresponsive(handle, &self.endpoint, process.group(), self.embeds) => ending,
+            status = process.ended() => Ending::Exited(status),
+        };
         handle.crashed();
         let log_since = Instant::now().checked_sub(CRASH_LOG_WINDOW).map_or(ready_at, |recent| recent.max(ready_at));
         let diagnosis =

@@ -1,8 +1,11 @@
 //! Carries out one run of a model: opens its files, gets memory, starts its engine, and ends the engine's processes
 //! when it fails or the scheduler says so.
 
+mod adapters;
 mod attempt;
 mod gpu_memory;
+mod liveness;
+mod open;
 mod progress;
 mod readiness;
 mod standby;
@@ -10,20 +13,24 @@ mod standby;
 use std::sync::Arc;
 use std::time::Duration;
 
+use adapters::EngineAdapters;
 use attempt::{Attempt, ReadyEngine};
 use standby::{stand_by, wants_standby};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::engines::{Model, environment};
-use crate::failure::{Phase, Result};
+use crate::failure::{Failure, Phase, Result};
 use crate::log;
 use crate::memory::{self, Reservation};
 use crate::model::OpenedModel;
 use crate::process::Process;
 use crate::scheduler::{RunCommand, RunCommands, RunHandle, Runner};
+use crate::spec::ModelSpec;
 
 /// How long an engine has between SIGTERM and SIGKILL. It has no requests left by then, so it needs little time.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) const RUNNER: Runner = Runner {
     run: |handle, commands| drop(tokio::spawn(run(handle, commands))),
@@ -32,18 +39,20 @@ pub(crate) const RUNNER: Runner = Runner {
 
 async fn run(handle: RunHandle, mut commands: RunCommands) {
     let mut process = None;
-    let serve_until_failure = async {
-        match start(&handle, &mut process).await {
-            Ok(engine) => engine.serve(&handle, process.as_mut().expect("a ready engine has a process")).await,
-            Err(failure) => failure,
+    let (request_sync, syncs) = mpsc::unbounded_channel();
+    let stop_command = async {
+        loop {
+            match commands.recv().await {
+                Some(RunCommand::Stop { gpu_memory_to_await }) => return gpu_memory_to_await,
+                Some(RunCommand::SyncAdapters(spec)) => drop(request_sync.send(spec)),
+                None => return Reservation::new(),
+            }
         }
     };
     let gpu_memory_to_await = tokio::select! {
         biased;
-        Some(command) = commands.recv() => match command {
-            RunCommand::Stop { gpu_memory_to_await } => gpu_memory_to_await,
-        },
-        failure = serve_until_failure => {
+        gpu_memory_to_await = stop_command => gpu_memory_to_await,
+        failure = serve(&handle, &mut process, syncs) => {
             handle.failed(failure);
             Reservation::new()
         }
@@ -55,38 +64,66 @@ async fn run(handle: RunHandle, mut commands: RunCommands) {
     }
 }
 
-/// Brings the engine to its first token, while the weights are fetched.
+/// Starts the engine and looks after it. Returns only if it fails. `syncs` brings each config whose adapters it is to have.
 ///
-/// The engine's process is stored in `process`, so that the caller can end it even if this fails or is cancelled.
-async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<ReadyEngine> {
-    let name = &handle.spec.name;
+/// The engine's process is stored in `process`, so that the caller can end it even if this is cancelled.
+async fn serve(
+    handle: &RunHandle,
+    process: &mut Option<Process>,
+    mut syncs: mpsc::UnboundedReceiver<Arc<ModelSpec>>,
+) -> Failure {
+    let started = async {
+        let (opened, model) = open::open(handle).await?;
+        let engine = start(handle, &opened, &model, process).await?;
+        Ok((opened, model, engine))
+    };
+    let (opened, model, engine) = match started.await {
+        Ok(started) => started,
+        Err(failure) => return failure,
+    };
+    let take_requests = async {
+        let endpoint = &engine.endpoint;
+        let (mut adapters, status) =
+            EngineAdapters::load_first(opened.adapter_fetcher(), &handle.spec.launch, &model, endpoint).await;
+        handle.ready(Arc::clone(endpoint), status).await;
+        opened.record_served(&handle.spec.name).await;
+        // This frees the checkpoint's threads and connections.
+        drop(opened);
+        while let Some(spec) = syncs.recv().await {
+            handle.adapters_synced(adapters.sync(&spec.launch, endpoint).await);
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        failure = engine.watch(handle, process.as_mut().expect("a ready engine has a process")) => failure,
+        never = take_requests => never,
+    }
+}
+
+/// Brings the engine to its first token, while the weights are fetched.
+async fn start(
+    handle: &RunHandle,
+    opened: &OpenedModel,
+    model: &Model,
+    process: &mut Option<Process>,
+) -> Result<ReadyEngine> {
     let launch = &handle.spec.launch;
     let cache = &handle.server.cache_dir;
-    let open = async {
-        let opened = OpenedModel::new(launch, &handle.server, handle.last_engine()).await?;
-        memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.capacities())?;
-        // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link
-        // they would be delayed by the weights.
-        let model = opened.describe(launch).await?;
-        Ok((opened, model))
-    };
-    let (opened, model) = handle.during(Phase::Open, open).await?;
-    handle.opened(model.install.engine, model.fingerprint.clone()).await;
-    opened.warnings().for_each(|warning| log::warn(name, warning));
-
     let fetched = CancellationToken::new();
     // This completes only if the fetch fails. If the engine is ready first, the rest of the fetch is dropped.
     let fetch = async {
-        handle.during(Phase::Fetch, opened.fetch(name)).await?;
+        handle.during(Phase::Fetch, fetch_with_progress(handle, opened)).await?;
+        handle.fetched();
         fetched.cancel();
         std::future::pending().await
     };
     let start_engine = async {
-        let reservation = handle.during(Phase::Memory, reserve_memory(handle, &model)).await?;
+        let reservation = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
         let gpus: Vec<_> = memory::gpus_in(&reservation.claim).collect();
         let attempt = Attempt {
             handle,
-            model: &model,
+            model,
             environment: environment(&model.install, launch, cache, handle.scheduler.visible_gpus(launch, &gpus)),
             gpu_share: gpu_memory::share(handle, &model.install, &reservation.claim),
             is_on_host: gpus.is_empty(),
@@ -100,6 +137,19 @@ async fn start(handle: &RunHandle, process: &mut Option<Process>) -> Result<Read
         biased;
         failure = fetch => failure,
         engine = start_engine => engine,
+    }
+}
+
+async fn fetch_with_progress(handle: &RunHandle, opened: &OpenedModel) -> Result<()> {
+    let report = async {
+        loop {
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+            handle.fetching(opened.fetched_bytes(), opened.weights());
+        }
+    };
+    tokio::select! {
+        outcome = opened.fetch(&handle.spec.name) => outcome,
+        never = report => never,
     }
 }
 

@@ -15,7 +15,7 @@ const MIN_BUSY_CORES: f64 = 0.2;
 const MIN_MEMORY_CHANGE: u64 = 4 << 20;
 /// A process that is busy but silent may be compiling, or spinning in a deadlock. It is allowed this many times the
 /// usual timeout.
-const BUSY_TIMEOUT_FACTOR: u32 = 10;
+pub(super) const BUSY_TIMEOUT_FACTOR: u32 = 10;
 
 /// Watches one start for signs of progress.
 pub(super) struct Progress {
@@ -29,14 +29,10 @@ impl Progress {
         Self { group: process.group(), output_clock: process.output.clock(), standby }
     }
 
-    /// Measures the engine's processes, or its standby's while the engine is waiting for that to finish its imports.
-    fn measure(&self) -> Usage {
+    /// The engine's processes, or its standby's while the engine is waiting for that to finish its imports.
+    fn working_group(&self) -> GroupId {
         let importing = self.standby.as_ref().filter(|standby| standby.state() == StandbyState::Starting);
-        let processes = members(importing.map_or(self.group, |standby| standby.group));
-        Usage {
-            cpu_seconds: processes.iter().map(|process| process.cpu).sum(),
-            resident_bytes: processes.iter().map(|process| process.resident).sum(),
-        }
+        importing.map_or(self.group, |standby| standby.group)
     }
 
     /// Returns only if the start stalls. The watch begins once `fetched` is set, since the fetch has its own timeout.
@@ -45,21 +41,18 @@ impl Progress {
         let interval = (timeout / 4).min(Duration::from_secs(1));
         let mut last_progress = Instant::now();
         let mut last_busy = Instant::now();
-        let mut cpu_seconds = 0.0;
-        let mut resident_bytes = 0;
+        let mut activity = Activity::default();
         loop {
             tokio::time::sleep(interval).await;
             let now = Instant::now();
-            let usage = self.measure();
+            let work = activity.measure(self.working_group(), interval);
             last_progress = last_progress.max(self.output_clock.last_output().unwrap_or(last_progress));
-            if usage.resident_bytes.abs_diff(resident_bytes) > MIN_MEMORY_CHANGE {
+            if work.has_changed_memory {
                 last_progress = now;
-                resident_bytes = usage.resident_bytes;
             }
-            if usage.cpu_seconds - cpu_seconds > MIN_BUSY_CORES * interval.as_secs_f64() {
+            if work.was_busy {
                 last_busy = now;
             }
-            cpu_seconds = usage.cpu_seconds;
             let silence = now.saturating_duration_since(last_progress);
             if silence > timeout && (now - last_busy > timeout || silence > BUSY_TIMEOUT_FACTOR * timeout) {
                 let reason = format!("stalled: it printed nothing and loaded nothing for {} s", silence.as_secs());
@@ -69,7 +62,39 @@ impl Progress {
     }
 }
 
-struct Usage {
+/// What a group of processes had used when it was last measured.
+#[derive(Default)]
+pub(super) struct Activity {
     cpu_seconds: f64,
     resident_bytes: u64,
+}
+
+/// What they have done since then.
+struct Work {
+    was_busy: bool,
+    has_changed_memory: bool,
+}
+
+impl Activity {
+    /// `interval` is the time since the last measurement.
+    fn measure(&mut self, group: GroupId, interval: Duration) -> Work {
+        let processes = members(group);
+        let cpu_seconds = processes.iter().map(|process| process.cpu).sum();
+        let resident_bytes: u64 = processes.iter().map(|process| process.resident).sum();
+        let was_busy = cpu_seconds - self.cpu_seconds > MIN_BUSY_CORES * interval.as_secs_f64();
+        let has_changed_memory = resident_bytes.abs_diff(self.resident_bytes) > MIN_MEMORY_CHANGE;
+        self.cpu_seconds = cpu_seconds;
+        if has_changed_memory {
+            self.resident_bytes = resident_bytes;
+        }
+        Work { was_busy, has_changed_memory }
+    }
+
+    /// Whether the processes have computed, or paged anything in, since they were measured `interval` ago.
+    ///
+    /// It is true on a system that does not show them.
+    pub(super) fn has_worked(&mut self, group: GroupId, interval: Duration) -> bool {
+        let work = self.measure(group, interval);
+        work.was_busy || work.has_changed_memory || self.resident_bytes == 0
+    }
 }

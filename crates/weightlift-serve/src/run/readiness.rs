@@ -17,7 +17,12 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 const HINT: &str = "check that the engine runs this model by itself with the same `args`";
 
 /// Returns the reply's status and body, or `None` if the connection failed.
-async fn request(endpoint: &Endpoint, method: Method, path: &str, body: String) -> Option<(StatusCode, String)> {
+pub(super) async fn request(
+    endpoint: &Endpoint,
+    method: Method,
+    path: &str,
+    body: String,
+) -> Option<(StatusCode, String)> {
     let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
     let (head, body) = endpoint.send(method, path, headers, body.into()).await?.into_parts();
     let body = Limited::new(body, 4 << 20).collect().await.ok()?.to_bytes();

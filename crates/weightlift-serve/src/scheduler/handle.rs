@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::policy::{Input, RunId, RunReport};
+use super::policy::{AdapterStatus, Files, Input, RunId, RunReport};
 use super::shell::RunLink;
 use super::standby::StandbySlot;
+use super::view::FetchProgress;
 use super::{RunCommand, Scheduler};
 use crate::engines::{Engine, Environment, Install};
 use crate::failure::{Failure, Phase, Result};
@@ -29,6 +30,8 @@ pub(crate) struct RunHandle {
     pub(crate) spec: Arc<ModelSpec>,
     /// The server's config at the time when the run began.
     pub(crate) server: Arc<Server>,
+    /// The fingerprint of the files to serve, if the run brings an earlier version back.
+    pub(crate) restores: Option<String>,
 }
 
 /// A phase on the start's timeline, which ends when this is dropped.
@@ -44,8 +47,14 @@ impl Drop for PhaseGuard<'_> {
 }
 
 impl RunHandle {
-    pub(super) fn new(scheduler: &Arc<Scheduler>, id: RunId, spec: Arc<ModelSpec>, server: Arc<Server>) -> Self {
-        Self { id, scheduler: Arc::clone(scheduler), spec, server }
+    pub(super) fn new(
+        scheduler: &Arc<Scheduler>,
+        id: RunId,
+        spec: Arc<ModelSpec>,
+        server: Arc<Server>,
+        restores: Option<String>,
+    ) -> Self {
+        Self { id, scheduler: Arc::clone(scheduler), spec, server, restores }
     }
 
     fn report(&self, report: RunReport) {
@@ -89,12 +98,31 @@ impl RunHandle {
 
     /// Reports that the model's files are open, and returns if the start is to go on.
     ///
-    /// The run is told to stop instead if an engine has already failed permanently on files with this fingerprint.
-    pub(crate) async fn opened(&self, engine: Engine, fingerprint: Option<String>) {
-        self.report(RunReport::Opened { engine, fingerprint });
+    /// The run is told to stop instead if an engine has already failed permanently on these files, or serves them.
+    pub(crate) async fn opened(&self, engine: Engine, files: Files) {
+        self.report(RunReport::Opened { engine, files });
+        self.go_on_if_starting().await;
+    }
+
+    async fn go_on_if_starting(&self) {
         if !lock(&self.scheduler.shell).policy.is_starting(self.id) {
             std::future::pending().await
         }
+    }
+
+    /// Reports how many of the weights' bytes have been fetched.
+    pub(crate) fn fetching(&self, done: u64, total: u64) {
+        self.report(RunReport::Fetching(FetchProgress { done: done.min(total), total }));
+    }
+
+    /// Reports that the weights have been fetched and checked.
+    pub(crate) fn fetched(&self) {
+        self.report(RunReport::Fetched);
+    }
+
+    /// Whether a request that was admitted to this run has not ended.
+    pub(crate) fn has_requests(&self) -> bool {
+        lock(&self.scheduler.shell).policy.has_requests(self.id)
     }
 
     /// Waits for memory, and returns what was granted. The run is told to stop instead if it is to get none.
@@ -138,9 +166,16 @@ impl RunHandle {
         self.report_with(RunReport::Launched { from_standby }, |link| link.group = Some(group));
     }
 
-    /// Reports that the engine has made a token, so that requests are sent to `endpoint`.
-    pub(crate) fn ready(&self, endpoint: Arc<Endpoint>) {
+    /// Reports that the engine has made a token and has its adapters. It returns if requests go to `endpoint` now.
+    pub(crate) async fn ready(&self, endpoint: Arc<Endpoint>, adapters: AdapterStatus) {
+        self.report(RunReport::Adapters(adapters));
+        self.go_on_if_starting().await;
         self.report_with(RunReport::Ready, |link| link.endpoint = Some(endpoint));
+    }
+
+    /// Answers a command to sync the adapters. The error says why that takes a new engine.
+    pub(crate) fn adapters_synced(&self, outcome: Result<AdapterStatus, String>) {
+        self.report(outcome.map_or_else(RunReport::AdaptersNeedRestart, RunReport::Adapters));
     }
 
     /// Reports that the engine has died, so that new requests wait for the next one while the cause is looked for.

@@ -19,17 +19,18 @@ use std::time::{Duration, Instant};
 
 pub(crate) use handle::{RunCommands, RunHandle};
 use policy::Input;
-pub(crate) use policy::RunCommand;
+pub(crate) use policy::{AdapterStatus, Files, RunCommand};
 pub(crate) use refusal::Refusal;
 use shell::Shell;
 pub(crate) use ticket::Ticket;
 use tokio::sync::{Notify, broadcast};
 pub(crate) use view::{ModelState, ModelView, ServerSentEvent};
+use weightlift::ErrorCode;
 
 use crate::engines::Launch;
 use crate::failure::Failure;
 use crate::memory::{Pool, PoolCapacities};
-use crate::process::Standbys;
+use crate::process::{Endpoint, Standbys};
 use crate::spec::{ModelSpec, Server, Setup};
 use crate::support::lock;
 
@@ -83,7 +84,7 @@ impl Scheduler {
         }
     }
 
-    /// Follows a new config. A model whose engine would start as before keeps running.
+    /// Follows a new config. A running model whose engine would start differently is rolled out.
     pub(crate) fn apply(self: &Arc<Self>, setup: Setup) {
         self.send(Input::Configure { server: Box::new(setup.server), models: setup.models });
     }
@@ -93,17 +94,54 @@ impl Scheduler {
         self.send(Input::ConfigError(error));
     }
 
-    /// Tries each preloaded model that has failed again. After a permanent failure, its engine starts only if the
-    /// files have changed.
+    /// Looks at the files of each running model, and rolls out those that have changed.
+    pub(crate) fn recheck(self: &Arc<Self>) {
+        self.send(Input::Recheck);
+    }
+
+    /// Waits until no rollout is under way, and returns the first that has failed. Gives up after `max_wait`.
+    pub(crate) async fn wait_for_rollouts(&self) -> Result<(), Failure> {
+        let max_wait = self.server().max_wait;
+        if tokio::time::timeout(max_wait, self.wait_until(|shell| shell.policy.is_settled())).await.is_err() {
+            let message = format!("a rollout has not ended after {} s", max_wait.as_secs_f64());
+            return Err(Failure::new(ErrorCode::Unavailable, message, "it goes on, and GET /api/models shows how"));
+        }
+        lock(&self.shell).policy.rollout_failure().map_or(Ok(()), Err)
+    }
+
+    /// Tries each model and each rollout that has failed again. After a permanent failure, an engine starts only if
+    /// the files have changed.
     pub(crate) fn retry_failed(self: &Arc<Self>) {
         self.send(Input::RetryFailed);
     }
 
-    /// Stops a model once its admitted requests have ended, and forgets its failure. Waits for that up to `max_wait`.
-    pub(crate) async fn unload(self: &Arc<Self>, name: &str) {
-        let runs = self.send_with(|shell| (Some(Input::Unload(name.into())), shell.policy.runs_of(name)));
-        let ended = self.wait_until(|shell| runs.iter().all(|run| !shell.runs.contains_key(run)));
-        let _ = tokio::time::timeout(self.server().max_wait, ended).await;
+    /// Starts a model as `load` does, and returns its name without waiting.
+    #[expect(dead_code)]
+    pub(crate) fn begin_load(self: &Arc<Self>, name: &str) -> Result<String, Refusal> {
+        self.send_with(|shell| match shell.policy.loadable(name) {
+            Ok(model) => (Some(Input::Start(model.clone())), Ok(model)),
+            Err(refusal) => (None, Err(refusal)),
+        })
+    }
+
+    /// Stops a model once its admitted requests have ended, and forgets its failure. With `disables`, it stays stopped
+    /// until it is loaded or enabled.
+    ///
+    /// This takes effect at once. The future that it returns only waits for the engine's end, up to `max_wait`.
+    pub(crate) fn unload<'a>(self: &'a Arc<Self>, name: &str, disables: bool) -> impl Future<Output = ()> + use<'a> {
+        let input = Input::Unload { model: name.into(), disables };
+        let runs = self.send_with(|shell| (Some(input), shell.policy.runs_of(name)));
+        let ended = self.wait_until(move |shell| runs.iter().all(|run| !shell.runs.contains_key(run)));
+        async move { drop(tokio::time::timeout(self.server().max_wait, ended).await) }
+    }
+
+    /// Lets a model that an operator has disabled take requests again, and returns its name.
+    #[expect(dead_code)]
+    pub(crate) fn enable(self: &Arc<Self>, name: &str) -> Result<String, Refusal> {
+        self.send_with(|shell| match shell.policy.loadable(name) {
+            Ok(model) => (Some(Input::Enable(model.clone())), Ok(model)),
+            Err(refusal) => (None, Err(refusal)),
+        })
     }
 
     /// Refuses new requests. Each model stops once the requests that it has are answered.
@@ -155,14 +193,22 @@ impl Scheduler {
         lock(&self.shell).policy.is_ready()
     }
 
-    /// Returns the first model's failure, if every model is preloaded and has failed.
+    /// Returns why the first model cannot answer, if none can because each has failed or is disabled.
     pub(crate) fn outage(&self) -> Option<Failure> {
-        lock(&self.shell).policy.outage().cloned()
+        lock(&self.shell).policy.outage()
     }
 
-    /// Returns the name of the model that serves `name`, which may be that of one of its adapters.
+    /// Returns the name of the model that serves `name`, which may be one of its aliases or adapters.
     pub(crate) fn resolve_model(&self, name: &str) -> Result<String, Refusal> {
-        lock(&self.shell).policy.route(Some(name))
+        lock(&self.shell).policy.route(Some(name)).map(|route| route.model)
+    }
+
+    /// Returns each model that takes requests, with its engine. Using one starts no model and resets no timer.
+    #[expect(dead_code)]
+    pub(crate) fn live_endpoints(&self) -> Vec<(String, Arc<Endpoint>)> {
+        let shell = lock(&self.shell);
+        let endpoint = |(name, run): (&str, _)| Some((name.into(), shell.runs.get(&run)?.endpoint.clone()?));
+        shell.policy.live_runs().filter_map(endpoint).collect()
     }
 
     pub(crate) fn views(&self) -> Vec<ModelView> {

@@ -10,11 +10,11 @@ use super::policy::{Action, Input, LogEntry, NOTICEABLE_BYTES, Policy, RequestCo
 use super::standby::StandbySlot;
 use super::view::StandbyView;
 use super::{ModelView, Refusal, RunCommand, RunHandle, Scheduler, ServerSentEvent};
-use crate::log;
 use crate::memory::Reservation;
 use crate::process::{Endpoint, GroupId};
 use crate::spec::Server;
 use crate::support::lock;
+use crate::{histograms, log};
 
 /// The policy, with the channels and processes that it knows only by their ids.
 pub(super) struct Shell {
@@ -87,13 +87,13 @@ impl Scheduler {
     /// A message whose receiver has gone is dropped. The policy learns of that from the input that says so.
     fn carry_out(self: &Arc<Self>, action: Action, shell: &mut Shell) -> Option<Spawn> {
         match action {
-            Action::StartRun { run, spec } => {
+            Action::StartRun { run, spec, restores } => {
                 let (commands, receiver) = mpsc::unbounded_channel();
                 shell.runs.insert(run, RunLink { commands, grant: None, group: None, endpoint: None });
                 let scheduler = Arc::clone(self);
                 let server = Arc::clone(shell.policy.server());
                 return Some(Box::new(move || {
-                    (scheduler.runner.run)(RunHandle::new(&scheduler, run, spec, server), receiver);
+                    (scheduler.runner.run)(RunHandle::new(&scheduler, run, spec, server, restores), receiver);
                 }));
             }
             Action::PrepareStandby(spec) => {
@@ -118,6 +118,7 @@ impl Scheduler {
                 let _ = shell.unanswered.remove(&request)?.send(Err(refusal));
             }
             Action::MeasureMemory => self.measurement_wanted.notify_one(),
+            Action::CountStart { model, seconds } => histograms::observe_start(&model, seconds),
             Action::Log { model, entry } => match entry {
                 LogEntry::Info(message) => log::info(&model, message),
                 LogEntry::Warning(message) => log::warn(&model, message),
@@ -126,6 +127,8 @@ impl Scheduler {
             Action::PublishModel(name) => shell.publish_model(&name, &self.events),
             Action::PublishRemoval(name) => {
                 shell.published_gauges.remove(&name);
+                histograms::forget(&name);
+                log::forget(&name);
                 let _ = self.events.send(ServerSentEvent::removed(&name));
             }
             Action::PublishConfig => {

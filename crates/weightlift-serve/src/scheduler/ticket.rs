@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::policy::{Input, RequestId, RequestKind};
+use super::policy::{Input, RequestId, RequestKind, Route};
 use super::{Refusal, Scheduler};
 use crate::process::Endpoint;
 
@@ -18,8 +18,10 @@ const CLIENT_CLOSED_REQUEST: u16 = 499;
 pub(crate) struct Ticket {
     scheduler: Arc<Scheduler>,
     request: RequestId,
-    /// The model that serves the request, even if the request named one of its adapters.
+    /// The model that serves the request, even if the request named one of its aliases or adapters.
     pub(crate) model: String,
+    /// The adapter that the request named.
+    pub(crate) adapter: Option<String>,
     arrived: Instant,
     /// How long the request was queued, once it has been admitted or refused.
     waited: Option<Duration>,
@@ -61,17 +63,17 @@ impl Scheduler {
     ) -> Result<(Ticket, Arc<Endpoint>), Refusal> {
         let arrived = Instant::now();
         let (sender, answer) = oneshot::channel();
-        let (request, model) = self.send_with(|shell| match shell.policy.route(name) {
-            Ok(model) => {
+        let (request, Route { model, adapter }) = self.send_with(|shell| match shell.policy.route(name) {
+            Ok(route) => {
                 shell.last_request.0 += 1;
                 let request = shell.last_request;
                 shell.unanswered.insert(request, sender);
-                (Some(Input::RequestArrived { request, model: model.clone(), kind }), Ok((request, model)))
+                (Some(Input::RequestArrived { request, route: route.clone(), kind }), Ok((request, route)))
             }
             Err(refusal) => (None, Err(refusal)),
         })?;
         let status = (kind == RequestKind::Inference).then_some(CLIENT_CLOSED_REQUEST);
-        let mut ticket = Ticket { scheduler: Arc::clone(self), request, model, arrived, waited: None, status };
+        let mut ticket = Ticket { scheduler: Arc::clone(self), request, model, adapter, arrived, waited: None, status };
 
         let answer = answer.await.unwrap_or_else(|_| Err(Refusal::closing()));
         ticket.waited = Some(arrived.elapsed());

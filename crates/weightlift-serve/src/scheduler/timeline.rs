@@ -25,6 +25,12 @@ pub(crate) struct Timeline {
     pub(crate) outcome: Option<&'static str>,
     /// Whether the engine was forked from a standby.
     standby: bool,
+    /// The version of the files, once the start has succeeded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<String>,
+    /// The version that served before, if that was another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    previous_version: Option<String>,
     phases: Vec<PhaseTimes>,
 }
 
@@ -58,6 +64,8 @@ impl StartHistory {
             seconds: 0.0,
             outcome: None,
             standby: false,
+            version: None,
+            previous_version: None,
             phases: Vec::new(),
         };
         self.0.insert(run, timeline);
@@ -87,6 +95,13 @@ impl StartHistory {
         }
     }
 
+    pub(super) fn set_version(&mut self, run: RunId, version: String, previous: Option<String>) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.version = Some(version);
+            timeline.previous_version = previous;
+        }
+    }
+
     /// Ends the start and all its phases. Returns `None` if it had ended before.
     pub(super) fn finish(&mut self, run: RunId, outcome: Outcome, now: Instant) -> Option<&Timeline> {
         let timeline = self.unfinished(run)?;
@@ -106,10 +121,11 @@ impl StartHistory {
         self.0.remove(&run);
     }
 
-    /// Returns the timelines as they are at `now`, the oldest first.
-    pub(super) fn snapshot(&self, now: Instant) -> Vec<Timeline> {
-        let hidden = self.0.len().saturating_sub(STARTS_KEPT);
-        let mut timelines: Vec<_> = self.0.values().skip(hidden).cloned().collect();
+    /// Returns the timelines as they are at `now`, the oldest first, without that of the run `left_out`.
+    pub(super) fn snapshot(&self, now: Instant, left_out: Option<RunId>) -> Vec<Timeline> {
+        let shown = self.0.iter().rev().filter(|(run, _)| Some(**run) != left_out).take(STARTS_KEPT);
+        let mut timelines: Vec<_> = shown.map(|(_, timeline)| timeline.clone()).collect();
+        timelines.reverse();
         for timeline in timelines.iter_mut().filter(|timeline| timeline.outcome.is_none()) {
             timeline.seconds = timeline.seconds_at(now);
         }

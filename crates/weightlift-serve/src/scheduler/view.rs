@@ -44,10 +44,24 @@ impl From<ModelState> for &str {
 pub(crate) struct ModelView {
     pub(crate) name: String,
     pub(crate) state: ModelState,
-    /// The source's address, with its secrets hidden.
+    /// The address of the source that is being served, or else of the config's, with its secrets hidden.
     pub(super) source: String,
+    /// The version of the files that are being served, or that last were.
+    pub(crate) version: Option<String>,
+    /// Set while the config's version is on its way to replace the one that serves, or has failed to.
+    pub(crate) rollout: Option<RolloutView>,
     pub(super) engine: Option<Engine>,
+    pub(crate) aliases: Vec<String>,
     pub(crate) adapters: Vec<String>,
+    /// Why the engine lacks an adapter, or still has its earlier files.
+    pub(crate) adapter_errors: BTreeMap<String, Failure>,
+    pub(crate) pinned: bool,
+    /// Whether the config or an operator keeps it stopped.
+    pub(crate) disabled: bool,
+    /// Set while a start fetches the weights.
+    pub(crate) fetch: Option<FetchProgress>,
+    /// Why it last stopped taking requests. It is cleared when the model is ready again.
+    pub(crate) stopped: Option<StopView>,
     /// The requests that wait for the model.
     pub(crate) queued: usize,
     /// The requests that its engine is answering.
@@ -55,6 +69,8 @@ pub(crate) struct ModelView {
     pub(crate) memory: MemoryView,
     pub(crate) standby: Option<StandbyView>,
     pub(crate) last_error: Option<Failure>,
+    /// When that happened, in seconds since 1970.
+    pub(crate) last_error_time: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) warnings: Vec<String>,
     /// The most recent starts, the oldest first.
@@ -64,9 +80,46 @@ pub(crate) struct ModelView {
     /// Whether the model has left the config, and stays only until its requests have ended.
     #[serde(skip)]
     pub(crate) is_removed: bool,
-    /// Whether it has been ready since its config last changed, and has not failed since.
+    /// Whether a version of it has been ready, and has not failed since.
     #[serde(skip)]
     pub(crate) has_served: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct RolloutView {
+    pub(crate) state: RolloutState,
+    /// The new source's address, with its secrets hidden.
+    pub(super) source: String,
+    /// The version of the new files, once they are open.
+    pub(super) version: Option<String>,
+    pub(crate) error: Option<Failure>,
+    /// When it failed, in seconds since 1970.
+    pub(super) error_time: Option<f64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum RolloutState {
+    /// The old version serves meanwhile.
+    Starting,
+    /// The two do not fit in memory together, so requests wait for the new one.
+    Swapping,
+    Failed,
+}
+
+/// In bytes of weights.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct FetchProgress {
+    pub(super) done: u64,
+    pub(super) total: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct StopView {
+    /// Words that follow "because", such as "it is idle".
+    pub(super) reason: String,
+    /// In seconds since 1970.
+    pub(super) time: f64,
 }
 
 #[derive(Default, Serialize)]
@@ -93,6 +146,8 @@ pub(crate) struct Counts {
     /// The engine processes that were started.
     pub(crate) starts: u64,
     pub(crate) evictions: u64,
+    /// The times that a new version took over from one that was serving.
+    pub(crate) rollouts: u64,
     /// The failed starts and crashes, by error code.
     pub(crate) failures: BTreeMap<String, u64>,
 }

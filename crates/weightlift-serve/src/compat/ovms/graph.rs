@@ -67,7 +67,7 @@ impl Servable {
 
     fn spec(&self, launch: Launch, more_warnings: Vec<String>) -> ModelSpec {
         let warnings = self.warnings.iter().cloned().chain(more_warnings).collect();
-        ModelSpec { name: self.name.clone(), idle: self.idle, preload: true, launch, warnings }
+        ModelSpec { name: self.name.clone(), idle: self.idle, preload: true, launch, warnings, ..ModelSpec::default() }
     }
 
     /// Reads the graph, or `graph_text` in its place. If that is wrong, the result is a model whose starts say why.

@@ -129,7 +129,7 @@ fn status(view: Option<&ModelView>) -> Value {
     let (state, failure): (_, Option<&Failure>) = match view {
         None => ("END", None),
         Some(view) if view.is_removed => ("UNLOADING", None),
-        Some(view) if is_available(view) => ("AVAILABLE", None),
+        Some(view) if is_available(view) => ("AVAILABLE", view.rollout.as_ref().and_then(|it| it.error.as_ref())),
         Some(view) => ("LOADING", view.last_error.as_ref()),
     };
     let (code, message) =

@@ -156,7 +156,7 @@ impl Plan {
         unknown_flags.into_iter().for_each(|(words, origin)| pass(words, origin));
 
         let launch = Launch { engine: Some(vllm::ENGINE), args, ..launch };
-        let model = ModelSpec { name: name.value, idle: None, preload: true, launch, warnings: Vec::new() };
+        let model = ModelSpec { name: name.value, preload: true, launch, ..ModelSpec::default() };
         variables.ignored.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self { model, mode, cache_dir, max_wait, settings, ignored: variables.ignored })
     }

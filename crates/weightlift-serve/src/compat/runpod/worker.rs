@@ -97,7 +97,7 @@ async fn take_jobs(
         () = manager.stopped() => None,
     };
     // On SIGTERM the SDK finishes the jobs that it has, for which the model must still be there.
-    process.end(manager.app.scheduler.server().drain_timeout).await;
+    process.end(manager.app.scheduler.server().shutdown_timeout).await;
     let Some(status) = ended.filter(|status| !status.success()) else { return Ok(()) };
     Err(match manager.app.scheduler.view(name).filter(|view| !view.has_served).and_then(|view| view.last_error) {
         Some(failure) => failure.into(),

@@ -8,8 +8,8 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
-    ManagedSetting, Model, Preallocation, PythonPackage, Runtime, Shape, StartContext,
+    AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
+    Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape, StartContext,
 };
 use crate::failure::{Failure, Result};
 
@@ -27,8 +27,11 @@ const PARALLEL_SIZES: [[&str; 2]; 4] = [
     ["--data-parallel-size", "-dp"],
     ["--prefill-context-parallel-size", "-pcp"],
 ];
-/// The values that `--max-lora-rank` accepts.
-const LORA_RANKS: [u64; 8] = [8, 16, 32, 64, 128, 256, 320, 512];
+const MAX_LORA_RANK: &str = "--max-lora-rank";
+/// Turns on the routes that load and unload adapters.
+const RUNTIME_LORA: &str = "VLLM_ALLOW_RUNTIME_LORA_UPDATING";
+/// The values that `--max-lora-rank` accepts, from its default on.
+const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 
 struct Vllm;
 
@@ -102,6 +105,19 @@ impl Driver for Vllm {
         }
     }
 
+    fn runtime_adapters(&self, launch: &Launch, model: &Model) -> Option<RuntimeAdapters> {
+        // A limit that the user has set is not raised by a restart, so vLLM is left to refuse what exceeds it.
+        let has_own_limit = Args(&launch.args).has(&[MAX_LORA_RANK]);
+        loads_adapters_at_runtime(launch).then(|| RuntimeAdapters {
+            load: |adapter| ControlRequest {
+                route: "/v1/load_lora_adapter",
+                body: json!({"lora_name": adapter.name, "lora_path": adapter.folder.to_string_lossy()}),
+            },
+            unload: |name| ControlRequest { route: "/v1/unload_lora_adapter", body: json!({"lora_name": name}) },
+            max_rank: if has_own_limit { u64::MAX } else { max_lora_rank(model).unwrap_or(LORA_RANKS[0]) },
+        })
+    }
+
     fn uses_gpus(&self, install: &Install) -> bool {
         // The CPU build has a version such as 0.32.0+cpu.
         !install.version.contains("cpu")
@@ -153,6 +169,9 @@ impl Driver for Vllm {
             // On a CPU, vLLM reuses its compiled graphs only if ahead-of-time compilation is off.
             variables.push(("VLLM_USE_AOT_COMPILE", "0".into()));
         }
+        if loads_adapters_at_runtime(launch) {
+            variables.push((RUNTIME_LORA, "1".into()));
+        }
         if is_on_one_machine(launch) && cfg!(target_os = "linux") {
             // Its ranks listen for each other with no authentication, by default on the machine's public address.
             variables.push(("VLLM_HOST_IP", "127.0.0.1".into()));
@@ -166,7 +185,9 @@ impl Driver for Vllm {
         let StartContext { name, launch, model, .. } = context;
         let args = Args(&launch.args);
         let loader_options = model.source.loader_options(context.cache);
-        let adapters = model.adapters.iter().map(|it| (it.name.clone(), it.folder.to_string_lossy().into())).collect();
+        // vLLM exits if an adapter on its command line is bad, but only refuses one that it is given later.
+        let adapters = model.adapters.iter().filter(|_| !loads_adapters_at_runtime(launch));
+        let adapters = adapters.map(|it| (it.name.clone(), it.folder.to_string_lossy().into())).collect();
         let mut job = base_job(name, launch, &model.folder.to_string_lossy(), loader_options, adapters)?;
 
         // Unless it is limited, vLLM takes most of each GPU, or of the host, and leaves nothing for other models.
@@ -179,10 +200,8 @@ impl Driver for Vllm {
             job.add(KV_CACHE_BYTES, context.kv_cache);
         }
 
-        let highest_rank = model.adapters.iter().filter_map(|adapter| adapter.rank).max();
-        let max_rank = highest_rank.and_then(|rank| LORA_RANKS.into_iter().find(|allowed| *allowed >= rank));
-        if let Some(max_rank) = max_rank.filter(|_| !args.has(&["--max-lora-rank"])) {
-            job.add("--max-lora-rank", max_rank);
+        if let Some(max_rank) = max_lora_rank(model).filter(|_| !args.has(&[MAX_LORA_RANK])) {
+            job.add(MAX_LORA_RANK, max_rank);
         }
         job.add("--uds", context.socket.display());
         Ok(job)
@@ -241,11 +260,31 @@ pub(crate) fn base_job(
     if ranks(launch) > 1 && !args.has(PARALLEL_SIZES.as_flattened()) {
         job.add("--tensor-parallel-size", ranks(launch));
     }
+    if !launch.adapters.is_empty() {
+        job.args.push("--enable-lora".into());
+    }
     if !adapters.is_empty() {
-        job.args.extend(["--enable-lora", "--lora-modules"].map(String::from));
+        job.args.push("--lora-modules".into());
         job.args.extend(adapters.iter().map(|(name, path)| json!({"name": name, "path": path}).to_string()));
     }
     Ok(job)
+}
+
+/// The lowest value of `--max-lora-rank` that suits all of the model's adapters, if any says its rank.
+fn max_lora_rank(model: &Model) -> Option<u64> {
+    let highest = model.adapters.iter().filter_map(|adapter| adapter.rank).max()?;
+    LORA_RANKS.into_iter().find(|allowed| *allowed >= highest)
+}
+
+/// LoRA slows a model down and not every model supports it, so it is on only if there are adapters or `args` say so.
+/// With several API servers, as data parallelism has, vLLM takes adapters only on its command line.
+fn loads_adapters_at_runtime(launch: &Launch) -> bool {
+    let args = Args(&launch.args);
+    let api_servers = args.number(&["--api-server-count", "-asc"]).or(args.number(&PARALLEL_SIZES[2]));
+    let is_on = |value: String| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true");
+    (!launch.adapters.is_empty() || args.has(&["--enable-lora"]))
+        && api_servers.is_none_or(|count| count == 1)
+        && launch.variable(RUNTIME_LORA).is_none_or(is_on)
 }
 
 /// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.

@@ -6,8 +6,7 @@ use axum::http::StatusCode;
 use weightlift::ErrorCode;
 
 use super::model::{Goal, ManagedModel};
-use super::run::RunState;
-use super::{Action, Policy, RequestId, RequestKind, Step, has_elapsed};
+use super::{Action, Policy, RequestId, RequestKind, Route, Step, has_elapsed};
 use crate::failure::{Failure, nearest};
 use crate::scheduler::Refusal;
 use crate::secrets::hide_in_urls;
@@ -17,22 +16,27 @@ const LONGEST_NAME: usize = 200;
 
 pub(super) struct QueuedRequest {
     id: RequestId,
+    /// The adapter that it needs.
+    adapter: Option<String>,
     arrived: Instant,
     /// The server's `max_wait` when the request arrived. A reload does not change it.
     max_wait: Duration,
 }
 
 impl Policy {
-    /// Returns the name of the model that serves `name`, which may be that of one of its adapters.
+    /// Returns the model that serves `name`, which may be one of its aliases or adapters.
     ///
     /// A request may leave the name out if there is only one model.
-    pub(in crate::scheduler) fn route(&self, name: Option<&str>) -> Result<String, Refusal> {
+    pub(in crate::scheduler) fn route(&self, name: Option<&str>) -> Result<Route, Refusal> {
         let found = match name {
             Some(name) => self.served_names().find(|(served, _)| *served == name).map(|(_, model)| model),
             None => self.configured_models().next().filter(|_| self.has_one_model()),
         };
         match (found, name) {
-            (Some(model), _) => Ok(model.spec.name.clone()),
+            (Some(model), _) => {
+                let adapter = name.filter(|name| model.spec.launch.adapters.contains_key(*name));
+                Ok(Route { model: model.spec.name.clone(), adapter: adapter.map(String::from) })
+            }
             (None, Some(name)) => Err(self.unknown_model(name)),
             (None, None) => {
                 let hint = "set `model` to one that GET /v1/models lists";
@@ -42,13 +46,24 @@ impl Policy {
         }
     }
 
-    /// Returns each name that a request may give, with its model. The models' own names come before the adapters'.
+    /// Returns the name of the model that serves `name`, or why an operator cannot start it.
+    pub(in crate::scheduler) fn loadable(&self, name: &str) -> Result<String, Refusal> {
+        let name = self.route(Some(name))?.model;
+        match &self.models[&name] {
+            _ if self.is_closing => Err(Refusal::closing()),
+            model if model.spec.disabled => Err(Refusal::new(StatusCode::CONFLICT, model.disabled_failure())),
+            _ => Ok(name),
+        }
+    }
+
+    /// Returns each name that a request may give, with its model. The models' own names come first.
     fn served_names(&self) -> impl Iterator<Item = (&str, &ManagedModel)> {
         let models = self.configured_models().map(|model| (model.spec.name.as_str(), model));
-        let adapters = self
-            .configured_models()
-            .flat_map(|model| model.spec.launch.adapters.keys().map(move |name| (name.as_str(), model)));
-        models.chain(adapters)
+        let others = self.configured_models().flat_map(|model| {
+            let names = model.spec.aliases.iter().chain(model.spec.launch.adapters.keys());
+            names.map(move |name| (name.as_str(), model))
+        });
+        models.chain(others)
     }
 
     fn unknown_model(&self, name: &str) -> Refusal {
@@ -65,23 +80,33 @@ impl Policy {
     }
 
     /// Queues a request, or refuses it. If the model is ready, the request is admitted later in the same step.
-    pub(super) fn enqueue(&mut self, request: RequestId, name: &str, kind: RequestKind, step: &mut Step) {
-        let Some(model) = self.models.get_mut(name).filter(|model| model.goal != Goal::Remove) else {
-            return step.act(Action::Refuse { request, refusal: self.unknown_model(name) });
+    pub(super) fn enqueue(&mut self, request: RequestId, route: Route, kind: RequestKind, step: &mut Step) {
+        let Route { model: name, adapter } = route;
+        if kind == RequestKind::Load
+            && let Err(refusal) = self.loadable(&name)
+        {
+            return step.act(Action::Refuse { request, refusal });
+        }
+        let Some(model) = self.models.get_mut(&name).filter(|model| model.goal != Goal::Remove) else {
+            return step.act(Action::Refuse { request, refusal: self.unknown_model(&name) });
         };
         if kind == RequestKind::Load {
-            model.health.clear_failure();
-            model.health.reset_backoff();
+            model.clear_obstacles(step);
         }
-        let refusal = match self.is_closing {
-            true => Some(Refusal::closing()),
-            false => model.refusal_during_backoff(step.now()).or_else(|| model.refusal_if_full(self.server.max_queue)),
+        let refusal = if self.is_closing {
+            Some(Refusal::closing())
+        } else if model.is_disabled() {
+            Some(model.disabled_failure().into())
+        } else if model.serves(adapter.as_deref()) {
+            None
+        } else {
+            model.refusal_during_backoff(step.now()).or_else(|| model.refusal_if_full(self.server.max_queue))
         };
         match refusal {
             Some(refusal) => step.act(Action::Refuse { request, refusal }),
             None => {
-                let queued = QueuedRequest { id: request, arrived: step.now(), max_wait: self.server.max_wait };
-                model.queue.push_back(queued);
+                let max_wait = self.server.max_wait;
+                model.queue.push_back(QueuedRequest { id: request, adapter, arrived: step.now(), max_wait });
             }
         }
     }
@@ -104,34 +129,50 @@ impl Policy {
 }
 
 impl ManagedModel {
-    pub(super) fn has_ready_run(&self) -> bool {
-        self.runs.values().any(|run| matches!(run.state, RunState::Ready { .. }))
+    /// Whether a request for this adapter, or for the model itself, can be admitted now.
+    fn serves(&self, adapter: Option<&str>) -> bool {
+        self.live_run().is_some_and(|live| adapter.is_none_or(|name| live.adapters.status.served.contains(name)))
     }
 
     fn refusal_during_backoff(&self, now: Instant) -> Option<Refusal> {
-        let retry_after = self.health.remaining_backoff(now).filter(|_| !self.has_ready_run())?;
+        let retry_after = self.health.remaining_backoff(now).filter(|_| self.live_run().is_none())?;
         Some(Refusal { retry_after, ..self.health.last_error()?.clone().into() })
     }
 
     fn refusal_if_full(&self, max_queue: usize) -> Option<Refusal> {
-        (self.queue.len() >= max_queue && !self.has_ready_run()).then(|| {
+        (self.queue.len() >= max_queue).then(|| {
             let message = format!("{max_queue} requests are waiting for `{}` already", self.spec.name);
             let failure = Failure::new(ErrorCode::Unavailable, message, "try again later, or raise `max_queue`");
             Refusal::new(StatusCode::TOO_MANY_REQUESTS, failure)
         })
     }
 
-    /// Admits every queued request to the newest run that is ready, if there is one.
+    /// Admits the queued requests to the live run. One for an adapter that the run lacks waits while that may change.
     pub(super) fn admit_queued(&mut self, step: &mut Step) {
-        if self.queue.is_empty() {
-            return;
+        let Some(run) = self.live_run().map(|live| live.id).filter(|_| !self.queue.is_empty()) else { return };
+        for queued in std::mem::take(&mut self.queue) {
+            match queued.adapter.as_deref().filter(|adapter| !self.serves(Some(adapter))) {
+                None => {
+                    self.runs.entry(run).and_modify(|run| run.requests += 1);
+                    self.admitted.insert(queued.id, run);
+                    step.act(Action::Admit { request: queued.id, run });
+                }
+                Some(adapter) if self.is_settled() => {
+                    step.act(Action::Refuse { request: queued.id, refusal: self.missing_adapter(adapter) });
+                }
+                Some(_) => self.queue.push_back(queued),
+            }
         }
-        let Some(run) = self.runs.values_mut().rfind(|run| matches!(run.state, RunState::Ready { .. })) else { return };
-        for queued in self.queue.drain(..) {
-            run.requests += 1;
-            self.admitted.insert(queued.id, run.id);
-            step.act(Action::Admit { request: queued.id, run: run.id });
+    }
+
+    fn missing_adapter(&self, name: &str) -> Refusal {
+        if !self.spec.launch.adapters.contains_key(name) {
+            let hint = "ask for one that GET /v1/models lists";
+            let failure = Failure::new(ErrorCode::NotFound, "the adapter has left the config", hint);
+            return Refusal::new(StatusCode::NOT_FOUND, failure);
         }
+        let own_error = self.live_run().and_then(|live| live.adapters.status.errors.get(name).cloned());
+        own_error.or_else(|| self.rollout_failure()).map_or_else(Refusal::closing, Refusal::from)
     }
 
     pub(super) fn refuse_queued(&mut self, refusal: &Refusal, step: &mut Step) {

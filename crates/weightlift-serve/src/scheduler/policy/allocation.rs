@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use weightlift::ErrorCode;
 use weightlift::internal::Size;
 
-use super::model::ManagedModel;
+use super::model::{Goal, ManagedModel};
 use super::run::{MemoryRequest, Run, RunState, StopReason};
 use super::{Action, Policy, RunId, Step, has_elapsed};
 use crate::failure::{Failure, Phase};
-use crate::memory::{HolderState, MemoryHolder, Placement, Pool, Reservation, gpus_in, place};
+use crate::memory::{
+    HolderState, MemoryHolder, MemoryNeed, Placement, Pool, PoolCapacities, Reservation, gpus_in, place,
+};
 
 /// How long other programs must leave too little memory before a start fails. One measurement may be out of date.
 const SHORTAGE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,6 +28,23 @@ struct KeptForEarlierRuns {
     memory: Reservation,
     /// The GPUs on which an earlier run is to be the next to start. Only one engine at a time may start on a GPU.
     gpus: BTreeSet<u32>,
+}
+
+/// The memory that pinned models leave, and the runs that hold some of it.
+struct Room<'a> {
+    capacities: PoolCapacities,
+    /// In the order in which they would be evicted.
+    holders: Vec<&'a Run>,
+}
+
+impl Room<'_> {
+    /// Whether `need` fits beside the `promised` memory and the holders that `stays` chooses.
+    fn fits_beside(&self, need: &MemoryNeed, stays: &dyn Fn(&Run) -> bool, promised: &Reservation) -> bool {
+        let staying = self.holders.iter().filter(|holder| stays(holder));
+        let staying: Vec<_> =
+            staying.map(|it| MemoryHolder { reservation: &it.memory.reserved, state: HolderState::Busy }).collect();
+        matches!(place(need, &self.capacities, &staying, promised), Placement::Go(_))
+    }
 }
 
 impl Policy {
@@ -44,24 +63,46 @@ impl Policy {
         let Some(request) = run.memory_request() else { return };
         let spec = Arc::clone(&run.spec);
 
-        let mut holders: Vec<_> = self.all_runs().filter(|run| !run.memory.reserved.is_empty()).collect();
-        holders.sort_by_key(|holder| holder.last_used);
-        let candidates: Vec<_> = holders
-            .iter()
-            .map(|holder| MemoryHolder {
-                reservation: &holder.memory.reserved,
-                state: self.holder_state(holder, request, step.now()),
+        let model = &self.models[&spec.name];
+        let replaced = model.live_run().map(|live| live.id);
+        let room = self.room_for(replaced);
+        let fits_with = |stays: &dyn Fn(&Run) -> bool| room.fits_beside(&request.need, stays, &kept.memory);
+
+        if run.is_returning && model.goal == Goal::OnDemand && model.queue.is_empty() && !fits_with(&|_| true) {
+            let need = request.need.clone();
+            let Some(model) = self.model_with_run(id) else { return };
+            model.need_to_return = Some(need);
+            return model.discard_start(id, step);
+        }
+        // A rollout makes room at the cost of idle models only. If that is not enough, it swaps with the run that it
+        // replaces, once its weights are here, so that requests wait for no more than the engine's start.
+        let state_of = |holder: &Run| self.holder_state(holder, request, step.now());
+        let is_in_use = |holder: &Run| {
+            Some(holder.id) == replaced || !matches!(state_of(holder), HolderState::Idle | HolderState::Leaving)
+        };
+        let starts_beside = replaced.is_some() && fits_with(&is_in_use);
+        if replaced.is_some() && !starts_beside && !run.is_fetched {
+            return;
+        }
+        let candidates: Vec<_> = (room.holders.iter())
+            .map(|holder| {
+                let state = match state_of(holder) {
+                    HolderState::Idle | HolderState::Overdue if starts_beside && is_in_use(holder) => HolderState::Busy,
+                    _ if !starts_beside && Some(holder.id) == replaced => HolderState::Idle,
+                    state => state,
+                };
+                MemoryHolder { reservation: &holder.memory.reserved, state }
             })
             .collect();
 
-        let (reservation, evicted) = match place(&request.need, self.capacities(), &candidates, &kept.memory) {
+        let (reservation, evicted) = match place(&request.need, &room.capacities, &candidates, &kept.memory) {
             Placement::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
             Placement::Go(reservation) if gpus_in(&reservation).all(|gpu| !kept.gpus.contains(&gpu)) => {
                 return self.grant(id, reservation, step);
             }
             Placement::Go(reservation) => (reservation, Vec::new()),
             Placement::Wait(reservation, leaving) => {
-                (reservation, leaving.into_iter().map(|index| holders[index].id).collect())
+                (reservation, leaving.into_iter().map(|index| room.holders[index].id).collect())
             }
         };
 
@@ -78,11 +119,44 @@ impl Policy {
             request.short_since = None;
         }
         for run in evicted {
-            if let Some(model) = self.model_with_run(run) {
-                model.counts.evictions += 1;
-                model.drain(run, StopReason::EvictedFor(&spec.name), step);
+            let Some(model) = self.model_with_run(run) else { continue };
+            if Some(run) == replaced {
+                model.supersede(run, StopReason::Swapped, step);
+                model.runs.entry(id).and_modify(|run| run.has_displaced_live_run = true);
+            } else {
+                model.evict(run, &spec.name, step);
             }
         }
+    }
+
+    /// Returns the memory that can be had by a run that is to replace the run `replaced`, or none.
+    fn room_for(&self, replaced: Option<RunId>) -> Room<'_> {
+        let mut room = Room { capacities: self.capacities().clone(), holders: Vec::new() };
+        for run in self.all_runs().filter(|run| !run.memory.reserved.is_empty()) {
+            if self.is_pinned(run) && Some(run.id) != replaced {
+                for (pool, bytes) in &run.memory.reserved {
+                    room.capacities.entry(*pool).and_modify(|left| left.usable = left.usable.saturating_sub(*bytes));
+                }
+            } else {
+                room.holders.push(run);
+            }
+        }
+        room.holders.sort_by_key(|holder| (Some(holder.id) != replaced, holder.last_used));
+        room
+    }
+
+    fn is_pinned(&self, run: &Run) -> bool {
+        run.is_ready() && self.models[&run.spec.name].spec.pinned
+    }
+
+    /// Returns a preloaded model that was evicted, and would now fit without evicting or delaying any other.
+    pub(super) fn model_with_room_to_return(&self) -> Option<String> {
+        let mut evicted = self.models.values().filter(|model| model.runs.is_empty());
+        let fits = |need: &MemoryNeed| {
+            self.all_runs().all(|run| !matches!(run.state, RunState::Opening | RunState::WaitingForMemory(_)))
+                && self.room_for(None).fits_beside(need, &|_| true, &Reservation::new())
+        };
+        evicted.find(|model| model.need_to_return.as_ref().is_some_and(fits)).map(|model| model.spec.name.clone())
     }
 
     /// Classifies a run that holds memory. It may be evicted for `request` if it is idle, or overdue: busy, but has kept
@@ -108,7 +182,7 @@ impl Policy {
         step.model_changed(&run.spec.name);
     }
 
-    /// Fails a start that needs more of `pool` than other programs leave, once that is sure to be so.
+    /// Fails a start that needs more of `pool` than other programs and pinned models leave, once that is sure to be so.
     fn wait_out_shortage(&mut self, id: RunId, pool: Pool, bytes: u64, step: &mut Step) {
         let now = step.now();
         let Some(request) = self.memory_request_mut(id) else { return };
@@ -121,14 +195,23 @@ impl Policy {
         if !has_elapsed(SHORTAGE_TIMEOUT, short_since, now) || awaits_release || !self.capacity.is_certain(pool) {
             return;
         }
-        let room = self.capacities().get(&pool).copied().unwrap_or_default();
+        let replaced = self.model_with_run(id).and_then(|model| model.live_run()).map(|live| live.id);
+        let room = self.room_for(replaced).capacities.get(&pool).copied().unwrap_or_default();
+        let holds_pool = |run: &&Run| Some(run.id) != replaced && run.memory.reserved.contains_key(&pool);
+        let (others, hint) = match self.all_runs().filter(holds_pool).find(|run| self.is_pinned(run)) {
+            Some(run) => (
+                "pinned models and other programs",
+                format!("unload `{}` or remove its `pinned`, or choose a smaller model", run.spec.name),
+            ),
+            None => ("other programs", "stop those programs, or choose a smaller model".into()),
+        };
         let message = format!(
-            "the model needs {} on {pool}, where other programs leave {} of {}",
+            "the model needs {} on {pool}, where {others} leave {} of {}",
             Size(bytes),
             Size(room.usable),
             Size(room.total)
         );
-        let failure = Failure::new(ErrorCode::OutOfMemory, message, "stop those programs, or choose a smaller model");
+        let failure = Failure::new(ErrorCode::OutOfMemory, message, hint);
         if let Some(model) = self.model_with_run(id) {
             model.fail_start(id, failure.during(Phase::Memory).retryable(), step);
         }
@@ -153,6 +236,17 @@ impl Policy {
             RunState::WaitingForMemory(request) => Some(request),
             _ => None,
         }
+    }
+}
+
+impl ManagedModel {
+    /// Drains a run whose memory the model `needed_by` is to have.
+    fn evict(&mut self, id: RunId, needed_by: &str, step: &mut Step) {
+        self.counts.evictions += 1;
+        if self.spec.preload && self.starting_run().is_none() {
+            self.need_to_return = self.runs[&id].memory.need.clone();
+        }
+        self.drain(id, StopReason::EvictedFor(needed_by), step);
     }
 }
 

@@ -1,73 +1,92 @@
-//! Starts, drains and stops runs, and follows what they report.
+//! Starts, drains and stops runs.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::health::FilesVersion;
 use super::model::{Goal, ManagedModel};
-use super::run::{MemoryRequest, Run, RunState, StopReason};
-use super::{Action, LogEntry, Policy, RunCommand, RunId, RunReport, Step, has_elapsed};
-use crate::failure::Failure;
-use crate::memory::Reservation;
-use crate::scheduler::Refusal;
+use super::run::{Role, Run, RunState, StopReason};
+use super::{Action, LogEntry, Policy, RunId, Step, has_elapsed};
 use crate::scheduler::timeline::Outcome;
+use crate::scheduler::view::StopView;
+use crate::spec::ModelSpec;
 
 impl Policy {
     /// Starts each model that needs a run, admits requests to those that are ready, and stops the runs that are done.
     pub(super) fn advance_models(&mut self, step: &mut Step) {
+        let returning = self.model_with_room_to_return();
+        // A shutdown has a deadline of its own.
+        let drain_timeout = Some(self.server.drain_timeout).filter(|_| !self.is_closing);
         for model in self.models.values_mut() {
-            if model.needs_run(self.is_closing, step.now()) {
+            model.sync_adapters(step);
+            let has_room = returning.as_ref() == Some(&model.spec.name);
+            if let Some((role, spec)) = model.next_run(self.is_closing, has_room, step) {
                 self.last_run.0 += 1;
-                model.start_run(self.last_run, step);
+                model.start_run(self.last_run, role, spec, step);
             }
             model.admit_queued(step);
             if self.is_closing && model.queue.is_empty() {
                 model.drain_all(StopReason::Shutdown, step);
             }
-            while let Some((run, reason)) = model.finished_run(self.is_closing, step.now()) {
+            while let Some((run, reason)) = model.finished_run(drain_timeout, step.now()) {
                 model.stop(run, reason, step);
             }
         }
     }
-
-    pub(super) fn record_report(&mut self, id: RunId, report: RunReport, step: &mut Step) {
-        let Some(model) = self.models.values_mut().find(|model| model.runs.contains_key(&id)) else { return };
-        if matches!(report, RunReport::Ended) && !model.runs[&id].memory.reserved.is_empty() {
-            self.capacity.record_release(step.now());
-        }
-        model.record_report(id, report, step);
-        step.model_changed(&model.spec.name);
-    }
 }
 
 impl ManagedModel {
-    /// A run begins only when the model's previous run has ended.
-    fn needs_run(&self, is_closing: bool, now: Instant) -> bool {
-        let starts_unasked = matches!(self.goal, Goal::Start | Goal::Preload) && !is_closing;
-        let is_wanted = starts_unasked || !self.queue.is_empty();
-        is_wanted && self.runs.is_empty() && self.health.remaining_backoff(now).is_none()
+    /// Returns the role and the config of the run that is to begin now, if any.
+    ///
+    /// `has_room` says that the model was evicted, and would fit again.
+    fn next_run(&mut self, is_closing: bool, has_room: bool, step: &mut Step) -> Option<(Role, Arc<ModelSpec>)> {
+        // A run that is on its way out may yet fail, which decides when the next may start.
+        if !self.runs.values().all(|run| run.is_superseded || run.is_ready()) {
+            return None;
+        }
+        if self.live_run().is_some() {
+            let role = if is_closing { None } else { self.due_rollout(step) }?;
+            return Some((role, Arc::clone(&self.spec)));
+        }
+        let starts_unasked = matches!(self.goal, Goal::Start | Goal::Preload) || has_room;
+        let is_wanted = (starts_unasked && !is_closing) || !self.queue.is_empty();
+        (is_wanted && self.health.remaining_backoff(step.now()).is_none()).then(|| self.next_cold_start())
     }
 
-    pub(super) fn start_run(&mut self, id: RunId, step: &mut Step) {
-        self.runs.insert(id, Run::new(id, Arc::clone(&self.spec), step.now()));
+    fn start_run(&mut self, id: RunId, role: Role, spec: Arc<ModelSpec>, step: &mut Step) {
+        let mut run = Run::new(id, role, Arc::clone(&spec), step.now());
+        run.is_returning = self.need_to_return.take().is_some();
+        self.runs.insert(id, run);
         self.starts.begin(id, step.time);
-        step.act(Action::StartRun { run: id, spec: Arc::clone(&self.spec) });
+        let restores = self.last_good.as_ref().filter(|_| role == Role::Restore);
+        step.act(Action::StartRun {
+            run: id,
+            spec,
+            restores: restores.and_then(|good| good.files.fingerprint.clone()),
+        });
         step.act(Action::MeasureMemory);
         step.model_changed(&self.spec.name);
     }
 
-    /// Returns a run that has no requests and is to get no more, because it has drained or has been idle for too long.
-    fn finished_run(&self, is_closing: bool, now: Instant) -> Option<(RunId, StopReason<'static>)> {
-        self.runs.values().filter(|run| run.requests == 0).find_map(|run| {
-            let is_idle = || self.spec.idle.is_some_and(|idle| has_elapsed(idle, run.last_used, now));
-            match run.state {
-                RunState::Draining { .. } if is_closing && self.queue.is_empty() => {
-                    Some((run.id, StopReason::Shutdown))
+    /// Returns a run that is to get no more requests, and has none left or no time left for them.
+    ///
+    /// `drain_timeout` is `None` during a shutdown.
+    fn finished_run(&self, drain_timeout: Option<Duration>, now: Instant) -> Option<(RunId, StopReason<'static>)> {
+        let is_idle = |run: &Run| {
+            self.spec.idle.is_some_and(|idle| has_elapsed(idle, run.last_used, now))
+                && self.queue.is_empty()
+                && self.is_settled()
+        };
+        self.runs.values().find_map(|run| {
+            let reason = match run.state {
+                RunState::Draining { since, .. } if run.requests > 0 => {
+                    has_elapsed(drain_timeout?, since, now).then_some(StopReason::DrainTimedOut(run.requests))?
                 }
-                RunState::Draining { .. } => Some((run.id, StopReason::Drained)),
-                RunState::Ready { .. } if is_idle() => Some((run.id, StopReason::Idle)),
-                _ => None,
-            }
+                RunState::Draining { .. } if drain_timeout.is_none() && self.queue.is_empty() => StopReason::Shutdown,
+                RunState::Draining { .. } => StopReason::Drained,
+                RunState::Ready { .. } if run.requests == 0 && is_idle(run) => StopReason::Idle,
+                _ => return None,
+            };
+            Some((run.id, reason))
         })
     }
 
@@ -76,13 +95,20 @@ impl ManagedModel {
         let Some(run) = self.runs.get_mut(&id) else { return };
         match run.state {
             RunState::Ready { since } if run.requests > 0 => {
-                run.state = RunState::Draining { ready_since: since };
+                run.state = RunState::Draining { ready_since: since, since: step.now() };
+                self.record_stop(reason, step);
                 step.log(&self.spec.name, LogEntry::Info(format!("draining: {reason}")));
                 step.model_changed(&self.spec.name);
             }
             RunState::Draining { .. } => {}
             _ => self.stop(id, reason, step),
         }
+    }
+
+    /// Drains a run whose version is no longer wanted. The model's next run need not wait for its end.
+    pub(super) fn supersede(&mut self, id: RunId, reason: StopReason<'_>, step: &mut Step) {
+        self.drain(id, reason, step);
+        self.runs.entry(id).and_modify(|run| run.is_superseded = true);
     }
 
     pub(super) fn drain_all(&mut self, reason: StopReason<'_>, step: &mut Step) {
@@ -104,6 +130,7 @@ impl ManagedModel {
 
     fn stop(&mut self, id: RunId, reason: StopReason<'_>, step: &mut Step) {
         let Some(run) = self.runs.get_mut(&id) else { return };
+        let was_ready = run.is_ready();
         match run.state {
             // A run that has crashed is left to find the cause, which its requests are waiting to be told.
             RunState::Crashed { .. } | RunState::Stopping => return,
@@ -113,116 +140,16 @@ impl ManagedModel {
             }
         }
         run.command_stop(reason, step);
+        if was_ready {
+            self.record_stop(reason, step);
+        }
         step.model_changed(&self.spec.name);
     }
 
-    /// A report that does not fit the run's state was sent before the run saw a command to stop, and is ignored.
-    fn record_report(&mut self, id: RunId, report: RunReport, step: &mut Step) {
-        let now = step.now();
-        let Some(run) = self.runs.get_mut(&id) else { return };
-        match (report, &run.state) {
-            (RunReport::PhaseBegan(phase), _) => self.starts.begin_phase(id, phase, now),
-            (RunReport::PhaseEnded(phase), _) => self.starts.end_phase(id, phase, now),
-            (RunReport::Opened { engine, fingerprint }, RunState::Opening) => {
-                self.engine = Some(engine);
-                run.files = fingerprint.map_or(FilesVersion::Unversioned, FilesVersion::Fingerprint);
-                match self.health.known_failure_on(&run.files).cloned() {
-                    Some(failure) => self.fail_start(id, failure, step),
-                    None => self.health.clear_failure(),
-                }
-            }
-            (RunReport::NeedsMemory { need, floor }, RunState::Opening) => {
-                run.memory.floor = floor;
-                run.state = RunState::WaitingForMemory(MemoryRequest { need, since: now, short_since: None });
-            }
-            (RunReport::Launched { from_standby }, RunState::Launching) => {
-                let engine = self.engine.map_or("its engine", |engine| engine.name());
-                let how = if from_standby { " from a standby" } else { "" };
-                step.log(&self.spec.name, LogEntry::Info(format!("starting {engine}{how}")));
-                self.counts.starts += 1;
-                self.starts.set_from_standby(id, from_standby);
-            }
-            (RunReport::Ready, RunState::Launching) => {
-                run.state = RunState::Ready { since: now };
-                run.last_used = now;
-                self.goal = Goal::OnDemand;
-                self.health.record_ready();
-                if let Some(timeline) = self.starts.finish(id, Outcome::Ready, now) {
-                    step.log(&self.spec.name, LogEntry::Info(format!("ready in {timeline}")));
-                }
-                step.act(Action::MeasureMemory);
-            }
-            (RunReport::Crashed, &RunState::Ready { since }) => {
-                run.state = RunState::Crashed { ready_since: since };
-                self.goal = Goal::Start;
-            }
-            (RunReport::Crashed, &RunState::Draining { ready_since }) => run.state = RunState::Crashed { ready_since },
-            (RunReport::Failed(_), RunState::Stopping) => {}
-            (RunReport::Failed(failure), _) => self.record_failure(id, failure, step),
-            (RunReport::Ended, state) => {
-                // A run ends without a reason only if its task has panicked.
-                if !matches!(state, RunState::Stopping) {
-                    self.record_failure(
-                        id,
-                        Failure::bug("the manager failed while it ran the model").retryable(),
-                        step,
-                    );
-                }
-                self.runs.remove(&id);
-                step.act(Action::MeasureMemory);
-            }
-            (
-                RunReport::Opened { .. }
-                | RunReport::NeedsMemory { .. }
-                | RunReport::Launched { .. }
-                | RunReport::Ready
-                | RunReport::Crashed,
-                _,
-            ) => {}
-        }
-    }
-
-    /// Ends a start for a reason that the policy has found, and the run does not know.
-    pub(super) fn fail_start(&mut self, id: RunId, failure: Failure, step: &mut Step) {
-        self.record_failure(id, failure, step);
-        step.act(Action::Command(id, RunCommand::Stop { gpu_memory_to_await: Reservation::new() }));
-        step.model_changed(&self.spec.name);
-    }
-
-    fn record_failure(&mut self, id: RunId, failure: Failure, step: &mut Step) {
-        let now = step.now();
-        let is_current = self.runs.get(&id).is_some_and(|run| self.is_current(&run.spec));
-        let Some(run) = self.runs.get_mut(&id) else { return };
-        let state = std::mem::replace(&mut run.state, RunState::Stopping);
-        // The failure of an earlier config says nothing about the present one.
-        if !is_current {
-            return step.log(&self.spec.name, LogEntry::Failure(failure));
-        }
-
-        // The files of a failed model are checked again and again. Finding the same fault would flood the log, and
-        // push the start that first failed out of the history.
-        let is_before_launch = matches!(state, RunState::Opening | RunState::WaitingForMemory(_));
-        if is_before_launch && !failure.retryable && self.health.last_error() == Some(&failure) {
-            self.starts.discard(id);
-        } else {
-            step.log(&self.spec.name, LogEntry::Failure(failure.clone()));
-            *self.counts.failures.entry(failure.code.clone()).or_default() += 1;
-            self.starts.finish(id, Outcome::Failed, now);
-        }
-
-        let ready_since = match state {
-            RunState::Crashed { ready_since } => Some(ready_since),
-            _ => state.serving_since(),
-        };
-        let served_for = ready_since.map(|since| now - since);
-        let backoff = self.health.record_failure(failure.clone(), &run.files, served_for, now);
-        self.goal = match self.goal {
-            Goal::Start | Goal::Preload if failure.retryable => Goal::Start,
-            _ => Goal::OnDemand,
-        };
-        // Requests that were queued after a crash wait for the next start, which has not been tried yet.
-        if state.is_starting() {
-            self.refuse_queued(&Refusal { retry_after: backoff, ..failure.into() }, step);
+    /// Notes for users why the model no longer takes requests, unless another of its runs does.
+    fn record_stop(&mut self, reason: StopReason<'_>, step: &Step) {
+        if self.live_run().is_none() {
+            self.last_stop = Some(StopView { reason: reason.to_string(), time: step.time.unix_seconds });
         }
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Measurement;
+use super::{AdapterStatus, Files, Measurement};
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
 use crate::memory::{MemoryNeed, Reservation};
 use crate::scheduler::Refusal;
+use crate::scheduler::view::FetchProgress;
 use crate::spec::{ModelSpec, Server};
 
 /// A moment, on both of the system's clocks.
@@ -34,6 +35,13 @@ pub(crate) enum RequestKind {
     Load,
 }
 
+/// What the name in a request stands for.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) model: String,
+    pub(crate) adapter: Option<String>,
+}
+
 /// Something that has happened outside the policy.
 pub(crate) enum Input {
     /// Time has passed. The interval between ticks bounds how late a timeout is noticed.
@@ -53,7 +61,7 @@ pub(crate) enum Input {
     /// The policy answers with one `Admit` or one `Refuse`, unless the request ends first.
     RequestArrived {
         request: RequestId,
-        model: String,
+        route: Route,
         kind: RequestKind,
     },
     /// The reply is complete, or the client has gone. This follows every `RequestArrived` once.
@@ -68,8 +76,18 @@ pub(crate) enum Input {
     Run(RunId, RunReport),
     Measured(Measurement),
     /// An operator asks to stop this model once its admitted requests have ended, and to forget its failure.
-    Unload(String),
-    /// Each preloaded model that has failed is to be tried again.
+    Unload {
+        model: String,
+        /// Whether it is to stay stopped when requests come.
+        disables: bool,
+    },
+    /// An operator asks to start this model whatever its last failure was, and does not wait for that.
+    Start(String),
+    /// An operator lets this model take requests again.
+    Enable(String),
+    /// An operator asks to roll out each running model whose files have changed.
+    Recheck,
+    /// Each model and each rollout that has failed is to be tried again.
     RetryFailed,
     /// A shutdown begins. Requests that have arrived are still served, and new ones are refused.
     Close,
@@ -79,16 +97,18 @@ pub(crate) enum Input {
 
 /// What a run tells the policy about itself.
 ///
-/// A start that succeeds reports `OpenedModel`, `NeedsMemory`, `Launched` and `Ready`, in that order. `Failed` can come at
-/// any point, and `Ended` always comes last.
+/// A start that succeeds reports `Opened`, `NeedsMemory`, `Launched`, `Adapters` and `Ready`, in that order. `Failed`
+/// can come at any point, and `Ended` always comes last.
 pub(crate) enum RunReport {
     PhaseBegan(Phase),
     PhaseEnded(Phase),
-    /// The model's files are open. The fingerprint changes whenever they do, and is `None` if they have no version.
     Opened {
         engine: Engine,
-        fingerprint: Option<String>,
+        files: Files,
     },
+    Fetching(FetchProgress),
+    /// The weights are on this machine and have been checked, as far as that can be done without the engine.
+    Fetched,
     /// The run waits for `GrantMemory`. `floor` is what stays reserved even if the engine is measured at less.
     NeedsMemory {
         need: MemoryNeed,
@@ -98,9 +118,13 @@ pub(crate) enum RunReport {
     Launched {
         from_standby: bool,
     },
+    /// The engine has these adapters. This also answers `SyncAdapters`.
+    Adapters(AdapterStatus),
+    /// Answers `SyncAdapters` with the reason why that takes a new engine.
+    AdaptersNeedRestart(String),
     /// The engine has made a token, and takes requests.
     Ready,
-    /// The engine has died. `Failed` follows, once the cause has been found in its log.
+    /// The engine has died or stopped answering. `Failed` follows, once the cause has been found in its log.
     Crashed,
     /// The run stops by itself after this.
     Failed(Failure),
@@ -113,6 +137,8 @@ pub(crate) enum Action {
     StartRun {
         run: RunId,
         spec: Arc<ModelSpec>,
+        /// The fingerprint of the files to serve, if the run brings an earlier version back.
+        restores: Option<String>,
     },
     /// Answers `NeedsMemory`. A run that is to get none is told to stop instead.
     GrantMemory {
@@ -135,6 +161,11 @@ pub(crate) enum Action {
     ReleaseStandby(String),
     /// Send a `Measured` input soon.
     MeasureMemory,
+    /// A start has succeeded after this long.
+    CountStart {
+        model: String,
+        seconds: f64,
+    },
     /// `model` is empty for what concerns the whole server.
     Log {
         model: String,
@@ -149,7 +180,6 @@ pub(crate) enum Action {
 }
 
 /// An order to a run, which can come at any point in its life.
-#[derive(Debug, PartialEq)]
 pub(crate) enum RunCommand {
     /// End the engine's processes, or call the start off.
     Stop {
@@ -157,6 +187,8 @@ pub(crate) enum RunCommand {
         /// and the run waits for that before it ends.
         gpu_memory_to_await: Reservation,
     },
+    /// Fetch this config's adapters, and have the running engine serve those and no others.
+    SyncAdapters(Arc<ModelSpec>),
 }
 
 pub(crate) enum LogEntry {

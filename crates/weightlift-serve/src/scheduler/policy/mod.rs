@@ -7,6 +7,7 @@
 //! records its input. It then starts and stops runs, admits queued requests and hands out memory, as the new state
 //! requires.
 
+mod adapters;
 mod admission;
 mod allocation;
 mod health;
@@ -14,6 +15,8 @@ mod lifecycle;
 mod measurement;
 mod messages;
 mod model;
+mod reports;
+mod rollout;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -23,12 +26,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub(crate) use adapters::AdapterStatus;
 use measurement::Capacity;
 pub(super) use measurement::{Measurement, NOTICEABLE_BYTES};
 pub(crate) use messages::RunCommand;
 use messages::Step;
-pub(super) use messages::{Action, Input, LogEntry, RequestId, RequestKind, RunId, RunReport, Time};
+pub(super) use messages::{Action, Input, LogEntry, RequestId, RequestKind, Route, RunId, RunReport, Time};
 use model::{Goal, ManagedModel};
+pub(crate) use run::Files;
 
 use super::Refusal;
 use crate::engines::Engine;
@@ -84,7 +89,7 @@ impl Policy {
                     step.model_changed(&spec.name);
                 }
             }
-            Input::RequestArrived { request, model, kind } => self.enqueue(request, &model, kind, step),
+            Input::RequestArrived { request, route, kind } => self.enqueue(request, route, kind, step),
             Input::RequestEnded { request, model, status, waited } => {
                 if let Some(model) = self.models.get_mut(&model) {
                     model.end_request(request, step.now());
@@ -95,11 +100,19 @@ impl Policy {
             }
             Input::Run(run, report) => self.record_report(run, report, step),
             Input::Measured(measurement) => self.record_measurement(&measurement, step),
-            Input::Unload(name) => {
-                if let Some(model) = self.models.get_mut(&name) {
-                    model.unload(step);
-                }
+            Input::Unload { model, disables } => {
+                self.models.entry(model).and_modify(|model| model.unload(disables, step));
             }
+            Input::Start(model) => {
+                self.models.entry(model).and_modify(|model| {
+                    model.clear_obstacles(step);
+                    model.start_unasked();
+                });
+            }
+            Input::Enable(model) => {
+                self.models.entry(model).and_modify(|model| model.enable(step));
+            }
+            Input::Recheck => self.models.values_mut().for_each(|model| model.recheck(step)),
             Input::RetryFailed => self.models.values_mut().for_each(ManagedModel::retry_if_failed),
             Input::Close => self.is_closing = true,
             Input::Abort => {
@@ -173,10 +186,29 @@ impl Policy {
         !self.is_closing && self.models.values().all(|model| model.goal != Goal::Preload)
     }
 
-    /// Returns the first model's failure, if every model is preloaded and has failed.
-    pub(super) fn outage(&self) -> Option<&Failure> {
+    /// Returns why the first model cannot answer, if none can.
+    pub(super) fn outage(&self) -> Option<Failure> {
         let failures: Option<Vec<_>> = self.configured_models().map(ManagedModel::outage).collect();
-        failures?.first().copied()
+        failures?.into_iter().next()
+    }
+
+    /// Whether no rollout is due or under way.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_closing || self.configured_models().all(ManagedModel::is_settled)
+    }
+
+    /// Returns why the first model that does not serve all that its config asks for fails to.
+    pub(super) fn rollout_failure(&self) -> Option<Failure> {
+        self.configured_models().find_map(ManagedModel::rollout_failure)
+    }
+
+    /// Returns each model that takes requests, with the run that it admits them to.
+    pub(super) fn live_runs(&self) -> impl Iterator<Item = (&str, RunId)> {
+        self.models.iter().filter_map(|(name, model)| Some((name.as_str(), model.live_run()?.id)))
+    }
+
+    pub(super) fn has_requests(&self, id: RunId) -> bool {
+        self.all_runs().any(|run| run.id == id && run.requests > 0)
     }
 
     /// Whether each model that is to start has done so or failed, and each that has left the config is gone.

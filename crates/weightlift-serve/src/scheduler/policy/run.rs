@@ -4,22 +4,78 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::adapters::RunAdapters;
 use super::health::FilesVersion;
+use super::rollout::Trigger;
 use super::{Action, LogEntry, RunCommand, RunId, Step};
+use crate::engines::Engine;
 use crate::memory::{MemoryNeed, Pool, Reservation};
+use crate::scheduler::view::FetchProgress;
 use crate::spec::ModelSpec;
 
 pub(super) struct Run {
     pub(super) id: RunId,
-    /// The model's config at the time when the run began.
+    pub(super) role: Role,
+    /// The config that the run began with, or a later one that its engine has been able to follow.
     pub(super) spec: Arc<ModelSpec>,
     pub(super) state: RunState,
-    pub(super) files: FilesVersion,
+    /// Set once the files are open.
+    pub(super) engine: Option<Engine>,
+    pub(super) files: Files,
+    pub(super) fetch: Option<FetchProgress>,
+    pub(super) is_fetched: bool,
+    pub(super) adapters: RunAdapters,
+    /// Whether its version is no longer wanted, so that it only finishes its requests.
+    pub(super) is_superseded: bool,
+    /// Whether the model's live run was stopped to make room for this one.
+    pub(super) has_displaced_live_run: bool,
+    /// Whether it brings an evicted model back. Unless a request waits for it, it then evicts no other.
+    pub(super) is_returning: bool,
     pub(super) memory: RunMemory,
     /// How many requests were admitted to it and have not ended.
     pub(super) requests: usize,
     /// When it became ready or last finished a request, whichever is later.
     pub(super) last_used: Instant,
+}
+
+/// Why a run was begun.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// It starts the config's version of a model that has no engine.
+    Start,
+    /// It starts the config's version in place of the one that serves.
+    Rollout(Trigger),
+    /// It starts the last good version, since the config's has failed.
+    Restore,
+}
+
+/// The files that a run has opened. The default stands for none.
+#[derive(Clone, Default)]
+pub(crate) struct Files {
+    /// Changes whenever the model's own files do. It is `None` if their source gives them no version.
+    pub(crate) fingerprint: Option<String>,
+    /// Changes whenever its adapters' files do. It is `None` only if no files are open.
+    pub(crate) adapters_fingerprint: Option<String>,
+    /// The version in words for users, such as a commit.
+    pub(crate) version: Option<String>,
+    /// Whether the cache keeps them, so that they can be served again after their source has changed.
+    pub(crate) are_cached: bool,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Files {
+    pub(super) fn is_unopened(&self) -> bool {
+        self.adapters_fingerprint.is_none()
+    }
+
+    /// What an engine's failure on these files is remembered by.
+    pub(super) fn failure_key(&self) -> FilesVersion {
+        match (&self.fingerprint, &self.adapters_fingerprint) {
+            (_, None) => FilesVersion::NotOpened,
+            (None, _) => FilesVersion::Unversioned,
+            (Some(model), Some(adapters)) => FilesVersion::Fingerprint(format!("{model} {adapters}")),
+        }
+    }
 }
 
 /// A run passes through these in order, and may skip some. It is forgotten when it reports that it has ended.
@@ -33,9 +89,10 @@ pub(super) enum RunState {
     Ready {
         since: Instant,
     },
-    /// It takes no more requests, and is stopped when those that it has have ended.
+    /// It takes no more requests, and is stopped when those that it has have ended or `drain_timeout` has passed.
     Draining {
         ready_since: Instant,
+        since: Instant,
     },
     /// Its engine has died, and the cause is not known yet.
     Crashed {
@@ -54,6 +111,8 @@ pub(super) struct MemoryRequest {
 
 #[derive(Default)]
 pub(super) struct RunMemory {
+    /// What it asked for.
+    pub(super) need: Option<MemoryNeed>,
     /// What no other run may be given. It begins as the estimate, and then follows the measurements.
     pub(super) reserved: Reservation,
     /// The least to which measurements may lower `reserved`.
@@ -71,9 +130,16 @@ pub(super) enum StopReason<'a> {
     /// The model with this name needs its memory.
     EvictedFor(&'a str),
     Reconfigured,
+    /// A new version has taken over.
+    Replaced,
+    /// A new version does not fit beside it.
+    Swapped,
+    Disabled,
     Removed,
     Unloaded,
     Drained,
+    /// So many requests are cut short.
+    DrainTimedOut(usize),
     Shutdown,
 }
 
@@ -83,6 +149,10 @@ impl fmt::Display for StopReason<'_> {
             Self::Idle => f.write_str("it is idle"),
             Self::EvictedFor(name) => write!(f, "`{name}` needs its memory"),
             Self::Reconfigured => f.write_str("its config has changed"),
+            Self::Replaced => f.write_str("a new version has taken over"),
+            Self::Swapped => f.write_str("its new version needs its memory"),
+            Self::Disabled => f.write_str("it was disabled"),
+            Self::DrainTimedOut(requests) => write!(f, "`drain_timeout` has passed, with {requests} still unanswered"),
             Self::Removed => f.write_str("it has left the config"),
             Self::Unloaded => f.write_str("it was unloaded"),
             Self::Drained => f.write_str("its last request has ended"),
@@ -99,23 +169,35 @@ impl RunState {
     /// Returns when the engine became ready, if it is still running.
     pub(super) fn serving_since(&self) -> Option<Instant> {
         match *self {
-            Self::Ready { since } | Self::Draining { ready_since: since } => Some(since),
+            Self::Ready { since } | Self::Draining { ready_since: since, .. } => Some(since),
             _ => None,
         }
     }
 }
 
 impl Run {
-    pub(super) fn new(id: RunId, spec: Arc<ModelSpec>, now: Instant) -> Self {
+    pub(super) fn new(id: RunId, role: Role, spec: Arc<ModelSpec>, now: Instant) -> Self {
         Self {
             id,
+            role,
             spec,
             state: RunState::Opening,
-            files: FilesVersion::NotOpened,
+            engine: None,
+            files: Files::default(),
+            fetch: None,
+            is_fetched: false,
+            adapters: RunAdapters::default(),
+            is_superseded: false,
+            has_displaced_live_run: false,
+            is_returning: false,
             memory: RunMemory::default(),
             requests: 0,
             last_used: now,
         }
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(self.state, RunState::Ready { .. })
     }
 
     /// Tells the run to stop, and logs why.

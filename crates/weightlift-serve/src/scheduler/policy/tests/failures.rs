@@ -71,7 +71,7 @@ fn a_load_skips_the_backoff() {
 fn a_preloaded_model_is_tried_again_without_a_request() {
     let mut script = Script::new([ModelSpec { preload: true, ..model("a") }]);
     script.fail_start("a", retryable_failure());
-    assert_eq!(script.policy.outage(), Some(&retryable_failure()));
+    assert_eq!(script.policy.outage(), Some(retryable_failure()));
     assert_eq!(seconds_until_restart(&mut script, 1), 1);
     script.fail_start("a", permanent_failure());
     script.wait(1000.0);
@@ -135,7 +135,7 @@ fn a_start_that_succeeds_after_it_was_called_off_gets_no_request() {
     let mut script = Script::new([model("a")]);
     script.request("a");
     script.ask_for_memory("a", on_host(10));
-    script.send(Input::Unload("a".into()));
+    script.send(Input::Unload { model: "a".into(), disables: false });
     let request = script.request("a");
     script.become_ready("a");
     assert!(script.is_waiting(request));

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use weightlift::ErrorCode;
 
-use super::Time;
-use crate::engines::{Engine, Launch};
+use super::{Files, Route, Time};
+use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
 use crate::memory::{Amount, MemoryNeed};
 use crate::spec::{ModelSpec, Server};
@@ -36,12 +36,27 @@ fn default_server() -> Server {
 
 /// Returns a model that starts on demand and is never stopped for being idle.
 fn model(name: &str) -> ModelSpec {
-    ModelSpec { name: name.into(), idle: None, preload: false, launch: Launch::default(), warnings: Vec::new() }
+    ModelSpec { name: name.into(), ..ModelSpec::default() }
 }
 
 /// The policy treats every engine alike.
 fn any_engine() -> Engine {
     Engine::all().next().expect("there is an engine")
+}
+
+/// Returns files at a store, which the cache keeps.
+fn files(version: &str) -> Files {
+    Files {
+        fingerprint: Some(version.into()),
+        adapters_fingerprint: Some(String::new()),
+        version: Some(version.into()),
+        are_cached: true,
+        warnings: Vec::new(),
+    }
+}
+
+fn route_to(model: &str) -> Route {
+    Route { model: model.into(), adapter: None }
 }
 
 fn exactly(bytes: u64) -> Amount {

@@ -2,6 +2,7 @@
 
 use super::script::Script;
 use super::*;
+use crate::engines::Launch;
 use crate::scheduler::ModelState::*;
 use crate::scheduler::policy::{Input, RunId, RunReport, Step};
 
@@ -152,28 +153,4 @@ fn a_shutdown_serves_the_queue_and_an_abort_does_not() {
     assert!(!script.policy.is_empty());
     script.end(served);
     assert!(script.policy.is_empty());
-}
-
-#[test]
-fn two_runs_of_one_model_keep_their_own_requests_and_memory() {
-    let mut script = Script::new([model("a")]);
-    let on_old = script.start_busy("a", 10);
-    let old = script.run("a");
-    // No input starts a second run yet.
-    let new = RunId(1000);
-    script.policy.models.get_mut("a").unwrap().start_run(new, &mut Step::at(time_at(script.now)));
-    script.send(Input::Run(new, RunReport::NeedsMemory { need: on_host(20), floor: Default::default() }));
-    let during_start = script.request("a");
-    script.send(Input::Run(new, RunReport::Ready));
-    let on_new = script.request("a");
-    assert_eq!(script.admitted_to(during_start), Some(old));
-    assert_eq!(script.admitted_to(on_new), Some(new));
-    assert_eq!(script.view("a").memory.reserved.values().sum::<u64>(), 30);
-
-    script.send(Input::Unload("a".into()));
-    script.end(on_old);
-    script.end(during_start);
-    script.exit("a");
-    assert_eq!(script.policy.runs_of("a"), [new]);
-    assert_eq!(script.state("a"), Draining);
 }

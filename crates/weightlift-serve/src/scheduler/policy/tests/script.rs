@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::{POOL_BYTES, any_engine, default_server, on_host, seconds, time_at};
+use super::{POOL_BYTES, any_engine, default_server, files, on_host, route_to, seconds, time_at};
 use crate::failure::Failure;
 use crate::memory::{GpuMemory, MemoryNeed, Reservation};
 use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RequestKind, RunId, RunReport};
-use crate::scheduler::{ModelState, ModelView, Refusal};
+use crate::scheduler::{ModelState, ModelView, Refusal, RunCommand};
 use crate::spec::{ModelSpec, Server};
 
 /// A method that takes a model's name acts on that model's newest run.
@@ -47,9 +47,9 @@ impl Script {
     pub(super) fn send(&mut self, input: Input) {
         for action in self.policy.step(input, time_at(self.now)) {
             match action {
-                Action::StartRun { run, spec } => self.started.push((spec.name.clone(), run)),
+                Action::StartRun { run, spec, .. } => self.started.push((spec.name.clone(), run)),
                 Action::GrantMemory { run, reservation } => assert!(self.granted.insert(run, reservation).is_none()),
-                Action::Command(run, _) => self.told_to_stop.push(run),
+                Action::Command(run, RunCommand::Stop { .. }) => self.told_to_stop.push(run),
                 Action::Admit { request, run } => assert!(self.answers.insert(request, Ok(run)).is_none()),
                 Action::Refuse { request, refusal } => assert!(self.answers.insert(request, Err(refusal)).is_none()),
                 _ => {}
@@ -92,7 +92,7 @@ impl Script {
     fn arrive(&mut self, name: &str, kind: RequestKind) -> RequestId {
         let request = RequestId(self.requests.len() as u64);
         self.requests.insert(request, name.into());
-        self.send(Input::RequestArrived { request, model: name.into(), kind });
+        self.send(Input::RequestArrived { request, route: route_to(name), kind });
         request
     }
 
@@ -106,7 +106,7 @@ impl Script {
     }
 
     pub(super) fn open(&mut self, name: &str, fingerprint: &str) {
-        self.report(name, RunReport::Opened { engine: any_engine(), fingerprint: Some(fingerprint.into()) });
+        self.report(name, RunReport::Opened { engine: any_engine(), files: files(fingerprint) });
     }
 
     pub(super) fn ask_for_memory(&mut self, name: &str, need: MemoryNeed) {

@@ -7,6 +7,7 @@ use weightlift::ErrorCode;
 use super::engines::RunStage;
 use super::{LONGEST_REQUEST, Millis, Occurrence, World};
 use crate::scheduler::Refusal;
+use crate::scheduler::policy::tests::route_to;
 use crate::scheduler::policy::{Input, RequestId, RequestKind, RunId};
 
 pub(super) struct SimulatedRequest {
@@ -36,7 +37,7 @@ impl World {
         if self.has_trouble() {
             self.plan(0..=LONGEST_REQUEST, Occurrence::RequestEnds(request));
         }
-        self.send(Input::RequestArrived { request, model: self.models[model].spec.name.clone(), kind });
+        self.send(Input::RequestArrived { request, route: route_to(&self.models[model].spec.name), kind });
     }
 
     pub(super) fn admit(&mut self, request: RequestId, run: RunId) {

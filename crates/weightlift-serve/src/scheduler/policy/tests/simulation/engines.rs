@@ -3,7 +3,7 @@
 use super::clients::Answer;
 use super::{LONGEST_EXIT, LONGEST_LAUNCH, LONGEST_OPEN, Millis, Occurrence, World};
 use crate::memory::{Pool, Reservation, gpus_in};
-use crate::scheduler::policy::tests::{any_engine, permanent_failure, retryable_failure};
+use crate::scheduler::policy::tests::{any_engine, files, permanent_failure, retryable_failure};
 use crate::scheduler::policy::{Input, RunId, RunReport};
 use crate::spec::ModelSpec;
 
@@ -102,9 +102,9 @@ impl World {
         match stage {
             RunStage::Opening | RunStage::Stopping => unreachable!("only the policy's actions lead to these"),
             RunStage::WaitingForMemory => {
-                let fingerprint = Some(model.files_version.to_string());
+                let files = files(&model.files_version.to_string());
                 let need = model.need.clone();
-                self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), fingerprint }));
+                self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), files }));
                 self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Reservation::new() }));
             }
             RunStage::Launching => {

@@ -198,7 +198,7 @@ impl World {
     fn send(&mut self, input: Input) {
         for action in self.policy.step(input, time_at(self.instant())) {
             match action {
-                Action::StartRun { run, spec } => self.start_run(run, &spec),
+                Action::StartRun { run, spec, .. } => self.start_run(run, &spec),
                 Action::GrantMemory { run, reservation } => self.launch_run(run, reservation),
                 Action::Command(run, _) => self.stop_run(run),
                 Action::Admit { request, run } => self.admit(request, run),

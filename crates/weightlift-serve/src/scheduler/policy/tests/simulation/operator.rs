@@ -85,7 +85,7 @@ impl World {
                 self.send(Input::RetryFailed);
             }
             4 => {
-                let input = Input::Unload(model.spec.name.clone());
+                let input = Input::Unload { model: model.spec.name.clone(), disables: false };
                 self.count("unload");
                 self.send(input);
             }
