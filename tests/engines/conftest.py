@@ -51,10 +51,13 @@ def real_model(request):
 
 
 class WithEngines(Manager):
-    def serve(self, models, standby=None, **server):
+    def configure(self, models, standby=None, **server):
         homes = {name: {"path": served.ENGINES / name} for name in ("vllm", "transformers", "openvino")}
         homes = {name: home | ({} if standby is None else {"standby": standby}) for name, home in homes.items()}
-        self.configure(models, {**homes, "llama.cpp": {"path": served.ENGINES / "llama.cpp"}}, **server)
+        super().configure(models, {**homes, "llama.cpp": {"path": served.ENGINES / "llama.cpp"}}, **server)
+
+    def serve(self, models, **settings):
+        self.configure(models, **settings)
         return self.start()
 
 

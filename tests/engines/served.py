@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import urllib.request
@@ -65,6 +66,19 @@ def convert_to_gguf(source, folder):
             writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
 
     write_gguf(folder / "model.gguf", fill)
+
+
+def copy_with_other_weights(source, folder, layer=0):
+    """A version of the model whose text differs, since the output of one layer's MLP is zero."""
+    shutil.copytree(source, folder)
+    if (folder / "model.gguf").exists():
+        tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(folder / "model.gguf", "r+").tensors}
+        tensors[f"blk.{layer}.ffn_down.weight"][:] = 0
+    else:
+        tensors = load_file(source / "model.safetensors")
+        tensors[f"model.layers.{layer}.mlp.down_proj.weight"].zero_()
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def export_to_openvino(source, folder, task):

@@ -32,7 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def log_message(self, *args):
-        pass
+        if "--access-log" in sys.argv:
+            print(f'INFO: - "{self.requestline}"', flush=True)
 
     def handle(self):
         with contextlib.suppress(ConnectionError):
@@ -50,11 +51,23 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(head.encode() + body)
 
     def do_GET(self):
+        self.log_message()
+        if "--note-checks" in sys.argv:
+            note("checked")
+        self.reply(int(value("--health-status") or 200), {})
+
+    def change_adapter(self, body):
+        """Refuses an adapter whose config says that it is bad."""
+        if "lora_path" in body and "bad" in Path(body["lora_path"], "adapter_config.json").read_text():
+            return self.reply(400, {"error": {"message": "its shapes are wrong"}})
+        note(self.path.rpartition("/")[2], **body)
         self.reply(200, {})
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(raw) if self.headers["Content-Type"] == "application/json" else {}
+        if self.path.endswith("_lora_adapter"):
+            return self.change_adapter(body)
         if body.get("prompt") == "Hello":
             note("probed")
             self.wait("token")
@@ -70,6 +83,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wait("reply")
         time.sleep(body.get("pause", 0))
         seen = {"path": self.path, "headers": {name.lower(): text for name, text in self.headers.items()}}
+        seen["model_size"] = MODEL_SIZE
         choices = [{"index": 0, "message": {"role": "assistant", "content": f"{NAME} to {body.get('user')}"}}]
         usage = {"prompt_tokens": 3, "completion_tokens": 2}
         self.reply(
@@ -92,7 +106,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main():
-    global NAME
+    global NAME, MODEL_SIZE
+    MODEL_SIZE = os.path.getsize(value("--model")) if os.path.isfile(value("--model") or "") else None
     NAME = value("--alias", "--served-model-name") or sys.argv[2]
     child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"]).pid if "--child" in sys.argv else None
     note("start", args=sys.argv[1:], env=dict(os.environ), parent=os.getppid(), child=child, folder=os.getcwd())
@@ -108,6 +123,8 @@ def main():
             print("still loading", flush=True)
             note("chatter")
         time.sleep(0.05)
+    if value("--refuse-size") == str(MODEL_SIZE):
+        sys.exit("these weights make no sense")
     if status := value("--exit"):
         sys.exit(int(status))
     ThreadingUnixStreamServer.request_queue_size, ThreadingUnixStreamServer.daemon_threads = 1024, True

@@ -172,8 +172,8 @@ def test_vllm_starts_on_the_small_files_while_the_weights_reach_the_cache(manage
         extra,
     )
     assert int(option(start, "--kv-cache-memory-bytes")) == 8 * 2048 * (2 * 2 * 64 * 2)
-    adapter = json.loads(option(start, "--lora-modules"))
-    assert Path(adapter["path"], "adapter_config.json").exists() and option(start, "--max-lora-rank") == "32"
+    adapter = manager.wait_event("load_lora_adapter")
+    assert Path(adapter["lora_path"], "adapter_config.json").exists() and option(start, "--max-lora-rank") == "32"
     assert "PYTHONDONTWRITEBYTECODE" not in start["env"] and "--trust-remote-code" not in start["args"]
     assert all(
         Path(start["env"][name]).is_relative_to(cache) for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")

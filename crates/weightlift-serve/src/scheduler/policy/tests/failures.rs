@@ -69,7 +69,7 @@ fn a_load_skips_the_backoff() {
 
 #[test]
 fn a_preloaded_model_is_tried_again_without_a_request() {
-    let mut script = Script::new([ModelSpec { preload: true, ..model("a") }]);
+    let mut script = Script::new([preloaded("a")]);
     script.fail_start("a", retryable_failure());
     assert_eq!(script.policy.outage(), Some(retryable_failure()));
     assert_eq!(seconds_until_restart(&mut script, 1), 1);

@@ -1,11 +1,14 @@
 //! Tests of the policy. They pass the time in, so none of them waits.
 //!
-//! `requests`, `failures` and `memory` each follow a short script. `properties` runs random scripts in `simulation`.
+//! `properties` runs random scripts in `simulation`. The others each follow a short script.
 
+mod adapters;
 mod failures;
 mod memory;
+mod operator;
 mod properties;
 mod requests;
+mod rollouts;
 mod script;
 mod simulation;
 
@@ -14,7 +17,7 @@ use std::time::{Duration, Instant};
 use weightlift::ErrorCode;
 
 use super::{Files, Route, Time};
-use crate::engines::Engine;
+use crate::engines::{Engine, Launch};
 use crate::failure::{Failure, Phase};
 use crate::memory::{Amount, MemoryNeed};
 use crate::spec::{ModelSpec, Server};
@@ -37,6 +40,15 @@ fn default_server() -> Server {
 /// Returns a model that starts on demand and is never stopped for being idle.
 fn model(name: &str) -> ModelSpec {
     ModelSpec { name: name.into(), ..ModelSpec::default() }
+}
+
+fn preloaded(name: &str) -> ModelSpec {
+    ModelSpec { preload: true, ..model(name) }
+}
+
+/// Returns a model whose engine starts differently for each `number`.
+fn with_config(name: &str, number: u32) -> ModelSpec {
+    ModelSpec { launch: Launch { args: vec![number.to_string()], ..Launch::default() }, ..model(name) }
 }
 
 /// The policy treats every engine alike.

@@ -13,8 +13,7 @@ use super::simulation::{
 const SEEDS: u64 = 40;
 
 /// Short lives in which everything goes wrong often.
-const CHAOS: Conditions =
-    Conditions { duration: 40_000, max_wait: 8000, trouble: 0.1, hangs_for_ever: false, operator_pause: 3000 };
+const CHAOS: Conditions = Conditions { duration: 40_000, max_wait: 8000, trouble: 0.1, hangs_for_ever: false, operator_pause: 3000, only_rollouts: false };
 
 /// Names the seed of a world in which a check fails, or the world or the policy panics.
 struct ReportSeed(u64);
@@ -48,6 +47,7 @@ fn check_memory(seeds: Range<u64>) {
     check_worlds(seeds, CHAOS, &must_happen, |findings| {
         assert_eq!(findings.overcommitments, [""; 0]);
         assert_eq!(findings.false_shortages, [""; 0]);
+        assert_eq!(findings.pinned_evictions, 0);
     });
 }
 
@@ -64,6 +64,7 @@ fn check_fairness(seeds: Range<u64>) {
         trouble: 0.01,
         hangs_for_ever: false,
         operator_pause: 60_000,
+        only_rollouts: false,
     };
     check_worlds(seeds, conditions, &["admission", "eviction", "shortage", "hang"], |findings| {
         let longest = findings.longest_wait_for_a_turn;
@@ -84,6 +85,7 @@ fn check_endings(seeds: Range<u64>) {
         "permanent failure",
         "cancelled start",
         "changed model",
+        "change of adapters",
         "removed or restored model",
         "load",
         "unload",
@@ -92,6 +94,21 @@ fn check_endings(seeds: Range<u64>) {
         assert!(findings.longest_wait <= conditions.max_wait + TICK, "a request waited {} ms", findings.longest_wait);
         assert_eq!(findings.unfinished, [""; 0]);
     });
+}
+
+fn check_rollouts(seeds: Range<u64>) {
+    let conditions = Conditions { max_wait: 1_000_000, trouble: 0.0, only_rollouts: true, ..CHAOS };
+    check_worlds(seeds, conditions, &["rollout", "bad version", "restore", "eviction"], |findings| {
+        assert_eq!(findings.refusals_after_service, [""; 0]);
+        assert_eq!(findings.stale_admissions, [""; 0]);
+        assert_eq!(findings.overcommitments, [""; 0]);
+        assert_eq!(findings.unfinished, [""; 0]);
+    });
+}
+
+#[test]
+fn no_rollout_good_or_bad_fails_a_request() {
+    check_rollouts(0..SEEDS);
 }
 
 #[test]
@@ -115,5 +132,6 @@ fn the_properties_hold_for_many_more_seeds() {
     let seeds = SEEDS..25 * SEEDS;
     check_memory(seeds.clone());
     check_fairness(seeds.clone());
+    check_rollouts(seeds.clone());
     check_endings(seeds);
 }

@@ -1,21 +1,12 @@
-//! Queues, idle stops, reloads and shutdowns.
+//! Queues, idle stops, removals and shutdowns.
 
 use super::script::Script;
 use super::*;
-use crate::engines::Launch;
 use crate::scheduler::ModelState::*;
-use crate::scheduler::policy::{Input, RunId, RunReport, Step};
+use crate::scheduler::policy::Input;
 
 fn idle_after(idle: f64) -> ModelSpec {
     ModelSpec { idle: Some(seconds(idle)), ..model("a") }
-}
-
-fn preloaded(name: &str) -> ModelSpec {
-    ModelSpec { preload: true, ..model(name) }
-}
-
-fn with_new_arguments(name: &str) -> ModelSpec {
-    ModelSpec { launch: Launch { args: vec!["--new".into()], ..Launch::default() }, ..model(name) }
 }
 
 #[test]
@@ -84,21 +75,6 @@ fn a_request_is_refused_after_the_max_wait_of_its_arrival_and_the_start_goes_on(
     script.expect_refusal(early, 503, "not ready after 600 s");
     script.complete_start("a", 10);
     assert_eq!(script.state("a"), Ready);
-}
-
-#[test]
-fn a_changed_model_drains_and_then_starts_with_its_new_config() {
-    let mut script = Script::new([model("a")]);
-    let stream = script.start_busy("a", 10);
-    script.configure(default_server(), [idle_after(3600.0)]);
-    assert_eq!(script.state("a"), Ready);
-    script.configure(default_server(), [with_new_arguments("a")]);
-    let next = script.request("a");
-    assert!(script.is_waiting(next) && !script.is_told_to_stop("a"));
-    script.end(stream);
-    script.exit("a");
-    script.complete_start("a", 10);
-    assert!(script.is_admitted(next) && script.policy.has_current_run("a"));
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! Lets a test play the clients, the runs and the clock, one step at a time.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{POOL_BYTES, any_engine, default_server, files, on_host, route_to, seconds, time_at};
 use crate::failure::Failure;
 use crate::memory::{GpuMemory, MemoryNeed, Reservation};
-use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RequestKind, RunId, RunReport};
+use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RequestKind, Route, RunId, RunReport};
 use crate::scheduler::{ModelState, ModelView, Refusal, RunCommand};
 use crate::spec::{ModelSpec, Server};
 
@@ -14,10 +15,12 @@ use crate::spec::{ModelSpec, Server};
 pub(super) struct Script {
     pub(super) policy: Policy,
     pub(super) now: Instant,
-    /// Every run that was started, with its model's name.
-    started: Vec<(String, RunId)>,
+    /// Every run that was started, with its config and the files that it was to restore.
+    started: Vec<(RunId, Arc<ModelSpec>, Option<String>)>,
     granted: BTreeMap<RunId, Reservation>,
-    told_to_stop: Vec<RunId>,
+    pub(super) told_to_stop: Vec<RunId>,
+    /// How often a run was told to sync its adapters.
+    pub(super) syncs: usize,
     /// The model of each request.
     requests: BTreeMap<RequestId, String>,
     answers: BTreeMap<RequestId, Result<RunId, Refusal>>,
@@ -36,6 +39,7 @@ impl Script {
             started: Vec::new(),
             granted: BTreeMap::new(),
             told_to_stop: Vec::new(),
+            syncs: 0,
             requests: BTreeMap::new(),
             answers: BTreeMap::new(),
         };
@@ -47,9 +51,10 @@ impl Script {
     pub(super) fn send(&mut self, input: Input) {
         for action in self.policy.step(input, time_at(self.now)) {
             match action {
-                Action::StartRun { run, spec, .. } => self.started.push((spec.name.clone(), run)),
+                Action::StartRun { run, spec, restores } => self.started.push((run, spec, restores)),
                 Action::GrantMemory { run, reservation } => assert!(self.granted.insert(run, reservation).is_none()),
                 Action::Command(run, RunCommand::Stop { .. }) => self.told_to_stop.push(run),
+                Action::Command(_, RunCommand::SyncAdapters(_)) => self.syncs += 1,
                 Action::Admit { request, run } => assert!(self.answers.insert(request, Ok(run)).is_none()),
                 Action::Refuse { request, refusal } => assert!(self.answers.insert(request, Err(refusal)).is_none()),
                 _ => {}
@@ -82,17 +87,30 @@ impl Script {
     }
 
     pub(super) fn request(&mut self, name: &str) -> RequestId {
-        self.arrive(name, RequestKind::Inference)
+        self.arrive(route_to(name), RequestKind::Inference)
+    }
+
+    /// Sends a request that names an alias or an adapter.
+    pub(super) fn request_by(&mut self, name: &str) -> RequestId {
+        let Ok(route) = self.policy.route(Some(name)) else { panic!("no model serves `{name}`") };
+        self.arrive(route, RequestKind::Inference)
+    }
+
+    /// Returns the run that a request is admitted to at once, if any. The request ends.
+    pub(super) fn answering_run(&mut self, name: &str) -> Option<RunId> {
+        let request = self.request_by(name);
+        self.end(request);
+        self.admitted_to(request)
     }
 
     pub(super) fn load(&mut self, name: &str) -> RequestId {
-        self.arrive(name, RequestKind::Load)
+        self.arrive(route_to(name), RequestKind::Load)
     }
 
-    fn arrive(&mut self, name: &str, kind: RequestKind) -> RequestId {
+    fn arrive(&mut self, route: Route, kind: RequestKind) -> RequestId {
         let request = RequestId(self.requests.len() as u64);
-        self.requests.insert(request, name.into());
-        self.send(Input::RequestArrived { request, route: route_to(name), kind });
+        self.requests.insert(request, route.model.clone());
+        self.send(Input::RequestArrived { request, route, kind });
         request
     }
 
@@ -111,6 +129,11 @@ impl Script {
 
     pub(super) fn ask_for_memory(&mut self, name: &str, need: MemoryNeed) {
         self.open(name, "first version");
+        self.need_memory(name, need);
+    }
+
+    /// Like `ask_for_memory`, for a run whose files are open already.
+    pub(super) fn need_memory(&mut self, name: &str, need: MemoryNeed) {
         self.report(name, RunReport::NeedsMemory { need, floor: Reservation::new() });
     }
 
@@ -154,16 +177,27 @@ impl Script {
 
     /// Ends a run that has been told to stop.
     pub(super) fn exit(&mut self, name: &str) {
-        assert!(self.is_told_to_stop(name), "`{name}` was not told to stop");
-        self.report(name, RunReport::Ended);
+        self.exit_run(self.run(name));
+    }
+
+    #[track_caller]
+    pub(super) fn exit_run(&mut self, run: RunId) {
+        assert!(self.told_to_stop.contains(&run), "{run:?} was not told to stop");
+        self.send(Input::Run(run, RunReport::Ended));
+    }
+
+    /// Returns the arguments of the model's newest run, and the files that it was to restore.
+    pub(super) fn newest_version(&self, name: &str) -> (String, Option<&str>) {
+        let (_, spec, restores) = self.started.iter().rfind(|(_, spec, _)| spec.name == name).expect("no run");
+        (spec.launch.args.concat(), restores.as_deref())
     }
 
     pub(super) fn run(&self, name: &str) -> RunId {
-        self.started.iter().rfind(|(model, _)| model == name).expect("the model was never started").1
+        self.started.iter().rfind(|(_, spec, _)| spec.name == name).expect("the model was never started").0
     }
 
     pub(super) fn runs_started(&self, name: &str) -> usize {
-        self.started.iter().filter(|(model, _)| model == name).count()
+        self.started.iter().filter(|(_, spec, _)| spec.name == name).count()
     }
 
     pub(super) fn has_memory(&self, name: &str) -> bool {

@@ -7,8 +7,7 @@ use weightlift::ErrorCode;
 use super::engines::RunStage;
 use super::{LONGEST_REQUEST, Millis, Occurrence, World};
 use crate::scheduler::Refusal;
-use crate::scheduler::policy::tests::route_to;
-use crate::scheduler::policy::{Input, RequestId, RequestKind, RunId};
+use crate::scheduler::policy::{Input, RequestId, RequestKind, Route, RunId};
 
 pub(super) struct SimulatedRequest {
     model: usize,
@@ -37,12 +36,18 @@ impl World {
         if self.has_trouble() {
             self.plan(0..=LONGEST_REQUEST, Occurrence::RequestEnds(request));
         }
-        self.send(Input::RequestArrived { request, route: route_to(&self.models[model].spec.name), kind });
+        let spec = &self.models[model].spec;
+        let adapter = spec.launch.adapters.keys().next().filter(|_| client.is_some() && self.rng.bool()).cloned();
+        self.send(Input::RequestArrived { request, route: Route { model: spec.name.clone(), adapter }, kind });
     }
 
     pub(super) fn admit(&mut self, request: RequestId, run: RunId) {
         assert_eq!(self.runs[&run].stage, RunStage::Serving, "a request was admitted to an engine that does not serve");
         assert_eq!(self.runs[&run].model, self.requests[&request].model, "a request was admitted to another model");
+        let (version, newest) = (self.runs[&run].version(), self.models[self.runs[&run].model].served_version);
+        if Some(version) != newest {
+            self.findings.stale_admissions.push(format!("at {} ms, {version:?} and not {newest:?}", self.now));
+        }
         self.answer(request, Answer::Admitted(run));
         self.count("admission");
         self.plan(0..=LONGEST_REQUEST, Occurrence::RequestEnds(request));
@@ -51,9 +56,14 @@ impl World {
     pub(super) fn refuse(&mut self, request: RequestId, refusal: &Refusal) {
         self.answer(request, Answer::Refused);
         let failure = &refusal.failure;
+        let model = self.requests[&request].model;
+        if self.models[model].served_version.is_some() && !self.is_shutting_down() {
+            self.findings.refusals_after_service.push(format!("at {} ms, {}", self.now, failure.message));
+        }
         if failure.is(ErrorCode::OutOfMemory) {
             self.count("shortage");
-            if self.machine.can_hold(&self.models[self.requests[&request].model].need) {
+            let fits = self.models[model].needs.iter().all(|need| self.machine.can_hold(need));
+            if fits && !self.models.iter().any(|model| model.spec.pinned) {
                 self.findings.false_shortages.push(format!("at {} ms, {}", self.now, failure.message));
             }
         } else if failure.hint.contains("max_wait") {

@@ -1,10 +1,12 @@
 //! Simulated runs, whose starts succeed, fail or hang, and whose engines take memory and may crash.
 
+use std::sync::Arc;
+
 use super::clients::Answer;
 use super::{LONGEST_EXIT, LONGEST_LAUNCH, LONGEST_OPEN, Millis, Occurrence, World};
 use crate::memory::{Pool, Reservation, gpus_in};
 use crate::scheduler::policy::tests::{any_engine, files, permanent_failure, retryable_failure};
-use crate::scheduler::policy::{Input, RunId, RunReport};
+use crate::scheduler::policy::{AdapterStatus, Input, RunId, RunReport};
 use crate::spec::ModelSpec;
 
 /// The policy's longest pause before it restarts an engine that has crashed.
@@ -12,6 +14,9 @@ const LONGEST_BACKOFF: Millis = 60_000;
 
 pub(super) struct SimulatedRun {
     pub(super) model: usize,
+    spec: Arc<ModelSpec>,
+    /// The number of the files that it has opened, or that it is to restore.
+    files: Option<usize>,
     pub(super) stage: RunStage,
     /// What the engine holds when it has loaded. This is never more than it was granted.
     full_size: Reservation,
@@ -37,11 +42,31 @@ pub(super) enum RunStage {
     Ended,
 }
 
+impl SimulatedRun {
+    /// The numbers of its config and of its files. Each new config has one more argument.
+    pub(super) fn version(&self) -> (usize, usize) {
+        (self.spec.launch.args.len(), self.files.unwrap_or_default())
+    }
+}
+
+fn all_adapters_of(spec: &ModelSpec) -> RunReport {
+    RunReport::Adapters(AdapterStatus { served: spec.launch.adapters.keys().cloned().collect(), ..Default::default() })
+}
+
 impl World {
-    pub(super) fn start_run(&mut self, id: RunId, spec: &ModelSpec) {
+    pub(super) fn start_run(&mut self, id: RunId, spec: Arc<ModelSpec>, restores: Option<String>) {
         let model = self.models.iter().position(|model| model.spec.name == spec.name).expect("an unknown model");
-        let run =
-            SimulatedRun { model, stage: RunStage::Opening, full_size: Reservation::new(), held: Reservation::new() };
+        let run = SimulatedRun {
+            model,
+            spec,
+            files: restores.map(|files| files.parse().expect("the files were never opened")),
+            stage: RunStage::Opening,
+            full_size: Reservation::new(),
+            held: Reservation::new(),
+        };
+        if run.files.is_some() {
+            self.count("restore");
+        }
         assert!(self.runs.insert(id, run).is_none(), "a run's id was used twice");
         let next = if self.has_trouble() { RunStage::Failed } else { RunStage::WaitingForMemory };
         self.plan(0..=LONGEST_OPEN, Occurrence::RunAdvances(id, next));
@@ -79,6 +104,14 @@ impl World {
         }
     }
 
+    pub(super) fn sync_adapters(&mut self, id: RunId, spec: &ModelSpec) {
+        assert_eq!(self.runs[&id].stage, RunStage::Serving, "an engine that does not serve was given adapters");
+        let needs_restart = self.rng.u8(..4) == 0;
+        let report = if needs_restart { RunReport::AdaptersNeedRestart("why".into()) } else { all_adapters_of(spec) };
+        self.count("change of adapters");
+        self.plan(0..=LONGEST_OPEN, Occurrence::LateReport(id, report));
+    }
+
     pub(super) fn stop_run(&mut self, id: RunId) {
         let has_request = self.requests.values().any(|request| request.answer == Answer::Admitted(id));
         assert!(!has_request, "an engine was stopped in the middle of a request");
@@ -102,8 +135,9 @@ impl World {
         match stage {
             RunStage::Opening | RunStage::Stopping => unreachable!("only the policy's actions lead to these"),
             RunStage::WaitingForMemory => {
-                let files = files(&model.files_version.to_string());
-                let need = model.need.clone();
+                let files = files(&run.files.get_or_insert(model.files_version).to_string());
+                let need = model.needs[run.version().0].clone();
+                self.plan(0..=LONGEST_OPEN, Occurrence::LateReport(id, RunReport::Fetched));
                 self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), files }));
                 self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Reservation::new() }));
             }
@@ -116,6 +150,9 @@ impl World {
                 self.plan_end_of_start(id);
             }
             RunStage::Serving => {
+                model.served_version = Some(run.version());
+                let adapters = all_adapters_of(&run.spec);
+                self.send(Input::Run(id, adapters));
                 if self.has_trouble() {
                     self.plan(0..=3000, Occurrence::RunAdvances(id, RunStage::Crashed));
                 }
@@ -129,7 +166,7 @@ impl World {
                 self.send(Input::Run(id, RunReport::Crashed));
             }
             RunStage::Failed => {
-                let is_retryable = previous == RunStage::Crashed || self.rng.u8(..8) > 0;
+                let is_retryable = previous == RunStage::Crashed || self.rng.u8(..8) > 2 * u8::from(self.conditions.only_rollouts);
                 self.count(if is_retryable { "retryable failure" } else { "permanent failure" });
                 self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Exited));
                 let failure = if is_retryable { retryable_failure() } else { permanent_failure() };
@@ -148,7 +185,11 @@ impl World {
 
     fn plan_end_of_start(&mut self, id: RunId) {
         let rest = LONGEST_LAUNCH / 2;
-        if self.has_trouble() {
+        let run = &self.runs[&id];
+        if self.models[run.model].is_bad(run.version()) {
+            self.count("bad version");
+            self.plan(0..=rest, Occurrence::RunAdvances(id, RunStage::Failed));
+        } else if self.has_trouble() {
             self.count("hang");
             if !self.conditions.hangs_for_ever {
                 self.plan(rest..=rest, Occurrence::RunAdvances(id, RunStage::Failed));

@@ -19,7 +19,7 @@ use machine::SimulatedMachine;
 use operator::SimulatedModel;
 
 use super::{default_server, time_at};
-use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RunId, RunReport};
+use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RunCommand, RunId, RunReport};
 use crate::spec::Server;
 
 /// Milliseconds. Moments are counted from the beginning of the simulation.
@@ -47,6 +47,9 @@ pub(super) struct Conditions {
     pub(super) hangs_for_ever: bool,
     /// The longest pause between two reloads, loads or unloads.
     pub(super) operator_pause: Millis,
+    /// Whether the operator does nothing but roll out new configs and files, half of which cannot start. Every model
+    /// then fits the machine by itself, and no queue is ever full.
+    pub(super) only_rollouts: bool,
 }
 
 /// What the world has observed.
@@ -56,6 +59,12 @@ pub(super) struct Findings {
     pub(super) overcommitments: Vec<String>,
     /// Each start that was refused for lack of memory although the model fits the machine.
     pub(super) false_shortages: Vec<String>,
+    /// Each request that was refused although a version of its model had served before.
+    pub(super) refusals_after_service: Vec<String>,
+    /// Each request that went to an older version than the newest one that had become ready.
+    pub(super) stale_admissions: Vec<String>,
+    /// How often a pinned model was evicted.
+    pub(super) pinned_evictions: u64,
     /// The longest that any request was queued.
     pub(super) longest_wait: Millis,
     /// The same, but without the time before its model's last back-off had ended or its config had last changed.
@@ -77,7 +86,7 @@ enum Occurrence {
     RequestEnds(RequestId),
     /// The run enters this stage, unless something else has happened to it meanwhile.
     RunAdvances(RunId, RunStage),
-    /// A report that was on its way when the run was told to stop.
+    /// A report that may arrive after the run was told to stop.
     LateReport(RunId, RunReport),
     OperatorActs,
     Shutdown,
@@ -119,12 +128,14 @@ impl World {
         let machine = SimulatedMachine::random(&mut rng);
         let server = Server {
             memory: machine.host_limit,
-            max_queue: if rng.bool() { 2 } else { 256 },
+            max_queue: if rng.bool() && !conditions.only_rollouts { 2 } else { 256 },
             max_wait: Duration::from_millis(conditions.max_wait),
             swap_grace: Duration::from_millis(if rng.bool() { 0 } else { LONGEST_GRACE }),
             ..default_server()
         };
-        let models = (0..rng.usize(2..=MOST_MODELS)).map(|it| SimulatedModel::random(it, &machine, &mut rng)).collect();
+        let models = (0..rng.usize(2..=MOST_MODELS))
+            .map(|number| SimulatedModel::random(number, &machine, conditions, &mut rng))
+            .collect();
         let mut world = Self {
             conditions,
             rng,
@@ -198,9 +209,10 @@ impl World {
     fn send(&mut self, input: Input) {
         for action in self.policy.step(input, time_at(self.instant())) {
             match action {
-                Action::StartRun { run, spec, .. } => self.start_run(run, &spec),
+                Action::StartRun { run, spec, restores } => self.start_run(run, spec, restores),
                 Action::GrantMemory { run, reservation } => self.launch_run(run, reservation),
-                Action::Command(run, _) => self.stop_run(run),
+                Action::Command(run, RunCommand::Stop { .. }) => self.stop_run(run),
+                Action::Command(run, RunCommand::SyncAdapters(spec)) => self.sync_adapters(run, &spec),
                 Action::Admit { request, run } => self.admit(request, run),
                 Action::Refuse { request, refusal } => self.refuse(request, &refusal),
                 Action::MeasureMemory => self.request_measurement(),
@@ -218,8 +230,11 @@ impl World {
         if !self.policy.is_empty() {
             self.findings.unfinished.push("something in the policy's own records".into());
         }
-        let evictions = self.policy.views(self.instant()).map(|view| view.counts.evictions).sum();
-        self.findings.counts.insert("eviction", evictions);
+        for view in self.policy.views(self.instant()) {
+            *self.findings.counts.entry("eviction").or_default() += view.counts.evictions;
+            *self.findings.counts.entry("rollout").or_default() += view.counts.rollouts;
+            self.findings.pinned_evictions += if view.pinned { view.counts.evictions } else { 0 };
+        }
         self.findings
     }
 }
