@@ -119,15 +119,15 @@ async fn start(
         std::future::pending().await
     };
     let start_engine = async {
-        let reservation = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
-        let gpus: Vec<_> = memory::gpus_in(&reservation.claim).collect();
+        let granted = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
+        let gpus: Vec<_> = memory::gpus_in(&granted.reservation).collect();
         let attempt = Attempt {
             handle,
             model,
             environment: environment(&model.install, launch, cache, handle.scheduler.visible_gpus(launch, &gpus)),
-            gpu_share: gpu_memory::share(handle, &model.install, &reservation.claim),
+            gpu_share: gpu_memory::share(handle, &model.install, &granted.reservation),
             is_on_host: gpus.is_empty(),
-            kv_cache: reservation.kv_cache,
+            kv_cache: granted.kv_cache,
             fetched: &fetched,
             waits_for_fetch: opened.must_fetch_first(),
         };
@@ -154,7 +154,7 @@ async fn fetch_with_progress(handle: &RunHandle, opened: &OpenedModel) -> Result
 }
 
 struct GrantedMemory {
-    claim: Reservation,
+    reservation: Reservation,
     /// How many of its bytes are meant for the KV cache.
     kv_cache: u64,
 }
@@ -164,8 +164,8 @@ async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<GrantedMemo
     let capacities = handle.scheduler.capacities();
     let estimate =
         memory::estimate(model, &handle.spec.launch, &capacities, handle.is_only_model(), &handle.peak_memory())?;
-    let claim = handle.reserve_memory(estimate.need, estimate.floor).await;
-    Ok(GrantedMemory { claim, kv_cache: estimate.kv_cache })
+    let reservation = handle.reserve_memory(estimate.need, estimate.floor).await;
+    Ok(GrantedMemory { reservation, kv_cache: estimate.kv_cache })
 }
 
 /// Forks the engine from a standby if there is one. If that start fails with no known cause, the fork may be to

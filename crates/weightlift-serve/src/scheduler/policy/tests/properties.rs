@@ -13,7 +13,14 @@ use super::simulation::{
 const SEEDS: u64 = 40;
 
 /// Short lives in which everything goes wrong often.
-const CHAOS: Conditions = Conditions { duration: 40_000, max_wait: 8000, trouble: 0.1, hangs_for_ever: false, operator_pause: 3000, only_rollouts: false };
+const CHAOS: Conditions = Conditions {
+    duration: 40_000,
+    max_wait: 8000,
+    trouble: 0.1,
+    hangs_for_ever: false,
+    operator_pause: 3000,
+    only_rollouts: false,
+};
 
 /// Names the seed of a world in which a check fails, or the world or the policy panics.
 struct ReportSeed(u64);

@@ -166,7 +166,8 @@ impl World {
                 self.send(Input::Run(id, RunReport::Crashed));
             }
             RunStage::Failed => {
-                let is_retryable = previous == RunStage::Crashed || self.rng.u8(..8) > 2 * u8::from(self.conditions.only_rollouts);
+                let is_retryable =
+                    previous == RunStage::Crashed || self.rng.u8(..8) > 2 * u8::from(self.conditions.only_rollouts);
                 self.count(if is_retryable { "retryable failure" } else { "permanent failure" });
                 self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Exited));
                 let failure = if is_retryable { retryable_failure() } else { permanent_failure() };
