@@ -12,6 +12,7 @@ use weightlift::ErrorCode;
 use super::{App, refuse};
 use crate::env;
 use crate::scheduler::Refusal;
+use crate::spec::Server;
 
 fn header_text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap_or_default().trim())
@@ -89,4 +90,12 @@ pub(super) async fn administration(
         return Err(forbid("without keys, administration is only for this machine and this page", env::ADMIN_KEY));
     }
     Ok(next.run(request).await)
+}
+
+/// Whether a request that [`administration`] let in under the settings `then` may go on under the settings `now`.
+pub(super) fn is_still_admin(headers: &HeaderMap, then: &Server, now: &Server) -> bool {
+    match now.admin_key {
+        Some(_) => require_key(headers, now.admin_key.iter(), "the admin key").is_ok(),
+        None => then.admin_key.is_none() && now.api_keys.is_empty(),
+    }
 }

@@ -116,7 +116,6 @@ impl Scheduler {
     }
 
     /// Starts a model as `load` does, and returns its name without waiting.
-    #[expect(dead_code)]
     pub(crate) fn begin_load(self: &Arc<Self>, name: &str) -> Result<String, Refusal> {
         self.send_with(|shell| match shell.policy.loadable(name) {
             Ok(model) => (Some(Input::Start(model.clone())), Ok(model)),
@@ -136,7 +135,6 @@ impl Scheduler {
     }
 
     /// Lets a model that an operator has disabled take requests again, and returns its name.
-    #[expect(dead_code)]
     pub(crate) fn enable(self: &Arc<Self>, name: &str) -> Result<String, Refusal> {
         self.send_with(|shell| match shell.policy.loadable(name) {
             Ok(model) => (Some(Input::Enable(model.clone())), Ok(model)),

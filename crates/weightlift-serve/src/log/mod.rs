@@ -1,5 +1,7 @@
 //! The log, on standard error. A thread of its own writes it, so that a slow reader never holds a request up.
 
+mod recent;
+
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -7,6 +9,7 @@ use std::sync::OnceLock;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, SystemTime};
 
+pub(crate) use recent::{Line, LineReader, forget};
 use serde_json::{Value, json};
 use weightlift::internal::printable;
 use weightlift::{Error, ErrorCode};
@@ -96,8 +99,9 @@ fn write(level: Level, model: &str, text: &str, mut record: Value) {
 }
 
 /// `kind` is the line's `level` in JSON, and `prefix` goes before the message in plain text.
-fn write_message(level: Level, kind: &str, prefix: &str, model: &str, message: &str) {
+fn write_message(level: Level, kind: &'static str, prefix: &str, model: &str, message: &str) {
     let message = printable(message);
+    recent::keep(model, now(), kind, &message);
     write(level, model, &format!("{prefix}{message}"), json!({"level": kind, "message": message}));
 }
 
@@ -115,6 +119,8 @@ pub(crate) fn engine(model: &str, line: &str) {
 }
 
 pub(crate) fn failure(model: &str, failure: &Failure) {
+    // The evidence is left out, since the engine's lines are kept just before this one.
+    recent::keep(model, now(), "error", &format!("{}: {}\nhint: {}", failure.code, failure.message, failure.hint));
     write(
         Level::Error,
         model,
@@ -131,6 +137,3 @@ pub(crate) fn access(model: &str, text: &str, mut fields: Value) {
     fields["message"] = text.as_str().into();
     write(Level::Info, model, &text, fields);
 }
-
-/// Drops the lines that are kept of a model that has left the config.
-pub(crate) fn forget(_model: &str) {}
