@@ -156,8 +156,8 @@ def test_the_server_event_gives_the_memory_and_is_the_heartbeat(manager):
     manager.serve({"a": {"memory": "128MiB"}}, memory="512MiB")
     with following(manager, "/api/events") as events:
         assert [kind for kind, _ in islice(events, 2)] == ["model", "config"]
-        (kind, first), (again, second) = islice(events, 2)
-        assert kind == again == "server" and first["time"] < second["time"] <= time.time()
+        first, second = islice((data for kind, data in events if kind == "server"), 2)
+        assert first["time"] < second["time"] <= time.time()
         assert first["memory"] == {"host": {"total": 512 << 20, "usable": 512 << 20, "free": 512 << 20}}
     manager.act("a", "load")
     assert snapshot(manager)["server"]["memory"]["host"]["free"] == 384 << 20

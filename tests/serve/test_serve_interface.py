@@ -22,7 +22,7 @@ def describe(manager, requests):
 
 def test_serve(manager, snapshot):
     manager.serve({"m": {}, "lost": {"source": "./absent"}})
-    text = "".join((SOURCE / f"http/{name}.rs").read_text() for name in ("mod", "admin/mod"))
+    text = "".join(path.read_text() for path in (SOURCE / "http").rglob("mod.rs"))
     drivers = "".join(path.read_text() for path in sorted((SOURCE / "engines/drivers").glob("*.rs"), reverse=True))
     listed = "".join(re.findall(r"inference_routes: &\[(.*?)\]", drivers, re.DOTALL))
     forwarded = dict.fromkeys(re.findall(r'"(/[^"]+)"', listed))

@@ -105,7 +105,7 @@ pub(crate) fn public(app: &App) -> Router<App> {
 /// The routes under /api, and the status page.
 pub(crate) fn administration(app: &App) -> Router<App> {
     let guarded = admin::routes().route_layer(from_fn_with_state(app.clone(), access::administration));
-    guarded.route("/", get(admin::page)).method_not_allowed_fallback(wrong_method)
+    guarded.merge(admin::page::routes()).method_not_allowed_fallback(wrong_method)
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Refusal {

@@ -1,6 +1,6 @@
 //! The routes under /api, and the page that uses them.
 
-mod page;
+pub(super) mod page;
 mod query;
 mod server_view;
 mod streams;
@@ -11,7 +11,6 @@ use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-pub(super) use page::page;
 use query::Query;
 use serde::Serialize;
 use serde_json::json;
