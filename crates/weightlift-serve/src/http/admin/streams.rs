@@ -29,7 +29,8 @@ fn event(kind: &str, data: &impl Serialize) -> String {
 pub(super) fn events(app: App, headers: HeaderMap, follows: bool) -> Response {
     let (state, changes) = app.scheduler.subscribe();
     let state = state.iter().map(|ServerSentEvent(text)| &**text).collect();
-    let changes = stream::unfold(changes, async |mut changes| Some((changes.recv().await.ok()?.0.to_string(), changes)));
+    let changes =
+        stream::unfold(changes, async |mut changes| Some((changes.recv().await.ok()?.0.to_string(), changes)));
     let changes = if follows { changes.left_stream() } else { stream::empty().right_stream() };
     let scheduler = Arc::clone(&app.scheduler);
     respond(app, headers, state, changes, move || event("server", &ServerView::of(&scheduler)))
