@@ -101,7 +101,8 @@ def test_a_changed_file_is_followed_and_only_changed_models_restart(manager):
         manager.wait_event("request", count=5)
         manager.configure({"kept": {"idle": "1h"}, "changed": {"args": ["--new"]}, "added": {"preload": True}})
         manager.wait_for("added", state="ready")
-        assert manager.states() == {"kept": "ready", "changed": "draining", "removed": "draining", "added": "ready"}
+        manager.wait_for("changed", rollout=None)
+        assert manager.states() == {"kept": "ready", "changed": "ready", "removed": "draining", "added": "ready"}
         manager.chat("removed").error(404, "not_found")
         waiting = manager.begin_chat("changed")
     assert all(finish(stream).text.endswith("[DONE]\n\n") for stream in streams)

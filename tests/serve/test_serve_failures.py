@@ -44,7 +44,6 @@ def test_faults_in_files_and_engines_are_found_before_any_process_starts(manager
         "given": ({"memory": "4000GiB"}, "out_of_memory", "the model's `memory` is"),
         "device": ({"devices": [3]}, "bad_config", "GPU 3"),
         "lora": ({"source": good, "adapters": {"tuned": good}}, "unsupported", "LoRA"),
-        "adapter": ({"adapters": {"lost": "./lost.gguf"}}, "not_found", "the adapter `lost`"),
     }
     homes = {name: {"standby": False} for name in ("vllm", "openvino")}
     homes["transformers"] = {"path": manager.python, "standby": False}
@@ -58,6 +57,14 @@ def test_faults_in_files_and_engines_are_found_before_any_process_starts(manager
         assert manager.wait_for(name, state="failed")["last_error"] == error == found[name]["error"]
         eventually(lambda line=f"[{name}] error[{code}]: {error['message']}": line in manager.log)
     assert manager.events("import") == manager.events("start") == []
+
+
+def test_a_lost_adapter_fails_the_check_and_its_own_requests(manager):
+    manager.serve({"a": {"adapters": {"lost": "./lost.gguf"}}})
+    status, found = check(manager)
+    assert (status, found["a"]["error"]["code"]) == (1, "not_found")
+    manager.chat("lost").error(503, "not_found", "the adapter `lost`")
+    assert manager.chat("a").status == 200
 
 
 def test_a_check_of_a_good_model_starts_nothing(manager):

@@ -27,7 +27,8 @@ def places(manager, files, hub, monkeypatch):
 
     models = manager.folder / "models"
     content = {path.name: path.read_bytes() for path in manager.safetensors("models/llama").iterdir()}
-    shutil.copytree(models / "llama", manager.folder / "bucket/llama")
+    for copy in ("bucket/llama", "models/llama-v2"):
+        shutil.copytree(models / "llama", manager.folder / copy)
     for repo in ("org/name", "HuggingFaceTB/SmolLM2-135M-Instruct"):
         hub.commit(repo, content)
     hub.commit("org/sql-adapter", {**content, "adapter_config.json": b'{"r": 8}'})
