@@ -1,8 +1,12 @@
 //! Every environment variable that the manager reads for itself.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
-use weightlift::internal::{expand_home, refuse_url, user_cache};
+use weightlift::internal::{expand_home, is_standard_variable, refuse_url, user_cache};
+
+use crate::support::lock;
 
 pub(crate) const API_KEY: &str = "WEIGHTLIFT_API_KEY";
 pub(crate) const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
@@ -10,6 +14,22 @@ pub(crate) const OVMS_API_KEY: &str = "API_KEY";
 /// The Python package's command sets this to its own interpreter, which is the first place to look for an engine.
 pub(crate) const PYTHON: &str = "_WEIGHTLIFT_PYTHON";
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+
+/// The variables that hold a model's secrets. One stays here when its model leaves the config, since it stays in the
+/// manager's environment too.
+static WITHHELD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// Keeps engines from inheriting a variable, unless it is one such as `HF_TOKEN` that every model's loader reads.
+pub(crate) fn withhold(name: &str) {
+    if !is_standard_variable(name) {
+        lock(&WITHHELD).insert(name.into());
+    }
+}
+
+/// The variables that [`withhold`] has been given.
+pub(crate) fn withheld() -> BTreeSet<String> {
+    lock(&WITHHELD).clone()
+}
 
 /// The variable's trimmed value, unless it is unset or blank.
 pub(crate) fn text(name: &str) -> Option<String> {

@@ -100,7 +100,7 @@ impl From<Error> for Failure {
         Self(Box::new(FailureDetails {
             code: error.code().as_str().into(),
             message: error.message().into(),
-            hint: error.hint().into(),
+            hint: crate::hints::reword(error.hint()),
             retryable: error.retryable(),
             phase: None,
             evidence: Vec::new(),

@@ -12,6 +12,7 @@ mod diagnosis;
 mod engines;
 mod env;
 mod failure;
+mod hints;
 mod histograms;
 mod http;
 mod log;
@@ -62,6 +63,9 @@ impl Options {
     /// A function that reads the config as it is now, and applies the command line's overrides.
     fn config_reader(self) -> Result<ConfigReader> {
         let Self { models, host, port, .. } = self;
+        if matches!(models, Models::File(_)) {
+            hints::set_has_config_file();
+        }
         let read: ConfigReader = match models {
             Models::File(path) if path.is_file() => Arc::new(move || config::read(&path)),
             // A pipe can be read only once.

@@ -1,10 +1,12 @@
 //! Takes secrets out of what an engine prints.
 
-use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{LazyLock, Mutex};
 
 use regex_lite::Regex;
 use serde_json::Value;
+
+use crate::support::lock;
 
 const HIDDEN: &str = "***";
 /// A shorter value, such as `1` or `true`, is a setting. Hiding it wherever it occurs would mangle the text.
@@ -74,15 +76,27 @@ fn hide_after_names(line: &str) -> String {
     hidden + &line[copied_up_to..]
 }
 
+/// The secrets that any config has given as storage options.
+static REGISTERED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// Hides `secret` in the output of every engine that starts from now on.
+pub(crate) fn register(secret: &str) {
+    lock(&REGISTERED).insert(secret.into());
+}
+
 /// The secret values that an engine may know. All that it prints passes through this, apart from its answers.
 pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
-    /// Collects the secrets in the manager's own environment and in `env`.
+    /// Collects the secrets in the manager's own environment and in `env`, and the registered ones.
     pub(crate) fn of(env: &BTreeMap<String, String>) -> Self {
         let inherited =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let mut values = Vec::new();
+        for secret in lock(&REGISTERED).iter() {
+            let lines = secret.lines().map(str::trim).map(String::from);
+            values.extend(lines.chain([secret.escape_default().collect()]));
+        }
         for (name, value) in inherited.chain(env.clone()) {
             values.extend(URL_PASSWORD.captures_iter(&value).map(|found| found[2].to_owned()));
             // Output is filtered line by line, and may quote a value with escapes.

@@ -50,17 +50,23 @@ pub mod internal {
     pub use crate::api::files::check::CheckedFile;
     pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
     pub use crate::base::digest::short_digest;
-    pub use crate::base::env::{expand_home, refuse_url, user_cache};
+    pub use crate::base::env::{expand_home, is_standard_variable, refuse_url, user_cache};
     pub use crate::base::machine::memory;
     pub use crate::base::memory::prefer_huge_pages;
     pub use crate::base::setting::{duration, parse_duration, parse_size, parse_switch};
     pub use crate::base::text::{Size, abridged_list, count, decode_text, printable};
-    pub use crate::fetch::cache::{FileUsage, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path};
+    pub use crate::fetch::cache::{
+        FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
+    };
     pub use crate::format::Format;
     pub use crate::load::cuda::Upload;
     pub use crate::load::pipeline::StreamInto;
+    pub use crate::request::handover::Handover;
+    pub use crate::request::options::ManifestUse;
     pub use crate::request::select::SliceRequest;
+    pub use crate::store::manifest::Manifest;
     pub use crate::store::source::{is_on_hub, without_secrets};
+    pub use crate::store::storage_option_name;
 }
 
 /// Settings for a property test that tries the same cases on every run.

@@ -68,6 +68,7 @@ def _launch(mode: str, engine: str, version: str) -> None:
         return  # The manager cancelled the start.
     if job["folder"]:
         os.chdir(job["folder"])
+    os.environ.update(job["env"])
     adapter.run(job["args"])
 
 

@@ -3,6 +3,7 @@
 mod document;
 mod models;
 mod single;
+mod source;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};

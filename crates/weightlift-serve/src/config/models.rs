@@ -7,16 +7,21 @@ use std::time::Duration;
 use weightlift::Result;
 
 use super::document::TomlEntry;
+use super::source;
 use crate::engines;
-use crate::engines::{Engine, EngineSettings, Launch, Source};
+use crate::engines::{Engine, EngineSettings, Launch};
 use crate::spec::{ModelSpec, name_problem};
 
-pub(super) const KEYS: [&str; 16] = [
+pub(super) const KEYS: [&str; 20] = [
     "source",
     "revision",
     "subfolder",
     "variant",
     "format",
+    "storage_options",
+    "timeout",
+    "concurrency",
+    "verify",
     "engine",
     "args",
     "env",
@@ -101,14 +106,13 @@ fn model(
     let entries = table.table()?;
     let mut launch = Launch::default();
     let mut idle = None;
+    let mut adapters = Vec::new();
     let mut spec = ModelSpec::default();
     for entry in &entries {
+        if source::read_key(&mut launch.source, entry, folder)? {
+            continue;
+        }
         match entry.key {
-            "source" => launch.source.uri = super::resolve_source(entry.text()?, folder),
-            "revision" => launch.source.revision = Some(entry.text()?.into()),
-            "subfolder" => launch.source.subfolder = Some(entry.text()?.into()),
-            "variant" => launch.source.variant = Some(entry.text()?.into()),
-            "format" => launch.source.format = Some(entry.text()?.to_ascii_lowercase()),
             "engine" => {
                 launch.engine = Some(
                     Engine::parse(entry.text()?).map_err(|error| entry.value_error(error.message(), error.hint()))?,
@@ -125,8 +129,7 @@ fn model(
             "memory" => launch.memory = Some(entry.size()?),
             "adapters" => {
                 for adapter in entry.table()? {
-                    let source = Source { uri: super::resolve_source(adapter.text()?, folder), ..Source::default() };
-                    launch.adapters.insert(register_name(&adapter, names)?, source);
+                    adapters.push((register_name(&adapter, names)?, adapter));
                 }
             }
             key if entry.is_table() && entries.iter().all(TomlEntry::is_table) => {
@@ -139,6 +142,9 @@ fn model(
     if launch.source.uri.is_empty() {
         let hint = "add one, such as source = \"s3://models/llama\"";
         return Err(table.key_error(format!("the model `{name}` has no `source`"), hint));
+    }
+    for (name, entry) in adapters {
+        launch.adapters.insert(name, source::adapter(&entry, &launch.source, folder)?);
     }
     launch.engine_settings = engine_settings.clone();
     launch.engine_settings.retain(|engine, _| launch.engine.is_none_or(|chosen| chosen == *engine));

@@ -1,5 +1,6 @@
 //! The questions that every engine must answer, and the types of the answers.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -225,11 +226,13 @@ pub(crate) struct Job {
     pub(crate) args: Vec<String>,
     /// The folder to run in, if not the manager's own.
     pub(crate) folder: Option<PathBuf>,
+    /// Variables that a Python engine sets for itself, which its standby therefore never has.
+    pub(crate) env: BTreeMap<String, String>,
 }
 
 impl Job {
     pub(crate) fn new(args: Vec<String>) -> Self {
-        Self { args, folder: None }
+        Self { args, folder: None, env: BTreeMap::new() }
     }
 
     pub(super) fn add(&mut self, flag: &str, value: impl ToString) {

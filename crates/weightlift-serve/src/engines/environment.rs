@@ -1,6 +1,6 @@
 //! The environment variables that an engine runs with, and the folders in the cache that it is pointed to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use weightlift::internal::{compile_cache_path, short_digest};
@@ -13,15 +13,21 @@ use crate::failure::{Result, disk_failure};
 /// The manager's own variables, which no engine inherits.
 const MANAGER_VARIABLES: [&str; 4] = [env::API_KEY, env::ADMIN_KEY, env::OVMS_API_KEY, env::PYTHON];
 
-/// The variables to set for an engine, in addition to those that it inherits from the manager.
+/// The variables to set for an engine, in addition to those that it inherits from the manager, and those with
+/// models' secrets that it must not inherit. A standby that has inherited one of the latter so belongs to no engine.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Environment(pub(crate) BTreeMap<String, String>);
+pub(crate) struct Environment(pub(crate) BTreeMap<String, String>, BTreeSet<String>);
 
 impl Environment {
+    pub(crate) fn new(variables: BTreeMap<String, String>) -> Self {
+        Self(variables, env::withheld())
+    }
+
     /// Sets these variables for `command`, and removes those that an engine must not see.
     pub(crate) fn apply(&self, command: &mut tokio::process::Command) {
         // Container images often set this, and without bytecode every start compiles torch's source again.
         command.env_remove("PYTHONDONTWRITEBYTECODE");
+        self.1.iter().for_each(|name| _ = command.env_remove(name));
         command.envs(&self.0);
         let api_keys = Engine::all().flat_map(|engine| engine.driver().api_key_variables());
         for name in api_keys.chain(&MANAGER_VARIABLES) {
@@ -61,7 +67,7 @@ pub(crate) fn environment(
     }
     let unset = defaults.into_iter().filter(|(name, _)| launch.variable(name).is_none());
     variables.extend(unset.map(|(name, value)| (name.into(), value)));
-    Environment(variables)
+    Environment::new(variables)
 }
 
 /// The folder in which `compiler` keeps its output from one start to the next. It is part of the engine's compile

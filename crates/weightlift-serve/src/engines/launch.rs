@@ -4,9 +4,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Map, Value};
-use weightlift::OpenOptions;
+use weightlift::{LoadOptions, OpenOptions};
 
 use super::Engine;
 use crate::failure::Failure;
@@ -43,8 +44,12 @@ pub(crate) struct Source {
     pub(crate) subfolder: Option<String>,
     pub(crate) variant: Option<String>,
     pub(crate) format: Option<String>,
-    /// Storage options, such as credentials, for the manager's own reads. An engine gets its own from its environment.
+    /// Storage options, such as credentials. An engine's loader gets them in a `Handover`, never in its arguments.
     pub(crate) storage: BTreeMap<String, String>,
+    /// With `None`, this and the next two are left to the environment, or else to the library's defaults.
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) verify: Option<bool>,
     /// The server's `cache_limit`, in a source that an engine's loader is given.
     pub(crate) cache_limit: Option<u64>,
 }
@@ -56,8 +61,14 @@ impl Source {
         let cache = cache.to_string_lossy().into_owned();
         let chosen = [("revision", revision), ("subfolder", subfolder), ("variant", variant), ("format", format)];
         let options = [("source", Some(uri)), ("cache_dir", Some(cache))].into_iter().chain(chosen);
-        let limit = self.cache_limit.map(|limit| ("cache_limit".into(), limit.into()));
-        options.filter_map(|(name, value)| Some((name.into(), value?.into()))).chain(limit).collect()
+        let settings = [
+            ("cache_limit", self.cache_limit.map(Value::from)),
+            ("timeout", self.timeout.map(|timeout| timeout.as_secs_f64().into())),
+            ("concurrency", self.concurrency.map(Value::from)),
+            ("verify", self.verify.map(Value::from)),
+        ];
+        let options = options.map(|(name, text)| (name, text.map(Value::from))).chain(settings);
+        options.filter_map(|(name, value)| Some((name.into(), value?))).collect()
     }
 
     /// Whether it names one GGUF file, and not a folder.
@@ -73,7 +84,17 @@ impl Source {
         options.variant = self.variant.clone();
         options.format = self.format.clone();
         options.storage_options = self.storage.clone();
+        options.timeout = self.timeout;
+        options.concurrency = self.concurrency;
         options.cache_dir = Some(PathBuf::new());
+        options
+    }
+
+    /// The options with which the manager reads this source's files. It prints no progress.
+    pub(crate) fn load_options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.verify = self.verify;
+        options.progress = Some(false);
         options
     }
 }

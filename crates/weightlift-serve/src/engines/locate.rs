@@ -147,7 +147,9 @@ pub(crate) async fn python_with(package: &str, engine: Engine) -> Result<PathBuf
 /// Asks an interpreter which of `modules` it has. The error says why it did not answer.
 async fn probe(python: &Path, modules: &[&str], launch: &Launch) -> Result<ProbeReport, String> {
     let mut command = tokio::process::Command::new(python);
-    command.args(["-c", PROBE_SCRIPT]).args(modules).envs(&launch.env).stdin(Stdio::null()).kill_on_drop(true);
+    command.args(["-c", PROBE_SCRIPT]).args(modules).stdin(Stdio::null()).kill_on_drop(true);
+    env::withheld().iter().for_each(|name| _ = command.env_remove(name));
+    command.envs(&launch.env);
     let output = tokio::time::timeout(PROBE_TIMEOUT, command.output()).await.map_err(|_| "it gave no answer")?;
     let output = output.map_err(|error| error.to_string())?;
     let last_line = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().last().unwrap_or_default().to_owned();

@@ -22,7 +22,7 @@ pub(crate) use launch::{EngineSettings, Launch, Source};
 pub(crate) use locate::{Install, locate, python_with};
 pub(crate) use model::{Adapter, Model, Shape};
 use serde::Serialize;
-use weightlift::internal::Format;
+use weightlift::internal::{Format, Handover};
 use weightlift::{Error, ErrorCode};
 
 use crate::failure::{Failure, Result, nearest};
@@ -91,7 +91,9 @@ impl Engine {
     }
 
     pub(crate) fn job(self, context: &StartContext<'_>) -> Result<Job> {
-        self.0.job(context)
+        let mut job = self.0.job(context)?;
+        job.env.extend(context.model.handover.clone().map(|handover| (Handover::VARIABLE.into(), handover)));
+        Ok(job)
     }
 
     /// The field that a request needs in order to get the adapter at index `chosen`, or else the base model.

@@ -15,6 +15,8 @@ pub(crate) struct Model {
     pub(crate) install: Install,
     /// Where the engine's loader finds the weights.
     pub(crate) source: Source,
+    /// The JSON of a `Handover`, which tells that loader the version and the storage options. It may hold secrets.
+    pub(crate) handover: Option<String>,
     /// The address of the original source without its secrets, for messages.
     pub(crate) display_source: String,
     /// The folder that the engine is given as its model. The weights may not be in it until the fetch has ended.

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use weightlift::internal::{Lease, ModelFolder, SourceFiles, refuse_url};
-use weightlift::{Checkpoint, OpenOptions};
+use weightlift::{Checkpoint, LoadOptions, OpenOptions};
 
-use super::quietly;
 use crate::engines::{Engine, Source};
 use crate::failure::Result;
-use crate::log;
 use crate::spec::Server;
+use crate::{hints, log};
 
 /// Makes this user's private root in the cache folder, before an engine can make it with a looser mode.
 ///
@@ -63,17 +62,12 @@ impl LeasedCache {
     }
 
     /// A folder with the config, the tokenizer and whatever else lies beside the weights.
-    pub(super) async fn config_folder(&self, files: &SourceFiles) -> Result<ConfigFolder> {
+    pub(super) async fn config_folder(&self, files: &SourceFiles, options: &LoadOptions) -> Result<ConfigFolder> {
         if let Some(path) = files.local_folder() {
             return Ok(ConfigFolder { version: local_config_version(&path), path });
         }
-        let folder = files.small_files_folder(&self.lease, &quietly()).await?;
+        let folder = files.small_files_folder(&self.lease, options).await?;
         Ok(ConfigFolder::of(&folder))
-    }
-
-    /// A folder for the whole model. It has only the small files until it is given to [`complete`].
-    pub(super) async fn whole_folder(&self, checkpoint: &Checkpoint) -> Result<Arc<ModelFolder>> {
-        Ok(checkpoint.prepare_folder(&self.lease, &quietly()).await?)
     }
 
     /// Evicts what no longer fits. Deleting large files takes time, so the start does not wait for it.
@@ -81,29 +75,34 @@ impl LeasedCache {
         let lease = Arc::clone(&self.lease);
         let model_name = model_name.to_owned();
         tokio::task::spawn_blocking(move || match lease.enforce_limit() {
-            Ok(excess) => excess.into_iter().for_each(|excess| log::warn(&model_name, excess)),
-            Err(error) => log::warn(&model_name, format!("{}; {}", error.message(), error.hint())),
+            Ok(excess) => excess.into_iter().for_each(|excess| log::warn(&model_name, hints::reword(&excess))),
+            Err(error) => log::warn(&model_name, format!("{}; {}", error.message(), hints::reword(error.hint()))),
         });
     }
 }
 
 /// Fetches, checks and links the folder's weights, and logs any damage that it repairs.
-pub(super) async fn complete(checkpoint: &Checkpoint, folder: &Arc<ModelFolder>, model_name: &str) -> Result<()> {
-    for warning in checkpoint.source_files().complete_folder(folder, &quietly()).await? {
-        log::warn(model_name, warning.to_string());
+pub(super) async fn complete(
+    checkpoint: &Checkpoint,
+    folder: &Arc<ModelFolder>,
+    options: &LoadOptions,
+    model_name: &str,
+) -> Result<()> {
+    for warning in checkpoint.source_files().complete_folder(folder, options).await? {
+        log::warn(model_name, hints::reword(warning.message()));
     }
     Ok(())
 }
 
 pub(super) struct ConfigFolder {
     pub(super) path: PathBuf,
-    /// Changes when any of the folder's small files does.
+    /// Changes when any file beside the weights does. It is empty if there is none.
     pub(super) version: String,
 }
 
 impl ConfigFolder {
     pub(super) fn of(folder: &ModelFolder) -> Self {
-        Self { path: folder.path.clone(), version: folder.small_files_digest.clone() }
+        Self { path: folder.path.clone(), version: folder.companions_digest.clone().unwrap_or_default() }
     }
 }
 
@@ -111,7 +110,9 @@ impl ConfigFolder {
 fn local_config_version(folder: &Path) -> String {
     const KINDS: [&str; 7] = ["json", "jinja", "txt", "model", "py", "xml", "bin"];
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let files = files.filter(|path| path.extension().is_some_and(|suffix| KINDS.iter().any(|kind| suffix == *kind)));
+    let is_projector = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().contains("mmproj"));
+    let is_kind = |path: &Path| path.extension().is_some_and(|suffix| KINDS.iter().any(|kind| suffix == *kind));
+    let files = files.filter(|path| is_kind(path) || is_projector(path));
     let describe = |path: PathBuf| {
         let found = path.metadata().ok()?;
         Some(format!("{} {} {}.{}\n", path.display(), found.len(), found.mtime(), found.mtime_nsec()))
@@ -122,7 +123,9 @@ fn local_config_version(folder: &Path) -> String {
 }
 
 /// Runs work on the cache's disk, which may be slow, without holding up the manager's other tasks.
-async fn unblock<T: Send + 'static>(work: impl FnOnce() -> weightlift::Result<T> + Send + 'static) -> Result<T> {
+pub(super) async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> weightlift::Result<T> + Send + 'static,
+) -> Result<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     Ok(outcome.unwrap_or_else(|error| Err(weightlift::Error::bug(format!("a worker failed: {error}"))))?)
 }

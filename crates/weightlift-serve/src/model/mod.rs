@@ -2,24 +2,31 @@
 
 mod adapters;
 mod cache;
+mod completion;
+mod label;
 mod open;
 mod read_ahead;
 mod shape;
+mod versions;
 
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use adapters::AdapterFetcher;
 pub(crate) use cache::make_private;
-use cache::{ConfigFolder, LeasedCache};
+use cache::{ConfigFolder, LeasedCache, unblock};
 use open::Weights;
 pub(crate) use open::choose_engine;
-use weightlift::internal::{ModelFolder, SourceFiles, abridged_list, short_digest};
-use weightlift::{Checkpoint, ErrorCode, LoadOptions};
+use versions::CachedVersion;
+pub(crate) use versions::{Access, SourceVersions};
+use weightlift::internal::{Handover, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
+use weightlift::{Checkpoint, ErrorCode, Reporter};
 
 use crate::engines::{Engine, Install, Launch, Model, Source};
 use crate::failure::Result;
-use crate::log;
 use crate::spec::Server;
+use crate::{hints, log};
 
 /// How the weights reach the engine.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,20 +44,38 @@ enum WeightDelivery {
 
 /// A model whose weights have valid headers, together with an installed engine that reads them.
 pub(crate) struct OpenedModel {
-    checkpoint: Checkpoint,
+    checkpoint: Arc<Checkpoint>,
     pub(crate) install: Install,
     source: Source,
+    access: Access,
     delivery: WeightDelivery,
     cache: LeasedCache,
+    adapters: AdapterFetcher,
     /// With [`WeightDelivery::Folder`], `describe` sets this.
     folder: OnceLock<Arc<ModelFolder>>,
+    description: OnceLock<Description>,
+    /// Counts the reads of `fetch`, after those that opened the checkpoint.
+    reporter: Reporter,
+    /// The bytes that `fetch` has read ahead, with [`WeightDelivery::InPlace`].
+    read_ahead: Arc<AtomicU64>,
+    /// Whether `fetch` has put all of the weights in the cache, with [`WeightDelivery::Cache`].
+    is_prefetched: AtomicBool,
 }
 
-/// Options for a load that prints no progress.
-fn quietly() -> LoadOptions {
-    let mut options = LoadOptions::default();
-    options.progress = Some(false);
-    options
+/// What `describe` has learnt, apart from what the engine is told.
+struct Description {
+    version: Option<String>,
+    /// Those about outages of the stores of the adapters and the config.
+    warnings: Vec<String>,
+    /// The version of the weights, and that of the config if it has a source of its own, where the cache keeps them.
+    cached: Vec<CachedVersion>,
+}
+
+/// The folder of the config and the tokenizer, with what is known of their own source if they have one.
+struct ModelConfig {
+    folder: ConfigFolder,
+    cached: Option<CachedVersion>,
+    outage_warning: Option<String>,
 }
 
 fn weight_files(checkpoint: &Checkpoint) -> impl Iterator<Item = &weightlift::FileInfo> {
@@ -62,21 +87,31 @@ fn first_file(checkpoint: &Checkpoint) -> String {
 }
 
 impl OpenedModel {
-    /// `likely_engine` is the one that the model's last start used.
+    /// Opens what is at the source now. `likely_engine` is the one that the model's last start used.
     pub(crate) async fn new(launch: &Launch, server: &Server, likely_engine: Option<Engine>) -> Result<Self> {
+        Self::with_access(launch, server, likely_engine, Access::default()).await
+    }
+
+    /// As `new`, but opens the version that `access` leads to.
+    pub(crate) async fn with_access(
+        launch: &Launch,
+        server: &Server,
+        likely_engine: Option<Engine>,
+        access: Access,
+    ) -> Result<Self> {
         launch.check_config()?;
         let cache = LeasedCache::new(server).await?;
         // Opening writes headers to the cache, and must not evict the compile cache that is about to be used.
         if let Some(engine) = launch.engine.or(likely_engine) {
             cache.hold_compile_cache(engine).await?;
         }
-        let (Weights { checkpoint, source }, install) = open::open(launch, &cache).await?;
+        let (Weights { checkpoint, source }, install) = open::open(launch, &cache, &access).await?;
         cache.hold_compile_cache(install.engine).await?;
         let uses_loader = install.engine.uses_loader(launch);
         let delivery = match checkpoint.source_files().local_folder() {
             Some(_) if uses_loader => WeightDelivery::InPlace,
             Some(folder) if open::engine_would_choose_same_files(&checkpoint, &source, &folder) => {
-                if checkpoint.hashed_files(&quietly()).await?.is_empty() {
+                if checkpoint.hashed_files(&source.load_options()).await?.is_empty() {
                     WeightDelivery::InPlace
                 } else {
                     WeightDelivery::VerifiedInPlace
@@ -85,26 +120,39 @@ impl OpenedModel {
             None if uses_loader => WeightDelivery::Cache,
             _ => WeightDelivery::Folder,
         };
-        Ok(Self { checkpoint, install, source, delivery, cache, folder: OnceLock::new() })
+        Ok(Self {
+            adapters: AdapterFetcher::new(install.engine, cache.clone(), access.name().unwrap_or_default()),
+            reporter: checkpoint.reporter(),
+            checkpoint: Arc::new(checkpoint),
+            install,
+            source,
+            access,
+            delivery,
+            cache,
+            folder: OnceLock::new(),
+            description: OnceLock::new(),
+            read_ahead: Arc::default(),
+            is_prefetched: false.into(),
+        })
     }
 
-    /// Opens the version of the model that was last served from this cache, without asking its store.
+    /// Records that an engine has made a token from these files, which makes them the version last served.
     ///
-    /// Returns `None` if the source is local, or if that version is not whole in the cache.
-    pub(crate) async fn last_served(
-        _launch: &Launch,
-        _server: &Server,
-        _likely_engine: Option<Engine>,
-    ) -> Option<Self> {
-        None
+    /// The work goes on in the background. `name` is the model's, for the log.
+    pub(crate) fn record_served(&self, name: &str) {
+        let lease = &self.cache.lease;
+        let cached = self.description.get().into_iter().flat_map(|description| &description.cached);
+        cached.for_each(|version| version.clone().record_served(lease));
+        let is_cacheable = self.delivery == WeightDelivery::Cache && self.version().is_some();
+        if is_cacheable && !self.is_prefetched.load(Relaxed) {
+            let checkpoint = Arc::clone(&self.checkpoint);
+            completion::complete_in_background(name, checkpoint, self.source.load_options(), Arc::downgrade(lease));
+        }
     }
 
-    /// Records that an engine has made a token from these files, which `last_served` opens from now on.
-    pub(crate) async fn record_served(&self, _name: &str) {}
-
-    /// Which version of the files this is, in words for users, such as `commit 1a2b3c4d5e6f`.
+    /// Which version of the files this is, in words for users, such as `commit 1a2b3c4d5e6f`. It follows `describe`.
     pub(crate) fn version(&self) -> Option<String> {
-        Some(format!("files {}", self.checkpoint.source_files().fingerprint()?))
+        self.description.get()?.version.clone()
     }
 
     /// Whether the files come from a store, and so are kept in the cache.
@@ -114,11 +162,13 @@ impl OpenedModel {
 
     /// How many bytes of the weights `fetch` has dealt with so far. It may be called while that runs.
     pub(crate) fn fetched_bytes(&self) -> u64 {
-        0
+        let [opening, now] = [self.checkpoint.reporter().report(), self.reporter.report()]
+            .map(|report| report.bytes_read + report.bytes_cached);
+        now.saturating_sub(opening) + self.read_ahead.load(Relaxed)
     }
 
     pub(crate) fn adapter_fetcher(&self) -> AdapterFetcher {
-        AdapterFetcher { engine: self.install.engine, cache: self.cache.clone() }
+        self.adapters.clone()
     }
 
     /// The size of the weights in bytes.
@@ -131,8 +181,12 @@ impl OpenedModel {
         matches!(self.delivery, WeightDelivery::Folder | WeightDelivery::VerifiedInPlace)
     }
 
+    /// Those about outages are complete only after `describe`.
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.checkpoint.warnings().iter().map(ToString::to_string)
+        let outage = self.access.outage_warning(&self.version().unwrap_or_else(|| "the model".into()));
+        let others = self.description.get().into_iter().flat_map(|description| description.warnings.clone());
+        let of_files = self.checkpoint.warnings().iter().map(|warning| hints::reword(warning.message()));
+        outage.into_iter().chain(others).chain(of_files)
     }
 
     /// Fails if the engine needs all the weights in the cache, and they cannot fit on its disk. It follows `describe`.
@@ -150,55 +204,78 @@ impl OpenedModel {
     }
 
     async fn deliver(&self, name: &str) -> Result<()> {
+        let mut options = self.source.load_options();
+        options.reporter = Some(self.reporter.clone());
         match self.delivery {
             WeightDelivery::InPlace => {
                 let folder = self.checkpoint.source_files().local_folder().unwrap_or_default();
                 read_ahead::fill_page_cache(
                     weight_files(&self.checkpoint).map(|file| (folder.join(&file.name), file.size)).collect(),
+                    Arc::clone(&self.read_ahead),
                 )
                 .await;
                 Ok(())
             }
-            WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.source_files().verify_files(&quietly()).await?),
+            WeightDelivery::VerifiedInPlace => Ok(self.checkpoint.source_files().verify_files(&options).await?),
             WeightDelivery::Folder => {
                 let folder = self.folder.get().expect("a model is described before it is fetched");
                 if !folder.left_out.is_empty() {
                     log::info(name, format!("not copied from the source: {}", abridged_list(&folder.left_out)));
                 }
-                cache::complete(&self.checkpoint, folder, name).await
+                self.make_room(folder, name).await;
+                cache::complete(&self.checkpoint, folder, &options, name).await
             }
-            WeightDelivery::Cache => match self.checkpoint.source_files().prefetch(&quietly()).await {
+            WeightDelivery::Cache => match self.checkpoint.source_files().prefetch(&options).await {
                 // If the cache cannot take the weights, the engine can still read them from the source.
                 Err(error) if matches!(error.code(), ErrorCode::Io | ErrorCode::TooLarge | ErrorCode::Unsupported) => {
                     log::warn(
                         name,
-                        format!("the weights are not fetched ahead: {}; {}", error.message(), error.hint()),
+                        format!(
+                            "the weights are not fetched ahead: {}; {}",
+                            error.message(),
+                            hints::reword(error.hint())
+                        ),
                     );
                     Ok(())
                 }
-                outcome => Ok(outcome?),
+                outcome => Ok(outcome.inspect(|()| self.is_prefetched.store(true, Relaxed))?),
             },
+        }
+    }
+
+    /// Gives up the version last served, if the cache's disk has room for this one only without it.
+    async fn make_room(&self, folder: &Arc<ModelFolder>, name: &str) {
+        let folder = Arc::clone(folder);
+        let access = self.access.clone();
+        let give_up = move || {
+            let is_needed = access.has_last_served() && folder.check_room().is_err();
+            Ok(is_needed && access.release_last_served() && folder.check_room().is_ok())
+        };
+        if unblock(give_up).await.unwrap_or(false) {
+            log::warn(name, "the cache's disk has no room for two versions, so the last one cannot be brought back");
         }
     }
 
     /// Fetches the config, the tokenizer and the adapters, and checks that the engine can serve the model.
     pub(crate) async fn describe(&self, launch: &Launch) -> Result<Model> {
         let engine = self.install.engine;
-        let fetcher = self.adapter_fetcher();
-        let (config, (adapters, adapter_errors)) =
-            tokio::try_join!(self.config_folder(launch), async { Ok(fetcher.fetch_all(launch).await) })?;
-        let ConfigFolder { path: config_folder, version: config_version } = config;
-        let weights_version = self.checkpoint.source_files().fingerprint();
+        let files = self.checkpoint.source_files();
+        let mut warnings = Vec::new();
+        let fetch_adapters = async { Ok(self.adapters.fetch_with_warnings(launch, &mut warnings).await) };
+        let (config, (adapters, adapter_errors)) = tokio::try_join!(self.config(launch), fetch_adapters)?;
+        let ConfigFolder { path: config_folder, version: config_version } = config.folder;
+        let weights_version = files.fingerprint();
 
-        let wants_projector = engine.driver().wants_projector(launch);
-        let projector =
-            if wants_projector { self.checkpoint.source_files().projector(&quietly()).await? } else { None };
+        let options = self.access.load_options(&self.source);
+        let projector = if engine.driver().wants_projector(launch) { files.projector(&options).await? } else { None };
+        let cached = self.access.version_of(files);
         let weight_bytes = self.weights() + projector.as_ref().map_or(0, |(_, size)| *size);
         let model = Model {
             projector: projector.map(|(name, _)| name),
             install: self.install.clone(),
             display_source: crate::secrets::hide_in_urls(&self.source.uri),
             source: self.engine_source(),
+            handover: self.handover(launch, cached.clone()).await,
             folder: config_folder.clone(),
             first_file: first_file(&self.checkpoint),
             shape: shape::read_shape(&self.checkpoint, &config_folder, engine, launch, weight_bytes),
@@ -206,27 +283,69 @@ impl OpenedModel {
             adapters,
             adapter_errors,
             lease: Arc::clone(&self.cache.lease),
-            name_in_cache: self.checkpoint.source_files().name().into(),
+            name_in_cache: files.name().into(),
             fingerprint: weights_version
                 .map(|version| short_digest(&format!("{version} {config_version} {:?}", self.install))),
         };
         engine.check(launch, &model)?;
+        warnings.extend(config.outage_warning);
+        let version = label::version_label(files, &config_version);
+        let cached = cached.into_iter().chain(config.cached).collect();
+        let _ = self.description.set(Description { version, warnings, cached });
         Ok(model)
     }
 
-    /// Where the config and the tokenizer are. If the engine needs a folder of the whole model, this prepares that too.
-    async fn config_folder(&self, launch: &Launch) -> Result<ConfigFolder> {
-        if self.delivery == WeightDelivery::Folder {
-            let _ = self.folder.set(self.cache.whole_folder(&self.checkpoint).await?);
-        }
-        match (&launch.config_source, self.folder.get()) {
-            (Some(source), _) => {
-                let options = self.cache.open_options(source);
-                self.cache.config_folder(&SourceFiles::without_weights(&source.uri, &options).await?).await
+    /// Fetches the config and the tokenizer. If the engine needs a folder of the whole model, this prepares that too.
+    async fn config(&self, launch: &Launch) -> Result<ModelConfig> {
+        let files = self.checkpoint.source_files();
+        let options = self.access.load_options(&self.source);
+        let folder = match (self.delivery, &launch.config_source) {
+            (WeightDelivery::InPlace | WeightDelivery::VerifiedInPlace, Some(source)) => {
+                return self.config_from(source).await;
             }
-            (None, Some(folder)) => Ok(ConfigFolder::of(folder)),
-            (None, None) => self.cache.config_folder(self.checkpoint.source_files()).await,
+            (WeightDelivery::Folder, _) => {
+                let folder = self.checkpoint.prepare_folder(&self.cache.lease, &options).await?;
+                ConfigFolder::of(self.folder.get_or_init(|| folder))
+            }
+            // An engine's loader looks beside the weights too, even if the config is elsewhere.
+            _ => self.cache.config_folder(files, &options).await?,
+        };
+        match &launch.config_source {
+            Some(source) => self.config_from(source).await,
+            None => Ok(ModelConfig { folder, cached: None, outage_warning: None }),
         }
+    }
+
+    /// Fetches the config and the tokenizer from a source of their own.
+    async fn config_from(&self, source: &Source) -> Result<ModelConfig> {
+        let open = |access: Access| async move {
+            let options = access.open_options(self.cache.open_options(source));
+            let files = SourceFiles::without_weights(&source.uri, &options).await?;
+            access.refuse_stale_copy(&files)?;
+            let folder = self.cache.config_folder(&files, &access.load_options(source)).await?;
+            let outage_warning = access.outage_warning("the config and the tokenizer");
+            Ok(ModelConfig { folder, cached: access.version_of(&files), outage_warning })
+        };
+        let name = self.access.name().unwrap_or_default();
+        SourceVersions::find(name, source, false, &self.cache).await?.open_despite_outage(open).await
+    }
+
+    /// Tells an engine's loader which version was opened, and the storage options, if it needs to know either.
+    async fn handover(&self, launch: &Launch, cached: Option<CachedVersion>) -> Option<String> {
+        if !self.install.engine.uses_loader(launch) || (cached.is_none() && self.source.storage.is_empty()) {
+            return None;
+        }
+        let manifest = match cached {
+            Some(version) => version.publish(&self.cache.lease).await,
+            None => None,
+        };
+        let handover = Handover {
+            source: self.source.uri.clone(),
+            storage_options: self.source.storage.clone(),
+            manifest: manifest.filter(|path| path.to_str().is_some()),
+            offline: self.checkpoint.source_files().is_offline(),
+        };
+        serde_json::to_string(&handover).ok()
     }
 
     /// Where the engine is to find the weights.
@@ -235,9 +354,18 @@ impl OpenedModel {
             Some(folder) => Source {
                 uri: folder.path.to_string_lossy().into(),
                 format: self.source.format.clone(),
+                // The manager has verified the files, if that was wanted.
+                verify: self.source.verify.filter(|verify| !verify),
                 ..Source::default()
             },
-            None => self.cache.with_limit(&self.source),
+            None => {
+                let mut source = self.cache.with_limit(&self.source);
+                // A snapshot in the Hub's cache has no manifest, and its branch may move before the engine opens it.
+                if !self.is_remote() && is_on_hub(source.uri.as_ref()) && !source.uri.contains('@') {
+                    source.revision = self.checkpoint.source_files().commit().or(source.revision);
+                }
+                source
+            }
         }
     }
 }

@@ -8,8 +8,10 @@ use weightlift::internal::Format;
 use weightlift::{Checkpoint, ErrorCode};
 
 use super::cache::LeasedCache;
+use super::versions::{Access, SourceVersions};
 use crate::engines::{Engine, Install, Launch, Source, list_names, locate};
 use crate::failure::{Failure, Result};
+use crate::spec::{ModelSpec, Server};
 
 /// Weights whose headers have been read.
 pub(super) struct Weights {
@@ -20,13 +22,20 @@ pub(super) struct Weights {
 
 impl Weights {
     /// Opens the files that suit `engine`, or failing that any others. They are read through `cache`, if it is given.
-    pub(super) async fn open(source: &Source, engine: Option<Engine>, cache: Option<&LeasedCache>) -> Result<Self> {
+    pub(super) async fn open(
+        source: &Source,
+        engine: Option<Engine>,
+        cache: Option<&LeasedCache>,
+        access: &Access,
+    ) -> Result<Self> {
         let mut first_error = None;
         for format in formats_to_try(source, engine) {
-            let mut options = cache.map_or_else(|| source.open_options(), |cache| cache.open_options(source));
+            let options = cache.map_or_else(|| source.open_options(), |cache| cache.open_options(source));
+            let mut options = access.open_options(options);
             options.format = format.map(String::from);
             match Checkpoint::open_async(&source.uri, &options).await {
                 Ok(checkpoint) => {
+                    access.refuse_stale_copy(checkpoint.source_files())?;
                     return Ok(Self { checkpoint, source: Source { format: options.format, ..source.clone() } });
                 }
                 Err(error) if error.code() == ErrorCode::NoWeights => drop(first_error.get_or_insert(error)),
@@ -83,17 +92,26 @@ async fn first_installed(format: Format, launch: &Launch) -> Result<Install> {
 }
 
 /// The engine that a start would choose. The source is opened only if the model names none.
-pub(crate) async fn choose_engine(launch: &Launch) -> Result<Install> {
+pub(crate) async fn choose_engine(spec: &ModelSpec, server: &Server) -> Result<Install> {
+    let launch = &spec.launch;
     launch.check_config()?;
-    match launch.engine {
-        Some(engine) => locate(engine, launch).await,
-        None => first_installed(Weights::open(&launch.source, None, None).await?.checkpoint.format(), launch).await,
+    if let Some(engine) = launch.engine {
+        return locate(engine, launch).await;
     }
+    let weights = match Weights::open(&launch.source, None, None, &Access::default()).await {
+        // The store is down, or offline mode is on. The cache is left alone otherwise, for a model that may never start.
+        Err(failure) if failure.is(ErrorCode::Unavailable) || failure.is(ErrorCode::NotFound) => {
+            let access = SourceVersions::of_model(spec, server).await?.last_served().ok_or(failure)?;
+            Weights::open(&launch.source, None, Some(&LeasedCache::new(server).await?), &access).await?
+        }
+        opened => opened?,
+    };
+    first_installed(weights.checkpoint.format(), launch).await
 }
 
 /// Opens the weights and finds their engine.
-pub(super) async fn open(launch: &Launch, cache: &LeasedCache) -> Result<(Weights, Install)> {
-    let opening = Weights::open(&launch.source, launch.engine, Some(cache));
+pub(super) async fn open(launch: &Launch, cache: &LeasedCache, access: &Access) -> Result<(Weights, Install)> {
+    let opening = Weights::open(&launch.source, launch.engine, Some(cache), access);
     if let Some(engine) = launch.engine {
         let (weights, install) = tokio::join!(opening, locate(engine, launch));
         let weights = weights?;

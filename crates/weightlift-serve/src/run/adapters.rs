@@ -82,6 +82,7 @@ impl EngineAdapters {
                 }
             }
         }
+        self.fetcher.record_served(|name| self.loaded.contains(name));
         let served = self.loaded.iter().filter(|name| launch.adapters.contains_key(*name));
         AdapterStatus { served: served.cloned().collect(), errors }
     }

@@ -86,7 +86,7 @@ async fn serve(
         let (mut adapters, status) =
             EngineAdapters::load_first(opened.adapter_fetcher(), &handle.spec.launch, &model, endpoint).await;
         handle.ready(Arc::clone(endpoint), status).await;
-        opened.record_served(&handle.spec.name).await;
+        opened.record_served(&handle.spec.name);
         // This frees the checkpoint's threads and connections.
         drop(opened);
         while let Some(spec) = syncs.recv().await {

@@ -5,7 +5,7 @@ use weightlift::ErrorCode;
 use crate::engines::Model;
 use crate::failure::{Phase, Result};
 use crate::memory;
-use crate::model::OpenedModel;
+use crate::model::{Access, OpenedModel, SourceVersions};
 use crate::scheduler::{Files, RunHandle};
 
 /// Opens the files and tells the scheduler which they are. It never returns if they are not to be served.
@@ -22,27 +22,32 @@ pub(super) async fn open(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
     Ok((opened, model))
 }
 
-/// Opens what is at the source now, unless the run restores a version that only the cache still has.
+/// Opens what is at the source now. The version last served stands in for it during an outage, and for a run that
+/// restores a version which only the cache still has.
 ///
 /// The store is asked even then, so that a model whose access has been withdrawn does not come back.
 async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
-    let launch = &handle.spec.launch;
-    let at_source =
-        async { describe(handle, OpenedModel::new(launch, &handle.server, handle.last_engine()).await?).await };
-    let at_source = at_source.await;
+    let versions = SourceVersions::of_model(&handle.spec, &handle.server).await?;
+    let open = |access| open_by(handle, access);
+    // The cache cannot say whether the source has new files, so a reload that asks only that must hear of an outage.
+    if handle.only_looks_for_new_files() {
+        return versions.open_at_source(open).await;
+    }
+    let at_source = versions.open_despite_outage(open).await;
     let is_replaced = handle.restores.is_some()
         && match &at_source {
             Ok((_, model)) => model.fingerprint != handle.restores,
             Err(failure) => !failure.is(ErrorCode::AccessDenied),
         };
-    if is_replaced && let Some(cached) = OpenedModel::last_served(launch, &handle.server, handle.last_engine()).await {
-        return describe(handle, cached).await;
+    match versions.last_served().filter(|_| is_replaced) {
+        Some(access) => open(access).await,
+        None => at_source,
     }
-    at_source
 }
 
-async fn describe(handle: &RunHandle, opened: OpenedModel) -> Result<(OpenedModel, Model)> {
+async fn open_by(handle: &RunHandle, access: Access) -> Result<(OpenedModel, Model)> {
     let launch = &handle.spec.launch;
+    let opened = OpenedModel::with_access(launch, &handle.server, handle.last_engine(), access).await?;
     memory::check_weights(&opened.install, launch, opened.weights(), &handle.scheduler.capacities())?;
     // The config and the tokenizer are fetched first. The engine cannot begin without them, and on a slow link they
     // would be delayed by the weights.

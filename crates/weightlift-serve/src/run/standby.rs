@@ -27,7 +27,7 @@ pub(super) async fn stand_by(scheduler: Arc<Scheduler>, spec: Arc<ModelSpec>) {
 
 async fn standby_for(scheduler: &Scheduler, spec: &ModelSpec) -> Option<(Engine, Option<Arc<Standby>>)> {
     let launch = &spec.launch;
-    let install = choose_engine(launch).await.ok()?;
+    let install = choose_engine(spec, &scheduler.server()).await.ok()?;
     let usable = if install.uses_gpus() { memory::gpu_sizes(&scheduler.capacities()) } else { Default::default() };
     let gpu_count = match install.engine.driver().gpu_allocation(launch) {
         GpuAllocation::Preallocated(plan) => plan.ranks,

@@ -87,6 +87,11 @@ impl RunHandle {
         lock(&self.scheduler.shell).policy.engine_of(&self.spec.name)
     }
 
+    /// Whether the run has the settings of the engine that serves, and starts only if the files have changed.
+    pub(crate) fn only_looks_for_new_files(&self) -> bool {
+        lock(&self.scheduler.shell).policy.only_looks_for_new_files(self.id)
+    }
+
     pub(crate) fn is_only_model(&self) -> bool {
         lock(&self.scheduler.shell).policy.has_one_model()
     }

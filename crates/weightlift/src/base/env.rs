@@ -10,10 +10,17 @@ use crate::base::setting::parse_switch;
 pub(crate) struct Variable(pub(crate) &'static str);
 
 macro_rules! variables {
-    ($($name:ident,)*) => { $(pub(crate) const $name: Variable = Variable(stringify!($name));)* };
+    ($group:ident: $($name:ident,)*) => {
+        $(pub(crate) const $name: Variable = Variable(stringify!($name));)*
+        const $group: &[Variable] = &[$($name,)*];
+    };
 }
 
+/// The model manager sets this for its engines. See `request::handover`.
+pub(crate) const HANDOVER: Variable = Variable("_WEIGHTLIFT_HANDOVER");
+
 variables! {
+    COMMON:
     WEIGHTLIFT_CACHE_DIR,
     WEIGHTLIFT_CACHE_LIMIT,
     WEIGHTLIFT_CONCURRENCY,
@@ -42,6 +49,7 @@ variables! {
 
 #[cfg(feature = "s3")]
 variables! {
+    S3:
     AWS_ACCESS_KEY_ID,
     AWS_CA_BUNDLE,
     AWS_CONFIG_FILE,
@@ -59,6 +67,7 @@ variables! {
 
 #[cfg(feature = "gcs")]
 variables! {
+    GCS:
     CLOUDSDK_AUTH_ACCESS_TOKEN,
     CLOUDSDK_CONFIG,
     CLOUD_STORAGE_EMULATOR_ENDPOINT,
@@ -75,6 +84,7 @@ variables! {
 
 #[cfg(feature = "azure")]
 variables! {
+    AZURE:
     AZURE_AUTHORITY_HOST,
     AZURE_CLIENT_ID,
     AZURE_CLIENT_SECRET,
@@ -93,6 +103,20 @@ variables! {
     IDENTITY_HEADER,
     MSI_ENDPOINT,
     MSI_SECRET,
+}
+
+/// Whether every load reads the variable of this name, unless its options say otherwise.
+pub fn is_standard_variable(name: &str) -> bool {
+    let groups = [
+        COMMON,
+        #[cfg(feature = "s3")]
+        S3,
+        #[cfg(feature = "gcs")]
+        GCS,
+        #[cfg(feature = "azure")]
+        AZURE,
+    ];
+    groups.into_iter().flatten().any(|variable| variable.0 == name)
 }
 
 impl Variable {

@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::IsTerminal;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::error::{Error, Result};
@@ -15,6 +16,7 @@ use crate::format::dtype::Dtype;
 use crate::request::report::Reporter;
 use crate::request::select::{Select, SliceRequest};
 use crate::request::shard::Shard;
+use crate::store::manifest::Manifest;
 
 /// Which files to open, and how to reach them.
 #[derive(Clone, Default)]
@@ -45,6 +47,29 @@ pub struct OpenOptions {
     pub cache_limit: Option<u64>,
     /// Endpoints and credentials, by the names in docs/sources.md.
     pub storage_options: BTreeMap<String, String>,
+    /// Whether to record a manifest, or to open one.
+    #[doc(hidden)]
+    pub manifest: ManifestUse,
+    /// A bound on `timeout` while the source is opened, for a caller that has something to fall back on.
+    #[doc(hidden)]
+    pub max_timeout: Option<Duration>,
+}
+
+/// What opening a remote source does with manifests. No part of the stable interface.
+#[derive(Clone, Default)]
+pub enum ManifestUse {
+    /// With a cache, one is recorded. That of a Hub model is stored there, for offline mode.
+    #[default]
+    Automatic,
+    /// With a cache, one is recorded, and the caller decides whether to store it.
+    Manual,
+    /// The version in this one is opened, if it is of the same source.
+    Replay {
+        /// The manifest.
+        manifest: Arc<Manifest>,
+        /// Whether to fail, rather than to ask the store for what the cache lacks.
+        offline: bool,
+    },
 }
 
 impl fmt::Debug for OpenOptions {
@@ -95,6 +120,9 @@ pub struct LoadOptions {
     /// The limit to use when neither `memory_limit` nor its environment variable is set.
     #[doc(hidden)]
     pub default_memory_limit: Option<u64>,
+    /// A bound on the checkpoint's `timeout` for this load.
+    #[doc(hidden)]
+    pub max_timeout: Option<Duration>,
     /// Where the load's figures and warnings go, so that they stay apart from those of other loads.
     pub reporter: Option<Reporter>,
 }
@@ -155,6 +183,12 @@ pub(crate) struct TransferSettings {
     pub(crate) timeout: Duration,
     pub(crate) concurrency: Option<usize>,
     pub(crate) cores: usize,
+}
+
+impl TransferSettings {
+    pub(crate) fn with_max_timeout(self, max_timeout: Option<Duration>) -> Self {
+        Self { timeout: self.timeout.min(max_timeout.unwrap_or(Duration::MAX)), ..self }
+    }
 }
 
 /// The validated location and size limit of the cache.
@@ -241,7 +275,7 @@ impl LoadOptions {
         Ok(LoadSettings {
             tuning: TransferSettings {
                 concurrency: resolve_concurrency(self.concurrency.or(opened_with.concurrency))?,
-                ..opened_with
+                ..opened_with.with_max_timeout(self.max_timeout)
             },
             memory_limit: memory_limit.unwrap_or(free_memory.map_or(u64::MAX, |free| free.bytes / 4).clamp(1, 1 << 30)),
             free_memory,

@@ -86,6 +86,10 @@ impl Store for WebStore {
     fn identity(&self, object: &Object) -> Option<FileIdentity> {
         self.0.identity(object)
     }
+
+    fn address(&self, path: &str) -> Option<String> {
+        Some(without_signature(&self.0.service.locate(path)))
+    }
 }
 
 /// A web server, rooted at the folder that holds the given URL. That URL's query is sent with every file.

@@ -9,6 +9,7 @@ mod http;
 pub(crate) mod hub;
 mod identity;
 pub(crate) mod local;
+pub(crate) mod manifest;
 mod net;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 mod oauth;
@@ -27,7 +28,9 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use async_trait::async_trait;
 use chunks::ChunkHasher;
 pub(crate) use identity::FileIdentity;
+use manifest::Manifest;
 use options::StorageOptions;
+pub use options::storage_option_name;
 
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
@@ -88,6 +91,23 @@ pub(crate) trait Store: Send + Sync {
     async fn sha256(&self, _object: &Object) -> Option<String> {
         None
     }
+
+    /// Text that identifies `path` among all paths on all servers, whatever its version. It may hold secrets.
+    ///
+    /// It is known without a request, and is `None` for a local store.
+    fn address(&self, _path: &str) -> Option<String> {
+        None
+    }
+
+    /// The commit that every file is read from, if the store has commits and has been asked for a file.
+    fn commit(&self) -> Option<String> {
+        None
+    }
+
+    /// The answers that this store has given, if it records or replays them.
+    fn manifest(&self) -> Option<Manifest> {
+        None
+    }
 }
 
 /// One version of one file.
@@ -113,7 +133,7 @@ pub(crate) enum Version {
 /// The version of a file in a Hub repository.
 ///
 /// Each object holds its own, since a forked child reads through a new store that has not listed the repository.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct CommitVersion {
     /// The commit that the file was listed at.
     commit: String,

@@ -28,23 +28,22 @@ const NAMES: &[&str] = &[
     "token",
 ];
 
+/// The canonical name of a storage option. Case is ignored, and so is any `aws_`, `azure_storage_` or `azure_` prefix.
+pub fn storage_option_name(name: &str) -> Result<&'static str> {
+    let lower = name.trim().to_ascii_lowercase();
+    let bare = ["aws_", "azure_storage_", "azure_"].iter().find_map(|prefix| lower.strip_prefix(prefix));
+    NAMES.iter().copied().find(|known| *known == bare.unwrap_or(&lower)).ok_or_else(|| {
+        Error::invalid(format!("`{}` is not a storage option", shown(name)), format!("use {}", NAMES.join(", ")))
+    })
+}
+
 /// The caller's storage options, by canonical name. It has no `Debug`, since it holds secrets.
 pub(super) struct StorageOptions(BTreeMap<&'static str, String>);
 
 impl StorageOptions {
-    /// Checks the names, ignoring case and any `aws_`, `azure_storage_` or `azure_` prefix, and trims the values.
+    /// Checks the names, and trims the values.
     pub(super) fn new(given: &BTreeMap<String, String>) -> Result<Self> {
-        let known = given.iter().map(|(name, value)| {
-            let lower = name.trim().to_ascii_lowercase();
-            let bare = ["aws_", "azure_storage_", "azure_"].iter().find_map(|prefix| lower.strip_prefix(prefix));
-            let known = NAMES.iter().find(|known| **known == bare.unwrap_or(&lower));
-            known.map(|known| (*known, value.trim().to_owned())).ok_or_else(|| {
-                Error::invalid(
-                    format!("`{}` is not a storage option", shown(name)),
-                    format!("use {}", NAMES.join(", ")),
-                )
-            })
-        });
+        let known = given.iter().map(|(name, value)| Ok((storage_option_name(name)?, value.trim().to_owned())));
         known.collect::<Result<_>>().map(Self)
     }
 

@@ -88,7 +88,7 @@ async fn take_jobs(
     let settings = json!({"url": format!("http://{}", manager.address), "model": name, "jobs": jobs}).to_string();
     let boot = "import sys; sys.path[:] = filter(None, sys.path); from weightlift._serve.runpod import main; main()";
     let job = Job::new(["-c".into(), boot.into(), settings].into_iter().chain(sdk_args).collect());
-    let environment = Environment([("PYTHONUNBUFFERED".into(), "1".into())].into());
+    let environment = Environment::new([("PYTHONUNBUFFERED".into(), "1".into())].into());
     let refused = |error| os_failure("start RunPod's SDK", &error);
     let mut process = Process::new("runpod", &environment).map_err(refused)?;
     process.run(python, &environment, &job).await.map_err(refused)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 use weightlift::ErrorCode;
-use weightlift::internal::Format;
+use weightlift::internal::{Format, Handover};
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
@@ -177,6 +177,10 @@ impl Driver for Vllm {
             variables.push(("VLLM_HOST_IP", "127.0.0.1".into()));
             variables.push(("GLOO_SOCKET_IFNAME", "lo".into()));
             variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
+        }
+        if !is_on_one_machine(launch) {
+            // Ray's workers inherit only the variables that vLLM copies for them.
+            variables.push(("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY", Handover::VARIABLE.into()));
         }
         variables
     }

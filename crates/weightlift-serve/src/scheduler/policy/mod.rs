@@ -244,6 +244,10 @@ impl Policy {
         self.models.values().filter_map(|model| model.runs.get(&run)).any(|run| run.state.is_starting())
     }
 
+    pub(super) fn only_looks_for_new_files(&self, run: RunId) -> bool {
+        self.models.values().any(|model| model.runs.get(&run).is_some_and(|run| model.only_looks_for_new_files(run)))
+    }
+
     /// Returns the engine that the config names for the model, or else the one that was last chosen for it.
     pub(super) fn engine_of(&self, name: &str) -> Option<Engine> {
         self.models.get(name)?.engine

@@ -108,6 +108,11 @@ impl ManagedModel {
             && !is_restore_due
     }
 
+    /// Whether `run` has the live run's settings, and is to go on only if it finds other files.
+    pub(super) fn only_looks_for_new_files(&self, run: &Run) -> bool {
+        run.role == Role::Rollout(Trigger::Check) && self.live_run().is_some_and(|live| self.is_current(&live.spec))
+    }
+
     /// Whether `run` only checks the files, and has found those that the live run serves.
     pub(super) fn has_found_no_change(&self, run: &Run) -> bool {
         let is_same = |live: &Run| self.is_current(&live.spec) && live.files.fingerprint == run.files.fingerprint;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pull::ModelFolder;
 use super::verified::{hash_files, plan_whole_files};
-use super::{Caching, Session, SourceFiles};
+use super::{Caching, Session, SourceFiles, check};
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::runtime::blocking;
@@ -77,6 +77,33 @@ impl SourceFiles {
         outcome
     }
 
+    /// Brings the weights into the node cache with all else that an engine needs, and records that they are there.
+    ///
+    /// The model can then be served while its store is unavailable.
+    pub async fn fill(&self, options: &LoadOptions) -> Result<()> {
+        let mut options = options.clone();
+        options.reporter.get_or_insert_with(|| self.reporter());
+        self.prefetch(&options).await?;
+        if self.local_folder().is_some() {
+            return Ok(());
+        }
+        let Session { threads, transfer, meter, .. } = self.session(&options, Caching::Required).await?;
+        let origin = Arc::clone(&self.origin);
+        let fill_the_rest = async move {
+            let (files, _) = check::files(&transfer, &origin).await?;
+            let rest: Vec<_> = files.into_iter().skip(origin.files.len()).map(|(_, object)| object).collect();
+            transfer.prefetch(&rest).await?;
+            transfer.try_flush_cache().await
+        };
+        // Loads need only the weights, so they are not failed for what lies beside those.
+        if let Err(error) = threads.spawn(fill_the_rest).await? {
+            let error = error.map_message(|cause| format!("only the weights are cached: {cause}"));
+            meter.transfer.warn(Warning::of("cache_failed", &error));
+        }
+        meter.stop();
+        self.remember().await
+    }
+
     /// A folder in the cache for the caller to fill, which belongs to this version of the weights, and its lease. It
     /// blocks.
     ///
@@ -107,9 +134,7 @@ impl SourceFiles {
             let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
             let origin = Arc::clone(&folder.large_origin);
             transfer.allow_past_cache_limit();
-            let revalidation = Arc::clone(&transfer).revalidate(origin.unpinned(origin.objects()));
-            let filling = fill_cache(Arc::clone(&transfer), origin, settings);
-            threads.spawn(async move { tokio::try_join!(revalidation, filling) }).await??;
+            threads.spawn(fill_cache(Arc::clone(&transfer), origin, settings)).await??;
             transfer.counters.add_to(&mut report);
 
             // A new session sees the proofs of verification that the last one has just stored, so it compares the

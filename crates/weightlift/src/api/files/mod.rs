@@ -5,6 +5,7 @@ pub(crate) mod check;
 pub(crate) mod pull;
 mod session;
 mod verified;
+mod versions;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -22,9 +23,9 @@ use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
 use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
+use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
-use crate::store::Object;
 use crate::store::source::Source;
 
 /// The chosen files of a source, pinned to the versions that were found. No part of the stable interface.
@@ -50,12 +51,13 @@ impl SourceFiles {
 
     /// Opens a source, and returns its files with the catalog of their tensors.
     pub(crate) async fn open(source: &OsStr, options: &OpenOptions, mode: OpenMode) -> Result<(Self, Catalog)> {
+        let options = Handover::apply(source, options);
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
         let cache = options.cache()?;
         let threads = start_threads(&source, tuning, None)?;
-        let Opened { source, store, catalog, origin, report } =
-            threads.spawn(open::open(source, options.clone(), mode, tuning)).await??;
+        let opening = open::open(source, options.clone(), mode, tuning.with_max_timeout(options.max_timeout));
+        let Opened { source, store, catalog, origin, report } = threads.spawn(opening).await??;
         tracing::debug!(
             "opened {}: {} in {}",
             store.url(&origin.folder),
@@ -64,7 +66,7 @@ impl SourceFiles {
         );
         let files = Self {
             origin: Arc::new(origin),
-            options: options.clone(),
+            options,
             connection: ProcessBound::new(Connection { store, threads }),
             source,
             tuning,
@@ -72,6 +74,7 @@ impl SourceFiles {
             opening: report,
             last_load: Mutex::default(),
         };
+        files.remember_for_offline_mode().await;
         Ok((files, catalog))
     }
 
@@ -112,9 +115,7 @@ impl SourceFiles {
     ///
     /// It is `None` if a file is local or has no version.
     pub fn versions(&self) -> Option<String> {
-        let store = &self.connection.get()?.store;
-        let version = |object: &Arc<Object>| Some(store.identity(object)?.version().to_owned());
-        Some(short_digest(&self.origin.objects().iter().map(version).collect::<Option<Vec<_>>>()?.join("\n")))
+        Some(short_digest(&self.file_versions()?.join("\n")))
     }
 
     /// What the cache lists a model from this source as. It makes no request.
@@ -126,9 +127,9 @@ impl SourceFiles {
 
     /// The names of the files, and of the folders, in a folder of a source.
     pub async fn names(source: &OsStr, folder: &str, options: &OpenOptions) -> Result<(Vec<String>, Vec<String>)> {
+        let mut options = Handover::apply(source, options);
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
-        let mut options = options.clone();
         options.file = Some(folder.into());
         let threads = start_threads(&source, tuning, None)?;
         threads.spawn(open::names(source, options, tuning)).await?
@@ -161,6 +162,7 @@ impl SourceFiles {
         };
         let pulled = session.threads.spawn(pull.run()).await?;
         session.meter.stop();
+        self.remember_for_offline_mode().await;
         pulled
     }
 }

@@ -12,6 +12,7 @@ use crate::load::cuda::NumaNode;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::{LoadOptions, LoadSettings, TransferSettings};
 use crate::request::report::Meter;
+use crate::store::manifest::Replay;
 use crate::store::source::Source;
 use crate::store::{self, Object, Store};
 
@@ -92,6 +93,10 @@ impl SourceFiles {
         let source = self.source.clone();
         let options = self.options.storage_options.clone();
         let (store, _) = threads.spawn(async move { store::connect(&source, &options).await }).await??;
+        let store = match self.origin.replay.clone() {
+            Some((manifest, offline)) => Arc::new(Replay::new(store, manifest, offline)),
+            None => store,
+        };
         Ok(Connection { store, threads })
     }
 }

@@ -12,18 +12,19 @@ use futures_util::future::try_join_all;
 use headers::Headers;
 use ring::digest::{SHA256, digest};
 
-use crate::base::digest::hex;
+use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::discover::resolve::{
     self, Catalog, Choice, Fact, Folder, Index, Need, Resolution, SourceFacts, Unresolved, WeightFile,
 };
-use crate::fetch::cache::CachePolicy;
+use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::ExpectedHashes;
-use crate::request::options::{OpenOptions, TransferSettings};
+use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::request::report::Report;
+use crate::store::manifest::{Manifest, Recorder, Replay};
 use crate::store::source::{Source, clean_path};
 use crate::store::{self, Object, Store};
 
@@ -53,6 +54,12 @@ pub(crate) struct Origin {
     pub(crate) source_is_file: bool,
     /// Whether the source named a commit, whose bytes never change.
     pinned: bool,
+    /// Where the cache keeps the manifests of a remote source.
+    pub(crate) known_versions: Option<KnownVersions>,
+    /// The manifest that was opened in place of the store, and whether that is never asked.
+    pub(crate) replay: Option<(Arc<Manifest>, bool)>,
+    /// Whether these are the files in the Hub's cache, which stand in for a Hub that is unavailable.
+    pub(crate) is_copy_for_outage: bool,
     /// The checksums of the bytes that were read from each file while it was opened.
     pub(crate) header_checksums: Arc<HeaderChecksums>,
     /// The hashes that lay beside the files when they were opened.
@@ -73,9 +80,10 @@ impl Origin {
         self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
     }
 
-    /// Those of `objects` whose cached blocks must be revalidated: all of them, unless the source named a commit.
+    /// Those of `objects` whose cached blocks must be revalidated: all of them, unless the source named a commit or
+    /// the caller has given a manifest.
     pub(crate) fn unpinned(&self, objects: Vec<Arc<Object>>) -> Vec<Arc<Object>> {
-        if self.pinned { Vec::new() } else { objects }
+        if self.pinned || self.replay.is_some() { Vec::new() } else { objects }
     }
 }
 
@@ -110,7 +118,7 @@ pub(crate) async fn names(
         Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
         source => source,
     };
-    let Location { store, path, .. } = connect(&source, &options).await?;
+    let Location { store, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
     let transfer = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false);
     let Some(listing) = transfer.list(&path).await? else {
         let message =
@@ -123,7 +131,19 @@ pub(crate) async fn names(
 
 /// What the cache lists a model from this source as. It makes no request.
 pub(crate) async fn model_name(source: Source, options: OpenOptions) -> Result<String> {
-    Ok(connect(&source, &options).await?.name)
+    Ok(connect(&source, &options, OpenMode::Weights).await?.name)
+}
+
+/// Where a cache keeps the manifests of this source, unless it is local. It makes no request.
+pub(crate) async fn known_versions(
+    mut source: Source,
+    mut options: OpenOptions,
+    mode: OpenMode,
+) -> Result<Option<KnownVersions>> {
+    if let Source::Hub(source) = &mut source {
+        hub::move_revision(source, &mut options)?;
+    }
+    Ok(connect(&source, &options, mode).await?.known_versions)
 }
 
 /// Where a source and its options point.
@@ -137,21 +157,44 @@ struct Location {
     path: String,
     /// The subfolder that is still to be looked for at `path`.
     subfolder: String,
+    /// See [`Origin::known_versions`].
+    known_versions: Option<KnownVersions>,
+    /// See [`Origin::replay`].
+    replay: Option<(Arc<Manifest>, bool)>,
 }
 
 /// Makes a client for the source's store, and applies the options `subfolder` and `file` to its path.
-async fn connect(source: &Source, options: &OpenOptions) -> Result<Location> {
+///
+/// A remote store replays the options' manifest if that is of this source, and otherwise records one for the cache.
+async fn connect(source: &Source, options: &OpenOptions, mode: OpenMode) -> Result<Location> {
     let (store, given) = store::connect(source, &options.storage_options).await?;
     let clean = |text: &str| clean_path(text.trim_start_matches("./").trim_matches('/'));
     let subfolder = clean(options.subfolder.as_deref().unwrap_or(""))?;
     let folder = store::join(&given, &subfolder);
     let name = store.url(&folder);
-    Ok(match &options.file {
-        Some(file) => {
-            Location { store, name, given, path: store::join(&folder, &clean(file)?), subfolder: String::new() }
+    let known_versions = store.address(&folder).map(|address| {
+        let content = if mode == OpenMode::Weights { "weights" } else { "small files" };
+        let variant = options.variant.as_deref().unwrap_or("");
+        let revision = if let Source::Hub(hub) = source { hub.revision.as_deref().unwrap_or("main") } else { "" };
+        let address = short_digest(&format!("{address}\0{variant}\0{content}"));
+        KnownVersions { address, revision: revision.into(), model: name.clone() }
+    });
+    let replay = match (&options.manifest, &known_versions) {
+        (ManifestUse::Replay { manifest, offline }, Some(versions)) if manifest.source == versions.source() => {
+            Some((Arc::clone(manifest), *offline))
         }
-        None => Location { store, name, path: given.clone(), given, subfolder },
-    })
+        _ => None,
+    };
+    let store: Arc<dyn Store> = match replay.clone() {
+        Some((manifest, offline)) => Arc::new(Replay::new(store, manifest, offline)),
+        None if known_versions.is_some() && options.cache()?.is_some() => Arc::new(Recorder::new(store)),
+        None => store,
+    };
+    let (path, subfolder) = match &options.file {
+        Some(file) => (store::join(&folder, &clean(file)?), String::new()),
+        None => (given.clone(), subfolder),
+    };
+    Ok(Location { store, name, given, path, subfolder, known_versions, replay })
 }
 
 /// Opens a source in its own store, without regard to the Hub's local cache.
@@ -163,7 +206,8 @@ async fn open_in_store(
 ) -> Result<Opened> {
     let began = Instant::now();
     let choice = Choice::new(options)?;
-    let Location { store, name, given, path, subfolder } = connect(&source, options).await?;
+    let Location { store, name, given, path, subfolder, known_versions, replay } =
+        connect(&source, options, mode).await?;
     // Headers are far smaller than blocks, so the bytes that wait to be written to the cache need no memory limit.
     let policy = CachePolicy { model: name.clone(), memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
     let cache = options.cache()?;
@@ -221,6 +265,9 @@ async fn open_in_store(
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
         pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
+        known_versions,
+        replay,
+        is_copy_for_outage: false,
         header_checksums: Arc::new(transfer.take_header_checksums()),
     };
     transfer.flush_cache().await;

@@ -101,7 +101,7 @@ fn scan_area(
         let folder = child.path();
         let last_used = metadata.modified()?;
         let bytes = match area {
-            Area::Files | Area::Models => measure_entry(&folder),
+            Area::Files | Area::Models | Area::Manifests => measure_entry(&folder),
             Area::Compiled => measure_compile_cache(&folder, precision),
         };
         // Housekeeping inside the folder moves its date, and must not count as a use.

@@ -4,13 +4,14 @@
 //! weightlift-v2-UID/
 //!   files/KEY/        one version of one remote file; see `file.rs`
 //!   models/KEY/       a folder that an engine is given; see `model_folder.rs`
+//!   manifests/KEY/    what a store said about one version of a model; see `manifests.rs`
 //!   compiled/NAME/    what an engine has compiled
 //!   leases/           a locked file for each user of the cache, which lists the entries that it needs
 //!   eviction.lock     locked while entries are being evicted
 //!   trash/            evicted entries that are being deleted
 //! ```
 //!
-//! Each folder in one of the first three areas is an *entry*: it is leased and evicted as a whole, and its date is
+//! Each folder in one of the first four areas is an *entry*: it is leased and evicted as a whole, and its date is
 //! that of its last use.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
@@ -31,16 +32,18 @@ use crate::request::options::CacheSettings;
 pub(super) enum Area {
     Files,
     Models,
+    Manifests,
     Compiled,
 }
 
 impl Area {
-    pub(super) const ALL: [Self; 3] = [Self::Files, Self::Models, Self::Compiled];
+    pub(super) const ALL: [Self; 4] = [Self::Files, Self::Models, Self::Manifests, Self::Compiled];
 
     pub(super) fn folder_name(self) -> &'static str {
         match self {
             Self::Files => "files",
             Self::Models => "models",
+            Self::Manifests => "manifests",
             Self::Compiled => "compiled",
         }
     }
@@ -77,7 +80,7 @@ pub(super) struct EntryDescription {
     /// For a model's folder, a digest that it shares with the folders of the same model's other versions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) series: Option<String>,
-    /// For a model's folder, the keys of the cached files that it is made from.
+    /// For a model's folder or a served version, the keys of the cached files that it is made from.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) files: Vec<String>,
 }
@@ -91,11 +94,13 @@ impl EntryDescription {
 
     /// Makes the entry's folder, and describes it unless it has a readable description already.
     pub(super) fn create_entry(&self, entry: &Path) -> io::Result<()> {
+        if Self::read(entry).is_some() { Ok(()) } else { self.replace_entry(entry) }
+    }
+
+    /// Makes the entry's folder if it is new, and replaces its description.
+    pub(super) fn replace_entry(&self, entry: &Path) -> io::Result<()> {
         create_private_folder(entry)?;
-        match Self::read(entry) {
-            Some(_) => Ok(()),
-            None => write_atomically(&entry.join(Self::FILE_NAME), &serde_json::to_vec(self)?),
-        }
+        write_atomically(&entry.join(Self::FILE_NAME), &serde_json::to_vec(self)?)
     }
 }
 

@@ -100,6 +100,11 @@ impl Api {
         self.commit.get_or_try_init(resolve_unless_transient).await?.as_deref().map_err(Error::clone)
     }
 
+    /// The commit, once the revision has been resolved.
+    pub(super) fn resolved_commit(&self) -> Option<String> {
+        self.commit.get()?.as_ref().ok().cloned()
+    }
+
     /// Sends a request, and turns an unsuccessful reply into an error that names `path`.
     async fn call(&self, method: Method, url: &Url, path: &str, headers: HeaderMap) -> Result<Response> {
         let response = self.redirects.send(method, url, headers).await?;

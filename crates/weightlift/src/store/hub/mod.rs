@@ -12,7 +12,7 @@ use async_trait::async_trait;
 pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
 
 use super::local::Local;
-use super::net::{Remote, Service};
+use super::net::Remote;
 use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, Version};
 use crate::base::digest::is_sha256;
 use crate::base::error::{ErrorCode, Result};
@@ -75,13 +75,17 @@ impl Store for Hub {
     fn identity(&self, object: &Object) -> Option<FileIdentity> {
         match api::commit_and_hash(object)? {
             // Identified by its hash, a file keeps its identity across commits that do not change it.
-            (_, Some(hash)) => Some(FileIdentity {
-                address: self.remote.service.address("")?,
-                size: object.size,
-                version: hash.into(),
-            }),
+            (_, Some(hash)) => Some(FileIdentity::new(&self.address("")?, object.size, hash.into())),
             (_, None) => self.remote.identity(object),
         }
+    }
+
+    fn address(&self, path: &str) -> Option<String> {
+        self.remote.address(path)
+    }
+
+    fn commit(&self) -> Option<String> {
+        self.remote.service.resolved_commit()
     }
 
     async fn sha256(&self, object: &Object) -> Option<String> {

@@ -165,7 +165,7 @@ fn broken_link(link: &Path, error: &io::Error) -> Option<Error> {
 }
 
 /// A local file's path, with the size, modification time and inode that show whether it has changed.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Stamp {
     path: PathBuf,
     size: u64,

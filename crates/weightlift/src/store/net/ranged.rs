@@ -19,7 +19,7 @@ use crate::base::memory::lock;
 use crate::store::{Feed, FileIdentity, Listing, Medium, Object, Store, Version};
 
 /// The HTTP validators of a remote file, `ETag` and `Last-Modified`, which tell its versions apart.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Validators {
     etag: Option<String>,
     modified: Option<String>,
@@ -348,7 +348,11 @@ impl<S: Service> Store for Remote<S> {
             Version::Commit(version) => format!("{} {}", version.commit, version.listed_hash),
             _ => return None,
         };
-        Some(FileIdentity { address: self.service.address(&object.path)?, size: object.size, version })
+        Some(FileIdentity::new(&self.service.address(&object.path)?, object.size, version))
+    }
+
+    fn address(&self, path: &str) -> Option<String> {
+        self.service.address(path)
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) fn status_error(response: &Response, what: &str, detail: Option<&str>
                 format!("the server of {what} is busy ({status_text}){wait_text}"),
             )
         }
-        408 | 500 | 502 | 504 | 520..=529 => {
+        408 | 500 | 502 | 504 | 507 | 509 | 520..=599 => {
             Error::from_fault(Fault::Transient, format!("the server of {what} failed ({status_text})"))
         }
         _ => Error::new(

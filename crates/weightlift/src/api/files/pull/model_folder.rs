@@ -20,7 +20,6 @@ use crate::fetch::cache::{FolderDescription, FolderEntry, Lease, unique_name};
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::{self, ExpectedHashes};
 use crate::request::options::{LoadSettings, Verify};
-use crate::store::Object;
 
 /// A file beside the weights counts as small up to this size, which is more than any usual tokenizer has.
 const MAX_SMALL_FILE_BYTES: u64 = 64 << 20;
@@ -30,8 +29,8 @@ const SMALL_READS_AT_ONCE: usize = 16;
 pub struct ModelFolder {
     /// The folder to give to an engine.
     pub path: PathBuf,
-    /// Changes when any of the small files does.
-    pub small_files_digest: String,
+    /// Changes when any file but the chosen weights does. It is `None` if there is no such file.
+    pub companions_digest: Option<String>,
     /// The source's other files, and its folders, which end with `/`.
     pub left_out: Vec<String>,
     pub(crate) entry: FolderEntry,
@@ -49,7 +48,7 @@ struct SmallFile {
 }
 
 impl ModelFolder {
-    /// Makes the folder, with the small files in it.
+    /// Makes the folder, with the small files in it. It checks that the caller may still read them and the weights.
     pub(crate) async fn prepare(
         transfer: &Arc<Transfer>,
         origin: &Origin,
@@ -65,14 +64,21 @@ impl ModelFolder {
         let cache_keys = identities.map(|identity| identity.cache_key()).collect();
         let series = series(transfer, origin, weights.is_some());
 
+        let weights_left_out = origin.objects().into_iter().filter(|_| weights.is_none());
+        let objects = files.iter().map(|file| Arc::clone(&file.object)).chain(weights_left_out).collect();
+        let revalidation = Arc::clone(transfer).revalidate(origin.unpinned(objects));
+
         let is_large = |file: &PlannedFile| file.is_weights || file.object.size > MAX_SMALL_FILE_BYTES;
         let (large, small): (Vec<_>, Vec<_>) = files.into_iter().partition(is_large);
-        let mut small = read_small_files(transfer, origin, small, verify).await?;
+        let (mut small, ()) = tokio::try_join!(read_small_files(transfer, small, verify), revalidation)?;
         small.extend(index.map(|index| SmallFile::new(index.name, index.text.into_bytes())));
         let small_files: String = small.iter().map(|file| format!("{}\0{}\0", file.name, file.sha256)).collect();
         // A file with no version may differ at each start, so its folder is never used again.
         let version = |file: &PlannedFile| file.version.clone().unwrap_or_else(unique_name);
         let large_files: String = large.iter().map(|file| format!("{}\0{}\0", file.name, version(file))).collect();
+        let is_chosen = |file: &PlannedFile| origin.files.iter().any(|chosen| chosen.object.path == file.object.path);
+        let large_companions = large.iter().filter(|file| !is_chosen(file)).filter_map(|file| file.version.as_deref());
+        let companions: String = std::iter::once(&*small_files).chain(large_companions).collect();
         let description = FolderDescription {
             key: short_digest(&format!("{series}\0{small_files}{large_files}")),
             model: origin.name.clone(),
@@ -87,7 +93,7 @@ impl ModelFolder {
         .await?;
         Ok(Self {
             path: entry.path(),
-            small_files_digest: short_digest(&small_files),
+            companions_digest: (!companions.is_empty()).then(|| short_digest(&companions)),
             left_out,
             entry,
             large_origin: Arc::new(origin_of(&large, origin, transfer)),
@@ -159,13 +165,7 @@ impl SmallFile {
 }
 
 /// Reads the files through the cache, and compares them with their hashes each time, unless verification is off.
-async fn read_small_files(
-    transfer: &Arc<Transfer>,
-    origin: &Origin,
-    files: Vec<PlannedFile>,
-    verify: Verify,
-) -> Result<Vec<SmallFile>> {
-    let objects: Vec<Arc<Object>> = files.iter().map(|file| Arc::clone(&file.object)).collect();
+async fn read_small_files(transfer: &Arc<Transfer>, files: Vec<PlannedFile>, verify: Verify) -> Result<Vec<SmallFile>> {
     let read = |PlannedFile { name, object, hashes, .. }| async move {
         let bytes = transfer.whole(&object).await?;
         let file = blocking(move || Ok(SmallFile::new(name, bytes))).await?;
@@ -176,7 +176,6 @@ async fn read_small_files(
     };
     let reads = stream::iter(files.into_iter().map(read).collect::<Vec<_>>()).buffered(SMALL_READS_AT_ONCE);
     let files = reads.try_collect().await?;
-    Arc::clone(transfer).revalidate(origin.unpinned(objects)).await?;
     transfer.flush_cache().await;
     Ok(files)
 }

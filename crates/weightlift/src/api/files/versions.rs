@@ -1,0 +1,88 @@
+//! Which version of a source was opened, and how it can be opened again without its store.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use super::SourceFiles;
+use super::session::start_threads;
+use crate::base::error::Result;
+use crate::base::runtime::blocking;
+use crate::discover::open::{self, OpenMode};
+use crate::fetch::cache::{KnownVersions, Lease};
+use crate::request::options::{ManifestUse, OpenOptions};
+use crate::store::hub::is_commit;
+use crate::store::manifest::Manifest;
+use crate::store::source::Source;
+
+impl SourceFiles {
+    /// The versions that a cache may know of a source, or `None` if the source is local. It makes no request.
+    ///
+    /// `with_weights` is false for a source that is opened by [`Self::without_weights`].
+    pub async fn known_versions(
+        source: &str,
+        options: &OpenOptions,
+        with_weights: bool,
+    ) -> Result<Option<KnownVersions>> {
+        let source = Source::parse(OsStr::new(source))?;
+        if matches!(source, Source::Local(_)) {
+            return Ok(None);
+        }
+        let mode = if with_weights { OpenMode::Weights } else { OpenMode::FolderOnly };
+        let threads = start_threads(&source, options.tuning()?, None)?;
+        threads.spawn(open::known_versions(source, options.clone(), mode)).await?
+    }
+
+    /// All that the store has said so far, which opens this version again.
+    ///
+    /// It is `None` without a cache, for local files, and for weights that have no version.
+    pub fn manifest(&self) -> Option<Manifest> {
+        self.fingerprint()?;
+        let mut manifest = self.connection.get()?.store.manifest()?;
+        manifest.source = self.origin.known_versions.as_ref()?.source();
+        manifest.set_weights(self.origin.files.iter().map(|file| &*file.object));
+        Some(manifest)
+    }
+
+    /// Whether it was opened from a manifest, and never asks its store.
+    pub fn is_offline(&self) -> bool {
+        matches!(self.origin.replay, Some((_, true)))
+    }
+
+    /// Whether the Hub was unavailable, and the copy in the Hub's own cache was opened in its place.
+    pub fn is_copy_for_outage(&self) -> bool {
+        self.origin.is_copy_for_outage
+    }
+
+    /// The commit of a model on the Hub, or in a snapshot of the Hub's cache.
+    pub fn commit(&self) -> Option<String> {
+        let of_snapshot = || {
+            let folder = self.local_folder()?;
+            let snapshot = folder.ancestors().find(|path| path.parent().is_some_and(|it| it.ends_with("snapshots")))?;
+            snapshot.file_name()?.to_str().filter(|name| is_commit(name)).map(String::from)
+        };
+        self.connection.get()?.store.commit().or_else(of_snapshot)
+    }
+
+    /// The version that the store gives each chosen file, which outside the Hub is its ETag. `None` for local files.
+    pub fn file_versions(&self) -> Option<Vec<String>> {
+        let store = &self.connection.get()?.store;
+        self.origin.files.iter().map(|file| Some(store.identity(&file.object)?.version().to_owned())).collect()
+    }
+
+    /// Records a Hub model as the latest version of its source, for offline mode to find.
+    pub(super) async fn remember_for_offline_mode(&self) {
+        if matches!((&self.source, &self.options.manifest), (Source::Hub(_), ManifestUse::Automatic)) {
+            // The load has already warned of a cache that cannot be written to.
+            let _ = self.remember().await;
+        }
+    }
+
+    /// Records this version in the cache as the latest of its source.
+    pub(super) async fn remember(&self) -> Result<()> {
+        let manifest = self.manifest().filter(|_| self.origin.replay.is_none());
+        let Some((manifest, versions)) = manifest.zip(self.origin.known_versions.clone()) else { return Ok(()) };
+        let options = self.options.clone();
+        let write = blocking(move || versions.set_latest(&Arc::new(Lease::new(&options)?), &manifest));
+        self.connection().await?.threads.spawn(write).await?
+    }
+}
