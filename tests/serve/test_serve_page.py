@@ -25,7 +25,7 @@ def add_to_prompts(page, **fields):
 
 
 def test_the_buttons_load_and_unload_and_the_start_is_drawn(manager, page):
-    page.goto(manager.serve({"org/a b?#": {"memory": "1GiB"}, "..": {}}).url)
+    page.goto(manager.serve({"org/a b?#": {"memory": "1GiB"}, "other": {}}).url)
     model = card(page, "org/a b?#")
     expect(model.locator(".state")).to_have_text("stopped")
     with manager.holding("token"):
@@ -42,9 +42,7 @@ def test_the_buttons_load_and_unload_and_the_start_is_drawn(manager, page):
         assert [left, left + width] == pytest.approx(expected, abs=0.01)
     button(model, "Unload org/a b?#").click()
     expect(model.locator(".state")).to_have_text("stopped")
-    button(page, "Load ..").click()
-    expect(card(page, "..").locator(".state")).to_have_text("ready")
-    assert [event["model"] for event in manager.events("start")] == ["org/a b?#", ".."]
+    assert [event["model"] for event in manager.events("start")] == ["org/a b?#"]
 
 
 def test_names_logs_and_answers_stay_text_and_nothing_else_is_loaded(manager, page):

@@ -175,7 +175,7 @@ def test_a_revoked_key_clears_the_page_and_ends_its_prompt(manager, page):
         manager.configure(models, admin_key="new", api_keys=["user"])
         expect(page.get_by_label("Admin key")).to_be_focused()
         manager.wait_event("hung up")
-    assert "model-" not in page.content() and page.evaluate("sessionStorage.key") is None
+    assert "model-" not in page.content() and page.evaluate("sessionStorage.getItem('key')") is None
     sign_in(page, "new")
     expect(button(page, "model-12")).to_have_attribute("aria-expanded", "true")
     assert page.evaluate("scrollY") > 300

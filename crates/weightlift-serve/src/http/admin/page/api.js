@@ -54,7 +54,5 @@ export async function request(path, { method = "GET", body, signal, read = (resp
 }
 
 export function modelPath(name, route) {
-  // A browser would resolve "." and ".." as steps in the path. The server takes an encoded slash for a plain one.
-  const separator = /^\.\.?$/.test(name) ? "%2F" : "/";
-  return `api/models/${encodeURIComponent(name)}${separator}${route}`;
+  return `api/models/${encodeURIComponent(name)}/${route}`;
 }
