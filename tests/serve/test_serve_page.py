@@ -155,7 +155,7 @@ def test_the_memory_and_why_a_model_stopped(manager, page):
     for name in "ab":
         manager.act(name, "load")
     expect(page.locator("#memory")).to_contain_text("128 MiB free of 512 MiB")
-    expect(card(page, "a").locator(".note")).to_contain_text("because `b` needs its memory")
+    expect(card(page, "a").locator(".note")).to_contain_text("`b` needs its memory")
     stopped = datetime.fromtimestamp(manager.models()["a"]["stopped"]["time"], UTC)
     expect(card(page, "a").locator("dl time")).to_contain_text(f"{stopped:%b %-d, %Y, %-I:%M:%S}")
 

@@ -96,7 +96,7 @@ def test_a_redraw_keeps_the_focus_the_selection_and_what_is_open(manager, page):
     expect(model.locator(".start").nth(2)).to_be_visible()
 
 
-def test_a_frozen_server_does_not_look_live(manager, page):
+def test_a_frozen_server_does_not_look_live_and_is_left_no_click_for_later(manager, page):
     manager.serve({"a": {}, "b": {}}).act("a", "load")
     page.goto(manager.url)
     with manager.holding("start"):
@@ -104,19 +104,21 @@ def test_a_frozen_server_does_not_look_live(manager, page):
         expect(page.locator(".state")).to_have_text(["ready", "starting"])
         os.kill(manager.process.pid, signal.SIGSTOP)
         try:
+            # The page cannot know yet, so it takes this click.
+            button(page, "Unload a").click(force=True)
             expect(page.get_by_role("status")).to_have_text("out of reach")
             expect(page.locator(".state")).to_have_text(["was ready", "was starting"])
-            expect(page.get_by_role("alert")).to_contain_text("This is the state of")
-            expect(button(page, "Unload a")).to_be_disabled()
-            button(page, "Unload a").click(force=True)
+            expect(page.locator("#stale")).to_contain_text("This is the state of")
+            expect(button(page, "Unload b")).to_be_disabled()
             timeline = card(page, "b").locator(".starts").text_content()
             button(page, "Ready 1").click()
             expect(page.get_by_role("heading", level=2)).to_have_text(["a"])
+            expect(button(page, "Unload a")).to_have_attribute("aria-busy", "false")
             assert page.locator("[data-name=b] .starts").text_content() == timeline
         finally:
             os.kill(manager.process.pid, signal.SIGCONT)
     expect(page.locator(".state")).to_have_text(["ready", "ready"])
-    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.locator("#stale")).to_have_count(0)
 
 
 def test_a_restart_of_the_server_keeps_the_place_on_the_page(manager, page):

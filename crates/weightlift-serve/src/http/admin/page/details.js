@@ -50,9 +50,9 @@ function rollout(card, now) {
   const { state, source, version, error, error_time } = card.model.rollout;
   const target = version ? `${source} (${version})` : source;
   if (error) {
-    const outcome = card.model.state === "ready" && "The old version still serves.";
-    const box = errorBox(`The rollout of ${target} failed`, error, { when: timestamp(error_time, now) });
-    return h("div.rollout", null, box, h("p.control", null, modelButton(card, "Retry", "load"), outcome));
+    const outcome = [`The new version is ${target}.`, card.model.state === "ready" && " The old one still serves."];
+    const box = errorBox("The rollout failed", error, { when: timestamp(error_time, now) });
+    return h("div.rollout", null, box, h("p.control", null, modelButton(card, "Retry", "load"), h("span", null, outcome)));
   }
   const meanwhile =
     state === "swapping"
@@ -78,5 +78,5 @@ function disabling(card) {
   const { disabled } = card.model;
   const control = disabled ? modelButton(card, "Enable", "enable") : modelButton(card, "Disable", "disable");
   const effect = disabled ? "Its requests are refused for now." : "Stops it, and keeps requests from starting it.";
-  return h("p.control", null, control, effect);
+  return h("p.control", null, control, h("span", null, effect));
 }

@@ -6,7 +6,7 @@ import { KINDS, sendPrompt, stopPrompt } from "./prompt_request.js";
 import { redraw } from "./schedule.js";
 import { isLive } from "./status.js";
 
-const DEFAULT_MAX_TOKENS = 512;
+const DEFAULT_MAX_TOKENS = 256;
 
 export function promptPanel(card) {
   const { model, exchange } = card;

@@ -46,7 +46,7 @@ function badges({ rollout, adapter_errors, warnings, disabled, pinned }) {
 }
 
 /** The one thing that is most worth knowing about the model in its present state. */
-function note({ state, starts, fetch, last_error, rollout, stopped, version }, now) {
+function note({ state, starts, fetch, last_error, rollout, stopped, source, version }, now) {
   const start = starts.findLast((start) => !start.outcome);
   if (state === "failed" && last_error) return last_error.message;
   if (fetch) return `fetched ${size(fetch.done)} of ${size(fetch.total)}`;
@@ -55,6 +55,6 @@ function note({ state, starts, fetch, last_error, rollout, stopped, version }, n
     return [...phases, `${Math.floor(start.seconds)} s`].join(", ");
   }
   if (rollout?.error) return rollout.error.message;
-  if (state === "ready") return version;
-  return stopped && `${ago(stopped.time, now)}, because ${stopped.reason}`;
+  if (state === "ready") return version ?? source;
+  return stopped ? `${stopped.reason} · ${ago(stopped.time, now)}` : source;
 }

@@ -45,6 +45,10 @@ async function readSnapshot(response) {
   return { models, configError: found.config[0].error, server: found.server[0], received: performance.now() };
 }
 
+export function fetchSnapshot() {
+  return request("api/events?follow=false", { read: readSnapshot });
+}
+
 function recordFailure({ status: code, failure }) {
   if (code === 401) {
     // Being asked for a key is no error, but the reason why the last one was dropped stays in view.
@@ -64,7 +68,7 @@ async function poll() {
     redraw();
   }, STALE_AFTER_MS);
   try {
-    const snapshot = await request("api/events?follow=false", { read: readSnapshot });
+    const snapshot = await fetchSnapshot();
     Object.assign(status, { connection: "live", failure: null, snapshot });
   } catch (error) {
     if (!(error instanceof RequestError)) return 0;
