@@ -144,7 +144,12 @@ def test_a_disabled_model_stays_stopped_until_it_is_enabled_or_loaded(manager):
 
 def test_a_bad_query_or_action_is_refused_and_does_nothing(manager):
     manager.serve({"a": {}})
-    for query, text in (("lines=-1", "whole number"), ("after=", "`after`"), ("follow=1", "`true`"), ("n=1", "`lines`")):
+    for query, text in (
+        ("lines=-1", "whole number"),
+        ("after=", "`after`"),
+        ("follow=1", "`true`"),
+        ("n=1", "`lines`"),
+    ):
         manager.get(f"/api/models/a/logs?{query}").error(400, "invalid_argument", text)
     manager.act("a", "load?wiat=false").error(400, "invalid_argument", "`wait`")
     manager.get("/api/models/%FF").error(400, "invalid_argument", "UTF-8")

@@ -290,5 +290,7 @@ def test_a_phone_needs_no_sideways_scrolling(manager, page):
     for panel in ("The engine's log", "Try it", "Log"):
         page.get_by_text(panel, exact=True).click()
     expect(page.get_by_role("log")).to_contain_text("xxx")
-    beyond = "all => all.filter(element => element.getBoundingClientRect().right > 320).map(element => element.outerHTML)"
+    beyond = (
+        "all => all.filter(element => element.getBoundingClientRect().right > 320).map(element => element.outerHTML)"
+    )
     assert page.locator("#page *").evaluate_all(beyond) == []

@@ -19,6 +19,11 @@ def open_tabs(page, url, count):
     return tabs
 
 
+def assert_all_answered(page):
+    expect(page.locator("[aria-busy=true]")).to_have_count(0)
+    assert page.get_by_role("alert").count() == 0
+
+
 def test_a_refused_action_says_why_in_its_row(manager, page):
     page.goto(manager.serve({"off": {"disabled": True}, "a": {"preload": True}, "b": {}, "c": {}}).url)
     button(page, "Load off").click()
@@ -48,12 +53,14 @@ def test_slow_loads_and_unloads_hold_no_connection(manager, page):
         for name in names:
             button(page, f"Load {name}").click()
         expect(page.locator(".state")).to_have_text(["starting"] * 7)
+        assert_all_answered(page)
     with manager.holding("reply"):
         waiting = [manager.begin_chat(name) for name in names]
         manager.wait_event("request", count=7)
         for name in names:
             button(page, f"Unload {name}").click()
         expect(page.locator(".state")).to_have_text(["draining"] * 7)
+        assert_all_answered(page)
     assert [finish(connection).status for connection in waiting] == [200] * 7
 
 
@@ -102,6 +109,8 @@ def test_a_frozen_server_does_not_look_live_and_is_left_no_click_for_later(manag
     with manager.holding("start"):
         button(page, "Load b").click()
         expect(page.locator(".state")).to_have_text(["ready", "starting"])
+        methods = set()
+        page.on("request", lambda request: methods.add(request.method))
         os.kill(manager.process.pid, signal.SIGSTOP)
         try:
             # The page cannot know yet, so it takes this click.
@@ -119,6 +128,7 @@ def test_a_frozen_server_does_not_look_live_and_is_left_no_click_for_later(manag
             os.kill(manager.process.pid, signal.SIGCONT)
     expect(page.locator(".state")).to_have_text(["ready", "ready"])
     expect(page.locator("#stale")).to_have_count(0)
+    assert methods == {"GET"}
 
 
 def test_a_restart_of_the_server_keeps_the_place_on_the_page(manager, page):

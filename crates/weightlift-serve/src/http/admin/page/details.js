@@ -50,9 +50,11 @@ function rollout(card, now) {
   const { state, source, version, error, error_time } = card.model.rollout;
   const target = version ? `${source} (${version})` : source;
   if (error) {
-    const outcome = [`The new version is ${target}.`, card.model.state === "ready" && " The old one still serves."];
+    const isServing = card.model.state === "ready";
+    const outcome = [`The new version is ${target}.`, isServing && " The old one still serves."];
     const box = errorBox("The rollout failed", error, { when: timestamp(error_time, now) });
-    return h("div.rollout", null, box, h("p.control", null, modelButton(card, "Retry", "load"), h("span", null, outcome)));
+    const retry = h("p.control", null, modelButton(card, "Retry", "load"), h("span", null, outcome));
+    return h("div.rollout", null, box, retry);
   }
   const meanwhile =
     state === "swapping"

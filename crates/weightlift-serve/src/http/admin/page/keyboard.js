@@ -2,7 +2,7 @@
 
 const toggles = () => [...document.querySelectorAll("section:not([hidden]) .toggle")];
 
-export const KEYS_HELP = "Keys: / filters, ↑ and ↓ move between models, Enter opens one, Esc goes back to its name.";
+export const KEYS_HELP = "Keys: / filters, ↑ and ↓ move between models, Enter opens one, Esc returns to it.";
 
 /** Returns the element that a key sends the focus to, if any. */
 function destination({ key, target }) {
