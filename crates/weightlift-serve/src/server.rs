@@ -10,7 +10,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
 use weightlift::Result;
 
 use crate::http::{self, App};
@@ -63,6 +62,7 @@ impl Manager {
         let setup = config_reader()?;
         raise_file_limit();
         crate::model::make_private(&setup.server.cache_dir)?;
+        crate::process::remove_abandoned();
         let signals = receive_signals()?;
         let mut listeners = Vec::new();
         let mut addresses = Vec::new();
@@ -76,7 +76,7 @@ impl Manager {
         let scheduler = Scheduler::start(setup.clone(), run::RUNNER).await;
         let reloader = Reloader::new(config_reader, Arc::clone(&scheduler), setup);
         let config_watcher = frontend.poll.map(|period| tokio::spawn(Arc::clone(&reloader).watch(period)));
-        let app = App { scheduler, reloader, closed: CancellationToken::new() };
+        let app = App::new(scheduler, reloader);
         let routes = (frontend.routes)(&app);
         let servers = listeners.into_iter().map(|listener| http::serve(listener, app.clone(), routes.clone()));
         let http_servers = tokio::spawn(futures_util::future::join_all(servers));

@@ -8,6 +8,9 @@ use std::time::Duration;
 
 use crate::engines::Launch;
 
+/// The highest `max_connections`, for which the file descriptors that the manager asks for are enough.
+pub(crate) const MAX_CONNECTIONS: usize = 32_000;
+
 #[derive(Clone, PartialEq)]
 pub(crate) struct Setup {
     pub(crate) server: Server,
@@ -29,6 +32,15 @@ pub(crate) struct Server {
     pub(crate) admin_key: Option<String>,
     /// The most bytes in a request's body.
     pub(crate) max_body: u64,
+    /// The most bytes in the bodies of all requests together, if not the default of [`Self::body_memory`].
+    pub(crate) max_body_memory: Option<u64>,
+    /// The most connections from clients, if there are file descriptors for so many.
+    pub(crate) max_connections: usize,
+    /// How long a client may keep the server waiting for its headers, for its body, or to take more of a reply.
+    pub(crate) client_timeout: Duration,
+    /// How long a connection stays open after a reply.
+    pub(crate) keep_alive: Duration,
+    pub(crate) access_log: bool,
     /// The most requests that may wait for one model.
     pub(crate) max_queue: usize,
     /// How long a request may wait for its model.
@@ -54,6 +66,12 @@ impl Server {
             api_keys: Vec::new(),
             admin_key: None,
             max_body: 32 << 20,
+            max_body_memory: None,
+            max_connections: 4096,
+            client_timeout: Duration::from_secs(30),
+            // A load balancer must be the first to close, and most do after 60 s.
+            keep_alive: Duration::from_secs(65),
+            access_log: true,
             max_queue: 256,
             max_wait: Duration::from_secs(600),
             swap_grace: Duration::from_secs(5),
@@ -62,6 +80,11 @@ impl Server {
             // Kubernetes kills a pod 30 s after SIGTERM.
             shutdown_timeout: Duration::from_secs(25),
         }
+    }
+
+    /// The most bytes in the bodies of all requests together.
+    pub(crate) fn body_memory(&self) -> u64 {
+        self.max_body_memory.unwrap_or(self.max_body.saturating_mul(4).max(256 << 20))
     }
 }
 

@@ -13,15 +13,15 @@ pub(crate) use document::Document;
 use document::TomlEntry;
 pub use single::SingleModel;
 pub(crate) use single::default_name;
-use weightlift::internal::{decode_text, expand_home, refuse_url};
+use weightlift::internal::{Size, decode_text, expand_home, refuse_url};
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::env;
-use crate::spec::{Server, Setup};
+use crate::spec::{MAX_CONNECTIONS, Server, Setup};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];
-const SERVER_KEYS: [&str; 13] = [
+const SERVER_KEYS: [&str; 18] = [
     "host",
     "port",
     "cache_dir",
@@ -30,6 +30,11 @@ const SERVER_KEYS: [&str; 13] = [
     "api_keys",
     "admin_key",
     "max_body",
+    "max_body_memory",
+    "max_connections",
+    "client_timeout",
+    "keep_alive",
+    "access_log",
     "max_queue",
     "max_wait",
     "swap_grace",
@@ -115,6 +120,11 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             }
             "admin_key" => server.admin_key = Some(entry.text()?.into()),
             "max_body" => server.max_body = entry.size()?,
+            "max_body_memory" => server.max_body_memory = Some(entry.size()?),
+            "max_connections" => server.max_connections = entry.number(1, MAX_CONNECTIONS as u32)? as usize,
+            "client_timeout" => server.client_timeout = above_zero(entry)?,
+            "keep_alive" => server.keep_alive = above_zero(entry)?,
+            "access_log" => server.access_log = entry.boolean()?,
             "max_queue" => server.max_queue = entry.number(1, 1_000_000)? as usize,
             "max_wait" => server.max_wait = above_zero(entry)?,
             "swap_grace" => server.swap_grace = entry.duration()?,
@@ -125,6 +135,11 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             }
             _ => return Err(entry.unknown_key("in [server]", &SERVER_KEYS)),
         }
+    }
+    if let Some(entry) = entries.iter().find(|it| it.key == "max_body_memory" && server.body_memory() < server.max_body)
+    {
+        let message = format!("`max_body_memory` is less than `max_body`, which is {}", Size(server.max_body));
+        return Err(entry.value_error(message, "raise it, or lower `max_body`"));
     }
     Ok(server)
 }

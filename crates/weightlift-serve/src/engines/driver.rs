@@ -50,6 +50,11 @@ pub(crate) trait Driver: Sync {
     /// What its HTTP server offers.
     fn api(&self) -> Api;
 
+    /// The GET route at which it has metrics in Prometheus's text format, if it has any.
+    fn metrics_route(&self) -> Option<&'static str> {
+        None
+    }
+
     /// How to load and unload adapters while it runs, if it can when it is started for `model`. Then `job` must leave
     /// the model's adapters out, and they are loaded in this way too.
     fn runtime_adapters(&self, _launch: &Launch, _model: &Model) -> Option<RuntimeAdapters> {

@@ -1,19 +1,23 @@
 //! `GET /metrics`, for Prometheus. All the figures about models come from one snapshot, so that they agree.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use prometheus::proto::MetricType::{COUNTER, GAUGE};
+use prometheus::core::Metric as _;
+use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use prometheus::{TEXT_FORMAT, TextEncoder};
+use prometheus::{Histogram, TEXT_FORMAT, TextEncoder};
 
 use super::App;
 use crate::failure::Failure;
-use crate::scheduler::{ModelState, ModelView, Refusal};
+use crate::scheduler::{ModelState, ModelView, Refusal, RolloutState};
 
-pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<Response, Refusal> {
+pub(crate) async fn metrics(State(App { scheduler, front, .. }): State<App>) -> Result<Response, Refusal> {
+    let engines = front.engine_scraper.scrape(&scheduler).await;
     let views = scheduler.views();
     let mut out = Families { views: &views, families: Vec::new() };
     out.per_model("model_state", GAUGE, "1 for the state that the model is in.", |view| {
@@ -50,6 +54,44 @@ pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<
     out.per_model("standby_memory_bytes", GAUGE, "The memory of the model's standby, which may be shared.", |view| {
         view.standby.iter().flat_map(|standby| single(standby.memory as f64)).collect()
     });
+    out.per_model("model_disabled", GAUGE, "1 while it is kept stopped.", |view| single(view.disabled.into()));
+    out.per_model("model_version_info", GAUGE, "The version of the files that are served, or last were.", |view| {
+        labelled("version", view.version.iter().map(|version| (version, 1.0)))
+    });
+    out.per_model("rollouts_total", COUNTER, "New versions that took over from one that was serving.", |view| {
+        single(view.counts.rollouts as f64)
+    });
+    out.per_model("rollout_failures_total", COUNTER, "New versions that failed, by error code.", |view| {
+        counts("code", &view.counts.rollout_failures)
+    });
+    out.per_model("rollout_in_progress", GAUGE, "1 while a new version starts.", |view| {
+        single(view.rollout.as_ref().is_some_and(|rollout| rollout.state != RolloutState::Failed).into())
+    });
+    out.per_model("rollout_error", GAUGE, "1 while the config's version has failed, with its error code.", |view| {
+        labelled("code", view.rollout.iter().flat_map(|rollout| &rollout.error).map(|error| (&error.code, 1.0)))
+    });
+    out.per_model("adapter_error", GAUGE, "1 for an adapter that failed to load, with its error code.", |view| {
+        let labels = view.adapter_errors.iter().map(|(name, it)| vec![label("adapter", name), label("code", &it.code)]);
+        labels.map(|labels| Sample { labels, value: SampleValue::Number(1.0) }).collect()
+    });
+    out.per_model("engine_metrics_up", GAUGE, "1 if the engine gave its own metrics for this scrape.", |view| {
+        let asked = engines.answered.iter().filter(|(model, _)| *model == view.name);
+        asked.flat_map(|(_, answered)| single((*answered).into())).collect()
+    });
+
+    let histograms: BTreeMap<_, _> = views.iter().map(|view| (&view.name, scheduler.histograms(&view.name))).collect();
+    out.per_model("request_seconds", HISTOGRAM, "From a request's arrival to its end.", |view| {
+        distribution(&histograms[&view.name].request)
+    });
+    out.per_model("time_to_first_byte_seconds", HISTOGRAM, "From its arrival to its answer's first byte.", |view| {
+        distribution(&histograms[&view.name].first_byte)
+    });
+    out.per_model("request_wait_seconds", HISTOGRAM, "The time that a request spent queued.", |view| {
+        distribution(&histograms[&view.name].wait)
+    });
+    out.per_model("start_duration_seconds", HISTOGRAM, "From a start's beginning to its first token.", |view| {
+        distribution(&histograms[&view.name].start)
+    });
 
     let usable = labelled("device", scheduler.capacities().iter().map(|(pool, room)| (pool, room.usable as f64)));
     out.add("memory_usable_bytes", GAUGE, "The memory that all engines together may take.", usable);
@@ -57,15 +99,31 @@ pub(crate) async fn metrics(State(App { scheduler, .. }): State<App>) -> Result<
     out.add("requests_in_flight", GAUGE, "Requests queued or running, over all models.", single(in_flight as f64));
     let has_config_error = f64::from(scheduler.has_config_error());
     out.add("config_error", GAUGE, "1 while the config cannot be reloaded.", single(has_config_error));
+    out.add("connections", GAUGE, "Open connections from clients.", single(front.connections.count() as f64));
+    out.add("connections_limit", GAUGE, "The most that it keeps.", single(front.connections.limit() as f64));
+    let closed = counts("reason", &front.connections.closed_counts());
+    out.add("connections_closed_total", COUNTER, "Connections that the server closed, by reason.", closed);
+    out.add("body_memory_bytes", GAUGE, "The memory that large bodies hold.", single(front.body_memory.used() as f64));
 
     let text = TextEncoder::new().encode_to_string(&out.families);
     let text = text.map_err(|error| Failure::bug(format!("the metrics cannot be encoded: {error}")))?;
-    Ok(([(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text).into_response())
+    // The engines' part may be large, so scrapes share it and do not copy it.
+    let length = (text.len() + engines.text.len()).to_string();
+    let body =
+        Body::from_stream(futures_util::stream::iter([text.into(), engines.text.clone()].map(Ok::<_, Infallible>)));
+    let headers = [(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8")), (header::CONTENT_LENGTH, length)];
+    Ok((headers, body).into_response())
 }
 
 struct Sample {
     labels: Vec<LabelPair>,
-    value: f64,
+    value: SampleValue,
+}
+
+enum SampleValue {
+    Number(f64),
+    /// A histogram's counts, in a metric that has no labels yet.
+    Distribution(Metric),
 }
 
 fn label(name: &str, value: impl ToString) -> LabelPair {
@@ -77,12 +135,17 @@ fn label(name: &str, value: impl ToString) -> LabelPair {
 
 /// One sample with no label.
 fn single(value: f64) -> Vec<Sample> {
-    vec![Sample { labels: Vec::new(), value }]
+    vec![Sample { labels: Vec::new(), value: SampleValue::Number(value) }]
+}
+
+fn distribution(histogram: &Histogram) -> Vec<Sample> {
+    vec![Sample { labels: Vec::new(), value: SampleValue::Distribution(histogram.metric()) }]
 }
 
 /// One sample for each key, which becomes the value of the label `name`.
 fn labelled(name: &str, values: impl IntoIterator<Item = (impl ToString, f64)>) -> Vec<Sample> {
-    values.into_iter().map(|(key, value)| Sample { labels: vec![label(name, key)], value }).collect()
+    let sample = |(key, value)| Sample { labels: vec![label(name, key)], value: SampleValue::Number(value) };
+    values.into_iter().map(sample).collect()
 }
 
 /// As [`labelled`], for whole numbers.
@@ -115,16 +178,21 @@ impl Families<'_> {
             return;
         }
         let to_metric = |Sample { labels, value }| {
-            let mut metric = Metric::from_label(labels);
-            if kind == COUNTER {
-                let mut counter = Counter::default();
-                counter.set_value(value);
-                metric.set_counter(counter);
-            } else {
-                let mut gauge = Gauge::default();
-                gauge.set_value(value);
-                metric.set_gauge(gauge);
+            let mut metric = Metric::default();
+            match value {
+                SampleValue::Distribution(counts) => metric = counts,
+                SampleValue::Number(value) if kind == COUNTER => {
+                    let mut counter = Counter::default();
+                    counter.set_value(value);
+                    metric.set_counter(counter);
+                }
+                SampleValue::Number(value) => {
+                    let mut gauge = Gauge::default();
+                    gauge.set_value(value);
+                    metric.set_gauge(gauge);
+                }
             }
+            metric.set_label(labels);
             metric
         };
         let mut family = MetricFamily::default();

@@ -1,13 +1,22 @@
-//! The manager's HTTP server: its listener, its routes and the form of its errors.
+//! The manager's HTTP server: its routes and the form of its errors.
 
 pub(crate) mod access;
+mod access_log;
 mod admin;
 pub(crate) mod body;
+mod body_memory;
+mod client_socket;
+mod connections;
+mod engine_metrics;
 mod events;
+mod exchange;
+mod exposition;
+mod form;
+pub(crate) mod json;
+mod listener;
 pub(crate) mod metrics;
 pub(crate) mod proxy;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,12 +26,11 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+pub(crate) use listener::{listen, serve};
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
-use weightlift::{Error, ErrorCode};
+use weightlift::ErrorCode;
 
 use crate::failure::Failure;
 use crate::reload::Reloader;
@@ -38,36 +46,33 @@ pub(crate) struct App {
     pub(crate) reloader: Arc<Reloader>,
     /// Set when the last request has been answered, to end the event streams.
     pub(crate) closed: CancellationToken,
+    front: Arc<Front>,
 }
 
-pub(crate) async fn listen(host: &str, port: u16) -> weightlift::Result<TcpListener> {
-    let bind = async {
-        let addresses: Vec<_> = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await?.collect();
-        let address = addresses.iter().find(|address| address.is_ipv4()).or(addresses.first());
-        let address = *address.ok_or(std::io::ErrorKind::AddrNotAvailable)?;
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(4096)
-    };
-    bind.await.map_err(|error| {
-        Error::new(ErrorCode::Io, format!("cannot listen on {host}:{port}: {error}"), "give another port or address")
-    })
+/// What the server knows of its clients, over all listeners.
+struct Front {
+    connections: Arc<connections::Connections>,
+    body_memory: Arc<body_memory::BodyMemory>,
+    access_log: access_log::AccessLog,
+    engine_scraper: engine_metrics::EngineScraper,
 }
 
-fn set_socket_options(stream: &mut TcpStream) {
-    let _ = stream.set_nodelay(true);
-    // Without these, a client that has vanished or stopped reading would keep its model busy for ever.
-    let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
-    let _ = rustix::net::sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(10));
-    #[cfg(target_os = "linux")]
-    let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, 60_000);
+impl App {
+    pub(crate) fn new(scheduler: Arc<Scheduler>, reloader: Arc<Reloader>) -> Self {
+        let front = Arc::new(Front {
+            connections: Arc::default(),
+            body_memory: Arc::default(),
+            access_log: access_log::AccessLog::start(),
+            engine_scraper: engine_metrics::EngineScraper::default(),
+        });
+        listener::enforce_limits(Arc::clone(&front), Arc::clone(&scheduler));
+        Self { scheduler, reloader, closed: CancellationToken::new(), front }
+    }
 }
 
-pub(crate) async fn serve(listener: TcpListener, app: App, routes: Router<App>) {
-    let closed = app.closed.clone().cancelled_owned();
-    let service = routes.with_state(app).into_make_service_with_connect_info::<SocketAddr>();
-    let _ = axum::serve(listener.tap_io(set_socket_options), service).with_graceful_shutdown(closed).await;
+/// Does `work` on a body of `size` bytes. If that may take long, this thread's other requests move to another.
+fn without_blocking<T>(size: usize, work: impl FnOnce() -> T) -> T {
+    if size > 1 << 20 { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// All the routes of `weightlift serve`.
@@ -122,6 +127,10 @@ fn refuse(status: StatusCode, code: ErrorCode, message: impl AsRef<str>, hint: i
     Refusal::new(status, Failure::new(code, message, hint))
 }
 
+fn bad_request(message: impl AsRef<str>, hint: &str) -> Refusal {
+    refuse(StatusCode::BAD_REQUEST, ErrorCode::InvalidArgument, message, hint)
+}
+
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> Refusal {
     let hint = "POST to a route such as /v1/chat/completions; an OpenAI client's base URL ends in /v1";
     refuse(status, ErrorCode::NotFound, format!("there is no route {method} {}", uri.path()), hint)
@@ -142,7 +151,8 @@ impl IntoResponse for Refusal {
             // Without this, OpenAI's clients repeat any request that ends in a 5xx.
             _ => ("x-should-retry", "false".into()),
         };
-        (self.status, [extra_header], reply(&error_body(self.status, &self.failure))).into_response()
+        let code = axum::Extension(exchange::RefusalCode(self.failure.code.clone()));
+        (self.status, code, [extra_header], reply(&error_body(self.status, &self.failure))).into_response()
     }
 }
 

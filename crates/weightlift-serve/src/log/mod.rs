@@ -130,7 +130,6 @@ pub(crate) fn failure(model: &str, failure: &Failure) {
 }
 
 /// Logs a request that has ended. `fields` are what the JSON log has in addition to `text`.
-#[expect(dead_code)]
 pub(crate) fn access(model: &str, text: &str, mut fields: Value) {
     let text = printable(text);
     fields["level"] = "access".into();

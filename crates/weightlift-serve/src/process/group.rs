@@ -8,11 +8,14 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpgid};
 use tokio::process::{Child, Command};
 
-use super::{GroupId, members};
+use super::{GroupId, leftovers, members};
 
-/// Waits for its standard input to close, removes a folder, and kills its own process group. Only the manager holds the
-/// other end of that pipe, so it closes however the manager ends, even by SIGKILL.
-const WATCHDOG_SCRIPT: &str = r#"trap '' HUP INT TERM; read -r _; rm -rf -- "$0"; kill -s KILL 0"#;
+/// Waits for its standard input to close. Only the manager holds the other end of that pipe, so it closes however the
+/// manager ends, even by SIGKILL. Then it removes the files of the folder `$2` that the record `$1` lists, removes the
+/// engine's folder `$0`, and kills its own process group.
+const WATCHDOG_SCRIPT: &str = r#"trap '' HUP INT TERM; read -r _
+cat -- "$0/$1" | while read -r _ name; do rm -f -- "$2/$name"; done
+rm -rf -- "$0"; kill -s KILL 0"#;
 
 /// A process group whose leader is the watchdog shell. So the group exists before any engine joins it, and its id
 /// stays reserved after the engine has gone.
@@ -22,10 +25,11 @@ pub(super) struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    /// The watchdog also removes `folder`, if the manager is killed before it can.
+    /// The watchdog also removes `folder` and the shared memory that is recorded there, if the manager is killed before it can.
     pub(super) fn new(folder: &Path) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", WATCHDOG_SCRIPT]).arg(folder).env_clear().current_dir("/").process_group(0);
+        command.args(["-c", WATCHDOG_SCRIPT]).arg(folder).args([leftovers::RECORD, leftovers::FOLDER]);
+        command.env_clear().current_dir("/").process_group(0);
         let watchdog = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         Ok(Self { id: GroupId(watchdog.id().ok_or(io::ErrorKind::NotFound)? as i32), watchdog })
     }

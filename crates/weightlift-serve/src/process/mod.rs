@@ -23,6 +23,7 @@ use leftovers::Leftovers;
 pub(crate) use output::{EngineOutput, OutputClock};
 use serde::Deserialize;
 use socket::SocketFolder;
+pub(crate) use socket::remove_abandoned;
 pub(crate) use standby::{Standby, StandbyState, Standbys};
 pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
@@ -69,9 +70,10 @@ impl LauncherChannel {
 
 /// One attempt at running an engine. Dropping it kills all its processes.
 pub(crate) struct Process {
+    /// This is dropped first, since it can tell the engine's files only while the group lives.
+    leftovers: Leftovers,
     group: ProcessGroup,
     folder: SocketFolder,
-    leftovers: Leftovers,
     secrets: Arc<Secrets>,
     pub(crate) output: EngineOutput,
     /// The pipe that the engine prints to. It is given away at the start, so that it closes when the engine ends.
@@ -93,10 +95,11 @@ impl Process {
         let secrets = Arc::new(Secrets::of(&environment.0));
         let folder = SocketFolder::new()?;
         let (output, output_writer) = EngineOutput::new(name, Arc::clone(&secrets))?;
+        let group = ProcessGroup::new(folder.path())?;
         Ok(Self {
-            group: ProcessGroup::new(folder.path())?,
+            leftovers: Leftovers::watch(group.id, folder.path()),
+            group,
             folder,
-            leftovers: Leftovers::new(),
             secrets,
             output,
             output_writer: Some(output_writer),
@@ -192,17 +195,18 @@ impl Process {
     /// Ends every process, and returns when their memory is free. They get `grace` to end by themselves.
     pub(crate) async fn end(&mut self, grace: Duration) {
         self.output_writer = None;
-        let leftovers = self.leftovers.of(self.group.id);
+        self.leftovers.look();
         if !grace.is_zero() && (self.child.is_some() || self.pid.is_some()) {
             self.group.terminate();
             let _ = tokio::time::timeout(grace, self.ended()).await;
+            self.leftovers.look();
         }
         // If a standby forks after this, its child finds the channel closed and exits.
         self.channel = None;
         // This keeps a second call from waiting out the grace period again.
         self.pid = None;
         self.group.kill(self.child.take()).await;
-        leftovers.iter().for_each(|path| _ = std::fs::remove_file(path));
+        self.leftovers.remove();
         self.output.finish().await;
     }
 }

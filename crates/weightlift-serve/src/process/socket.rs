@@ -1,8 +1,8 @@
 //! The Unix socket through which an engine is reached. Only the manager's user can enter its folder.
 
-use std::fs::Permissions;
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,28 +13,57 @@ use hyper_util::rt::TokioIo;
 use tempfile::TempDir;
 use tokio::net::UnixStream;
 
+use super::leftovers;
+
 /// Some engines treat an address as a Unix socket only if it ends in `.sock`.
 const SOCKET_NAME: &str = "engine.sock";
 /// A socket's whole path may have 103 bytes on macOS, and 107 on Linux.
 const MAX_PARENT_PATH_BYTES: usize = 70;
+const FOLDER_PREFIX: &str = "weightlift-";
 
-/// A private temporary folder for one engine's socket. Dropping this removes it.
-pub(super) struct SocketFolder(TempDir);
+/// A private temporary folder for one engine's socket, and the record of its shared memory. Dropping this removes it.
+pub(super) struct SocketFolder {
+    folder: TempDir,
+    /// Tells other managers that the folder is in use.
+    _lock: File,
+}
+
+fn parent_folder() -> PathBuf {
+    let usual =
+        Some(std::env::temp_dir()).filter(|it| it.is_absolute() && it.as_os_str().len() <= MAX_PARENT_PATH_BYTES);
+    usual.unwrap_or_else(|| "/tmp".into())
+}
+
+/// Removes what is left of engines whose manager was killed together with their watchdogs, as a container's is.
+pub(crate) fn remove_abandoned() {
+    for entry in fs::read_dir(parent_folder()).into_iter().flatten().flatten() {
+        let folder = entry.path();
+        let is_own = |it: fs::Metadata| it.is_dir() && it.uid() == rustix::process::geteuid().as_raw();
+        if entry.file_name().to_string_lossy().starts_with(FOLDER_PREFIX)
+            && entry.metadata().is_ok_and(is_own)
+            && folder.join(leftovers::RECORD).exists()
+            && File::open(&folder).is_ok_and(|it| it.try_lock().is_ok())
+        {
+            leftovers::remove_recorded(&folder);
+            let _ = fs::remove_dir_all(&folder);
+        }
+    }
+}
 
 impl SocketFolder {
     pub(super) fn new() -> io::Result<Self> {
-        let usual =
-            Some(std::env::temp_dir()).filter(|it| it.is_absolute() && it.as_os_str().len() <= MAX_PARENT_PATH_BYTES);
-        let parent = usual.unwrap_or_else(|| "/tmp".into());
-        let made = tempfile::Builder::new()
-            .prefix("weightlift-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(parent);
-        made.map(Self)
+        let private = Permissions::from_mode(0o700);
+        let folder = tempfile::Builder::new().prefix(FOLDER_PREFIX).permissions(private).tempdir_in(parent_folder())?;
+        let lock = File::open(&folder)?;
+        // A file system without locks refuses them to `remove_abandoned` too, which then leaves the folder alone.
+        let _ = lock.try_lock();
+        // This comes after the lock, since only a folder with a record can be taken for abandoned.
+        File::create(folder.path().join(leftovers::RECORD))?;
+        Ok(Self { folder, _lock: lock })
     }
 
     pub(super) fn path(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 
     pub(super) fn socket(&self) -> PathBuf {

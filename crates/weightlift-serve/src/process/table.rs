@@ -6,6 +6,13 @@ use std::fs;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct GroupId(pub(super) i32);
 
+impl GroupId {
+    /// Whether this process lives, and is in another group.
+    pub(super) fn excludes(self, pid: i32) -> bool {
+        stat_fields(pid).is_some_and(|fields| fields.split_whitespace().nth(2) != Some(&self.0.to_string()))
+    }
+}
+
 /// A process in a group.
 pub(crate) struct Member {
     pub(crate) pid: i32,
@@ -17,16 +24,23 @@ pub(crate) struct Member {
 
 /// The living processes of the group, apart from the watchdog shell that leads it.
 pub(crate) fn members(group: GroupId) -> Vec<Member> {
-    let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()).filter(|pid| *pid != group.0);
-    pids.filter_map(|pid| member(pid, group)).collect()
+    process_ids().filter(|pid| *pid != group.0).filter_map(|pid| member(pid, group)).collect()
+}
+
+pub(super) fn process_ids() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// What follows the process's name in its `stat`.
+fn stat_fields(pid: i32) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).rsplit_once(')')?.1.into())
 }
 
 fn member(pid: i32, group: GroupId) -> Option<Member> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
+    let stat = stat_fields(pid)?;
     // The fields are numbered as in proc(5), where the third follows the name.
-    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    let fields: Vec<_> = stat.split_whitespace().collect();
     let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
     // A process shows as a zombie while its other threads are still giving its memory back.
     if number(5)? != group.0 as u64 || (matches!(*fields.first()?, "Z" | "X") && number(20)? <= 1) {

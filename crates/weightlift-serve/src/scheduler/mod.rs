@@ -22,13 +22,14 @@ use policy::Input;
 pub(crate) use policy::{AdapterStatus, Files, RunCommand};
 pub(crate) use refusal::Refusal;
 use shell::Shell;
-pub(crate) use ticket::Ticket;
+pub(crate) use ticket::{CLIENT_CLOSED_REQUEST, Ticket};
 use tokio::sync::{Notify, broadcast};
-pub(crate) use view::{ModelState, ModelView, ServerSentEvent};
+pub(crate) use view::{ModelState, ModelView, RolloutState, ServerSentEvent};
 use weightlift::ErrorCode;
 
 use crate::engines::Launch;
 use crate::failure::Failure;
+use crate::histograms::ModelHistograms;
 use crate::memory::{Pool, PoolCapacities};
 use crate::process::{Endpoint, Standbys};
 use crate::spec::{ModelSpec, Server, Setup};
@@ -202,11 +203,14 @@ impl Scheduler {
     }
 
     /// Returns each model that takes requests, with its engine. Using one starts no model and resets no timer.
-    #[expect(dead_code)]
     pub(crate) fn live_endpoints(&self) -> Vec<(String, Arc<Endpoint>)> {
         let shell = lock(&self.shell);
         let endpoint = |(name, run): (&str, _)| Some((name.into(), shell.runs.get(&run)?.endpoint.clone()?));
         shell.policy.live_runs().filter_map(endpoint).collect()
+    }
+
+    pub(crate) fn histograms(&self, model: &str) -> ModelHistograms {
+        lock(&self.shell).histograms.of(model).clone()
     }
 
     pub(crate) fn views(&self) -> Vec<ModelView> {

@@ -10,11 +10,12 @@ use super::policy::{Action, Input, LogEntry, NOTICEABLE_BYTES, Policy, RequestCo
 use super::standby::StandbySlot;
 use super::view::StandbyView;
 use super::{ModelView, Refusal, RunCommand, RunHandle, Scheduler, ServerSentEvent};
+use crate::histograms::Histograms;
+use crate::log;
 use crate::memory::Reservation;
 use crate::process::{Endpoint, GroupId};
 use crate::spec::Server;
 use crate::support::lock;
-use crate::{histograms, log};
 
 /// The policy, with the channels and processes that it knows only by their ids.
 pub(super) struct Shell {
@@ -27,6 +28,7 @@ pub(super) struct Shell {
     pub(super) standbys: BTreeMap<String, StandbySlot>,
     /// Each GPU's name for `CUDA_VISIBLE_DEVICES`, in the order of their numbers.
     pub(super) gpu_names: Vec<String>,
+    pub(super) histograms: Histograms,
     published_gauges: BTreeMap<String, Gauges>,
 }
 
@@ -118,7 +120,7 @@ impl Scheduler {
                 let _ = shell.unanswered.remove(&request)?.send(Err(refusal));
             }
             Action::MeasureMemory => self.measurement_wanted.notify_one(),
-            Action::CountStart { model, seconds } => histograms::observe_start(&model, seconds),
+            Action::CountStart { model, seconds } => shell.histograms.observe_start(&model, seconds),
             Action::Log { model, entry } => match entry {
                 LogEntry::Info(message) => log::info(&model, message),
                 LogEntry::Warning(message) => log::warn(&model, message),
@@ -127,7 +129,7 @@ impl Scheduler {
             Action::PublishModel(name) => shell.publish_model(&name, &self.events),
             Action::PublishRemoval(name) => {
                 shell.published_gauges.remove(&name);
-                histograms::forget(&name);
+                shell.histograms.forget(&name);
                 log::forget(&name);
                 let _ = self.events.send(ServerSentEvent::removed(&name));
             }
@@ -148,6 +150,7 @@ impl Shell {
             last_request: RequestId(0),
             standbys: BTreeMap::new(),
             gpu_names: Vec::new(),
+            histograms: Histograms::default(),
             published_gauges: BTreeMap::new(),
         }
     }

@@ -10,7 +10,7 @@ use super::{Refusal, Scheduler};
 use crate::process::Endpoint;
 
 /// The status that is counted for a client that hangs up before its reply begins. nginx uses the same.
-const CLIENT_CLOSED_REQUEST: u16 = 499;
+pub(crate) const CLIENT_CLOSED_REQUEST: u16 = 499;
 
 /// A request's place in a model's queue, and once it is admitted, what keeps the model from being stopped.
 ///
@@ -22,45 +22,54 @@ pub(crate) struct Ticket {
     pub(crate) model: String,
     /// The adapter that the request named.
     pub(crate) adapter: Option<String>,
-    arrived: Instant,
+    answer: oneshot::Receiver<Result<Arc<Endpoint>, Refusal>>,
+    pub(crate) arrived: Instant,
     /// How long the request was queued, once it has been admitted or refused.
-    waited: Option<Duration>,
+    pub(crate) waited: Option<Duration>,
+    /// The time from its arrival to the first byte of the engine's answer.
+    pub(crate) first_byte: Option<Duration>,
     /// The HTTP status of the reply, for the metrics. A request with `None` is not counted.
     pub(crate) status: Option<u16>,
 }
 
+impl Ticket {
+    /// Waits until the model is ready, and returns its engine's address. It may be called only once.
+    pub(crate) async fn admitted(&mut self) -> Result<Arc<Endpoint>, Refusal> {
+        let answer = (&mut self.answer).await.unwrap_or_else(|_| Err(Refusal::closing()));
+        self.waited = Some(self.arrived.elapsed());
+        answer.inspect_err(|refusal| self.status = self.status.and(Some(refusal.status.as_u16())))
+    }
+}
+
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let input = Input::RequestEnded {
-            request: self.request,
-            model: std::mem::take(&mut self.model),
-            status: self.status,
-            waited: self.waited.unwrap_or_else(|| self.arrived.elapsed()),
-        };
+        let total = self.arrived.elapsed();
+        let waited = self.waited.unwrap_or(total);
+        let model = std::mem::take(&mut self.model);
         self.scheduler.send_with(|shell| {
             shell.unanswered.remove(&self.request);
-            (Some(input), ())
+            if self.status.is_some() {
+                shell.histograms.observe_request(&model, total, waited, self.first_byte);
+            }
+            (Some(Input::RequestEnded { request: self.request, model, status: self.status, waited }), ())
         });
     }
 }
 
 impl Scheduler {
-    /// Waits until the model that serves `name` is ready, and returns its engine's address.
-    pub(crate) async fn admit(self: &Arc<Self>, name: Option<&str>) -> Result<(Ticket, Arc<Endpoint>), Refusal> {
-        self.wait_for_admission(name, RequestKind::Inference).await
+    /// Queues a request for the model that serves `name`.
+    pub(crate) fn enqueue(self: &Arc<Self>, name: Option<&str>) -> Result<Ticket, Refusal> {
+        self.issue_ticket(name, RequestKind::Inference)
     }
 
     /// Starts a model whatever its last failure was, and waits until it is ready. Returns the model's name.
     pub(crate) async fn load(self: &Arc<Self>, name: &str) -> Result<String, Refusal> {
-        let (ticket, _) = self.wait_for_admission(Some(name), RequestKind::Load).await?;
+        let mut ticket = self.issue_ticket(Some(name), RequestKind::Load)?;
+        ticket.admitted().await?;
         Ok(ticket.model.clone())
     }
 
-    async fn wait_for_admission(
-        self: &Arc<Self>,
-        name: Option<&str>,
-        kind: RequestKind,
-    ) -> Result<(Ticket, Arc<Endpoint>), Refusal> {
+    fn issue_ticket(self: &Arc<Self>, name: Option<&str>, kind: RequestKind) -> Result<Ticket, Refusal> {
         let arrived = Instant::now();
         let (sender, answer) = oneshot::channel();
         let (request, Route { model, adapter }) = self.send_with(|shell| match shell.policy.route(name) {
@@ -73,16 +82,7 @@ impl Scheduler {
             Err(refusal) => (None, Err(refusal)),
         })?;
         let status = (kind == RequestKind::Inference).then_some(CLIENT_CLOSED_REQUEST);
-        let mut ticket = Ticket { scheduler: Arc::clone(self), request, model, adapter, arrived, waited: None, status };
-
-        let answer = answer.await.unwrap_or_else(|_| Err(Refusal::closing()));
-        ticket.waited = Some(arrived.elapsed());
-        match answer {
-            Ok(endpoint) => Ok((ticket, endpoint)),
-            Err(refusal) => {
-                ticket.status = ticket.status.and(Some(refusal.status.as_u16()));
-                Err(refusal)
-            }
-        }
+        let scheduler = Arc::clone(self);
+        Ok(Ticket { scheduler, request, model, adapter, answer, arrived, waited: None, first_byte: None, status })
     }
 }

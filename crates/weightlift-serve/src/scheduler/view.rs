@@ -148,6 +148,8 @@ pub(crate) struct Counts {
     pub(crate) evictions: u64,
     /// The times that a new version took over from one that was serving.
     pub(crate) rollouts: u64,
+    /// The new versions that failed, by error code.
+    pub(crate) rollout_failures: BTreeMap<String, u64>,
     /// The failed starts and crashes, by error code.
     pub(crate) failures: BTreeMap<String, u64>,
 }

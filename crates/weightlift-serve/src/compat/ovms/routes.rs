@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{from_fn_with_state, map_response};
@@ -15,7 +14,7 @@ use axum::{Extension, Router};
 use serde_json::{Map, Value, json};
 
 use crate::failure::Failure;
-use crate::http::{self, App, access, body, metrics, proxy, reply};
+use crate::http::{self, App, access, body, json, metrics, proxy, reply};
 use crate::log;
 use crate::scheduler::{ModelView, Refusal};
 use crate::support::lock;
@@ -228,12 +227,12 @@ async fn generate(
     request: Request,
 ) -> Result<Response, Refusal> {
     let (mut head, body) = request.into_parts();
-    let bytes = body::read(body, app.scheduler.server().max_body).await?;
+    let bytes = body::read(&app, &head, body).await?;
     let precondition_failed = |refusal| Refusal { status: StatusCode::PRECONDITION_FAILED, ..refusal };
-    let Some(name) = body::model(&bytes, false).map_err(precondition_failed)? else {
+    let Some(name) = json::model(&bytes).map_err(precondition_failed)? else {
         return Ok(error(StatusCode::PRECONDITION_FAILED, "the request names no `model`; GET /v3/models lists them"));
     };
-    if body::fields(&bytes)?.get("stream").is_some_and(|value| !["true", "false", "null"].contains(&value.get())) {
+    if json::find(&bytes, "stream")?.is_some_and(|value| !matches!(&bytes[value], b"true" | b"false" | b"null")) {
         return Ok(error(StatusCode::PRECONDITION_FAILED, "`stream` is not true or false"));
     }
     if let Err(Refusal { failure, .. }) = app.scheduler.resolve_model(&name) {
@@ -245,5 +244,5 @@ async fn generate(
     }
     head.uri = format!("/v1/{route}").parse().unwrap_or_default();
     head.headers.remove(header::CONTENT_TYPE);
-    proxy::forward(State(app), Request::from_parts(head, Body::from(bytes))).await
+    proxy::forward_body(&app, head, bytes).await
 }

@@ -20,7 +20,7 @@ use crate::process::Process;
 use crate::scheduler::Refusal;
 use crate::server;
 use crate::server::{Frontend, Manager};
-use crate::spec::{Server, Setup};
+use crate::spec::{MAX_CONNECTIONS, Server, Setup};
 use crate::support::os_failure;
 
 pub(super) async fn run(
@@ -51,6 +51,8 @@ pub(super) async fn run(
             // A job may name any route, so the administration routes are left out in this mode.
             let routes = Box::new(|app: &App| with_ping(http::public(app), app, "/ping".into()));
             let server = Server { port: 0, api_keys: Vec::new(), admin_key: None, max_queue: 100_000, ..server };
+            // The only client is the SDK, which limits the jobs itself.
+            let server = Server { max_connections: MAX_CONNECTIONS, max_body_memory: Some(u64::MAX), ..server };
             let mut manager = Manager::start(config_reader(server), Frontend { routes, poll: None }).await?;
             let outcome = take_jobs(&mut manager, &python, &name, &jobs, sdk_args).await;
             manager.shut_down().await;

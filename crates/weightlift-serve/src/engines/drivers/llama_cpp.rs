@@ -89,6 +89,10 @@ impl Driver for LlamaCpp {
         }
     }
 
+    fn metrics_route(&self) -> Option<&'static str> {
+        Some("/metrics")
+    }
+
     fn uses_gpus(&self, _: &Install) -> bool {
         true
     }
@@ -111,7 +115,7 @@ impl Driver for LlamaCpp {
     }
 
     fn default_variables(&self, _: &Install, _: &Launch, _: &Path) -> Vec<(&'static str, String)> {
-        Vec::new()
+        vec![("LLAMA_ARG_ENDPOINT_METRICS", "1".into())]
     }
 
     fn job(&self, StartContext { name, launch, model, socket, .. }: &StartContext<'_>) -> Result<Job> {

@@ -118,6 +118,10 @@ impl Driver for Vllm {
         })
     }
 
+    fn metrics_route(&self) -> Option<&'static str> {
+        Some("/metrics")
+    }
+
     fn uses_gpus(&self, install: &Install) -> bool {
         // The CPU build has a version such as 0.32.0+cpu.
         !install.version.contains("cpu")

@@ -156,6 +156,7 @@ impl ManagedModel {
         let run = &self.runs[&id];
         // Each retry of a rollout that had to stop the live engine would hold the model's requests again.
         let is_retried = failure.retryable && !run.has_displaced_live_run;
+        *self.counts.rollout_failures.entry(failure.code.clone()).or_default() += 1;
         self.rollout.failed_at = step.time.unix_seconds;
         self.rollout.failed_version = run.files.version.clone();
         self.rollout.health.record_failure(failure, &run.files.failure_key(), None, step.now());
