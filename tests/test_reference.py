@@ -59,7 +59,8 @@ def test_warning_codes():
 
 def test_metrics():
     served = re.findall(r'out\.\w+\(\s*"(\w+)"', source("crates/weightlift-serve/src/http/metrics.rs"))
-    assert listed("## Metrics") == set(served)
+    tables = ("## Metrics", "| metric of the server")
+    assert {name for table in tables for name in listed(table, page="monitoring.md")} == set(served)
 
 
 def test_config_keys():

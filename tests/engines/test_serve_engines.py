@@ -9,6 +9,7 @@ import subprocess
 import numpy as np
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from serve.managed import descendants, is_alive, tcp_listeners
 from served import ENGINES, alone, openvino_alone, write_lora
 from support import eventually
@@ -132,8 +133,30 @@ def test_an_unknown_flag_an_unknown_architecture_and_a_kill_are_explained(manage
     assert greedy(client, "chat") == expected
     manager.act("chat", "unload")
     assert set(descendants(manager.process.pid)) <= before
-    # OpenMP's notes of a killed process take a page each.
-    assert {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP")} <= shared
+    assert set(os.listdir("/dev/shm")) <= shared
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
+def test_an_alias_is_answered_metrics_are_passed_on_and_no_shared_memory_is_left(manager, engine, model):
+    shared = set(os.listdir("/dev/shm"))
+    client = manager.serve({name: {**model, "aliases": [f"{name}-alias"]} for name in ("chat", "stopped")}).client()
+    name = {"vllm": "vllm:generation_tokens_total", "llama.cpp": "llamacpp:tokens_predicted_total"}[engine]
+
+    def tokens():
+        return sum(value for key, value in manager.metrics().items() if key[:2] == (name, "chat"))
+
+    manager.act("chat", "load")
+    before = eventually(tokens)
+    options = {"extra_body": {"ignore_eos": True}, "extra_headers": {"x-request-id": "mine"}}
+    reply = client.completions.create(model="chat-alias", prompt="Hi", max_tokens=TOKENS, **options)
+    assert (reply.model, reply.usage.completion_tokens) == ("chat", TOKENS) and (engine != "vllm" or "mine" in reply.id)
+    eventually(lambda: tokens() >= before + TOKENS)
+    families = list(text_string_to_metric_families(manager.get("/metrics").text))
+    own = [family for family in families if not family.name.startswith("weightlift_")]
+    assert {sample.labels["model"] for family in own for sample in family.samples} == {"chat"}
+    assert engine != "vllm" or ("vllm:time_to_first_token_seconds", "histogram") in {(it.name, it.type) for it in own}
+    manager.process.kill()
+    eventually(lambda: set(os.listdir("/dev/shm")) <= shared)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])

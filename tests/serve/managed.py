@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 from servers import free_port
 from support import eventually
 
@@ -167,6 +168,11 @@ class Manager:
     def models(self):
         return {model["name"]: model for model in self.get("/api/models").json}
 
+    def metrics(self):
+        """Each sample's value, by its name without `weightlift_` and the values of its labels."""
+        samples = (it for family in text_string_to_metric_families(self.get("/metrics").text) for it in family.samples)
+        return {(it.name.removeprefix("weightlift_"), *it.labels.values()): it.value for it in samples}
+
     def states(self):
         return {name: model["state"] for name, model in self.models().items()}
 
@@ -184,3 +190,10 @@ def finish(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
         return Reply(response.status, response.headers, response.read().decode())
+
+
+def read_reply(client, size=None):
+    """Reads a reply from a plain socket, with all of its body or only `size` bytes."""
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        return Reply(response.status, response.headers, response.read(size).decode())

@@ -46,12 +46,15 @@ class Handler(BaseHTTPRequestHandler):
                 raise ConnectionResetError
 
     def reply(self, status, body):
-        body = json.dumps(body).encode()
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
         head = f"HTTP/1.1 {status} X\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
         self.wfile.write(head.encode() + body)
 
     def do_GET(self):
         self.log_message()
+        if self.path == "/metrics" and (page := Path(os.environ["SCRIPT"], f"metrics-{NAME}")).exists():
+            note("scraped")
+            return self.reply(200, page.read_bytes())
         if "--note-checks" in sys.argv:
             note("checked")
         self.reply(int(value("--health-status") or 200), {})
@@ -65,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
+        if "?raw" in self.path:
+            return self.reply(200, {"raw": raw.decode()})
         body = json.loads(raw) if self.headers["Content-Type"] == "application/json" else {}
         if self.path.endswith("_lora_adapter"):
             return self.change_adapter(body)
@@ -125,6 +130,8 @@ def main():
         time.sleep(0.05)
     if value("--refuse-size") == str(MODEL_SIZE):
         sys.exit("these weights make no sense")
+    if code := value("--run"):
+        exec(code, globals())
     if status := value("--exit"):
         sys.exit(int(status))
     ThreadingUnixStreamServer.request_queue_size, ThreadingUnixStreamServer.daemon_threads = 1024, True

@@ -4,7 +4,6 @@ import json
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from support import eventually
 
 
@@ -123,8 +122,7 @@ def test_prometheus_reads_the_metrics(manager):
         waiting = manager.begin_chat(odd)
         manager.wait_event("request", count=4)
         manager.wait_for(odd, running=1)
-        families = text_string_to_metric_families(manager.get("/metrics").text)
-    found = {(s.name.removeprefix("weightlift_"), *s.labels.values()): s.value for f in families for s in f.samples}
+        found = manager.metrics()
     expected = {
         ("model_state", odd, "ready"): 1,
         ("model_state", "b", "ready"): 0,

@@ -28,7 +28,7 @@ def test_serve(manager, snapshot):
     forwarded = dict.fromkeys(re.findall(r'"(/[^"]+)"', listed))
     asked = [("POST", path) for path in [*forwarded, "/api/models/lost/load", "/api/models/m/load", "/api/reload"]]
     asked += [("GET", path) for path in ("/v1/models", "/v1/models/m", "/api/models", "/health", "/ready", "/")]
-    declared = re.findall(r'"(\w+)", (GAUGE|COUNTER),', (SOURCE / "http/metrics.rs").read_text())
+    declared = re.findall(r'"(\w+)", (GAUGE|COUNTER|HISTOGRAM),', (SOURCE / "http/metrics.rs").read_text())
     metrics = [f"weightlift_{name} {kind.lower()}" for name, kind in declared]
     lines = [*describe(manager, asked), *metrics]
     # A metric is served only while it has a sample.
