@@ -25,6 +25,10 @@ use crate::spec::Server;
 const MAX_DISCARDED_BYTES: u64 = 64 << 20;
 /// In bytes a second. A body may fall behind this pace by `client_timeout`, and gains nothing by being ahead of it.
 const SLOWEST_RATE: u64 = 8 << 10;
+/// glibc keeps freed blocks of up to 32 MiB for each thread, so large bodies would leave far more behind than their
+/// limit. Those above the first size reserve the second, which takes no memory until written, and is always given back.
+const LARGEST_ON_HEAP: usize = 2 << 20;
+const ALWAYS_MAPPED: usize = 33 << 20;
 
 /// A whole body, which counts against `max_body_memory` for as long as it is held.
 pub(crate) struct RequestBody {
@@ -81,7 +85,7 @@ async fn collect(
     }
     let longest = usize::try_from(body.size_hint().upper().unwrap_or(server.max_body)).unwrap_or(usize::MAX);
     let mut permit = BodyPermit::new(&front.body_memory);
-    let mut collected = Vec::new();
+    let (mut collected, mut capacity) = (Vec::new(), 0);
     let mut behind_since = Instant::now();
     let bytes = loop {
         connection.enter(Stage::Body, behind_since);
@@ -102,15 +106,16 @@ async fn collect(
             break data;
         }
         // Memory is taken as the bytes come, since a `Content-Length` costs its sender nothing.
-        if size > collected.capacity() {
-            let capacity = (2 * collected.capacity()).min(longest).max(size);
+        if size > capacity {
+            capacity = (2 * capacity).min(longest).max(size);
             let began = Instant::now();
             connection.enter(Stage::Reply, began);
             if !permit.grow(capacity, server.body_memory()).await {
                 return Err(no_memory(server));
             }
             behind_since += began.elapsed();
-            collected.reserve_exact(capacity - collected.len());
+            let reserved = if capacity > LARGEST_ON_HEAP { capacity.max(ALWAYS_MAPPED) } else { capacity };
+            collected.reserve_exact(reserved - collected.len());
         }
         collected.extend_from_slice(&data);
         let earned = Duration::from_secs_f64(data.len() as f64 / SLOWEST_RATE as f64);
