@@ -89,7 +89,7 @@ def test_one_source_needs_no_config(manager, monkeypatch):
     assert manager.wait_event("start")["args"][:5] == ["--ctx-size", "64", "a b; $(c)", "--model", str(manager.gguf)]
     assert manager.chat(None).status == 200
     eventually(lambda: "ready in" in manager.log)
-    records = [json.loads(line) for line in manager.log.splitlines()]
+    records = [json.loads(line) for line in manager.log.splitlines() if "ready in" in line]
     assert (records[-1]["model"], records[-1]["level"]) == ("tiny", "info")
 
 
