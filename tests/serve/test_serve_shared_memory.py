@@ -48,8 +48,6 @@ class Files:
         with contextlib.closing(starting):
             assert starting.getresponse().status == 200
         assert len(self.present() - self.others) == 4
-        # Once the engine is dead, nothing shows whose the files were.
-        eventually(lambda: sum(it.read_text().count(self.tag) for it in temporary.glob("*/shared-memory")) >= 4)
 
     def present(self):
         return set(SHM.glob(f"*{self.tag}*"))
@@ -81,6 +79,19 @@ def test_an_engines_files_go_with_it(manager, files, ending):
             manager.stop()
     else:
         manager.process.kill()
+    eventually(files.are_cleared, 20)
+
+
+def test_an_engine_that_dies_as_it_starts_leaves_no_note_of_openmps(manager):
+    code = 'open(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_0", "w"); os._exit(1)'
+    manager.serve({"a": {"args": ["--run", code]}}).chat("a").error(503, "engine_failed")
+    assert not (SHM / f"__KMP_REGISTERED_LIB_{manager.events('start')[0]['pid']}_0").exists()
+
+
+def test_a_file_that_an_engine_makes_later_is_found_too(manager, files):
+    (late := SHM / f"torch_{files.engine}_{files.tag}_0").touch()
+    eventually(lambda: any(late.name in record.read_text() for record in files.temporary.glob("*/shared-memory")))
+    manager.process.kill()
     eventually(files.are_cleared, 20)
 
 

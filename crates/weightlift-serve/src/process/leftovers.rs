@@ -94,6 +94,7 @@ enum Owner {
 /// Whose each file is.
 struct Ownership {
     group: GroupId,
+    first_process: Option<i32>,
     record: PathBuf,
     /// The text of the record.
     recorded: String,
@@ -119,7 +120,7 @@ impl Ownership {
         if unknown.peek().is_none() {
             return;
         }
-        let pids: Vec<_> = members(self.group).iter().map(|member| member.pid).collect();
+        let pids: Vec<_> = members(self.group).iter().map(|member| member.pid).chain(self.first_process).collect();
         let (mut inside, mut outside) = (None, None);
         for (file, owner) in unknown {
             if let Some(maker) = file.maker() {
@@ -132,6 +133,11 @@ impl Ownership {
             }
         }
         self.write_record();
+    }
+
+    fn look(&mut self) {
+        self.refresh();
+        self.find_owners();
     }
 
     fn engines_files(&self) -> impl Iterator<Item = &SharedFile> {
@@ -157,7 +163,8 @@ impl Leftovers {
     /// `folder` is the engine's own, in which the record is kept. Files that are there already are not the engine's.
     pub(super) fn watch(group: GroupId, folder: &Path) -> Self {
         let owners = files().into_iter().map(|file| (file, Owner::Other)).collect();
-        let ownership = Ownership { group, record: folder.join(RECORD), recorded: String::new(), owners };
+        let ownership =
+            Ownership { group, first_process: None, record: folder.join(RECORD), recorded: String::new(), owners };
         let ownership = Arc::new(Mutex::new(ownership));
         let shared = Arc::clone(&ownership);
         let watcher = tokio::spawn(async move {
@@ -172,13 +179,17 @@ impl Leftovers {
         Self { ownership, watcher: Some(AbortOnDropHandle::new(watcher)) }
     }
 
+    /// Notes the engine's first process, so that a file with its id is found even if it dies at once.
+    pub(super) fn set_first_process(&self, pid: Option<i32>) {
+        lock(&self.ownership).first_process = pid;
+    }
+
     /// Looks at the newest files now, which must be done before the processes are ended.
-    pub(super) fn look(&self) {
+    pub(super) async fn look(&self) {
         // After the removal, the group's id may belong to another.
         if self.watcher.is_some() {
-            let mut ownership = lock(&self.ownership);
-            ownership.refresh();
-            ownership.find_owners();
+            let ownership = Arc::clone(&self.ownership);
+            let _ = tokio::task::spawn_blocking(move || lock(&ownership).look()).await;
         }
     }
 
@@ -194,7 +205,9 @@ impl Leftovers {
 
 impl Drop for Leftovers {
     fn drop(&mut self) {
-        self.look();
+        if self.watcher.is_some() {
+            lock(&self.ownership).look();
+        }
         self.remove();
     }
 }

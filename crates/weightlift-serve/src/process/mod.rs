@@ -123,7 +123,8 @@ impl Process {
         let output_writer = self.take_output_writer()?;
         environment.apply(&mut command);
         command.stdin(input).stdout(output_writer.try_clone()?).stderr(output_writer).process_group(self.group.id.0);
-        self.child = Some(command.spawn()?);
+        let child = self.child.insert(command.spawn()?);
+        self.leftovers.set_first_process(child.id().map(|pid| pid as i32));
         Ok(())
     }
 
@@ -192,14 +193,19 @@ impl Process {
         self.status
     }
 
+    /// Notes the shared memory that the engine has made so far, so that it is removed even if the engine is killed.
+    pub(crate) async fn note_shared_memory(&self) {
+        self.leftovers.look().await;
+    }
+
     /// Ends every process, and returns when their memory is free. They get `grace` to end by themselves.
     pub(crate) async fn end(&mut self, grace: Duration) {
         self.output_writer = None;
-        self.leftovers.look();
+        self.leftovers.look().await;
         if !grace.is_zero() && (self.child.is_some() || self.pid.is_some()) {
             self.group.terminate();
             let _ = tokio::time::timeout(grace, self.ended()).await;
-            self.leftovers.look();
+            self.leftovers.look().await;
         }
         // If a standby forks after this, its child finds the channel closed and exits.
         self.channel = None;

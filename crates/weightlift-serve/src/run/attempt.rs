@@ -82,6 +82,7 @@ impl Attempt<'_> {
         };
         let diagnosis = match outcome {
             Ok(()) => {
+                process.note_shared_memory().await;
                 let _lease = Arc::clone(&self.model.lease);
                 return Ok(ReadyEngine {
                     endpoint: Arc::new(endpoint),
