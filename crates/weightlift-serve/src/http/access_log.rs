@@ -60,24 +60,23 @@ impl AccessRecord {
         path.truncate(path.floor_char_boundary(LONGEST_PATH));
         let method = &method.as_str()[..method.as_str().len().min(16)];
 
+        let times = [("wait", self.waited), ("first_byte", self.first_byte)];
+        let times = times.iter().filter_map(|(name, time)| Some((name, seconds((*time)?))));
+        let words = [("requested", &self.requested), ("code", &self.code)];
+        let words = words.iter().filter_map(|(name, word)| Some((name, word.as_deref()?)));
+
         let mut text = format!("{method} {path} {status} {total:.3}s id={id} client={client} bytes={}", self.bytes);
-        let mut fields = json!({
-            "method": method, "path": path, "status": status, "seconds": total,
-            "request_id": id, "client": client, "bytes": self.bytes,
+        times.clone().for_each(|(name, time)| _ = write!(text, " {name}={time:.3}s"));
+        words.clone().for_each(|(name, word)| _ = write!(text, " {name}={word}"));
+        log::access(&self.model, &text, || {
+            let mut fields = json!({
+                "method": method, "path": path, "status": status, "seconds": total,
+                "request_id": id, "client": client, "bytes": self.bytes,
+            });
+            times.for_each(|(name, time)| fields[format!("{name}_seconds")] = time.into());
+            words.for_each(|(name, word)| fields[name] = word.into());
+            fields
         });
-        for (name, time) in [("wait", self.waited), ("first_byte", self.first_byte)] {
-            if let Some(time) = time.map(seconds) {
-                let _ = write!(text, " {name}={time:.3}s");
-                fields[format!("{name}_seconds")] = time.into();
-            }
-        }
-        for (name, value) in [("requested", self.requested), ("code", self.code)] {
-            if let Some(value) = value {
-                let _ = write!(text, " {name}={value}");
-                fields[name] = value.into();
-            }
-        }
-        log::access(&self.model, &text, fields);
     }
 }
 

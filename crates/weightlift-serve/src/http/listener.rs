@@ -87,7 +87,7 @@ fn spawn_connection(stream: TcpStream, peer: SocketAddr, front: Arc<Front>, rout
 /// Makes `front` follow the config, and closes the connections whose time is up, from now on.
 pub(super) fn enforce_limits(front: Arc<Front>, scheduler: Arc<Scheduler>) {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    // A request also takes a descriptor to reach its engine. The rest is for fetches, engines and the spare connections.
+    // A request also takes a descriptor to reach its engine. The rest is for fetches, engines and spare connections.
     let affordable = usize::try_from((files - (files / 3).min(1024)) / 2).unwrap_or(usize::MAX);
     let mut wanted = 0;
     let mut sweep = move || {

@@ -130,9 +130,14 @@ pub(crate) fn failure(model: &str, failure: &Failure) {
 }
 
 /// Logs a request that has ended. `fields` are what the JSON log has in addition to `text`.
-pub(crate) fn access(model: &str, text: &str, mut fields: Value) {
+pub(crate) fn access(model: &str, text: &str, fields: impl FnOnce() -> Value) {
     let text = printable(text);
-    fields["level"] = "access".into();
-    fields["message"] = text.as_str().into();
-    write(Level::Info, model, &text, fields);
+    let mut record = Value::Null;
+    // Making the fields would be most of the cost of a plain line.
+    if LOG.get().is_some_and(|log| log.json) {
+        record = fields();
+        record["level"] = "access".into();
+        record["message"] = text.as_str().into();
+    }
+    write(Level::Info, model, &text, record);
 }

@@ -25,7 +25,7 @@ pub(super) struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    /// The watchdog also removes `folder` and the shared memory that is recorded there, if the manager is killed before it can.
+    /// The watchdog also removes `folder` and the shared memory that is recorded there, if the manager is killed.
     pub(super) fn new(folder: &Path) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
         command.args(["-c", WATCHDOG_SCRIPT]).arg(folder).args([leftovers::RECORD, leftovers::FOLDER]);

@@ -23,8 +23,8 @@ pub(super) const RECORD: &str = "shared-memory";
 
 /// The starts of names in which the maker's process id follows: OpenMP's and torch's.
 const PREFIXES_OF_PIDS: [&str; 2] = ["__KMP_REGISTERED_LIB_", "torch_"];
-/// The starts of the names that Python, joblib, NCCL and vLLM generate. A file with another name is never removed, since
-/// an engine may also map a model, or the memory of a server beside it.
+/// The starts of the names that Python, joblib, NCCL and vLLM generate. A file with another name is never removed,
+/// since an engine may also map a model, or the memory of a server beside it.
 const PREFIXES: [&str; 7] =
     ["psm_", "sem.mp-", "sem.loky-", "nccl-", "vllm_offload_", "vllm_ec_", "VLLM_OBJECT_STORAGE_SHM_BUFFER"];
 /// What vLLM has in the names of the buffers between its ranks on a CPU.
