@@ -13,8 +13,10 @@ MODELS = {"vllm": "chat", "llama.cpp": "chat-gguf"}
 # A cached prefix is computed differently from a fresh one, which can change the text.
 ARGS = {
     "vllm": ["--enforce-eager", "--max-model-len", "1024", "--no-enable-prefix-caching"],
-    "llama.cpp": ["--ctx-size", "1024", "--no-cache-prompt"],
+    "llama.cpp": ["--ctx-size", "1024", "--no-cache-prompt", "--threads", "1"],
 }
+# An engine's threads spin while they wait for each other, so two engines that each take every core both crawl.
+ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 def text(client, model="chat"):
@@ -33,7 +35,7 @@ def test_a_good_rollout_a_bad_one_and_a_rollback_fail_no_request(manager, real_m
     server, size = ({}, {}) if both_fit else ({"memory": "7GiB"}, {"memory": "4GiB"})
 
     def configure(source, *args):
-        model = {"source": source, "engine": engine, "args": [*ARGS[engine], *args], **size}
+        model = {"source": source, "engine": engine, "args": [*ARGS[engine], *args], "env": ONE_THREAD, **size}
         manager.configure({"chat": model}, **server)
 
     configure(first)
@@ -67,7 +69,7 @@ def test_vllm_takes_and_drops_adapters_while_it_runs_and_a_bad_one_fails_alone(m
 
     def configure(*names):
         model = {"source": "s3://models/chat", "args": [*ARGS["vllm"], "--enable-lora"], "aliases": ["default"]}
-        manager.configure({"chat": {**model, "adapters": {name: tmp_path / name for name in names}}})
+        manager.configure({"chat": {**model, "env": ONE_THREAD, "adapters": {name: tmp_path / name for name in names}}})
 
     configure()
     client = manager.start().client()
