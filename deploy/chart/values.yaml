@@ -25,7 +25,8 @@ service:
 
 # One JSON object for each line of the log.
 jsonLogs: false
-# Must be longer than the config's `drain_timeout`, by the 5 s in which the pod leaves its service.
+# Must be longer than a shutdown, by the 5 s in which the pod leaves its service. That takes up to 25 s, or the config's
+# `drain_timeout` if it has one.
 terminationGracePeriodSeconds: 40
 
 # Keys, such as WEIGHTLIFT_API_KEY, HF_TOKEN and AWS_ACCESS_KEY_ID, come from these Secrets.

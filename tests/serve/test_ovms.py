@@ -108,6 +108,16 @@ def test_a_broken_model_says_why_and_the_others_serve(manager, repository):
     assert len(manager.events("start", "good")) == 1
 
 
+def test_a_graph_that_goes_bad_leaves_its_model_available_and_says_why(manager, repository):
+    add(repository / "a")
+    manager.ovms("--config_path", write_config(repository, "a"), "--file_system_poll_wait_seconds", 0)
+    add(repository / "a", "cache_sise: 1")
+    assert manager.request("POST", "/v1/config/reload").status == 201
+    state, code, message = manager.ovms_status("a")
+    assert (state, code) == ("AVAILABLE", "FAILED_PRECONDITION") and "did you mean `cache_size`" in message
+    assert post(manager, model="a").status == 200 and len(manager.events("start")) == 1
+
+
 def test_reload_with_polling_off(manager, repository):
     for name in "abc":
         add(repository / name)
