@@ -138,12 +138,12 @@ def test_the_log_follows_its_end_unless_it_is_scrolled_back(manager, page):
 
 def test_a_fetch_shows_its_progress(manager, page, files, monkeypatch):
     point_aws_at(monkeypatch, files.url)
-    manager.write_gguf(manager.folder / "bucket/big.gguf", size=64 << 20)
+    file = manager.write_gguf(manager.folder / "bucket/big.gguf", size=64 << 20)
     files.stall(when=lambda request: request.range and request.range.stop > 48 << 20)
     page.goto(manager.serve({"a": {"source": "s3://bucket/big.gguf"}}).url)
     button(page, "Load a").click()
     expect(page.locator(".note")).to_have_text(re.compile(r"fetched [1-9]\d* MiB of 64 MiB"))
-    expect(page.get_by_role("progressbar")).to_have_attribute("aria-valuemax", str(64 << 20))
+    expect(page.get_by_role("progressbar")).to_have_attribute("aria-valuemax", str(file.stat().st_size))
     button(page, "Unload a").click()
     expect(page.get_by_role("progressbar")).to_have_count(0)
 
