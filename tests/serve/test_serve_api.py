@@ -211,3 +211,12 @@ def test_every_route_needs_the_admin_key(manager):
         manager.get(f"/api/{path}", headers=bearer("user")).error(401, "access_denied")
     for action in ("disable", "enable", "load?wait=false"):
         manager.act("a", action, headers=bearer("user")).error(401, "access_denied")
+
+
+def test_polling_leaves_no_line_in_the_access_log_unless_it_is_refused(manager):
+    manager.serve({"a": {}}, admin_key="the-admin")
+    for key in ("the-admin", "wrong"):
+        manager.get("/api/events?follow=false", headers=bearer(key))
+    manager.act("a", "unload", headers=bearer("the-admin"))
+    eventually(lambda: "POST /api/models/a/unload 200" in manager.log and "GET /api/events 401" in manager.log)
+    assert "GET /api/events 200" not in manager.log

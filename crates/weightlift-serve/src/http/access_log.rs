@@ -53,6 +53,10 @@ impl AccessRecord {
 
     fn write(self, ended: Instant) {
         let Some(RequestLine { id, method, path, client, arrived }) = self.request else { return };
+        // Each open status page makes one of these a second, which would bury the other lines.
+        if method == Method::GET && path.starts_with("/api/") && self.status == Some(200) {
+            return;
+        }
         let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
         let (id, client) = (id.to_str().unwrap_or_default(), client.to_canonical());
         let (status, total) = (self.status.unwrap_or(CLIENT_CLOSED_REQUEST), seconds(ended - arrived));

@@ -5,7 +5,7 @@ import { events } from "./events.js";
 import { redraw, repeat } from "./schedule.js";
 import { hasKey, setKey } from "./session.js";
 
-const PAUSE_MS = { changing: 400, steady: 1000, denied: 3000 };
+const PAUSE_MS = { changing: 400, steady: 1000, forbidden: 3000, "signed-out": 10_000 };
 /** When an answer takes longer than this, what the page shows no longer counts as live. */
 const STALE_AFTER_MS = 4000;
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -73,7 +73,7 @@ async function poll() {
   } catch (error) {
     if (!(error instanceof RequestError)) return 0;
     recordFailure(error);
-    if (status.connection !== "stale") return PAUSE_MS.denied;
+    if (status.connection !== "stale") return PAUSE_MS[status.connection];
   } finally {
     clearTimeout(lateness);
   }
