@@ -80,7 +80,9 @@ class Handler(BaseHTTPRequestHandler):
                 int(value("--probe-status") or 200),
                 {"error": os.path.expandvars(value("--probe-error") or "no head for that")},
             )
-        note("request", tag=body.get("user"))
+        note("request", tag=body.get("user"), body=body if len(raw) < 4096 else None)
+        if (fields := Path(os.environ["SCRIPT"], "fields")).exists():
+            body |= json.loads(fields.read_text())
         if body.get("stream"):
             return self.stream(body.get("words", ["one", "two"]))
         if text := body.get("fail with"):
@@ -114,6 +116,12 @@ def main():
     global NAME, MODEL_SIZE
     MODEL_SIZE = os.path.getsize(value("--model")) if os.path.isfile(value("--model") or "") else None
     NAME = value("--alias", "--served-model-name") or sys.argv[2]
+    if "--version" in sys.argv:
+        note("dry run", args=sys.argv[1:], env=dict(os.environ))
+        while is_held("start"):
+            time.sleep(0.05)
+        print(os.path.expandvars(value("--say") or ""), file=sys.stderr)
+        sys.exit(int(value("--exit") or 0))
     child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"]).pid if "--child" in sys.argv else None
     note("start", args=sys.argv[1:], env=dict(os.environ), parent=os.getppid(), child=child, folder=os.getcwd())
     ballast = b"x" * (int(value("--ballast") or 0) << 20)

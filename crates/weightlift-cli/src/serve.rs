@@ -35,7 +35,7 @@ pub(crate) struct ServeArgs {
     /// The port to listen on; 0 takes a free one [default: 8000]
     #[arg(long)]
     port: Option<u16>,
-    /// Check the config, the files, the engines and the memory, and start nothing
+    /// Check the config, the files, the engines, their arguments and the memory, and load nothing
     #[arg(long)]
     check: bool,
     /// Passed to the engine

@@ -29,6 +29,9 @@ class Adapter(Protocol):
         It must not touch a device.
         """
 
+    def check(self, args: list[str]) -> None:
+        """Parses the arguments as `run` would, and fails as it would. It reads no weights and listens nowhere."""
+
     def run(self, args: list[str]) -> None: ...
 
 
@@ -69,7 +72,10 @@ def _launch(mode: str, engine: str, version: str) -> None:
     if job["folder"]:
         os.chdir(job["folder"])
     os.environ.update(job["env"])
-    adapter.run(job["args"])
+    if job["is_dry_run"]:
+        adapter.check(job["args"])
+    else:
+        adapter.run(job["args"])
 
 
 def main() -> None:

@@ -59,6 +59,13 @@ def _listen_on(path: str) -> None:
     config.__init__ = functools.partialmethod(config.__init__, uds=path)
 
 
+def check(args: list[str]) -> None:
+    """Runs the command with nothing behind it. The parser is made from the signature of `Serve`, so that is kept."""
+    serve = importlib.import_module("transformers.cli.serve").Serve
+    serve.__init__ = functools.wraps(serve.__init__)(lambda *_, **__: None)
+    run(args)
+
+
 def run(args: list[str]) -> None:
     """Runs the command. `args` end with `--uds PATH`, which is handled here because the command has no such flag."""
     *args, _, path = args

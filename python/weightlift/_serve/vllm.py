@@ -14,6 +14,7 @@ from .standby import open_device
 
 _START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 _COMMAND = "vllm.entrypoints.cli.main"
+_SERVE_COMMAND = "vllm.entrypoints.cli.serve"
 _PRELOADED_MODULES = (
     *(f"vllm.entrypoints.cli.{name}" for name in ("benchmark.main", "collect_env", "launch", "openai", "run_batch")),
     *(f"vllm.entrypoints.cli.{name}" for name in ("download_kernels", "preload", "snapshot")),
@@ -36,7 +37,7 @@ _inspect: Callable[[], Any] = lambda: None  # noqa: E731
 
 def load() -> None:
     importlib.import_module(_COMMAND)
-    import_any(["vllm.entrypoints.cli.serve"])
+    import_any([_SERVE_COMMAND])
 
 
 def preload() -> None:
@@ -97,6 +98,25 @@ def _follow_thread_settings() -> None:
             cores = [int(core) for core in re.findall(r"\d+", found[1])]
             os.sched_setaffinity(0, cores)
             sys.modules["torch"].set_num_threads(len(cores))
+
+
+def _check_parser_names(settings: Any) -> None:
+    """Has vLLM look up the parsers for tool calls and reasoning, which it does just before it listens."""
+    server = sys.modules.get("vllm.entrypoints.launchers.launcher")
+    validate = getattr(server, "validate_api_server_args", None)
+    # The names that a plugin adds are unknown until its code has run.
+    if validate and not settings.tool_parser_plugin and not settings.reasoning_parser_plugin:
+        if settings.reasoning_parser:
+            settings.structured_outputs_config.reasoning_parser = settings.reasoning_parser
+        validate(settings)
+
+
+def check(args: list[str]) -> None:
+    """Runs the command up to the point where it would serve."""
+    # With this flag, vLLM hands over to another package before it parses anything.
+    if "--omni" not in args:
+        importlib.import_module(_SERVE_COMMAND).ServeSubcommand.cmd = staticmethod(_check_parser_names)
+        run(args)
 
 
 def run(args: list[str]) -> None:

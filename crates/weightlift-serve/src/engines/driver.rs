@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use weightlift::internal::Format;
 
-use super::{Adapter, Install, KnownError, Model, Shape};
+use super::{Adapter, Environment, Install, KnownError, Model, Shape};
 use crate::engines::{Launch, Source};
 use crate::failure::Result;
 
@@ -84,6 +84,10 @@ pub(crate) trait Driver: Sync {
 
     /// Its whole command line after the program's name. This must make it listen on `context.socket` alone.
     fn job(&self, context: &StartContext<'_>) -> Result<Job>;
+
+    /// Changes a start so that the engine only parses its arguments, and exits with 0 if it accepts them. It must then
+    /// read no weights, listen nowhere, and change no file that a running engine uses.
+    fn make_dry_run(&self, job: &mut Job, environment: &mut Environment);
 
     /// A regular expression for what it prints before each line of its log, such as the time. A group named `level`,
     /// if there is one, captures the line's severity, as in `ERROR` or `E`.
@@ -233,11 +237,13 @@ pub(crate) struct Job {
     pub(crate) folder: Option<PathBuf>,
     /// Variables that a Python engine sets for itself, which its standby therefore never has.
     pub(crate) env: BTreeMap<String, String>,
+    /// Whether a Python engine's module is to `check` the arguments, and not to `run` with them.
+    pub(crate) is_dry_run: bool,
 }
 
 impl Job {
     pub(crate) fn new(args: Vec<String>) -> Self {
-        Self { args, folder: None, env: BTreeMap::new() }
+        Self { args, folder: None, env: BTreeMap::new(), is_dry_run: false }
     }
 
     pub(super) fn add(&mut self, flag: &str, value: impl ToString) {

@@ -15,7 +15,8 @@ use std::time::Duration;
 
 use adapters::EngineAdapters;
 use attempt::{Attempt, ReadyEngine};
-use standby::{stand_by, wants_standby};
+use standby::stand_by;
+pub(crate) use standby::wants_standby;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 

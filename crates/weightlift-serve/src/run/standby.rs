@@ -14,7 +14,7 @@ use crate::spec::ModelSpec;
 
 /// Follows the config's `standby`. The default is off outside Linux, because only there can a standby check that its
 /// imports have opened no accelerator, which would make a fork unsafe.
-pub(super) fn wants_standby(install: &Install, launch: &Launch) -> bool {
+pub(crate) fn wants_standby(install: &Install, launch: &Launch) -> bool {
     let Runtime::Python(package) = install.engine.driver().runtime() else { return false };
     launch.settings_for(install.engine).standby.unwrap_or(package.survives_fork && cfg!(target_os = "linux"))
 }

@@ -67,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def check(args: list[str]) -> None:
+    _parser().parse_args(args)
+
+
 def run(args: list[str]) -> None:
     from .server import serve
 

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use serde_json::json;
+use weightlift::ErrorCode;
 use weightlift::internal::Format;
 
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
-    ManagedSetting, Model, RequestField, Runtime, Shape, StartContext,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError,
+    Launch, ManagedSetting, Model, RequestField, Runtime, Shape, StartContext,
 };
 use crate::failure::Result;
 
@@ -137,6 +138,19 @@ impl Driver for LlamaCpp {
         Ok(job)
     }
 
+    /// It handles its arguments in order, and exits at `--version`. `--help` would let it download models first.
+    fn make_dry_run(&self, job: &mut Job, environment: &mut Environment) {
+        // It empties its log file as soon as it reads that setting.
+        let is_log_file = |flag: &str| Args(&[flag.into()]).has(&["--log-file"]);
+        for index in 1..job.args.len() {
+            if is_log_file(&job.args[index - 1]) {
+                job.args[index] = "/dev/null".into();
+            }
+        }
+        environment.0.extend(["LLAMA_LOG_FILE", "LLAMA_ARG_LOG_FILE"].map(|name| (name.into(), "/dev/null".into())));
+        job.args.push("--version".into());
+    }
+
     fn log_prefix(&self) -> &'static str {
         // As in "0.00.123.456 E ".
         r"[\d.]+ (?<level>[A-Z]) "
@@ -145,6 +159,14 @@ impl Driver for LlamaCpp {
     fn known_errors(&self) -> &'static [KnownError] {
         &[
             KnownError { pattern: "invalid argument: -", cause: Cause::UNKNOWN_ARGUMENT },
+            KnownError {
+                pattern: "^error: invalid argument: ",
+                cause: Cause {
+                    code: ErrorCode::BadConfig,
+                    summary: "got a word that belongs to no flag",
+                    hint: "check that each flag in the model's `args` has its value, and only one",
+                },
+            },
             KnownError { pattern: "error while handling argument", cause: Cause::BAD_ARGUMENT_VALUE },
             KnownError { pattern: "unknown model architecture", cause: Cause::UNSUPPORTED_ARCHITECTURE },
         ]

@@ -8,8 +8,8 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch,
-    ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError,
+    Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext,
 };
 use crate::failure::{Failure, Result};
 
@@ -126,6 +126,10 @@ impl Driver for OpenVino {
         }
         job.add("--uds", socket.display());
         Ok(job)
+    }
+
+    fn make_dry_run(&self, job: &mut Job, _: &mut Environment) {
+        job.is_dry_run = true;
     }
 
     fn log_prefix(&self) -> &'static str {

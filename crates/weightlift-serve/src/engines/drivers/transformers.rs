@@ -6,8 +6,8 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::folder_with_link;
 use crate::engines::{
-    AdapterSupport, Api, Cause, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError, Launch, ManagedSetting,
-    Model, PythonPackage, Runtime, Shape, StartContext,
+    AdapterSupport, Api, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError, Launch,
+    ManagedSetting, Model, PythonPackage, Runtime, Shape, StartContext,
 };
 use crate::failure::Result;
 
@@ -94,6 +94,10 @@ impl Driver for Transformers {
         job.add("--uds", socket.display());
         job.folder = Some(folder_with_link(name, model)?);
         Ok(job)
+    }
+
+    fn make_dry_run(&self, job: &mut Job, _: &mut Environment) {
+        job.is_dry_run = true;
     }
 
     fn log_prefix(&self) -> &'static str {

@@ -8,8 +8,9 @@ use weightlift::internal::{Format, Handover};
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Flags, GpuAllocation, Install, Job, KnownError,
-    Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape, StartContext,
+    AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job,
+    KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape,
+    StartContext,
 };
 use crate::failure::{Failure, Result};
 
@@ -215,6 +216,10 @@ impl Driver for Vllm {
         Ok(job)
     }
 
+    fn make_dry_run(&self, job: &mut Job, _: &mut Environment) {
+        job.is_dry_run = true;
+    }
+
     fn log_prefix(&self) -> &'static str {
         // As in "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ".
         r"(?:\(\w+ pid=\d+\) ?|\[rank\d+\]: ?)*(?:(?<level>[A-Z]+) [\d-]+ [\d:]+ \[\S+\] ?)?"
@@ -238,6 +243,10 @@ impl Driver for Vllm {
                     summary: "has too little memory for its KV cache",
                     hint: "lower --max-model-len in the model's `args`, or raise the model's `memory`",
                 },
+            },
+            KnownError {
+                pattern: r"invalid (tool call|reasoning) parser|Error: --\S+ (requires|must be)",
+                cause: Cause::BAD_ARGUMENT_VALUE,
             },
             KnownError { pattern: "is less than (desired|requested)", cause: Cause::OUT_OF_MEMORY },
         ]

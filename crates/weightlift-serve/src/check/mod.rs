@@ -1,7 +1,10 @@
-//! `weightlift serve --check`, which finds every problem that can be found without starting an engine.
+//! `weightlift serve --check`, which finds every problem that can be found without loading a model.
+
+mod dry_run;
 
 use std::fmt;
 
+use dry_run::DryRuns;
 use futures_util::future::join_all;
 use serde::Serialize;
 use weightlift::internal::{Size, printable};
@@ -47,21 +50,24 @@ pub(crate) async fn check(setup: &Setup) -> Checked {
     let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
     let capacities =
         gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
+    let dry_runs = DryRuns::new(setup);
     let check_model = async |spec: &ModelSpec| {
         let mut result = ModelCheck { name: spec.name.clone(), ..ModelCheck::default() };
-        result.error = result.run(spec, setup, &capacities).await.err().map(|failure| failure.during(Phase::Open));
+        result.error =
+            result.run(spec, setup, &capacities, &dry_runs).await.err().map(|failure| failure.during(Phase::Open));
         result
     };
     Checked { models: join_all(setup.models.iter().map(check_model)).await }
 }
 
 impl ModelCheck {
-    /// Does what a start would, short of fetching the weights and running the engine, and records what it learns.
+    /// Does what a start would, short of fetching the weights and loading them, and records what it learns.
     async fn run(
         &mut self,
-        ModelSpec { launch, .. }: &ModelSpec,
+        spec @ ModelSpec { launch, .. }: &ModelSpec,
         setup: &Setup,
         capacities: &PoolCapacities,
+        dry_runs: &DryRuns<'_>,
     ) -> Result<()> {
         let opened = OpenedModel::new(launch, &setup.server, None).await?;
         self.engine = Some(opened.install.engine);
@@ -76,6 +82,7 @@ impl ModelCheck {
         if let Placement::Go(claim) = memory::place(&need, capacities, &[], &Reservation::new()) {
             self.memory = claim;
         }
+        self.warnings.extend(dry_runs.check(spec, &model).await?);
         Ok(())
     }
 }
