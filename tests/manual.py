@@ -20,6 +20,7 @@ KINDS = {
     "vllm": r"^vllm ",
     "transformers": r"weightlift\.transformers",
     "serve": r"^(\w+=\S+ )*weightlift (serve|ovms|runpod)\b",
+    "operate": r"\bweightlift (ps|logs|start|stop|reload|chat)\b",
     "config": r"^\[",
     "cuda": r"cuda:",
     "plain": r"",

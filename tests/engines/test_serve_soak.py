@@ -135,7 +135,10 @@ def test_there_are_only_right_answers_and_explained_errors_and_nothing_leaks(man
                 store.reset()
     answers = Counter(outcome.answer for outcome in traffic.outcomes)
     third = len(samples) // 3
-    early, late = ([statistics.median(values) for values in zip(*part, strict=True)] for part in (samples[:third], samples[-third:]))
+    early, late = (
+        [statistics.median(values) for values in zip(*part, strict=True)]
+        for part in (samples[:third], samples[-third:])
+    )
     print(f"troubles {dict(done)}\nanswers {dict(answers)}\nKiB and descriptors: {early} early, {late} late")
 
     assert [answer for answer in answers if not isinstance(answer, str)] == []

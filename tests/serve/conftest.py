@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from serve.managed import Manager
+from serve.shell import Shell
 from servers import save_model
 from support import eventually
 
@@ -166,3 +167,10 @@ def manager(tmp_path, monkeypatch):
     manager = Scripted(tmp_path)
     yield manager
     manager.stop()
+
+
+@pytest.fixture
+def shell(manager):
+    shell = Shell(manager)
+    with shell.exits:
+        yield shell

@@ -56,3 +56,12 @@ def test_json(manager, snapshot, monkeypatch):
     runs = [("serve", "--check", "--config", manager.config), ("runpod", "--print-config")]
     found = {" ".join(words[:2]): fields(json.loads(command(*words, "--json").stdout)) for words in runs}
     assert "\n".join(f"{name} {field}" for name, paths in found.items() for field in sorted(paths)) == snapshot
+
+
+def test_commands_json(manager, shell, snapshot):
+    """A model's own object is that of GET /api/models."""
+    manager.serve({"m": {}}).act("m", "load")
+    runs = [("ps",), ("logs", "m", "-n1"), ("chat", "m", "Hi"), ("reload",)]
+    found = {words[0]: fields(shell.json(*words)) for words in runs}
+    found["ps"] = {field for field in found["ps"] if not field.startswith(".models[].")}
+    assert "\n".join(f"{name} {field}" for name, paths in found.items() for field in sorted(paths)) == snapshot

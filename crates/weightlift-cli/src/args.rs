@@ -15,10 +15,10 @@ pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
     /// Print the result, or the error, as JSON
-    #[arg(long, global = true)]
+    #[arg(long, global = true, display_order = 900)]
     pub(crate) json: bool,
     /// Print each step, retry and hedged request on standard error
-    #[arg(long, short = 'v', global = true)]
+    #[arg(long, short = 'v', global = true, display_order = 900)]
     pub(crate) verbose: bool,
 }
 
@@ -39,6 +39,8 @@ pub(crate) enum Command {
     Doctor(DoctorArgs),
     /// Serve models behind the OpenAI API, starting their engines on demand
     Serve(crate::serve::ServeArgs),
+    #[command(flatten)]
+    Operate(crate::operate::OperateCommand),
     /// Serve the LLMs and embedding models of an OpenVINO Model Server set-up, with its flags and routes
     Ovms(Box<weightlift_serve::OvmsFlags>),
     /// Run as RunPod's vLLM worker, set up by that worker's variables

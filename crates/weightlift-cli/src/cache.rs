@@ -129,10 +129,7 @@ impl Serialize for LastUse {
 
 impl fmt::Display for LastUse {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let age = self.0.elapsed().unwrap_or_default().as_secs();
-        let units = [(86_400, "d"), (3600, "h"), (60, "min")];
-        let (seconds, unit) = units.into_iter().find(|(seconds, _)| age >= *seconds).unwrap_or((1, "s"));
-        f.pad(&format!("used {} {unit} ago", age / seconds))
+        f.pad(&format!("used {} ago", crate::output::age(self.0.elapsed().unwrap_or_default().as_secs())))
     }
 }
 

@@ -7,6 +7,7 @@ mod check;
 mod doctor;
 mod inspect;
 mod load;
+mod operate;
 mod output;
 mod pull;
 mod report;
@@ -43,6 +44,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Cache(CacheCommand::Prune(args)) => output::finish(cache::prune(&args), cli.json),
         Command::Cache(CacheCommand::Fill(args)) => output::finish(cache::fill(&args), cli.json),
         Command::Serve(args) => serve::run(args, cli.json),
+        Command::Operate(command) => operate::run(&command, cli.json),
         Command::Ovms(flags) => output::finish_server(weightlift_serve::ovms(*flags, cli.json), cli.json),
         Command::Runpod(args) => runpod::run(args, cli.json),
         Command::Completions { shell } => {

@@ -38,8 +38,7 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
             (text, status)
         }
     };
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    match print(&text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             let _ = writeln!(
                 io::stderr(),
@@ -56,10 +55,45 @@ pub(crate) fn finish_server(outcome: Result<()>, as_json: bool) -> u8 {
     outcome.map_or_else(|error| finish(Err::<String, _>(error), as_json), |()| 0)
 }
 
-/// Serialises `value`. JSON allows some control characters that a terminal would act on, so those are escaped too.
-fn to_json(value: &impl Serialize) -> String {
+/// Writes to standard output at once.
+pub(crate) fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+}
+
+/// Writes a line to standard error, if that is open.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Escapes what a terminal would act on, but for newlines and tabs.
+pub(crate) fn printable_text(text: &str) -> String {
+    let escape = |piece: &str| match piece.strip_suffix(['\n', '\t']) {
+        Some(body) => printable(body) + &piece[body.len()..],
+        None => printable(piece),
+    };
+    text.split_inclusive(['\n', '\t']).map(escape).collect()
+}
+
+/// So many seconds in the largest unit that fits, as in "5 min".
+pub(crate) fn age(seconds: u64) -> String {
+    let units = [(86_400, "d"), (3600, "h"), (60, "min")];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= *length).unwrap_or((1, "s"));
+    format!("{} {unit}", seconds / length)
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> String {
+    escape_json(serde_json::to_string_pretty(value))
+}
+
+pub(crate) fn to_json_line(value: &impl Serialize) -> String {
+    escape_json(serde_json::to_string(value))
+}
+
+/// JSON allows some control characters that a terminal would act on, so those are escaped too.
+fn escape_json(json: serde_json::Result<String>) -> String {
     let mut out = String::new();
-    for c in serde_json::to_string_pretty(value).expect("reports have only text keys").chars() {
+    for c in json.expect("reports have only text keys").chars() {
         if c < '\x7f' || printable(c.encode_utf8(&mut [0; 4])).starts_with(c) {
             out.push(c);
         } else {

@@ -8,8 +8,10 @@ use weightlift::internal::{expand_home, is_standard_variable, refuse_url, user_c
 
 use crate::support::lock;
 
-pub(crate) const API_KEY: &str = "WEIGHTLIFT_API_KEY";
-pub(crate) const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
+/// The key for inference, which the manager demands and the command sends.
+pub const API_KEY: &str = "WEIGHTLIFT_API_KEY";
+/// The same for the routes under /api.
+pub const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
 pub(crate) const OVMS_API_KEY: &str = "API_KEY";
 /// The Python package's command sets this to its own interpreter, which is the first place to look for an engine.
 pub(crate) const PYTHON: &str = "_WEIGHTLIFT_PYTHON";
@@ -32,7 +34,7 @@ pub(crate) fn withheld() -> BTreeSet<String> {
 }
 
 /// The variable's trimmed value, unless it is unset or blank.
-pub(crate) fn text(name: &str) -> Option<String> {
+pub fn text(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 

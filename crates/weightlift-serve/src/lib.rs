@@ -34,7 +34,7 @@ pub use check::Checked;
 pub use compat::ovms::{OvmsFlags, ovms};
 pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_config};
 pub use config::SingleModel;
-pub use env::cache_dir;
+pub use env::{ADMIN_KEY, API_KEY, cache_dir, text as variable};
 use reload::ConfigReader;
 use server::block_on;
 use weightlift::Result;
@@ -93,7 +93,7 @@ pub fn engine_names() -> String {
     engines::list_names(engines::Engine::all())
 }
 
-/// Checks each model as far as is possible without starting its engine.
+/// Checks each model as far as is possible without loading it.
 ///
 /// This fails only if the config cannot be read. A model's own failure is part of the result.
 pub fn check(options: Options) -> Result<Checked> {

@@ -65,6 +65,7 @@ pub mod internal {
     pub use crate::request::options::ManifestUse;
     pub use crate::request::select::SliceRequest;
     pub use crate::store::manifest::Manifest;
+    pub use crate::store::net::Client as HttpClient;
     pub use crate::store::source::{is_on_hub, without_secrets};
     pub use crate::store::storage_option_name;
 }

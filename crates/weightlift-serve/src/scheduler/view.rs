@@ -78,7 +78,7 @@ pub(crate) struct ModelView {
     #[serde(skip)]
     pub(crate) counts: Counts,
     /// Whether the model has left the config, and stays only until its requests have ended.
-    #[serde(skip)]
+    #[serde(rename = "removed", skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_removed: bool,
     /// Whether a version of it has been ready, and has not failed since.
     #[serde(skip)]

@@ -10,7 +10,7 @@ pub(crate) mod hub;
 mod identity;
 pub(crate) mod local;
 pub(crate) mod manifest;
-mod net;
+pub(crate) mod net;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 mod oauth;
 mod options;

@@ -13,7 +13,7 @@ use crate::base::text::{Size, causes};
 
 /// An HTTP client that uses the configured proxies, except for loopback and metadata addresses.
 #[derive(Debug, Clone)]
-pub(crate) struct Client {
+pub struct Client {
     proxied: reqwest::Client,
     /// The client for metadata services, which a proxy cannot reach and whose replies it must not see.
     unproxied: reqwest::Client,
@@ -21,7 +21,7 @@ pub(crate) struct Client {
 
 impl Client {
     /// Makes a client that trusts the system's root certificates, and those in `ca_bundle`.
-    pub(crate) fn new(ca_bundle: Option<PathBuf>) -> Result<Self> {
+    pub fn new(ca_bundle: Option<PathBuf>) -> Result<Self> {
         let tls = tls::config(ca_bundle.map(crate::base::env::expand_home))?;
         let builder = || {
             reqwest::Client::builder()
@@ -42,7 +42,7 @@ impl Client {
     }
 
     /// Sends a request, and returns the reply whatever its status.
-    pub(crate) async fn send(&self, request: Request) -> Result<Response> {
+    pub async fn send(&self, request: Request) -> Result<Response> {
         let is_local = match request.url().host() {
             Some(url::Host::Ipv4(address)) => address.is_link_local() || address.is_loopback(),
             Some(url::Host::Ipv6(address)) => address.segments()[..2] == [0xfd00, 0xec2] || address.is_loopback(),

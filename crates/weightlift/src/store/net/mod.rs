@@ -12,7 +12,8 @@ mod unversioned;
 pub(super) mod xml;
 
 use async_trait::async_trait;
-pub(super) use client::{Client, read_body};
+pub use client::Client;
+pub(super) use client::read_body;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 pub(super) use ranged::Remote;
 pub(crate) use ranged::Validators;
