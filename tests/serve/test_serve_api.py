@@ -45,8 +45,9 @@ def logs(manager, name, query=""):
 
 def test_one_model_is_found_by_any_of_its_names(manager):
     manager.serve({"org/a b": {"aliases": ["short"]}, "x": {"args": ["--say", "from x"]}, "x/logs": {}})
+    model = manager.wait_for("org/a b", engine="llama.cpp")
     for path in ("org/a%20b", "org%2Fa%20b", "short"):
-        assert manager.get(f"/api/models/{path}").json == manager.models()["org/a b"]
+        assert manager.get(f"/api/models/{path}").json == model
     manager.act("x", "load")
     assert manager.get("/api/models/x/logs").json["name"] == "x/logs"
     assert "from x" in [line["text"] for line in logs(manager, "x", "?after=0")]
