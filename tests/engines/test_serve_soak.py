@@ -1,4 +1,4 @@
-"""Ten minutes of traffic to real llama.cpp, while engines are killed and frozen, and the store and the config change."""
+"""Ten minutes of traffic to real llama.cpp, with kills, freezes, reloads and outages."""
 
 import contextlib
 import os
