@@ -103,3 +103,13 @@ def test_the_commands_operate_llama_cpp(manager, real_model):
     assert re.match("org/chat: (rolled out|up to date)", shell.run("reload").stdout)
     assert shell.run("stop", "org/chat", "--disable").stdout == "org/chat: stopped and disabled\n"
     assert "is disabled" in shell.run(*words, prompt, status=1).stderr
+
+
+@pytest.mark.parametrize("engine", ["transformers", "openvino"])
+def test_chat_reads_the_streams_of_other_engines(manager, real_model, engine):
+    shell = Shell(manager.serve({"m": {"source": real_model(MODELS[engine]), "engine": engine}}, standby=False))
+    answer = shell.json("chat", "m", "Describe the sea in two sentences.", "--max-tokens", "8", "--temperature", "0")
+    assert "sea" in answer["content"] and (answer["finish_reason"], answer["usage"]["completion_tokens"]) == (
+        "length",
+        8,
+    )
