@@ -140,6 +140,10 @@ def main():
         sys.exit("these weights make no sense")
     if code := value("--run"):
         exec(code, globals())
+    if "--use-loader" in sys.argv:
+        options = json.loads(value("--model-loader-extra-config"))
+        arrays = __import__("weightlift").load(options.pop("source"), framework="numpy", **options)
+        note("loaded", sums={name: __import__("zlib").crc32(array) for name, array in arrays.items()})
     if status := value("--exit"):
         sys.exit(int(status))
     ThreadingUnixStreamServer.request_queue_size, ThreadingUnixStreamServer.daemon_threads = 1024, True
