@@ -22,6 +22,8 @@ def places(manager, files, hub, monkeypatch):
     monkeypatch.setenv("PATH", f"{manager.llama.parent}:{os.environ['PATH']}")
     monkeypatch.setenv("BASE_PATH", str(manager.folder / "volume"))
     monkeypatch.setenv("MODEL_NAME", "org/name")
+    monkeypatch.setenv("CHAT_KEY_ID", "test")
+    monkeypatch.setenv("CHAT_SECRET", "test-secret")
     monkeypatch.chdir(manager.folder)
     point_aws_at(monkeypatch, files.url)
 

@@ -46,7 +46,7 @@ def gguf(manager, name="a", mebibytes=1):
 def given(manager, flag="--model"):
     """The bytes of the file that llama.cpp was last given."""
     args = manager.events("start")[-1]["args"]
-    return Path(args[args.index(flag) + 1]).read_bytes()
+    return Path(args[args.index(flag) + 1].strip('"')).read_bytes()
 
 
 def sums(tensors):
@@ -185,7 +185,7 @@ def test_a_refusal_is_no_outage_and_no_later_outage_undoes_it(manager, bucket, s
     assert len(manager.events("start")) == 1
 
     answer[0] = None
-    assert load(manager)["warnings"] == []
+    assert "warnings" not in load(manager)
     stop(manager)
     answer[0] = 500
     assert_from_cache(manager, version)
@@ -249,7 +249,7 @@ def test_a_failed_swap_brings_back_files_that_were_replaced(manager, bucket, cac
         manager.wait_event("start", count=3)
     finish(reloading).error(422, "engine_failed")
     assert manager.chat("a").status == 200 and given(manager) == first
-    assert (manager.models()["a"]["version"], manager.models()["a"]["warnings"]) == (version, [])
+    assert manager.models()["a"]["version"] == version and WARNING not in manager.log
 
 
 @pytest.mark.parametrize("engine", ["llama.cpp", "vllm"])
@@ -336,7 +336,7 @@ def test_offline_mode_serves_a_hub_model_from_the_node_cache(manager, hub, monke
     hub.reset()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     model = load(manager.start())
-    assert (model["version"], model["warnings"], hub.log) == (f"commit {commit[:12]}", [], [])
+    assert (model["version"], model.get("warnings"), hub.log) == (f"commit {commit[:12]}", None, [])
     assert manager.events("loaded")[-1]["sums"] == sums(tensors)
 
 

@@ -164,7 +164,11 @@ def test_without_a_config_a_hint_names_a_variable_or_says_that_it_needs_a_config
 
 
 # The library's code that only other commands, or a load to a GPU by Python's own calls, can reach.
-NOT_SERVED = r"doctor|tests|fuzz|cuda/|report/|request/(cut|shard)|api/checkpoint/choose|pull/(ownership|target)|trainers"
+NOT_SERVED = (
+    r"doctor|tests|fuzz|cuda/|report/|request/(cut|shard)|api/checkpoint/choose|pull/(ownership|target)|trainers"
+)
+# This is shown only in the list of a checkpoint's files.
+NOT_A_HINT = "an extra, which `extras` would load"
 # These are another program's flags.
 FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--model-loader-extra-config"}
 
@@ -179,7 +183,12 @@ def test_every_option_that_the_library_names_is_a_key_or_is_reworded():
     library, manager = (ROOT / "crates" / name / "src" for name in ("weightlift", "weightlift-serve"))
     table = (manager / "hints.rs").read_text().partition("const REWORDINGS")[2].partition("];")[0]
     rewordings = dict(re.findall(r'\(\s*"(.*?)",\s*"(.*?)",?\s*\)', table))
-    texts = [text for path in library.rglob("*.rs") if not re.search(NOT_SERVED, str(path.relative_to(library))) for text in literals(path)]
+    texts = [
+        text
+        for path in library.rglob("*.rs")
+        if not re.search(NOT_SERVED, str(path.relative_to(library)))
+        for text in literals(path)
+    ]
     assert len(texts) > 500 and rewordings
     assert [phrase for phrase in rewordings if not any(phrase in text for text in texts)] == []
 
@@ -187,7 +196,7 @@ def test_every_option_that_the_library_names_is_a_key_or_is_reworded():
     keys = set(re.findall(r'(?m)^    "(\w+)",$', config))
     options = {*Options.__optional_keys__, "stream", "dims", "strict"}
     without_config = set(re.findall(r'\("(\w+)", (?:Some|None)', (manager / "hints.rs").read_text()))
-    for text in texts:
+    for text in sorted(set(texts) - {NOT_A_HINT}):
         for phrase, reworded in rewordings.items():
             text = text.replace(phrase, reworded)
         named = set(re.findall(r"`(\w+)[`=]", text)) & options

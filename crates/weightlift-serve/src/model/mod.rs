@@ -19,7 +19,7 @@ use cache::{ConfigFolder, LeasedCache, unblock};
 use open::Weights;
 pub(crate) use open::choose_engine;
 use versions::CachedVersion;
-pub(crate) use versions::{Access, SourceVersions};
+pub(crate) use versions::{Access, SourceVersions, is_refusal};
 use weightlift::internal::{Handover, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
 use weightlift::{Checkpoint, ErrorCode, Reporter};
 
@@ -158,6 +158,11 @@ impl OpenedModel {
     /// Whether the files come from a store, and so are kept in the cache.
     pub(crate) fn is_remote(&self) -> bool {
         self.checkpoint.source_files().local_folder().is_none()
+    }
+
+    /// Whether the cache has supplied the files because their store was unavailable.
+    pub(crate) fn is_from_outage(&self) -> bool {
+        self.access.outage_warning("").is_some()
     }
 
     /// How many bytes of the weights `fetch` has dealt with so far. It may be called while that runs.

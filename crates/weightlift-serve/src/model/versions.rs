@@ -48,6 +48,13 @@ enum Route {
     Cache { manifest: Arc<Manifest>, outage: Option<String> },
 }
 
+/// Whether the store has denied access or said that the model is gone, which the cache must not overrule.
+///
+/// The two cannot be told apart everywhere: to a stranger, the Hub says that a private model does not exist.
+pub(crate) fn is_refusal(failure: &Failure) -> bool {
+    [ErrorCode::AccessDenied, ErrorCode::NotFound, ErrorCode::NoWeights].into_iter().any(|code| failure.is(code))
+}
+
 impl SourceVersions {
     /// Those of a model's weights.
     pub(crate) async fn of_model(spec: &ModelSpec, server: &Server) -> Result<Arc<Self>> {
@@ -125,11 +132,10 @@ impl SourceVersions {
 
     /// Remembers a refusal, so that an outage that follows does not undo it. Any other answer ends it.
     async fn note_answer(self: &Arc<Self>, failure: Option<Failure>) {
-        let is = |code| failure.as_ref().is_some_and(|failure| failure.is(code));
-        if self.known.is_none() || is(ErrorCode::Unavailable) {
+        if self.known.is_none() || failure.as_ref().is_some_and(|failure| failure.is(ErrorCode::Unavailable)) {
             return;
         }
-        let is_refused = self.manifest().is_some() && (is(ErrorCode::AccessDenied) || is(ErrorCode::NotFound));
+        let is_refused = self.manifest().is_some() && failure.as_ref().is_some_and(is_refusal);
         let this = Arc::clone(self);
         let note = move || {
             this.known.iter().for_each(|known| known.set_refused(&this.cache.lease, &this.credentials, is_refused));

@@ -1,11 +1,9 @@
 //! Opens the version of a model that a run is to serve.
 
-use weightlift::ErrorCode;
-
 use crate::engines::Model;
 use crate::failure::{Phase, Result};
 use crate::memory;
-use crate::model::{Access, OpenedModel, SourceVersions};
+use crate::model::{Access, OpenedModel, SourceVersions, is_refusal};
 use crate::scheduler::{Files, RunHandle};
 
 /// Opens the files and tells the scheduler which they are. It never returns if they are not to be served.
@@ -16,6 +14,7 @@ pub(super) async fn open(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
         adapters_fingerprint: Some(model.adapters.iter().map(|adapter| adapter.fingerprint.as_str()).collect()),
         version: opened.version(),
         are_cached: opened.is_remote(),
+        are_from_outage: opened.is_from_outage(),
         warnings: opened.warnings().collect(),
     };
     handle.opened(model.install.engine, files).await;
@@ -25,7 +24,8 @@ pub(super) async fn open(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
 /// Opens what is at the source now. The version last served stands in for it during an outage, and for a run that
 /// restores a version which only the cache still has.
 ///
-/// The store is asked even then, so that a model whose access has been withdrawn does not come back.
+/// The store is asked even then, so that a model that is gone, or whose access has been withdrawn, does
+/// not come back.
 async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
     let versions = SourceVersions::of_model(&handle.spec, &handle.server).await?;
     let open = |access| open_by(handle, access);
@@ -37,7 +37,7 @@ async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)>
     let is_replaced = handle.restores.is_some()
         && match &at_source {
             Ok((_, model)) => model.fingerprint != handle.restores,
-            Err(failure) => !failure.is(ErrorCode::AccessDenied),
+            Err(failure) => !is_refusal(failure),
         };
     match versions.last_served().filter(|_| is_replaced) {
         Some(access) => open(access).await,

@@ -108,9 +108,11 @@ impl ManagedModel {
             && !is_restore_due
     }
 
-    /// Whether `run` has the live run's settings, and is to go on only if it finds other files.
+    /// Whether `run` has the live run's settings, and is to go on only if it finds other files. It is false if
+    /// the status warns already that the live files may be out of date.
     pub(super) fn only_looks_for_new_files(&self, run: &Run) -> bool {
-        run.role == Role::Rollout(Trigger::Check) && self.live_run().is_some_and(|live| self.is_current(&live.spec))
+        let is_current = |live: &Run| self.is_current(&live.spec) && !live.files.are_from_outage;
+        run.role == Role::Rollout(Trigger::Check) && self.live_run().is_some_and(is_current)
     }
 
     /// Whether `run` only checks the files, and has found those that the live run serves.

@@ -60,6 +60,8 @@ pub(crate) struct Files {
     pub(crate) version: Option<String>,
     /// Whether the cache keeps them, so that they can be served again after their source has changed.
     pub(crate) are_cached: bool,
+    /// Whether they came from the cache because their store was unavailable, as one of the warnings then says.
+    pub(crate) are_from_outage: bool,
     pub(crate) warnings: Vec<String>,
 }
 

@@ -63,6 +63,7 @@ fn files(version: &str) -> Files {
         adapters_fingerprint: Some(String::new()),
         version: Some(version.into()),
         are_cached: true,
+        are_from_outage: false,
         warnings: Vec::new(),
     }
 }
