@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from big import MIB, du, flip, save_big, write_sums
+from big import MIB, du, flip, on_small_disk, save_big, write_sums
 from huggingface_hub import snapshot_download
 from serve.managed import finish
 from servers import free_port, point_aws_at
@@ -272,6 +272,19 @@ def test_a_replaced_version_leaves_the_cache_once_its_engine_has_drained(manager
         eventually(lambda: du(cache) > 80 * MIB)
     assert finish(streaming).status == 200
     eventually(lambda: du(cache) < 42 * MIB)
+
+
+def test_a_disk_with_room_for_one_version_gives_the_old_one_up(manager, bucket):
+    gguf(manager, mebibytes=10)
+    disk = manager.folder / "disk"
+    manager.command = [*on_small_disk(disk, "15m"), *manager.command]
+    manager.serve({"a": {"source": "s3://bucket/a.gguf"}}, cache_dir=disk, cache_limit="1TiB")
+    first = load(manager)["version"]
+    inside = Path(f"/proc/{manager.wait_event('start')['parent']}/root{disk}")
+    assert manager.act("a", "unload").status == 200
+    eventually(lambda: list(inside.glob("*/manifests/*")) and not list(inside.glob("*/leases/*")))
+    gguf(manager, mebibytes=11)
+    assert load(manager)["version"] != first and "no room for two versions" in manager.log
 
 
 def test_new_settings_roll_out_in_an_outage_and_a_look_for_new_files_says_that_it_cannot(manager, bucket):

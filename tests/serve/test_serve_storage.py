@@ -8,7 +8,7 @@ import pytest
 from big import MIB, flip, save_big, write_sums
 from manual import ROOT
 from serve.managed import descendants
-from servers import FileServer, Reply
+from servers import FileServer, Reply, s3_error
 from support import command
 
 from weightlift._options import Options
@@ -150,6 +150,14 @@ def test_a_hint_names_the_key_that_mends_the_model(manager, guarded):
     manager.serve({"a": model}).chat("a").error(503, "access_denied", "`storage_options.token`")
     manager.reload({"a": {**model, "storage_options": {"token": SECRET}}})
     assert manager.chat("a").status == 200
+
+
+def test_a_hint_that_names_a_variable_says_what_overrides_it(manager, files):
+    files.hook(lambda request, reply: s3_error(403, "SignatureDoesNotMatch"))
+    storage = {"endpoint_url": files.url, "access_key_id": "id", "secret_access_key": "wrong"}
+    manager.serve({"a": {"source": "s3://bucket/a.gguf", "storage_options": storage}})
+    hint = manager.chat("a").error(503, "access_denied", "AWS_SECRET_ACCESS_KEY")["hint"]
+    assert hint.count("`storage_options` override") == 1
 
 
 def test_without_a_config_a_hint_names_a_variable_or_says_that_it_needs_a_config(manager, guarded, monkeypatch):

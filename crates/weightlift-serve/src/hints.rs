@@ -34,13 +34,17 @@ const KEYS: &[(&str, Option<&str>)] = &[
     ("concurrency", Some("WEIGHTLIFT_CONCURRENCY")),
     ("timeout", Some("WEIGHTLIFT_TIMEOUT")),
     ("verify", Some("WEIGHTLIFT_VERIFY")),
+    ("devices", None),
     ("format", None),
+    ("memory", None),
     ("revision", None),
     ("storage_options", None),
     ("subfolder", None),
     ("variant", None),
 ];
 const NEEDS_CONFIG: &str = "(a key of the file for `weightlift serve --config`)";
+/// A model's `env` does not reach the manager's own reads, and its `storage_options` make these variables count for nothing.
+const ABOUT_VARIABLES: &str = "; such variables are the manager's own, and the model's `storage_options` override them";
 
 /// Whether the models come from a TOML file. One process has one setup, and errors are made everywhere in it.
 static HAS_CONFIG_FILE: AtomicBool = AtomicBool::new(false);
@@ -48,6 +52,7 @@ static HAS_CONFIG_FILE: AtomicBool = AtomicBool::new(false);
 static STORAGE_OPTION: LazyLock<Regex> = LazyLock::new(|| {
     crate::support::regex(r"the storage options? `(\w+)`(?: and `(\w+)`|; for a public one, `(\w+)`)?")
 });
+static STORE_VARIABLE: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r"\b(AWS_|AZURE_|GOOGLE_|HF_TOKEN)"));
 static KEY: LazyLock<Regex> = LazyLock::new(|| crate::support::regex(r"`(\w+)(?:\.\w+)?`"));
 
 pub(crate) fn set_has_config_file() {
@@ -66,6 +71,9 @@ fn reword_for(text: &str, has_config_file: bool) -> String {
         let other = found.get(3).map(|name| format!("; for a public one, `storage_options.{}`", name.as_str()));
         format!("`storage_options.{}`{}", &found[1], second.or(other).unwrap_or_default())
     });
+    if has_config_file && STORE_VARIABLE.is_match(&text) && !text.contains(ABOUT_VARIABLES) {
+        return format!("{text}{ABOUT_VARIABLES}");
+    }
     if has_config_file || text.contains(NEEDS_CONFIG) {
         return text.into();
     }
