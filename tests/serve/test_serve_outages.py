@@ -54,7 +54,8 @@ def sums(tensors):
 
 
 def load(manager, name="a"):
-    assert (reply := manager.act(name, "load")).status == 200, reply.text
+    reply = manager.act(name, "load")
+    assert reply.status == 200, reply.text
     return reply.json
 
 

@@ -43,7 +43,7 @@ const KEYS: &[(&str, Option<&str>)] = &[
     ("variant", None),
 ];
 const NEEDS_CONFIG: &str = "(a key of the file for `weightlift serve --config`)";
-/// A model's `env` does not reach the manager's own reads, and its `storage_options` make these variables count for nothing.
+/// A model's `env` does not reach the manager's own reads, and its `storage_options` take the place of these variables.
 const ABOUT_VARIABLES: &str = "; such variables are the manager's own, and the model's `storage_options` override them";
 
 /// Whether the models come from a TOML file. One process has one setup, and errors are made everywhere in it.

@@ -23,7 +23,8 @@ _EXPERT_PARTS = {"w1": "gate", "w3": "up", "w2": "down"}
 def raise_if_incomplete(problems: list[str]) -> None:
     """Raises a `mismatch` that lists the problems, if there are any."""
     if problems:
-        hint = 'check that the weights are whole and match the config; the extra config {"strict": false} skips this'
+        way_out = '{"strict": false} in --model-loader-extra-config skips this'
+        hint = f"check that the weights are whole and match the config; {way_out}"
         raise make_error("mismatch", listed("the checkpoint does not fill the model", problems), hint)
 
 
