@@ -97,7 +97,6 @@ def test_a_new_manager_starts_the_version_last_served(manager, bucket, black_hol
 
 
 def test_an_unreachable_proxy_is_an_outage(manager, files, monkeypatch, deaf_url):
-    """The proxy also stands for DNS: the host's name leads somewhere only while the proxy does."""
     gguf(manager)
     monkeypatch.setenv("http_proxy", files.url)
     monkeypatch.setenv("HTTP_PROXY", files.url)

@@ -99,7 +99,7 @@ pub(crate) async fn choose_engine(spec: &ModelSpec, server: &Server) -> Result<I
         return locate(engine, launch).await;
     }
     let weights = match Weights::open(&launch.source, None, None, &Access::default()).await {
-        // The store is down, or offline mode is on. The cache is left alone otherwise, for a model that may never start.
+        // The store is down, or offline mode is on. Otherwise nothing is cached for a model that may never start.
         Err(failure) if failure.is(ErrorCode::Unavailable) || failure.is(ErrorCode::NotFound) => {
             let access = SourceVersions::of_model(spec, server).await?.last_served().ok_or(failure)?;
             Weights::open(&launch.source, None, Some(&LeasedCache::new(server).await?), &access).await?

@@ -187,7 +187,7 @@ fn hold_files(lease: &Lease, manifest: &Manifest) {
 }
 
 impl Lease {
-    /// Evicts the files with these keys and the folders that are made from them, unless another served version has them.
+    /// Evicts the files with these keys, and the folders made from them, unless another served version has them.
     ///
     /// Returns whether that is done. Otherwise some are still in use, and it is worth calling again.
     pub fn evict_replaced(&self, keys: &[String]) -> bool {
