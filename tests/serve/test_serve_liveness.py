@@ -37,6 +37,17 @@ def test_an_engine_that_passes_its_health_check_and_makes_no_token_is_replaced(m
     assert manager.chat("a").status == 200
 
 
+def test_an_engine_that_spins_after_its_clients_have_left_is_replaced(manager):
+    spin = "import threading\ndef spin():\n while True: pass\nthreading.Thread(target=spin, daemon=True).start()"
+    manager.serve({"a": {"args": ["--run", spin]}}, **QUICK)
+    manager.chat("a")
+    with manager.holding("reply"), manager.holding("token"):
+        waiting = manager.begin_chat("a")
+        manager.wait_event("probed", count=2)
+        waiting.close()
+        eventually(lambda: "has not answered" in manager.log)
+
+
 def test_a_long_generation_is_not_taken_for_a_freeze(manager):
     manager.serve({"a": {"args": ["--note-checks"]}}, **QUICK)
     pid = manager.chat("a").json["pid"]

@@ -243,7 +243,7 @@ impl ManagedModel {
     /// Drains a run whose memory the model `needed_by` is to have.
     fn evict(&mut self, id: RunId, needed_by: &str, step: &mut Step) {
         self.counts.evictions += 1;
-        if self.spec.preload && self.starting_run().is_none() {
+        if self.spec.preload {
             self.need_to_return = self.runs[&id].memory.need.clone();
         }
         self.drain(id, StopReason::EvictedFor(needed_by), step);

@@ -18,6 +18,7 @@ impl Policy {
         let drain_timeout = Some(self.server.drain_timeout).filter(|_| !self.is_closing);
         for model in self.models.values_mut() {
             model.sync_adapters(step);
+            model.postpone_orphaned_rollout(step);
             let has_room = returning.as_ref() == Some(&model.spec.name);
             if let Some((role, spec)) = model.next_run(self.is_closing, has_room, step) {
                 self.last_run.0 += 1;

@@ -192,9 +192,9 @@ impl Policy {
         failures?.into_iter().next()
     }
 
-    /// Whether no rollout is due or under way.
+    /// Whether no rollout is due or under way, nor a start that no request has asked for.
     pub(super) fn is_settled(&self) -> bool {
-        self.is_closing || self.configured_models().all(ManagedModel::is_settled)
+        self.is_closing || self.configured_models().all(|model| model.is_settled() && model.has_reached_goal())
     }
 
     /// Returns why the first model that does not serve all that its config asks for fails to.

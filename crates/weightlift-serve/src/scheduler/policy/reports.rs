@@ -114,6 +114,7 @@ impl ManagedModel {
         run.last_used = now;
         self.goal = Goal::OnDemand;
         self.last_stop = None;
+        self.need_to_return = None;
         self.health.record_ready();
         self.switch_to(id, step);
         if let Some(timeline) = self.starts.finish(id, Outcome::Ready, now) {

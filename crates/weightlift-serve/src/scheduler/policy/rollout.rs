@@ -41,8 +41,10 @@ pub(super) struct Rollout {
     pub(super) failed_at: f64,
     /// The version of the files on which it failed, for users.
     pub(super) failed_version: Option<String>,
-    /// Whether it has just failed with no engine left, so that the next run is to be the last good version's.
+    /// Whether it has just ended with no engine left, so that the next run is to be the last good version's.
     must_restore: bool,
+    /// Whether the last good settings have come back with other files than they had, since those were overwritten.
+    has_lost_old_files: bool,
 }
 
 impl Rollout {
@@ -69,6 +71,19 @@ impl ManagedModel {
         self.rollout.trigger.take().map(Role::Rollout)
     }
 
+    /// Calls a rollout off if the live run has crashed or been evicted before the new weights are here.
+    ///
+    /// Requests would otherwise wait for a download, or for a store that is down, while the old version is in the cache.
+    pub(super) fn postpone_orphaned_rollout(&mut self, step: &mut Step) {
+        let is_orphaned = |run: &&Run| matches!(run.role, Role::Rollout(_)) && !run.is_fetched;
+        let Some(run) = self.starting_run().filter(is_orphaned).filter(|_| self.live_run().is_none()) else { return };
+        let id = run.id;
+        self.discard_start(id, step);
+        self.runs.entry(id).and_modify(|run| run.is_superseded = true);
+        self.rollout.request(Trigger::Check);
+        self.rollout.must_restore = self.goal == Goal::Start;
+    }
+
     /// Returns the role and the config of a run that begins while no engine serves.
     ///
     /// The config's version is tried first, since a permanent failure is found again at once. One that may pass can
@@ -88,6 +103,9 @@ impl ManagedModel {
     pub(super) fn recheck(&mut self, step: &mut Step) {
         if self.runs.is_empty() {
             self.rollout = Rollout::default();
+            if self.spec.preload {
+                self.retry_if_failed();
+            }
             return step.model_changed(&self.spec.name);
         }
         if self.rollout.health.retry_at().is_some() {
@@ -128,7 +146,10 @@ impl ManagedModel {
         }
         let run = &self.runs[&id];
         self.counts.rollouts += u64::from(matches!(run.role, Role::Rollout(_)));
-        if run.role != Role::Restore {
+        if run.role == Role::Restore {
+            let has_other_files = |good: &GoodVersion| good.files.fingerprint != run.files.fingerprint;
+            self.rollout.has_lost_old_files |= self.last_good.as_ref().is_some_and(has_other_files);
+        } else {
             // A reload may have asked for a check after this run had opened its files.
             let trigger = self.rollout.trigger.filter(|trigger| *trigger == Trigger::Check);
             self.rollout = Rollout { trigger, ..Rollout::default() };
@@ -178,10 +199,22 @@ impl ManagedModel {
     pub(super) fn rollout_failure(&self) -> Option<Failure> {
         let name = &self.spec.name;
         let Some(mut failure) = self.rollout.failure().cloned() else {
-            return self.live_run()?.adapters.status.errors.values().next().cloned();
+            return self.preload_failure().or_else(|| self.live_run()?.adapters.status.errors.values().next().cloned());
         };
-        let outcome = if self.last_good.is_some() { "the old one stays" } else { "the old one cannot come back" };
+        let outcome = match self.last_good {
+            Some(_) if self.rollout.has_lost_old_files => "the old settings are back, but with the new files",
+            Some(_) => "the old one stays",
+            None => "the old one cannot come back",
+        };
         failure.message = format!("the new version of `{name}` failed, and {outcome}: {}", failure.message);
+        Some(failure)
+    }
+
+    /// Returns why a preloaded model has never served.
+    fn preload_failure(&self) -> Option<Failure> {
+        let has_failed = self.spec.preload && self.last_good.is_none() && self.health.has_failed();
+        let mut failure = self.health.last_error().filter(|_| has_failed)?.clone();
+        failure.message = format!("`{}` failed to start: {}", self.spec.name, failure.message);
         Some(failure)
     }
 }

@@ -222,14 +222,89 @@ fn a_stopped_model_whose_new_config_fails_starts_as_it_last_served() {
     assert!(script.is_admitted(request) && rollout_state(&script) == Some(RolloutState::Failed));
 }
 
+fn crash(script: &mut Script, run: RunId) {
+    for report in [RunReport::Crashed, RunReport::Failed(retryable_failure()), RunReport::Ended] {
+        script.send(Input::Run(run, report));
+    }
+}
+
 #[test]
-fn when_the_old_version_crashes_during_a_rollout_requests_wait_for_the_new_one() {
+fn after_a_crash_requests_wait_for_a_new_version_that_has_its_weights() {
     let (mut script, old) = serving(10);
     reconfigure(&mut script, 2);
-    for report in [RunReport::Crashed, RunReport::Failed(retryable_failure()), RunReport::Ended] {
-        script.send(Input::Run(old, report));
-    }
+    script.report("a", RunReport::Fetched);
+    crash(&mut script, old);
     let request = script.request("a");
     script.complete_start("a", 10);
     assert_eq!((script.admitted_to(request), script.runs_started("a")), (Some(script.run("a")), 2));
+}
+
+#[test]
+fn after_a_crash_the_old_version_comes_back_if_the_new_one_is_still_being_fetched() {
+    let (mut script, old) = serving(10);
+    reconfigure(&mut script, 2);
+    script.ask_for_memory("a", on_host(10));
+    let postponed = script.run("a");
+    crash(&mut script, old);
+    script.exit_run(postponed);
+    assert_eq!(script.newest_version("a"), ("1".into(), Some("first version")));
+    script.complete_start("a", 10);
+    assert_eq!((script.state("a"), script.newest_version("a")), (Ready, ("2".into(), None)));
+    assert!(!script.policy.is_settled());
+}
+
+#[test]
+fn a_check_of_the_files_does_not_hold_up_a_model_that_was_evicted_meanwhile() {
+    let mut script = Script::new([model("a"), model("b")]);
+    script.start_idle("a", 60);
+    let old = script.run("a");
+    script.send(Input::Recheck);
+    let check = script.run("a");
+    script.request("b");
+    script.ask_for_memory("b", on_host(60));
+    script.exit_run(old);
+    script.request("a");
+    assert!(script.told_to_stop.contains(&check) && script.runs_started("a") == 3);
+}
+
+#[test]
+fn a_reload_waits_for_a_second_edit_during_a_swap() {
+    let (mut script, old) = serving(60);
+    reconfigure(&mut script, 2);
+    script.open("a", "first version");
+    swap(&mut script, old);
+    let overtaken = script.run("a");
+    reconfigure(&mut script, 3);
+    script.exit_run(overtaken);
+    assert!(!script.policy.is_settled());
+    script.fail_start("a", permanent_failure());
+    script.complete_start("a", 60);
+    assert!(script.policy.is_settled() && script.policy.rollout_failure().is_some());
+}
+
+#[test]
+fn a_reload_waits_for_a_preloaded_model_and_tries_one_that_has_failed_again() {
+    let mut script = Script::new([]);
+    script.configure(default_server(), [preloaded("a")]);
+    assert!(!script.policy.is_settled());
+    script.fail_start("a", permanent_failure());
+    assert!(script.policy.is_settled() && script.policy.rollout_failure().is_some());
+    script.send(Input::Recheck);
+    script.open("a", "mended version");
+    script.need_memory("a", on_host(10));
+    script.become_ready("a");
+    assert!(script.policy.is_settled() && script.policy.rollout_failure().is_none());
+}
+
+#[test]
+fn old_settings_that_come_back_with_new_files_are_not_called_the_old_version() {
+    let (mut script, old) = serving(60);
+    reconfigure(&mut script, 2);
+    script.open("a", "second version");
+    swap(&mut script, old);
+    fail(&mut script, permanent_failure());
+    script.open("a", "second version");
+    script.need_memory("a", on_host(60));
+    script.become_ready("a");
+    assert!(script.policy.rollout_failure().is_some_and(|failure| failure.message.contains("with the new files")));
 }
