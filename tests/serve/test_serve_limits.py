@@ -80,6 +80,15 @@ def test_a_client_that_stops_reading_frees_its_model(manager, connect):
     assert manager.models()["a"]["running"] == 0
 
 
+def test_a_client_that_reads_slowly_is_not_cut_off(manager, connect):
+    manager.serve({"a": {}}, client_timeout="3s")
+    client = connect(post(json.dumps({"model": "a", "stream": True, "words": ["x" * 100_000] * 200}).encode()))
+    for _ in range(50):
+        assert client.recv(20_000)
+        time.sleep(0.1)
+    assert manager.models()["a"]["running"] == 1
+
+
 def test_large_headers_are_refused(manager, connect):
     manager.serve({"a": {}})
     assert manager.get("/health", headers={"Cookie": "x" * 30_000}).status == 200

@@ -375,3 +375,48 @@ def test_a_version_is_named_by_its_etag_or_by_a_digest_that_covers_the_config(ma
     (folder / "config.json").write_text(json.dumps({"rope_theta": 1}))
     assert manager.request("POST", "/api/reload").status == 200
     assert manager.models()["b"]["version"] not in (first, None)
+
+
+@pytest.fixture
+def behind(manager, hub, isolated):
+    """Serves a model whose copy in the Hub's own cache is one commit behind. Returns a function that updates that."""
+
+    def download():
+        snapshot_download("org/name", cache_dir=isolated / ".cache/huggingface/hub", endpoint=hub.url)
+
+    hub.commit("org/name", {"a.gguf": gguf(manager).read_bytes()})
+    download()
+    hub.commit("org/name", {"a.gguf": gguf(manager, mebibytes=2).read_bytes()})
+    serve_once(manager, {"a": {"source": "org/name"}})
+    return download
+
+
+def test_a_hub_that_denies_access_does_not_roll_a_model_back_to_an_older_copy(manager, hub, behind):
+    version = load(manager)["version"]
+    hub.repos["org/name"].private = True
+    manager.request("POST", "/api/reload").error(422, "not_found", "the old one stays")
+    assert manager.models()["a"]["version"] == version
+
+
+@pytest.mark.parametrize("newest", ["the node cache", "the Hub's cache"])
+def test_offline_mode_takes_the_cache_that_saw_the_branch_last(manager, hub, behind, monkeypatch, newest):
+    manager.stop()
+    if newest == "the Hub's cache":
+        hub.commit("org/name", {"a.gguf": gguf(manager, mebibytes=3).read_bytes()})
+        behind()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    load(manager.start())
+    assert given(manager) == (manager.folder / "bucket/a.gguf").read_bytes()
+
+
+def test_a_fallback_does_not_bring_back_a_model_whose_access_was_withdrawn(manager, bucket):
+    gguf(manager)
+    model = {"source": "s3://bucket/a.gguf", "timeout": "1s"}
+    serve_once(manager, {"a": model})
+    bucket.fail(403)
+    manager.chat("a").error(503, "access_denied")
+    bucket.fail(503)
+    manager.configure({"a": {**model, "args": ["--new"]}})
+    manager.request("POST", "/api/reload")
+    manager.chat("a").error(503, "unavailable")
+    assert len(manager.events("start")) == 1

@@ -177,14 +177,10 @@ impl Access {
         matches!(self.route, Route::StoreBriefly).then_some(OUTAGE_TIMEOUT)
     }
 
-    /// Fails for a copy that the Hub's cache has supplied in an outage, if the version last served is at hand. The copy
-    /// may be older than that.
+    /// Fails with the Hub's error for a copy that the Hub's cache has supplied in its place, if the version last served
+    /// is at hand. The copy may be older than that.
     pub(super) fn refuse_stale_copy(&self, files: &SourceFiles) -> Result<()> {
-        if files.is_copy_for_outage() && self.has_last_served() {
-            let hint = "try again later, and check HF_ENDPOINT and any proxy";
-            return Err(Failure::new(ErrorCode::Unavailable, "the Hub does not answer", hint));
-        }
-        Ok(())
+        files.hub_error().filter(|_| self.has_last_served()).map_or(Ok(()), |error| Err(error.clone().into()))
     }
 
     /// Whether the cache is keeping a version that was served before.

@@ -1,5 +1,7 @@
 //! Opens the version of a model that a run is to serve.
 
+use weightlift::ErrorCode;
+
 use crate::engines::Model;
 use crate::failure::{Phase, Result};
 use crate::memory;
@@ -24,8 +26,7 @@ pub(super) async fn open(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
 /// Opens what is at the source now. The version last served stands in for it during an outage, and for a run that
 /// restores a version which only the cache still has.
 ///
-/// The store is asked even then, so that a model that is gone, or whose access has been withdrawn, does
-/// not come back.
+/// The store is asked even then, so that a model that is gone, or whose access has been withdrawn, does not come back.
 async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)> {
     let versions = SourceVersions::of_model(&handle.spec, &handle.server).await?;
     let open = |access| open_by(handle, access);
@@ -37,7 +38,8 @@ async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)>
     let is_replaced = handle.restores.is_some()
         && match &at_source {
             Ok((_, model)) => model.fingerprint != handle.restores,
-            Err(failure) => !is_refusal(failure),
+            // In an outage the cache has been tried already, unless an earlier refusal forbids it.
+            Err(failure) => !is_refusal(failure) && !failure.is(ErrorCode::Unavailable),
         };
     match versions.last_served().filter(|_| is_replaced) {
         Some(access) => open(access).await,

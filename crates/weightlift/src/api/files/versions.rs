@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::SourceFiles;
 use super::session::start_threads;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::{self, OpenMode};
 use crate::fetch::cache::{KnownVersions, Lease};
@@ -48,9 +48,9 @@ impl SourceFiles {
         matches!(self.origin.replay, Some((_, true)))
     }
 
-    /// Whether the Hub was unavailable, and the copy in the Hub's own cache was opened in its place.
-    pub fn is_copy_for_outage(&self) -> bool {
-        self.origin.is_copy_for_outage
+    /// Why the Hub could not be used, if the copy in the Hub's own cache was opened in its place.
+    pub fn hub_error(&self) -> Option<&Error> {
+        self.origin.hub_error.as_ref()
     }
 
     /// The commit of a model on the Hub, or in a snapshot of the Hub's cache.

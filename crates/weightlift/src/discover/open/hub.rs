@@ -1,5 +1,6 @@
 //! Chooses between the Hub, the copy of a model in the Hub's cache, and the one in the node cache.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use crate::base::runtime::blocking;
 use crate::base::text::shown;
 use crate::fetch::cache::Lease;
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
-use crate::store::hub::{cached_snapshot, is_absent_or_private, is_commit, is_offline};
+use crate::store::hub::{cached_snapshot, is_absent_or_private, is_commit, is_offline, ref_written_at};
+use crate::store::manifest::Manifest;
 use crate::store::source::{HubSource, Source};
 
 /// How long to keep trying the Hub when a complete cached copy can be used instead.
@@ -45,12 +47,25 @@ async fn has_manifest(source: &HubSource, options: &OpenOptions, mode: OpenMode)
 }
 
 /// The options that open the latest version which is whole in the node cache, if there is one.
-async fn from_node_cache(source: &HubSource, options: &OpenOptions, mode: OpenMode) -> Option<OpenOptions> {
+///
+/// `has_hub_copy` says that the Hub's own cache has a usable copy. That wins, unless the branch has moved on from it.
+async fn from_node_cache(
+    source: &HubSource,
+    options: &OpenOptions,
+    mode: OpenMode,
+    has_hub_copy: bool,
+) -> Option<OpenOptions> {
     options.cache().ok()??;
     let versions = connect(&Source::Hub(source.clone()), options, mode).await.ok()?.known_versions?;
     let mut options = options.clone();
+    let source = source.clone();
     let find = move || {
-        let latest = versions.latest(&Arc::new(Lease::new(&options)?));
+        let lease = Arc::new(Lease::new(&options)?);
+        let is_newer = |manifest: &Manifest| {
+            let is_other = |copy: PathBuf| manifest.commit.as_ref().is_some_and(|commit| !copy.ends_with(commit));
+            cached_snapshot(&source).is_some_and(is_other) && versions.recorded_at(&lease) > ref_written_at(&source)
+        };
+        let latest = versions.latest(&lease).filter(|manifest| !has_hub_copy || is_newer(manifest));
         Ok(latest.map(|manifest| {
             options.manifest = ManifestUse::Replay { manifest: Arc::new(manifest), offline: true };
             options
@@ -84,7 +99,7 @@ pub(super) async fn source_to_list(mut source: HubSource, options: &mut OpenOpti
         return Ok(Source::Hub(source));
     }
     // A manifest has the whole listing, where the Hub's cache may have only some of the files.
-    if let Some(replaying) = from_node_cache(&source, options, OpenMode::Weights).await {
+    if let Some(replaying) = from_node_cache(&source, options, OpenMode::Weights, false).await {
         *options = replaying;
         return Ok(Source::Hub(source));
     }
@@ -94,7 +109,7 @@ pub(super) async fn source_to_list(mut source: HubSource, options: &mut OpenOpti
 /// Opens a Hub model.
 ///
 /// The copy in the Hub's cache is used in offline mode, for a commit whose cached files settle the choice, and when the
-/// Hub is unavailable or denies access. If offline mode finds no such copy, it looks in the node cache.
+/// Hub is unavailable or denies access. Offline mode takes the node cache's version if that copy is absent or older.
 pub(super) async fn open(
     mut source: HubSource,
     mut options: OpenOptions,
@@ -110,9 +125,7 @@ pub(super) async fn open(
         None => None,
     };
     if is_offline() {
-        if !matches!(cached, Some(Ok(_)))
-            && let Some(options) = from_node_cache(&source, &options, mode).await
-        {
+        if let Some(options) = from_node_cache(&source, &options, mode, matches!(cached, Some(Ok(_)))).await {
             return open_in_store(Source::Hub(source), &options, mode, tuning).await;
         }
         return offline_outcome(&source, cached);
@@ -135,7 +148,7 @@ pub(super) async fn open(
         {
             let message = format!("using the cached copy, which may be out of date: {}", error.message());
             cached.catalog.warnings.push(Warning::new("hub_unavailable", message));
-            cached.origin.is_copy_for_outage = error.code() == ErrorCode::Unavailable;
+            cached.origin.hub_error = Some(error);
             Ok(cached)
         }
         outcome => outcome,

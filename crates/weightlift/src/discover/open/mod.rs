@@ -58,8 +58,8 @@ pub(crate) struct Origin {
     pub(crate) known_versions: Option<KnownVersions>,
     /// The manifest that was opened in place of the store, and whether that is never asked.
     pub(crate) replay: Option<(Arc<Manifest>, bool)>,
-    /// Whether these are the files in the Hub's cache, which stand in for a Hub that is unavailable.
-    pub(crate) is_copy_for_outage: bool,
+    /// Set if these are the files in the Hub's cache, which stand in for a Hub that is unavailable or denies access.
+    pub(crate) hub_error: Option<Error>,
     /// The checksums of the bytes that were read from each file while it was opened.
     pub(crate) header_checksums: Arc<HeaderChecksums>,
     /// The hashes that lay beside the files when they were opened.
@@ -267,7 +267,7 @@ async fn open_in_store(
         pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
         known_versions,
         replay,
-        is_copy_for_outage: false,
+        hub_error: None,
         header_checksums: Arc::new(transfer.take_header_checksums()),
     };
     transfer.flush_cache().await;

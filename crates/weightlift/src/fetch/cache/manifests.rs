@@ -9,6 +9,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 use std::{fs, io};
 
 use super::block::CacheBlock;
@@ -56,6 +57,11 @@ impl KnownVersions {
     /// The newest version whose weights are whole in the cache. The lease then holds it.
     pub(crate) fn latest(&self, lease: &Arc<Lease>) -> Option<Manifest> {
         [LATEST, PREVIOUS].into_iter().find_map(|role| self.hold_if_whole(lease, &self.entry(role)))
+    }
+
+    /// When the latest version was recorded.
+    pub(crate) fn recorded_at(&self, lease: &Lease) -> Option<SystemTime> {
+        lease.root.entry(&self.entry(LATEST)).join(MANIFEST).metadata().ok()?.modified().ok()
     }
 
     /// The version that was last served under `name` or, if none ever was, the latest. The lease then holds it.

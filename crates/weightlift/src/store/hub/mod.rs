@@ -9,7 +9,7 @@ use std::sync::Arc;
 use api::Api;
 pub(crate) use api::is_absent_or_private;
 use async_trait::async_trait;
-pub(crate) use settings::{cached_snapshot, is_commit, is_offline};
+pub(crate) use settings::{cached_snapshot, is_commit, is_offline, ref_written_at};
 
 use super::local::Local;
 use super::net::Remote;

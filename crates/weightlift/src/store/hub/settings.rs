@@ -84,3 +84,9 @@ pub(crate) fn cached_snapshot(source: &HubSource) -> Option<PathBuf> {
     let commit = if is_commit(revision) { revision.into() } else { read_trimmed(cache.join("refs").join(revision))? };
     Some(cache.join("snapshots").join(&commit)).filter(|folder| is_commit(&commit) && folder.is_dir())
 }
+
+/// When the Hub's cache learnt which commit the source's branch or tag is at.
+pub(crate) fn ref_written_at(source: &HubSource) -> Option<std::time::SystemTime> {
+    let path = repo_cache(&source.repo).join("refs").join(source.revision.as_deref().unwrap_or("main"));
+    path.metadata().ok()?.modified().ok()
+}
