@@ -24,6 +24,8 @@ mod format;
 #[doc(hidden)]
 pub mod fuzz;
 mod load;
+#[allow(dead_code, unused_imports)]
+mod publish;
 mod request;
 mod store;
 
@@ -34,6 +36,7 @@ pub use format::dtype::Dtype;
 pub use format::value::Value;
 pub use load::cuda::{CudaTensor, CudaTensors};
 pub use load::pipeline::Stream;
+pub use publish::{PublishOptions, Published, PublishedFile};
 pub use request::options::{Decryption, Gds, LoadOptions, OpenOptions};
 pub use request::report::{Bottleneck, Report, Reporter};
 pub use request::select::Select;

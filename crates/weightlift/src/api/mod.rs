@@ -1,4 +1,4 @@
-//! Layer 8: the types that programs call.
+//! Layer 9: the types that programs call.
 
 pub(crate) mod checkpoint;
 pub(crate) mod doctor;
