@@ -1,5 +1,6 @@
 //! Compares whole files with the SHA-256 hashes that their source offers.
 
+pub(crate) mod blocks;
 mod chain;
 mod expected;
 pub(crate) mod proved;
