@@ -152,26 +152,30 @@ def cache(bench: Bench) -> None:
     """Loads through the node cache."""
     task = Task(bench.model(), "s3")
 
-    def through(copies: int, again: bool, seed: int, read: Callable[..., Any] = loaders.weightlift) -> Outcome:
+    def empty(copies: int, seed: int, read: Callable[..., Any] = loaders.weightlift) -> Outcome:
         loader = partial(read, cache_dir=bench.scratch())
         each = replace(task, warmth=max(1, task.warmth / copies))
+        return served(task, seed, lambda url: apart(measure.load, loader, each, url=url, copies=copies))
 
+    def full(hot: bool, seed: int) -> Outcome:
         def run(url: str) -> Outcome:
-            outcome = apart(measure.load, loader, each, url=url, copies=copies)
-            if again:
-                os.sync()
-                store.stats(url)
-            return apart(measure.load, loader, task, url=url) if again else outcome
+            fill = [*serving.WEIGHTLIFT, "cache", "fill", task.source, "--cache-dir", str(folder := bench.scratch())]
+            subprocess.run(fill, env=os.environ | store.client_environment(url), check=True, capture_output=True)
+            os.sync()
+            store.stats(url)
+            return apart(measure.load, partial(loaders.from_full_cache, cache_dir=folder, hot=hot), task, url=url)
 
         return served(task, seed, run)
 
     entrants: dict[str, Callable[[int], Outcome]] = {
-        "local files": entrant(loaders.weightlift, Task(task.folder, "hot")),
+        "local files, hot": entrant(loaders.weightlift, Task(task.folder, "hot")),
+        "full cache, hot": partial(full, True),
+        "local files, cold": entrant(loaders.weightlift, Task(task.folder, "cold")),
+        "full cache, cold": partial(full, False),
         "no cache": entrant(loaders.weightlift, task),
-        "empty cache": partial(through, 1, False),
-        "floor, writing too": partial(through, 1, False, read=loaders.floor),
-        "empty cache, four processes": partial(through, 4, False),
-        "full cache": partial(through, 1, True),
+        "empty cache": partial(empty, 1),
+        "floor, writing too": partial(empty, 1, read=loaders.floor),
+        "empty cache, four processes": partial(empty, 4),
     }
     race(f"{task.folder.name}, s3, load", entrants, bench.runs)
 
