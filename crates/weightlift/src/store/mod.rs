@@ -19,6 +19,7 @@ mod renewal;
 #[cfg(feature = "s3")]
 mod s3;
 pub(crate) mod source;
+pub(crate) mod write;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -149,6 +150,15 @@ impl Object {
 
     pub(crate) fn stamp(&self) -> Option<&local::Stamp> {
         if let Version::File(stamp) = &self.version { Some(stamp) } else { None }
+    }
+
+    /// What a conditional write names this version by: its ETag without quotes, its generation, or its stamp.
+    pub(crate) fn tag(&self) -> Option<String> {
+        match &self.version {
+            Version::File(stamp) => Some(stamp.version().tag()),
+            Version::Http(pinned) => Some(pinned.get()?.strong()?.trim_matches('"').into()),
+            _ => None,
+        }
     }
 
     /// Whether its server has replied with neither an ETag nor a date, so that its versions cannot be told apart.

@@ -48,7 +48,7 @@ impl Validators {
     }
 
     /// The ETag if it is strong, which promises that it changes whenever any byte does.
-    fn strong(&self) -> Option<&str> {
+    pub(crate) fn strong(&self) -> Option<&str> {
         self.etag.as_deref().filter(|etag| !etag.starts_with("W/"))
     }
 
