@@ -1,12 +1,13 @@
 //! The flags, and the library's options that they stand for.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use weightlift::internal::{parse_duration, parse_size};
-use weightlift::{Checkpoint, Decryption, Error, ErrorCode, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
+use weightlift::{Checkpoint, Decryption, Error, ErrorCode, Gds, LoadOptions, OpenOptions, PublishOptions, Result, Select, Shard};
 
 /// Loads model weights from disks, object stores and the Hugging Face Hub.
 #[derive(Parser)]
@@ -32,6 +33,8 @@ pub(crate) enum Command {
     Check(CheckArgs),
     /// Copy the weights, config, tokenizer and chat template into a folder; run it again to resume
     Pull(PullArgs),
+    /// Copy what `pull` would to a bucket or a folder, with no local disk; run it again to resume
+    Push(PushArgs),
     /// Look after the node cache
     #[command(subcommand)]
     Cache(CacheCommand),
@@ -207,6 +210,24 @@ pub(crate) struct PullArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct PushArgs {
+    #[command(flatten)]
+    pub(crate) source: SourceArgs,
+    /// A URL such as s3://bucket/prefix, gs://bucket/prefix or az://container/prefix, or a folder
+    pub(crate) dest: OsString,
+    /// Replace another model that is there
+    #[arg(long)]
+    overwrite: bool,
+    /// A setting of the destination's store, as -o is one of the source's; may be repeated
+    #[arg(long, short = 'O', value_name = "NAME=VALUE")]
+    dest_option: Vec<String>,
+    #[command(flatten)]
+    verify: VerifyArgs,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+#[derive(Args)]
 pub(crate) struct FillArgs {
     #[command(flatten)]
     pub(crate) source: SourceArgs,
@@ -244,14 +265,32 @@ impl OpenArgs {
         options.shard = self.shard.as_deref().map(parse_shard).transpose()?;
         options.concurrency = self.concurrency;
         options.timeout = self.timeout.as_deref().map(|text| parse_duration("--timeout", text)).transpose()?;
-        for pair in &self.storage_option {
-            // The text is not repeated, since it may be a secret.
-            let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");
-            let (name, value) = pair.split_once('=').ok_or_else(unpaired)?;
-            options.storage_options.insert(name.into(), value.into());
-        }
+        options.storage_options = parse_storage_options(&self.storage_option)?;
         self.cache.add_to(options)
     }
+}
+
+impl PushArgs {
+    /// How to read the source, and how to write the destination. The limits apply to both.
+    pub(crate) fn options(&self) -> Result<(LoadOptions, PublishOptions)> {
+        let open = self.source.open.options()?;
+        let read = self.verify.add_to(self.read.options()?);
+        let mut write = PublishOptions::default();
+        write.overwrite = self.overwrite;
+        write.storage_options = parse_storage_options(&self.dest_option)?;
+        write.timeout = open.timeout;
+        write.concurrency = open.concurrency;
+        write.memory_limit = read.memory_limit;
+        write.progress = read.progress;
+        Ok((read, write))
+    }
+}
+
+fn parse_storage_options(pairs: &[String]) -> Result<BTreeMap<String, String>> {
+    // The text is not repeated, since it may be a secret.
+    let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");
+    let pairs = pairs.iter().map(|pair| pair.split_once('=').ok_or_else(unpaired));
+    pairs.map(|pair| pair.map(|(name, value)| (name.into(), value.into()))).collect()
 }
 
 fn parse_shard(text: &str) -> Result<Shard> {

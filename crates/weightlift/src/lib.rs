@@ -24,7 +24,6 @@ mod format;
 #[doc(hidden)]
 pub mod fuzz;
 mod load;
-#[allow(dead_code, unused_imports)]
 mod publish;
 mod request;
 mod store;

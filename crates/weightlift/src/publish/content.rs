@@ -19,6 +19,11 @@ pub(crate) trait Content: Send + Sync {
     /// Returns exactly the bytes of `range`, which is not empty and lies within the file.
     async fn read(&self, range: Range<u64>) -> Result<Bytes>;
 
+    /// Where its tensors lie, so that the block manifest's blocks can start and end with them.
+    fn tensor_ranges(&self) -> Vec<Range<u64>> {
+        Vec::new()
+    }
+
     /// Text that changes whenever the bytes do, and holds no secret. With it, a later upload can skip the file unread.
     fn version(&self) -> Option<String> {
         None

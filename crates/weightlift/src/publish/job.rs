@@ -15,6 +15,8 @@ use crate::base::text::count;
 use crate::request::options::{LoadSettings, TransferSettings};
 use crate::request::report::Counters;
 
+/// How long a destination has to clean up after a failure or a cancellation.
+pub(super) const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(15);
 const DEFAULT_CONCURRENCY: usize = 64;
 /// How many times to try to connect to a destination that has never answered.
 const MAX_FIRST_CONNECT_ATTEMPTS: u32 = 4;

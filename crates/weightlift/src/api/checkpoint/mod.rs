@@ -2,6 +2,7 @@
 
 mod choose;
 mod cuda;
+mod push;
 mod whole_files;
 
 use std::collections::{BTreeMap, HashMap};

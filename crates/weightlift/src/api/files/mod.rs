@@ -3,6 +3,7 @@
 mod cached;
 pub(crate) mod check;
 pub(crate) mod pull;
+pub(crate) mod push;
 mod session;
 mod verified;
 mod versions;

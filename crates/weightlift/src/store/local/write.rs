@@ -16,7 +16,8 @@ use crate::store::write::{
 };
 
 pub(in crate::store) fn connect(path: &Path) -> Result<WritableFolder> {
-    crate::base::env::refuse_url("the folder to write to", path)?;
+    let hint = "write a URL with two slashes, as in s3://bucket/prefix; in Python, give it as a str rather than a Path";
+    crate::base::env::refuse_url("the folder to write to", path).map_err(|error| error.with_hint(hint))?;
     let root: PathBuf = std::path::absolute(path).map_err(|error| write_error(path, &error))?.components().collect();
     let writer = Arc::new(LocalFolder { root: root.clone(), lock: OnceLock::new() });
     Ok(WritableFolder { store: Arc::new(Local::new(root)), writer: Arc::new(writer), path: String::new() })
@@ -83,6 +84,17 @@ impl Writer for Arc<LocalFolder> {
             Ok(())
         })
         .await
+    }
+
+    /// Also removes the folders that this writer made, if they are empty.
+    fn unlock(&self) {
+        let Some((folder, is_new)) = self.lock.get() else { return };
+        let _ = fs::remove_dir(self.root.join(STAGING));
+        if *is_new {
+            let _ = fs::remove_dir(&self.root);
+        }
+        // Closing would not do, since a forked child may share the descriptor.
+        let _ = folder.unlock();
     }
 
     async fn put(&self, path: &str, payload: Payload, condition: &Condition) -> Result<String> {
@@ -155,19 +167,6 @@ impl Writer for Arc<LocalFolder> {
             Ok(ids.map(|id| MultipartUpload { path: path.clone(), id }).collect())
         })
         .await
-    }
-}
-
-impl Drop for LocalFolder {
-    /// Removes the folders that this writer made, if they are empty.
-    fn drop(&mut self) {
-        let Some((folder, is_new)) = self.lock.get() else { return };
-        let _ = fs::remove_dir(self.root.join(STAGING));
-        if *is_new {
-            let _ = fs::remove_dir(&self.root);
-        }
-        // Closing would not do, since a forked child may share the descriptor.
-        let _ = folder.unlock();
     }
 }
 

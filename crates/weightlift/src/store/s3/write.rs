@@ -46,7 +46,7 @@ struct ListedUpload {
 }
 
 impl S3Writer {
-    /// Sends a request for `path`. Each time that the server lacks a feature, the next of `optional` is given up.
+    /// Sends a request for `path`. If the server lacks a feature, it finds out which of `optional` that is.
     async fn call(
         &self,
         method: Method,
@@ -55,6 +55,7 @@ impl S3Writer {
         optional: &[Optional<'_>],
         payload: Option<&Payload>,
     ) -> Result<Response> {
+        let mut suspect: Option<&AtomicBool> = None;
         loop {
             let used: Vec<_> = optional.iter().filter(|(on, headers)| on.load(Relaxed) && !headers.is_empty()).collect();
             let mut headers = HeaderMap::new();
@@ -65,7 +66,15 @@ impl S3Writer {
                 url
             };
             match (self.store.service.call(method.clone(), path, locate, headers, payload).await, used.first()) {
-                (Err(error), Some((on, _))) if error.code() == ErrorCode::Unsupported => on.store(false, Relaxed),
+                (Err(error), Some((on, _))) if error.code() == ErrorCode::Unsupported => {
+                    on.store(false, Relaxed);
+                    // The first suspect was not the cause, or not the only one, so it gets one more chance.
+                    match suspect {
+                        None => suspect = Some(on),
+                        Some(first) if !std::ptr::eq(first, *on) => first.store(true, Relaxed),
+                        Some(_) => {}
+                    }
+                }
                 (outcome, _) => return outcome,
             }
         }

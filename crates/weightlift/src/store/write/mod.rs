@@ -12,6 +12,7 @@ pub(crate) use payload::Payload;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 
+pub(crate) const FORMS_HINT: &str = "give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix";
 /// The hidden folder, inside a model's, that holds parts where a store has no place of its own for them.
 pub(crate) const STAGING: &str = ".weightlift-upload";
 /// The smallest part but for a file's last. S3 needs 5 MiB.
@@ -61,10 +62,13 @@ pub(crate) struct MultipartUpload {
 /// upload, calls on it fail with `not_found`.
 #[async_trait]
 pub(crate) trait Writer: Send + Sync {
-    /// Keeps other writers out of the folder for as long as this one lives, where the store has locks.
+    /// Keeps other writers out of the folder until `unlock`, where the store has locks.
     async fn lock(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Ends the lock, once the writer has done all that it will.
+    fn unlock(&self) {}
 
     fn min_part_bytes(&self) -> u64 {
         MIN_PART_BYTES
@@ -145,7 +149,7 @@ pub(crate) async fn connect(
         _ => Err(Error::new(
             ErrorCode::Unsupported,
             "a model cannot be written to that kind of destination",
-            "give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix",
+            FORMS_HINT,
         )),
     }
 }

@@ -10,41 +10,12 @@ use super::references::{self, References};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::{Origin, sidecars};
-use crate::discover::resolve::CONTROL_SUFFIXES;
+use crate::discover::resolve::{CONTROL_SUFFIXES, USUAL_COMPANIONS};
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::sums;
 use crate::format::{Format, has_weights_suffix, openvino};
 use crate::store::{self, Listing, Object};
 
-/// The usual names of companion files. They are tried where a folder cannot be listed. If the source names a file, only
-/// these and the files that they refer to are taken from beside it.
-const USUAL_NAMES: [&str; 25] = [
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "config_sentence_transformers.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "mask_embedding.pt", // vLLM reads it for a DFlash draft.
-    "merges.txt",
-    "modules.json",
-    "params.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "quantize_config.json",
-    "sentence_bert_config.json",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tekken.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-];
 /// The suffixes of companion files.
 pub(super) const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
 /// How the names of files that are left over from training start. Those are not copied.
@@ -148,7 +119,9 @@ impl SourceTree<'_> {
 pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
     let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
     let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
-    let usual: BTreeSet<_> = own.chain(USUAL_NAMES).collect();
+    // These are tried where a folder cannot be listed. If the source names a file, only these and the files that they
+    // refer to are taken from beside it.
+    let usual: BTreeSet<_> = own.chain(USUAL_COMPANIONS).collect();
     let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
     let is_listed = tree.list_folders(vec![String::new()]).await?;
     let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));

@@ -13,31 +13,31 @@ use crate::request::options::Verify;
 use crate::store::Object;
 
 /// A file of the source that belongs in the copy.
-pub(super) struct PlannedFile {
+pub(crate) struct PlannedFile {
     /// Its path from the model's folder.
-    pub(super) name: String,
-    pub(super) object: Arc<Object>,
+    pub(crate) name: String,
+    pub(crate) object: Arc<Object>,
     /// Whether it is one of the chosen weight files, or their projector.
-    pub(super) is_weights: bool,
+    pub(crate) is_weights: bool,
     /// A digest that changes with the file's bytes, if the source can tell one version from another.
-    pub(super) version: Option<String>,
-    pub(super) hashes: Vec<ExpectedHash>,
+    pub(crate) version: Option<String>,
+    pub(crate) hashes: Vec<ExpectedHash>,
     /// Whether it has a hole that makes it look half-downloaded, and no hash that could show whether it is.
-    pub(super) has_hole: bool,
+    pub(crate) has_hole: bool,
 }
 
 /// The files that make up a copy of a model, and those that are left out of it.
-pub(super) struct PullContents {
+pub(crate) struct PullContents {
     /// The files to copy, weights first.
-    pub(super) files: Vec<PlannedFile>,
-    pub(super) index: Option<GeneratedIndex>,
+    pub(crate) files: Vec<PlannedFile>,
+    pub(crate) index: Option<GeneratedIndex>,
     /// The source's other files, and its folders, which end with `/`.
-    pub(super) left_out: Vec<String>,
+    pub(crate) left_out: Vec<String>,
 }
 
 impl PullContents {
     /// Chooses the files and collects their hashes. Without the catalog of the `weights`, it leaves the weights out.
-    pub(super) async fn choose(
+    pub(crate) async fn choose(
         transfer: &Arc<Transfer>,
         origin: &Origin,
         weights: Option<&Catalog>,

@@ -4,7 +4,7 @@
 //! never mixes two versions of a model, and an interrupted pull resumes where it stopped.
 
 pub(crate) mod companions;
-mod contents;
+pub(super) mod contents;
 mod copy;
 mod index;
 mod model_folder;
