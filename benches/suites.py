@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu_races, loaders, measure, models, ranks, serving, store, vllm_ranks
+from . import engines, gpu_races, loaders, measure, models, ranks, serving, store, uploads, vllm_ranks
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -220,6 +220,20 @@ def pull(bench: Bench) -> None:
     race(f"{task.folder.name}, s3, copy", entrants, bench.runs)
 
 
+def push(bench: Bench) -> None:
+    """Copies a model between two buckets of the simulated store, and then one of ten times its size."""
+
+    def run(copier: uploads.Copier, task: Task, seed: int) -> Outcome:
+        scratch = bench.scratch()
+        return served(task, seed, lambda url: apart(uploads.copy, copier, task, scratch, url=url, limit=900))
+
+    task = Task(bench.model(), "s3")
+    rivals = {name: copier for name, copier in uploads.COPIERS.items() if name in bench.only or not bench.only}
+    race(f"{task.folder.name}, s3, push", {name: partial(run, rivals[name], task) for name in rivals}, bench.runs)
+    large = Task(models.model(bench.root / "models", "dense", 10 * bench.gib), "s3, uncached")
+    race(f"{large.folder.name}, s3, push", {"weightlift push": partial(run, uploads.push, large)}, bench.runs)
+
+
 def convert(bench: Bench) -> None:
     """Loads bf16 as other types, from the page cache."""
     field: dict[str, Loader] = {f"as {to}": partial(loaders.weightlift, dtype=to) for to in ("bf16", "f16", "f32")}
@@ -369,4 +383,5 @@ def batching(bench: Bench) -> None:
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, *_ENGINES)}
+_WRITES = (push,)
+SUITES = {suite.__name__: suite for suite in (*_LOADS, *_WRITES, *_ENGINES)}

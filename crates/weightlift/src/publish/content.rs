@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use crate::base::error::Result;
+use crate::fetch::verify::blocks::BlockLayout;
 
 /// The bytes of a file that is to be written.
 ///
@@ -19,9 +20,9 @@ pub(crate) trait Content: Send + Sync {
     /// Returns exactly the bytes of `range`, which is not empty and lies within the file.
     async fn read(&self, range: Range<u64>) -> Result<Bytes>;
 
-    /// Where its tensors lie, so that the block manifest's blocks can start and end with them.
-    fn tensor_ranges(&self) -> Vec<Range<u64>> {
-        Vec::new()
+    /// Where the block manifest's blocks lie. A file of tensors should have them start and end with its tensors.
+    fn layout(&self) -> Arc<BlockLayout> {
+        Arc::new(BlockLayout::new(self.size(), []))
     }
 
     /// Text that changes whenever the bytes do, and holds no secret. With it, a later upload can skip the file unread.

@@ -13,7 +13,7 @@ use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::{blocking, spawn};
 use crate::base::text::shown;
-use crate::fetch::verify::blocks::{BlockHasher, BlockLayout, FileChecksums};
+use crate::fetch::verify::blocks::{BlockHasher, FileChecksums};
 use crate::store::write::MIN_PART_BYTES;
 
 /// Small enough to still be in the CPU's cache for the second hash.
@@ -33,7 +33,7 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let size = content.size();
-    let blocks = Arc::new(BlockHasher::new(BlockLayout::new(size, content.tensor_ranges())));
+    let blocks = Arc::new(BlockHasher::new(content.layout()));
     let consume = Arc::new(consume);
     // Each part takes the SHA-256's state from the one before it, and passes it on.
     let (first_state, mut state) = oneshot::channel();

@@ -11,6 +11,7 @@ use crate::base::error::Result;
 use crate::base::memory::{Arena, Loan, Part, Request, lock};
 use crate::base::runtime::{Threads, spawn};
 use crate::fetch::transfer::{self, Transfer};
+use crate::fetch::verify::blocks::BlockLayout;
 use crate::fetch::verify::{self, ExpectedHash};
 use crate::store::Object;
 
@@ -36,7 +37,7 @@ pub(crate) struct StoredFile {
     pub(crate) files: Arc<StoredFiles>,
     pub(crate) object: Arc<Object>,
     pub(crate) hashes: Vec<ExpectedHash>,
-    pub(crate) tensor_ranges: Vec<Range<u64>>,
+    pub(crate) layout: Arc<BlockLayout>,
     pub(crate) is_sequential: bool,
 }
 
@@ -65,8 +66,8 @@ impl Content for StoredFile {
         }
     }
 
-    fn tensor_ranges(&self) -> Vec<Range<u64>> {
-        self.tensor_ranges.clone()
+    fn layout(&self) -> Arc<BlockLayout> {
+        Arc::clone(&self.layout)
     }
 
     fn version(&self) -> Option<String> {

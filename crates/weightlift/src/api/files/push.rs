@@ -1,7 +1,5 @@
 //! Offers the files that a pull would copy as the content of an upload.
 
-use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::pull::contents::{PlannedFile, PullContents};
@@ -38,12 +36,12 @@ impl SourceFiles {
             transfer.mark_in_use(&objects).await?;
             Arc::clone(transfer).revalidate(origin.unpinned(objects)).await?;
             let mut files = Vec::new();
-            for PlannedFile { name, object, mut hashes, tensor_ranges, .. } in wanted {
+            for PlannedFile { name, object, mut hashes, layout, .. } in wanted {
                 transfer::readable(&object)?;
                 hashes.retain(|_| verify != Verify::Nothing);
                 let sha256 = hashes.first().map(|hash| hash.sha256.clone());
                 let is_sequential = transfer.medium(&object, 0..object.size.min(1)).await == Medium::Sequential;
-                let content = StoredFile { files: Arc::clone(&stored), object, hashes, tensor_ranges, is_sequential };
+                let content = StoredFile { files: Arc::clone(&stored), object, hashes, layout, is_sequential };
                 files.push(OutputFile { name, content: Arc::new(content), sha256 });
             }
             files.extend(index.map(|index| OutputFile::from_bytes(index.name, index.text)));

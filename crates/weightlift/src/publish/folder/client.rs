@@ -1,7 +1,6 @@
 //! Makes the requests for a folder's files, by their names, with retries.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -14,6 +13,7 @@ use tokio_util::task::TaskTracker;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::blocks::BlockLayout;
 use crate::publish::content::Content;
 use crate::publish::job::Job;
 use crate::publish::stored::{StoredFile, StoredFiles};
@@ -88,10 +88,10 @@ impl FolderClient {
         self.files.transfer.whole(object).await.map(Some)
     }
 
-    /// A file that is in the folder, as content that has tensors at these ranges.
-    pub(super) fn content(&self, object: &Arc<Object>, tensor_ranges: Vec<Range<u64>>) -> Arc<dyn Content> {
+    /// A file that is in the folder, as content.
+    pub(super) fn content(&self, object: &Arc<Object>, layout: Arc<BlockLayout>) -> Arc<dyn Content> {
         let (files, object) = (Arc::clone(&self.files), Arc::clone(object));
-        Arc::new(StoredFile { files, object, hashes: Vec::new(), tensor_ranges, is_sequential: false })
+        Arc::new(StoredFile { files, object, hashes: Vec::new(), layout, is_sequential: false })
     }
 
     /// Runs a change to its end, even if the caller stops waiting.

@@ -162,7 +162,7 @@ async fn find_copy(client: &FolderClient, survey: &Survey, file: &OutputFile) ->
     let OutputFile { name, content, .. } = file;
     let size = content.size();
     let Some(object) = survey.file(name).filter(|object| object.size == size) else { return Ok(None) };
-    let there = client.content(object, content.tensor_ranges());
+    let there = client.content(object, content.layout());
     let note = survey.journal.note(name, object);
     let noted = note.and_then(|note| survey.journal.checksums.get(name).filter(|known| known.sha256 == note.sha256));
     let same_source = note.filter(|note| note.source.is_some() && note.source == content.version());

@@ -287,7 +287,7 @@ impl Transaction {
             let found = self.client.stat(&file.name).await?;
             self.check_record().await?;
             if let Some(found) = found.as_ref().filter(|found| found.size == checksums.size())
-                && parts::checksums(&self.client.job, &self.client.content(found, Vec::new())).await?.sha256
+                && parts::checksums(&self.client.job, &self.client.content(found, file.content.layout())).await?.sha256
                     == checksums.sha256
             {
                 break found.tag();
