@@ -4,7 +4,7 @@ import socket
 import pytest
 
 pytest.register_assert_rewrite("support", "manual", "serve.managed")
-pytest_plugins = ["servers", "layouts", "big"]
+pytest_plugins = ["servers", "destinations", "layouts", "big"]
 
 CLOUD_PREFIXES = (
     *("AWS_", "AZURE_", "IDENTITY_", "MSI_", "RUNAI_", "WEIGHTLIFT_"),
