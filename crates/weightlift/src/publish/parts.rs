@@ -44,9 +44,10 @@ where
         let (pass_on, next_state) = oneshot::channel();
         let previous = std::mem::replace(&mut state, next_state);
         let (content, blocks, consume) = (Arc::clone(content), Arc::clone(&blocks), Arc::clone(&consume));
+        let kib = (range.end - offset).div_ceil(1024).min(job.memory_kib.into()) as u32;
+        let memory = Arc::clone(&job.memory);
         parts.push(async move {
-            let kib = (range.end - offset).div_ceil(1024).min(job.memory_kib.into()) as u32;
-            let memory = Arc::clone(&job.memory).acquire_many_owned(kib).await;
+            let memory = memory.acquire_many_owned(kib).await;
             let early = if content.is_sequential() { Some(content.read(range.clone()).await?) } else { None };
             let part = spawn(async move {
                 let _memory = memory;
@@ -60,8 +61,9 @@ where
             Ok(async move { part.await? })
         });
     }
-    let started = stream::iter(parts).then(std::convert::identity);
-    let mut results: Vec<_> = started.try_buffer_unordered(usize::MAX).try_collect().await?;
+    // Parts start one after another, each when there is memory for it, and then run at once.
+    let running = stream::iter(parts).then(std::convert::identity).try_buffer_unordered(usize::MAX).boxed();
+    let mut results: Vec<_> = running.try_collect().await?;
     results.sort_unstable_by_key(|(offset, _)| *offset);
     let sha256 = hex(state.await.map_err(|_| Error::cancelled())?.finish());
     Ok((Arc::new(blocks.finish(sha256)?), results.into_iter().map(|(_, result)| result).collect()))

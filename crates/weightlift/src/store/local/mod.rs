@@ -216,7 +216,7 @@ impl FileVersion {
         Self { size: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()), inode: metadata.ino() }
     }
 
-    fn tag(self) -> String {
+    pub(super) fn tag(self) -> String {
         format!("{}-{}.{}-{}", self.size, self.modified.0, self.modified.1, self.inode)
     }
 }
