@@ -181,17 +181,26 @@ def cache(bench: Bench) -> None:
 
 
 def hashing(bench: Bench) -> None:
-    """Loads a pulled copy, which has a SHA256SUMS, beside the model that has none."""
+    """Loads the model with no hash, with only a SHA256SUMS, and as a pulled copy, which has a block manifest too."""
     bare = bench.model()
-    pulled = models.once(bare.with_name(f"{bare.name}-pulled"), partial(weightlift_pull, str(bare)))
+    pulled = models.once(bare.with_name(f"{bare.name}-blocks"), partial(weightlift_pull, str(bare)))
+    summed = models.once(bare.with_name(f"{bare.name}-sums"), partial(link_without_block_manifest, pulled))
     for origin, job in (("hot", "load"), ("s3", "load"), ("s3", "stream")):
         entrants = {
             "no hash": entrant(loaders.weightlift, Task(bare, origin, job)),
-            "with SHA256SUMS": entrant(loaders.weightlift, Task(pulled, origin, job)),
+            "with weightlift.json": entrant(loaders.weightlift, Task(pulled, origin, job)),
+            "with SHA256SUMS": entrant(loaders.weightlift, Task(summed, origin, job)),
         }
         if origin == "hot":
             entrants["hashed again"] = entrant(partial(loaders.weightlift, verify=True), Task(pulled, origin, job))
         race(f"{bare.name}, {origin}, {job}", entrants, bench.runs)
+
+
+def link_without_block_manifest(source: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.name != "weightlift.json":
+            (folder / path.name).hardlink_to(path)
 
 
 def weightlift_pull(source: str, folder: Path) -> None:

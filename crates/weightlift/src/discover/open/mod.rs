@@ -2,14 +2,16 @@
 
 mod headers;
 mod hub;
+mod prefetch;
 pub(crate) mod sidecars;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use headers::Headers;
+use prefetch::Prefetch;
 use ring::digest::{SHA256, digest};
 
 use crate::base::digest::{hex, short_digest};
@@ -22,6 +24,7 @@ use crate::discover::resolve::{
 use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::ExpectedHashes;
+use crate::fetch::verify::blocks::{ExpectedBlocks, FoundManifests};
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::request::report::Report;
 use crate::store::manifest::{Manifest, Recorder, Replay};
@@ -66,6 +69,9 @@ pub(crate) struct Origin {
     ///
     /// The error, for a list that cannot be read or an index that does not match, matters only to a load that verifies.
     pub(crate) hashes: Result<ExpectedHashes>,
+    pub(crate) manifests: FoundManifests,
+    /// The paths of the files whose headers an earlier load has compared with their blocks' checksums.
+    pub(crate) verified_headers: Arc<Mutex<HashSet<String>>>,
     /// By path, the error for each local file that looks half-downloaded.
     pub(crate) holes: HashMap<String, Error>,
 }
@@ -73,6 +79,16 @@ pub(crate) struct Origin {
 impl Origin {
     pub(crate) fn objects(&self) -> Vec<Arc<Object>> {
         self.files.iter().map(|file| Arc::clone(&file.object)).collect()
+    }
+
+    /// Collects every hash that the source offers for `objects`, which may be any of the model's files.
+    pub(crate) async fn gather_hashes(&self, transfer: &Arc<Transfer>, objects: &[Arc<Object>]) -> Result<ExpectedHashes> {
+        ExpectedHashes::gather(transfer, &self.root, &self.manifests, objects).await
+    }
+
+    /// Whether the file can be verified block by block.
+    pub(crate) fn has_block_checksums(&self, object: &Object) -> bool {
+        self.hashes.as_ref().is_ok_and(|hashes| ExpectedBlocks::among(hashes.of(&object.path)).is_some())
     }
 
     /// Fails if the files were chosen by an index that does not match its hash, or their list of hashes is damaged.
@@ -216,13 +232,15 @@ async fn open_in_store(
 
     let mut known = SourceFacts::new(Arc::clone(&store));
     let indexes = Mutex::default();
-    let resolution: Resolution = loop {
+    let prefetch = Prefetch::default();
+    let wanted = store::join(&path, &subfolder);
+    let resolution: Result<Resolution> = loop {
         if mode == OpenMode::FolderOnly {
-            break Resolution::default();
+            break Ok(Resolution::default());
         }
         match resolve::resolve(&known, &path, &subfolder, &choice) {
-            Ok(resolution) => break resolution,
-            Err(Unresolved::Fail(error)) => return Err(error),
+            Ok(resolution) => break Ok(resolution),
+            Err(Unresolved::Fail(error)) => break Err(error),
             Err(Unresolved::Need(needs)) => {
                 let mut lookups = Vec::new();
                 for need in needs {
@@ -231,9 +249,17 @@ async fn open_in_store(
                         need => lookups.push(fetch_fact(&transfer, need, &indexes)),
                     }
                 }
-                try_join_all(lookups).await?.into_iter().flatten().for_each(|fact| known.add(fact));
+                match try_join_all(lookups).await {
+                    Ok(facts) => facts.into_iter().flatten().for_each(|fact| known.add(fact)),
+                    Err(error) => break Err(error),
+                }
+                prefetch.start(&transfer, &known, &wanted);
             }
         }
+    };
+    let resolution = match resolution {
+        Ok(resolution) => resolution,
+        Err(error) => return Err(sidecars::explain(&transfer, &known, &given, &wanted, error).await),
     };
     let resolve_time = began.elapsed();
 
@@ -243,10 +269,12 @@ async fn open_in_store(
     let root = if given.len() < folder.len() { given } else { folder.clone() };
     let indexes = std::mem::take(&mut *lock(&indexes));
     let (hashes, tables) =
-        tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
+        tokio::join!(sidecars::read(&transfer, &known, &prefetch, &root, &objects, &indexes), headers.finish(&resolution));
     // This error goes first, because an unfinished download is the likely cause of a bad header.
-    let hashes = hashes?;
-    let tables = tables?;
+    let ((manifests, hashes), tables) = match hashes.and_then(|hashes| Ok((hashes, tables?))) {
+        Ok(read) => read,
+        Err(error) => return Err(sidecars::explain(&transfer, &known, &root, &folder, error).await),
+    };
     let (tables, holes) = blocking(move || {
         let holes = objects.iter().zip(&tables).filter_map(|(object, table)| {
             Some((object.path.clone(), store::local::find_hole(object, table.boundaries())?))
@@ -259,6 +287,8 @@ async fn open_in_store(
         name,
         root,
         hashes,
+        manifests,
+        verified_headers: Arc::default(),
         holes,
         source_is_file: path.len() > folder.len(),
         folder,

@@ -1,4 +1,4 @@
-//! Compares whole files with the SHA-256 hashes that their source offers.
+//! Compares files with the hashes that their source offers: a SHA-256 of the whole, or a checksum for each block.
 
 pub(crate) mod blocks;
 mod chain;

@@ -1,5 +1,7 @@
 //! Chooses the files that make up a copy of a model.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::companions::{self, Companions};
@@ -8,6 +10,7 @@ use crate::base::error::{ErrorCode, Result, Warning};
 use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::blocks::{BlockLayout, ExpectedBlocks};
 use crate::fetch::verify::{ExpectedHash, ExpectedHashes};
 use crate::request::options::Verify;
 use crate::store::Object;
@@ -22,6 +25,8 @@ pub(crate) struct PlannedFile {
     /// A digest that changes with the file's bytes, if the source can tell one version from another.
     pub(crate) version: Option<String>,
     pub(crate) hashes: Vec<ExpectedHash>,
+    /// Where its blocks lie: as in the source's block manifest, or else as its tensors suggest.
+    pub(crate) layout: Arc<BlockLayout>,
     /// Whether it has a hole that makes it look half-downloaded, and no hash that could show whether it is.
     pub(crate) has_hole: bool,
 }
@@ -44,6 +49,10 @@ impl PullContents {
         verify: Verify,
     ) -> Result<Self> {
         let with_weights = weights.is_some();
+        let mut tensor_ranges: HashMap<&str, Vec<Range<u64>>> = HashMap::new();
+        for tensor in weights.iter().flat_map(|catalog| &catalog.tensors) {
+            tensor_ranges.entry(&tensor.object().path).or_default().push(tensor.entry().range.clone());
+        }
         let Companions { needed: mut beside, projector, left_out } = companions::find(transfer, origin).await?;
         let has_config = beside.contains_key("config.json");
         let index = weights.filter(|_| has_config).and_then(|catalog| index::make(origin, catalog));
@@ -63,7 +72,7 @@ impl PullContents {
         if verifies {
             origin.check_hash_list()?;
         }
-        let hashes = match ExpectedHashes::gather(transfer, &origin.root, &objects).await {
+        let hashes = match origin.gather_hashes(transfer, &objects).await {
             Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
             hashes => hashes?,
         };
@@ -72,11 +81,16 @@ impl PullContents {
         if let Some(error) = objects.iter().filter(|_| verifies).find_map(|object| hole(object)) {
             return Err(error.clone());
         }
+        let mut layout = |object: &Object| match ExpectedBlocks::among(hashes.of(&object.path)) {
+            Some(expected) if expected.file.size() == object.size => Arc::clone(&expected.file.layout),
+            _ => Arc::new(BlockLayout::new(object.size, tensor_ranges.remove(&*object.path).unwrap_or_default())),
+        };
         let files = files.into_iter().enumerate().map(|(position, (name, object))| PlannedFile {
             name,
             is_weights: position < weight_count,
             version: transfer.store.version_digest(&object),
             hashes: hashes.of(&object.path).to_vec(),
+            layout: layout(&object),
             has_hole: hole(&object).is_some(),
             object,
         });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crc32fast::Hasher;
@@ -17,6 +18,8 @@ pub(crate) struct BlockHasher {
     cuts: Vec<u64>,
     /// The ranges that have been hashed, by their start. Neighbours are merged, except across a block's end or a cut.
     pieces: Mutex<BTreeMap<u64, Piece>>,
+    /// The total length of the pieces.
+    hashed_bytes: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +36,7 @@ impl BlockHasher {
     /// A hasher whose [`Self::checksum`] also knows ranges that start or end at one of `cuts`.
     pub(super) fn with_cuts(layout: Arc<BlockLayout>, mut cuts: Vec<u64>) -> Self {
         cuts.sort_unstable();
-        Self { layout, cuts, pieces: Mutex::default() }
+        Self { layout, cuts, pieces: Mutex::default(), hashed_bytes: 0.into() }
     }
 
     /// Hashes `bytes`, which start at `offset` in the file. Several threads may do so at once.
@@ -78,7 +81,17 @@ impl BlockHasher {
                 merged = Piece { end: after.end, crc32: append(merged.crc32, merged.end, after) };
             }
             pieces.insert(start, merged);
+            self.hashed_bytes.fetch_add(gap.end - gap.start, Ordering::Release);
         }
+    }
+
+    pub(super) fn hashed_bytes(&self) -> u64 {
+        self.hashed_bytes.load(Ordering::Acquire)
+    }
+
+    /// Whether every byte of `range` has been hashed.
+    pub(super) fn has(&self, range: Range<u64>) -> bool {
+        first_gap(&lock(&self.pieces), range).is_none()
     }
 
     /// The CRC-32 of a range that starts and ends where blocks do, or at cuts. `None` until all of it has been hashed.
