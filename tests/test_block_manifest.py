@@ -123,7 +123,7 @@ def test_a_wrong_bit_is_corrupt_in_every_way_to_load(model, where):
         lambda: load(source, shard=weightlift.Shard(0, 4, {"*": 0})),
         lambda: list(weightlift.stream(source, memory_limit="4MiB")),
         lambda: weightlift.load_into(targets, source, strict=False),
-        lambda: weightlift.open(source).slice("layers.1.3")[1000:1001],
+        lambda: weightlift.open(source)["layers.1.3"][1000:1001],
     ):
         with fails("corrupt", SECOND, NAME):
             call()
@@ -184,7 +184,7 @@ def test_a_rank_reads_little_more_than_its_share(big, ranks):
 def test_columns_steps_and_conversions_are_verified(big, where):
     shutil.rmtree(big.folder)
     big.folder.mkdir()
-    tensors = {"narrow": noise(300, 1024), "wide": noise(6, 200_000), "ints": torch.arange(70_000, dtype=torch.int32)}
+    tensors = {"narrow": torch.rand(300, 1024), "wide": torch.rand(6, 200_000), "ints": torch.arange(70_000)}
     save_file({name: tensor.numpy() for name, tensor in tensors.items()}, path := big.folder / "model.safetensors")
     add_manifest(big.folder)
     source, shard = source_at(where, big), weightlift.Shard(1, 2, {"narrow": 1, "wide": 1})
@@ -192,10 +192,24 @@ def test_columns_steps_and_conversions_are_verified(big, where):
         halves = {name: tensors[name].chunk(2, 1)[1].half().contiguous() for name in ("narrow", "wide")}
         assert_same(checkpoint.load(), tensors | halves)
         assert checkpoint.report.verified
-    assert torch.equal(weightlift.open(source).slice("wide")[::2, 5:50_000], tensors["wide"][::2, 5:50_000])
+    assert torch.equal(weightlift.open(source)["wide"][::2, 5:50_000], tensors["wide"][::2, 5:50_000])
     flip(path, offset_of(path, "wide") + tensors["wide"].nbytes - 1)
     with fails("corrupt", NAME):
         weightlift.load(source, shard=shard)
+
+
+def test_a_server_that_ignores_ranges_is_verified_too(model):
+    def whole_file(request, reply):
+        path = model.server.root / request.path[1:]
+        return Reply(200, path.read_bytes(), {"ETag": model.server.etag(path.stat())}) if path.is_file() else None
+
+    model.server.hook(whole_file)
+    found, report = load(source_at("web", model))
+    assert_equal(found, model.tensors)
+    assert report.verified
+    flip(model.folder / SECOND, 9 * MIB)
+    with fails("corrupt", SECOND, NAME):
+        load(source_at("web", model))
 
 
 def test_a_pytorch_file_with_views_is_verified(big):
@@ -220,7 +234,7 @@ def test_a_header_that_was_damaged_on_the_way_fails_a_slice(model):
 
 
 def test_the_lists_are_read_while_the_index_is(model):
-    arrived, waits = threading.Barrier(3, timeout=20), []
+    arrived, waits = threading.Barrier(3, timeout=30), []
     small = (NAME, "SHA256SUMS", ".index.json")
     model.server.hook(lambda *_: waits.append(arrived.wait()), when=lambda it: it.path.endswith(small), times=3)
     assert load(model.url)[1].verified and len(waits) == 3
@@ -320,7 +334,7 @@ def test_weights_that_another_tool_replaces_load_once_the_hints_are_followed(mod
 def test_sums_that_disagree_with_good_blocks_fail_even_a_slice(model):
     sums = model.folder / "SHA256SUMS"
     sums.write_text(sums.read_text().replace(hashlib.sha256((model.folder / SECOND).read_bytes()).hexdigest(), "0" * 64))
-    with pytest.warns(weightlift.LoadWarning), fails("corrupt", SECOND, "SHA256SUMS says"):
+    with fails("corrupt", SECOND, "SHA256SUMS says"):
         load(model.url, select="layers.1.1")
 
 
@@ -333,8 +347,10 @@ def test_without_sums_the_manifest_still_covers_every_file(model, tmp_path):
 
 def test_a_later_version_warns_and_leaves_it_to_sha256sums(model):
     edit(model.folder, lambda it: it.update(version=2, files=["anything"]))
+    with pytest.warns(weightlift.LoadWarning, match="version 2.*upgrade"):
+        assert load(model.url)[1].verified
     flip(model.folder / SECOND, 9 * MIB)
-    with pytest.warns(weightlift.LoadWarning, match="version 2.*upgrade"), fails("corrupt", "SHA256SUMS says"):
+    with fails("corrupt", "SHA256SUMS says"):
         load(model.url)
 
 

@@ -46,7 +46,8 @@ impl HashPlan {
         files: Vec<(Arc<Object>, bool)>,
         verify: Verify,
     ) -> Result<Self> {
-        let mut plan = Self { verify, hashed: ExpectedHashes::default(), by_blocks: HashMap::new(), proved: HashSet::new() };
+        let mut plan =
+            Self { verify, hashed: ExpectedHashes::default(), by_blocks: HashMap::new(), proved: HashSet::new() };
         match verify {
             Verify::Nothing => return Ok(plan),
             Verify::Everything => {

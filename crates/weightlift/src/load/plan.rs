@@ -53,7 +53,8 @@ impl Extent {
         let may_skip_gaps = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
         let runs = may_skip_gaps.then(|| Layout::of(entry, 0));
         // The short gaps between runs lie in the same blocks as those, so verifying blocks reads them anyway.
-        let min_run = if tensor.info.object().stamp().is_some() && !checks.blocks { MIN_LOCAL_RUN_BYTES } else { MIN_RUN_BYTES };
+        let min_run =
+            if tensor.info.object().stamp().is_some() && !checks.blocks { MIN_LOCAL_RUN_BYTES } else { MIN_RUN_BYTES };
         let runs =
             runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= min_run));
         let whole = (entry.is_verbatim() || runs.is_some()).then_some(0);

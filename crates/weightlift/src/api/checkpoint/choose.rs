@@ -91,9 +91,9 @@ impl Checkpoint {
         let is_nearly_all = |part: u64, whole: u64| part >= whole - whole / 16;
         let origin = &self.source_files.origin;
         let reads_nearly_all = |file: &[TensorInfo]| {
-            let totals = self.elements_by_file.get_or_init(|| {
-                by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect()
-            });
+            let totals = self
+                .elements_by_file
+                .get_or_init(|| by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect());
             is_nearly_all(elements(file), totals[file[0].file()])
         };
         let is_whole = |file: &[TensorInfo]| match &options.whole_files {

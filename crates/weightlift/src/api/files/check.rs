@@ -70,7 +70,9 @@ pub(crate) async fn read(
                 let mut verifier = BlockVerifier::new(transfer, object, blocks.clone(), headers, true, memory);
                 verifier.start(Vec::new(), None, medium, object.size).await?
             }
-            None => FileVerifier::new(transfer, object, hashes, &origin.header_checksums, memory).finish(medium).await?,
+            None => {
+                FileVerifier::new(transfer, object, hashes, &origin.header_checksums, memory).finish(medium).await?
+            }
         };
         origin.manifests.explain(transfer, transfer::finish(reads).await).await
     };

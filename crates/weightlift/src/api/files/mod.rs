@@ -163,7 +163,8 @@ impl SourceFiles {
             folder: expand_home(folder.into()),
             overwrite,
         };
-        let pulled = session.threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
+        let pulled =
+            session.threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
         session.meter.stop();
         self.remember_for_offline_mode().await;
         pulled

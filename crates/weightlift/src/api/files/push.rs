@@ -36,12 +36,9 @@ impl SourceFiles {
             transfer.mark_in_use(&objects).await?;
             Arc::clone(transfer).revalidate(origin.unpinned(objects)).await?;
             let mut files = Vec::new();
-            for PlannedFile { name, object, mut hashes, .. } in wanted {
+            for PlannedFile { name, object, mut hashes, layout, .. } in wanted {
                 transfer::readable(&object)?;
                 hashes.retain(|_| verify != Verify::Nothing);
-                let tensors = weights.iter().flat_map(|catalog| &catalog.tensors).filter(|tensor| tensor.file() == name);
-                let ranges = tensors.map(|tensor| tensor.entry().range.clone());
-                let layout = Arc::new(crate::fetch::verify::blocks::BlockLayout::new(object.size, ranges));
                 let sha256 = hashes.first().map(|hash| hash.sha256.clone());
                 let is_sequential = transfer.medium(&object, 0..object.size.min(1)).await == Medium::Sequential;
                 let content = StoredFile { files: Arc::clone(&stored), object, hashes, layout, is_sequential };

@@ -48,7 +48,13 @@ impl Window {
     /// Splits off the first `len` bytes.
     pub(crate) fn split_to(&mut self, len: usize) -> Self {
         assert!(len <= self.len);
-        let front = Self { start: self.start, len, owner: Arc::clone(&self.owner), finisher: self.finisher.clone(), observer: self.observer.clone() };
+        let front = Self {
+            start: self.start,
+            len,
+            owner: Arc::clone(&self.owner),
+            finisher: self.finisher.clone(),
+            observer: self.observer.clone(),
+        };
         self.start = self.start.wrapping_add(len);
         self.len -= len;
         front
@@ -95,8 +101,13 @@ impl<B: AsMut<[u8]> + Send + 'static> Loan<B> {
         let lent = Arc::new(LentBuffer(UnsafeCell::new(buffer)));
         // SAFETY: this is the only borrow of the buffer until `reclaim` has seen every window dropped.
         let bytes = unsafe { &mut *lent.0.get() }.as_mut();
-        let window =
-            Window { start: bytes.as_mut_ptr(), len: bytes.len(), owner: Arc::clone(&lent) as _, finisher: None, observer: None };
+        let window = Window {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            owner: Arc::clone(&lent) as _,
+            finisher: None,
+            observer: None,
+        };
         (Self(lent), window)
     }
 

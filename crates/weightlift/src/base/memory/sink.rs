@@ -73,9 +73,9 @@ impl Sink {
         let mut parts = lock(&self.parts);
         fill(parts.make_contiguous())?;
         for Part { offset, mut window } in parts.drain(..) {
- window.show(offset);
- window.finish();
-}
+            window.show(offset);
+            window.finish();
+        }
         self.cursor.store(self.end, Ordering::Release);
         Ok(())
     }

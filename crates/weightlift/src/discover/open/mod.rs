@@ -82,7 +82,11 @@ impl Origin {
     }
 
     /// Collects every hash that the source offers for `objects`, which may be any of the model's files.
-    pub(crate) async fn gather_hashes(&self, transfer: &Arc<Transfer>, objects: &[Arc<Object>]) -> Result<ExpectedHashes> {
+    pub(crate) async fn gather_hashes(
+        &self,
+        transfer: &Arc<Transfer>,
+        objects: &[Arc<Object>],
+    ) -> Result<ExpectedHashes> {
         ExpectedHashes::gather(transfer, &self.root, &self.manifests, objects).await
     }
 
@@ -268,8 +272,10 @@ async fn open_in_store(
     let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
     let root = if given.len() < folder.len() { given } else { folder.clone() };
     let indexes = std::mem::take(&mut *lock(&indexes));
-    let (hashes, tables) =
-        tokio::join!(sidecars::read(&transfer, &known, &prefetch, &root, &objects, &indexes), headers.finish(&resolution));
+    let (hashes, tables) = tokio::join!(
+        sidecars::read(&transfer, &known, &prefetch, &root, &objects, &indexes),
+        headers.finish(&resolution)
+    );
     // This error goes first, because an unfinished download is the likely cause of a bad header.
     let ((manifests, hashes), tables) = match hashes.and_then(|hashes| Ok((hashes, tables?))) {
         Ok(read) => read,

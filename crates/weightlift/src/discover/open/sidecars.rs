@@ -68,7 +68,9 @@ pub(super) async fn read(
     };
     let mut present = HashMap::new();
     let mut manifests = FoundManifests::default();
-    for (path, found) in join_all(lists.iter().chain(&manifest_paths).chain(&controls).map(find).collect::<Vec<_>>()).await {
+    for (path, found) in
+        join_all(lists.iter().chain(&manifest_paths).chain(&controls).map(find).collect::<Vec<_>>()).await
+    {
         match found {
             // A server that ignores the last part of a path answers with the weights themselves.
             Ok(Some(file)) if known.peek(&path).is_some() || !is_same_size_as_weights(&file, objects) => {
@@ -115,12 +117,19 @@ pub(super) async fn read(
 /// lack weights, shards or an index, and its files may be replaced at any moment.
 ///
 /// `given` is the source's own path, and `wanted` is that with the options `subfolder` and `file`.
-pub(super) async fn explain(transfer: &Transfer, known: &SourceFacts, given: &str, wanted: &str, error: Error) -> Error {
+pub(super) async fn explain(
+    transfer: &Transfer,
+    known: &SourceFacts,
+    given: &str,
+    wanted: &str,
+    error: Error,
+) -> Error {
     use ErrorCode::{AccessDenied, InvalidArgument, Unavailable};
     if matches!(error.code(), AccessDenied | InvalidArgument | Unavailable) || transfer.store.commit().is_some() {
         return error;
     }
-    let manifest_path = |path| store::join(if has_weights_suffix(path) { store::split(path).0 } else { path }, blocks::NAME);
+    let manifest_path =
+        |path| store::join(if has_weights_suffix(path) { store::split(path).0 } else { path }, blocks::NAME);
     let mut paths = BTreeSet::from([given, wanted].map(manifest_path));
     if error.code() != ErrorCode::Changed && !is_local(transfer) {
         paths.retain(|path| !matches!(known.peek(path), Some(None)));

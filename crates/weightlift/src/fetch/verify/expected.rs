@@ -31,7 +31,12 @@ pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);
 impl ExpectedHashes {
     /// Collects hashes from the store, from `manifests`, and from any `SHA256SUMS` in `root` or in a folder between it
     /// and one of the files.
-    pub(crate) async fn gather(transfer: &Arc<Transfer>, root: &str, manifests: &FoundManifests, objects: &[Arc<Object>]) -> Result<Self> {
+    pub(crate) async fn gather(
+        transfer: &Arc<Transfer>,
+        root: &str,
+        manifests: &FoundManifests,
+        objects: &[Arc<Object>],
+    ) -> Result<Self> {
         let mut hashes = Self::of_store(transfer, objects).await;
         let paths = Self::list_paths(root, objects, sums::NAME);
         let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
@@ -47,7 +52,10 @@ impl ExpectedHashes {
         let mut hashes = Self::default();
         for object in objects {
             if let Some(sha256) = transfer.store.sha256(object).await {
-                hashes.0.insert(object.path.clone(), vec![ExpectedHash { sha256, origin: "the Hub", list: None, blocks: None }]);
+                hashes.0.insert(
+                    object.path.clone(),
+                    vec![ExpectedHash { sha256, origin: "the Hub", list: None, blocks: None }],
+                );
             }
         }
         hashes
@@ -67,7 +75,7 @@ impl ExpectedHashes {
         &mut self,
         transfer: &Arc<Transfer>,
         lists: &[Arc<Object>],
- texts: Vec<Vec<u8>>,
+        texts: Vec<Vec<u8>>,
         objects: &[Arc<Object>],
     ) -> Result<()> {
         for (list, text) in lists.iter().zip(texts) {
@@ -93,7 +101,12 @@ impl ExpectedHashes {
                 {
                     path.clone_from(&intended.path);
                 }
-                let hash = ExpectedHash { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)), blocks: None };
+                let hash = ExpectedHash {
+                    sha256: sha256.clone(),
+                    origin: sums::NAME,
+                    list: Some(Arc::clone(list)),
+                    blocks: None,
+                };
                 self.0.entry(path).or_default().push(hash);
             }
         }
@@ -104,7 +117,12 @@ impl ExpectedHashes {
     ///
     /// Other tools update `SHA256SUMS` and know nothing of the manifest. So an entry that disagrees with another hash is
     /// left out, and the file is held to that hash.
-    pub(crate) fn add_manifests(&mut self, transfer: &Transfer, manifests: &FoundManifests, objects: &[Arc<Object>]) -> Result<()> {
+    pub(crate) fn add_manifests(
+        &mut self,
+        transfer: &Transfer,
+        manifests: &FoundManifests,
+        objects: &[Arc<Object>],
+    ) -> Result<()> {
         manifests.check_readable()?;
         for object in objects {
             let Some((manifest, file)) = manifests.entry(&object.path) else { continue };

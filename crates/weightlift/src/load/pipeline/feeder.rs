@@ -48,7 +48,13 @@ fn files_of(spans: &[Span]) -> (Vec<Arc<Object>>, Vec<Option<u64>>) {
 
 impl Feeder {
     /// Starts every span. It ends once `all_read` has said whether the caller took every tensor.
-    pub(super) async fn run(mut self, spans: Vec<Span>, purpose: Purpose, mut arenas: Arenas, all_read: oneshot::Receiver<()>) -> Result<()> {
+    pub(super) async fn run(
+        mut self,
+        spans: Vec<Span>,
+        purpose: Purpose,
+        mut arenas: Arenas,
+        all_read: oneshot::Receiver<()>,
+    ) -> Result<()> {
         let mut remaining = total(&spans, |span| span.stored);
         let (objects, next_starts) = files_of(&spans);
         let revalidation = self.reader.begin(objects.clone()).await?;
@@ -86,8 +92,8 @@ impl Feeder {
         // Dropping the queue tells the pipeline that no more spans will come.
         let Self { reader, .. } = { self };
         if all_read.await.is_ok() {
- reader.end(&objects);
-}
+            reader.end(&objects);
+        }
         Ok(())
     }
 

@@ -200,8 +200,8 @@ impl Pipeline {
             self.budget.set_caller_waits(false);
             if self.awaited.is_none() {
                 if let Some(reading) = self.reading.take() {
- let _ = reading.send(());
-}
+                    let _ = reading.send(());
+                }
                 (&mut self.feeder).await??;
                 self.meter.set_verified(self.verifies);
                 tracing::debug!("the read ended after {:.2?}", self.meter.elapsed());

@@ -195,8 +195,8 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     for (name, file) in &tree.files {
         // A copy gets a block manifest of its own, which lists just the files that it has.
         if store::split(name).1 == blocks::NAME {
- continue;
-}
+            continue;
+        }
         let is_taken = origin.files.iter().any(|weights| weights.object.path == file.path)
             || found.projector.as_ref().is_some_and(|(projector, _)| projector == name);
         if !is_taken && is_needed(name, file) {

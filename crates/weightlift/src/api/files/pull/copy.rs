@@ -33,7 +33,9 @@ pub(super) async fn copy(
     transfer::readable(object)?;
     let Destination { path, resume, failure } = destination;
     let size = object.size;
-    let opened = blocking(move || Ok(PartialFile::open(&path, size, resume, &mut digest).map(|partial| (partial, digest)))).await?;
+    let opened =
+        blocking(move || Ok(PartialFile::open(&path, size, resume, &mut digest).map(|partial| (partial, digest))))
+            .await?;
     let (mut partial, mut digest) = opened.map_err(|error| failure(&error))?;
     let from = partial.len;
     let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);

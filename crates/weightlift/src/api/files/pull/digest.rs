@@ -11,8 +11,8 @@ use super::PlannedFile;
 use crate::base::digest::hex;
 use crate::base::error::Result;
 use crate::fetch::transfer::Transfer;
-use crate::fetch::verify::blocks::{BlockHasher, ExpectedBlocks, FileChecksums};
 use crate::fetch::verify;
+use crate::fetch::verify::blocks::{BlockHasher, ExpectedBlocks, FileChecksums};
 use crate::request::options::Verify;
 
 /// The running hashes of a file whose bytes come in order.
@@ -63,7 +63,11 @@ impl FileDigest {
     }
 
     /// The file's checksums, and the outcome of comparing them with those that its source offers.
-    pub(super) async fn finish(self, transfer: &Transfer, file: &PlannedFile) -> Result<(Arc<FileChecksums>, Result<()>)> {
+    pub(super) async fn finish(
+        self,
+        transfer: &Transfer,
+        file: &PlannedFile,
+    ) -> Result<(Arc<FileChecksums>, Result<()>)> {
         let found = self.blocks.finish(match self.sha256 {
             Sha256::Running(context) => hex(context.finish()),
             Sha256::Known(sha256) => sha256,

@@ -139,7 +139,8 @@ impl Pull {
         let start = |(position, file): (usize, PlannedFile)| {
             let kept = changes.kept.get(&file.name).and_then(|name| changes.existing[name].sha256.clone());
             let kept = kept.map(|sha256| {
-                let is_current = |entry: &&Arc<FileChecksums>| entry.sha256 == sha256 && entry.size() == file.object.size;
+                let is_current =
+                    |entry: &&Arc<FileChecksums>| entry.sha256 == sha256 && entry.size() == file.object.size;
                 let checksums = changes.manifest.get(&file.name).filter(is_current).cloned();
                 KeptFile { path: self.folder.join(&file.name), sha256, checksums }
             });

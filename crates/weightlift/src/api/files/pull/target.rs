@@ -46,8 +46,8 @@ pub(super) struct TargetFolder {
 
 /// Whether a path stays inside the folder, and is not one that a pull uses for its own bookkeeping.
 pub(super) fn is_plain_name(name: &str) -> bool {
-    let is_ours =
-        [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME, blocks::NAME].contains(&name.split('/').next().unwrap_or_default());
+    let is_ours = [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME, blocks::NAME]
+        .contains(&name.split('/').next().unwrap_or_default());
     !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 

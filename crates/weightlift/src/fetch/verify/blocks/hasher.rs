@@ -49,7 +49,8 @@ impl BlockHasher {
             while start < block.end.min(end) {
                 let next_cut = self.cuts.partition_point(|&cut| cut <= start);
                 let before = next_cut.checked_sub(1).map_or(0, |index| self.cuts[index]);
-                let bounds = block.start.max(before)..block.end.min(self.cuts.get(next_cut).copied().unwrap_or(u64::MAX));
+                let bounds =
+                    block.start.max(before)..block.end.min(self.cuts.get(next_cut).copied().unwrap_or(u64::MAX));
                 let stop = bounds.end.min(end);
                 self.add(start, &bytes[(start - offset) as usize..(stop - offset) as usize], &bounds);
                 start = stop;

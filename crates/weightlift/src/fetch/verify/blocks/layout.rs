@@ -70,8 +70,10 @@ impl BlockLayout {
 
     /// The index and the whole range of each block that has a byte of `range`.
     pub(super) fn blocks(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
-        let first = if range.is_empty() { self.ends.len() } else { self.ends.partition_point(|&end| end <= range.start) };
-        let block = |index: usize| (index, index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]);
+        let first =
+            if range.is_empty() { self.ends.len() } else { self.ends.partition_point(|&end| end <= range.start) };
+        let block =
+            |index: usize| (index, index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]);
         (first..self.ends.len()).map(block).take_while(move |(_, block)| block.start < range.end)
     }
 }

@@ -109,7 +109,8 @@ impl BlockManifest {
         match (envelope.state.as_str(), envelope.version.as_u64()) {
             (Some(UNFINISHED), _) => Ok(Self::Unfinished { writer: envelope.writer.as_str().unwrap_or("").into() }),
             (Some(COMPLETE), Some(VERSION)) => {
-                let StoredFiles { files } = serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
+                let StoredFiles { files } =
+                    serde_json::from_slice(bytes).map_err(|error| damaged(error.to_string()))?;
                 let entry = |(name, stored): (String, StoredFile)| match stored.validate() {
                     Some(file) => Ok((name, Arc::new(file))),
                     None => Err(damaged(format!("bad entry for {name}"))),

@@ -25,9 +25,9 @@ fn packed(lengths: impl IntoIterator<Item = u64>) -> (u64, Vec<Range<u64>>) {
     let mut end = 12_345;
     let mut ranges = Vec::new();
     for len in lengths {
- ranges.push(end..end + len);
- end += len;
-}
+        ranges.push(end..end + len);
+        end += len;
+    }
     (end, ranges)
 }
 
@@ -55,7 +55,17 @@ fn other_json_is_foreign_and_a_broken_entry_is_corrupt() {
         assert_eq!(parse(text), Ok(BlockManifest::Foreign), "{text}");
     }
     let huge = format!("[{0},{0}]", u64::MAX);
-    let edits = [("[9]", "[8]"), ("[9]", "[0,9]"), ("[9]", &*huge), ("65536", "0"), ("65536", "1"), ("cbf4", "cbé"), ("15e2", ""), ("n\": 1", "n\": 0"), ("}}", "")];
+    let edits = [
+        ("[9]", "[8]"),
+        ("[9]", "[0,9]"),
+        ("[9]", &*huge),
+        ("65536", "0"),
+        ("65536", "1"),
+        ("cbf4", "cbé"),
+        ("15e2", ""),
+        ("n\": 1", "n\": 0"),
+        ("}}", ""),
+    ];
     for (from, to) in edits {
         assert_eq!(parse(&SAMPLE.replace(from, to)), Err(ErrorCode::Corrupt), "{to}");
     }

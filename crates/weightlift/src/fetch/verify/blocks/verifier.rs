@@ -1,8 +1,8 @@
 //! Compares the blocks that a load reads with their checksums, in the memory that its reads fill.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use tokio::sync::Semaphore;
