@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def s3(minio):
 
 
 @pytest.fixture
-def gcs(monkeypatch, tmp_path):
+def gcs(monkeypatch, tmp_path, serve):
     from google.auth.credentials import AnonymousCredentials
     from google.cloud.storage import Client
 
@@ -116,7 +117,10 @@ def gcs(monkeypatch, tmp_path):
     (tmp_path / "empty").mkdir()
     with clouds.gcs(monkeypatch, tmp_path / "empty", "models"):
         bucket = Client("test", AnonymousCredentials()).bucket("models")
-        yield Place("gs://models/m", files, put, variable="STORAGE_EMULATOR_HOST")
+        place = Place("gs://models/m", files, put, variable="STORAGE_EMULATOR_HOST")
+        # The emulator serves one connection at a time, so an idle one in a client's pool would stop it.
+        monkeypatch.setenv(place.variable, serve(Relay(place, threading.Lock())).url)
+        yield place
 
 
 @pytest.fixture
@@ -151,7 +155,8 @@ class Relay(Server):
     `before(request)` may wait, edit the request, or return a reply to give in place of passing it on.
     """
 
-    def __init__(self, place):
+    def __init__(self, place, turn=None):
+        self._turn = turn or contextlib.nullcontext()
         self._real = urlsplit(os.environ[place.variable])
         self.before = lambda request: None
         super().__init__()
@@ -162,7 +167,7 @@ class Relay(Server):
             return Reply(400)
         if reply := self.before(request):
             return reply
-        with contextlib.closing(http.client.HTTPConnection(self._real.netloc)) as connection:
+        with self._turn, contextlib.closing(http.client.HTTPConnection(self._real.netloc)) as connection:
             connection.request(request.method, request.target, request.body or None, dict(request.headers))
             reply = connection.getresponse()
             dropped = ("content-length", "transfer-encoding", "connection", "server", "date")

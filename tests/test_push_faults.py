@@ -1,6 +1,5 @@
 """Uploads that meet failures, signals, kills and other writers. A reader must never see a mixture."""
 
-import base64
 import collections
 import fcntl
 import itertools
@@ -207,13 +206,13 @@ def test_failed_damaged_and_unanswered_requests_are_repeated(place, models, serv
     def before(request):
         if request.method != "GET" and next(attempts[request.method, request.target, "refused"]) == 0:
             return rng.choice([s3_error(500, "InternalError"), s3_error(503, "SlowDown")])
-        # Azurite does not check a CRC-64.
+        # Azurite reports damage with a code of its own, which is not retried.
         if is_part(request) and place.url[:2] != "az" and next(attempts[request.target, "damaged"]) == 0:
             request.body = b"?" + request.body[1:]
 
     def lose(request, reply):
         is_done = request.method != "GET" and reply.status < 300
-        if is_done and next(attempts[request.method, request.target, request.body[:80]]) == 0:
+        if is_done and next(attempts[request.method, request.target, request.headers["If-Match"]]) == 0:
             return s3_error(502, "BadGateway")
 
     relay, rng = serve(Relay(place)), random.Random(0)
@@ -226,21 +225,11 @@ def test_failed_damaged_and_unanswered_requests_are_repeated(place, models, serv
         assert loaded(place, models) == name
 
 
-def test_each_block_for_azure_has_its_crc64(azure, models, serve):
-    def crc64(data):
-        """Azure's polynomial, a bit at a time."""
-        crc = ones = 2**64 - 1
-        for byte in data:
-            crc ^= byte
-            for _ in range(8):
-                crc = crc >> 1 ^ (0x9A6C9329AC4BC9B5 if crc & 1 else 0)
-        return base64.b64encode((crc ^ ones).to_bytes(8, "little")).decode()
-
+def test_azure_refuses_a_damaged_block(azure, models, serve):
     relay = serve(Relay(azure))
-    push(models["old"].folder, azure.url, environment=relay.environment)
-    assert all("x-ms-content-crc64" in request.headers for request in relay.changes())
-    small = [request for request in relay.changes() if len(request.body) < 10_000]
-    assert small and all(request.headers["x-ms-content-crc64"] == crc64(request.body) for request in small)
+    relay.before = lambda request: setattr(request, "body", request.body[::-1]) if is_part(request) else None
+    assert "HTTP 400" in refused("io", models["old"].folder, azure.url, environment=relay.environment)
+    assert azure.files() == {}
 
 
 def test_writes_to_gcs_are_conditional(gcs, models, serve):

@@ -92,7 +92,7 @@ impl Transaction {
             self.replace().await?;
         } else if self.survey.journal_bytes != Some(self.final_journal().text().into_bytes()) {
             self.abort_leftovers().await;
-            self.store_journal(self.final_journal()).await?;
+            self.store_journal(&self.final_journal(), Condition::Always).await?;
         }
         if self.client.writer.lacks_conditions() {
             let message = "the server has no conditional writes, so two writers at once may damage each other's model";
@@ -122,7 +122,7 @@ impl Transaction {
         }
         // The journal names the files before any part is sent, so that the next writer can abort what a kill leaves.
         let journal = lock(&self.journal).clone();
-        self.store_journal(journal).await?;
+        self.store_journal(&journal, Condition::Always).await?;
         self.abort_leftovers().await;
         if !stages_all {
             self.withdraw().await?;
@@ -313,7 +313,7 @@ impl Transaction {
     async fn commit(&self) -> Result<()> {
         let journal = self.final_journal();
         let names: Vec<_> = self.plan.files.iter().map(|planned| planned.file.name.clone()).collect();
-        let (contents, ()) = tokio::try_join!(self.client.list(&names), self.store_journal(journal.clone()))?;
+        let (contents, ()) = tokio::try_join!(self.client.list(&names), self.store_final_journal(&journal))?;
         let is_intact = |name: &String| {
             contents.files.get(name).is_some_and(|file| file.tag().is_none() || journal.note(name, file).is_some())
         };
@@ -352,10 +352,26 @@ impl Transaction {
         Journal { pending: BTreeSet::new(), ..lock(&self.journal).clone() }
     }
 
-    async fn store_journal(&self, journal: Journal) -> Result<()> {
-        let tag = self.client.put(journal::NAME, journal.text().into(), Condition::Always).await?;
+    async fn store_journal(&self, journal: &Journal, condition: Condition) -> Result<()> {
+        let tag = self.client.put(journal::NAME, journal.text().into(), condition).await?;
         *lock(&self.journal_tag) = Some(tag);
         Ok(())
+    }
+
+    /// The condition that the journal is the one that this writer stored last.
+    fn own_journal(&self) -> Condition {
+        lock(&self.journal_tag).clone().map_or(Condition::Absent, Condition::Is)
+    }
+
+    /// Stores the journal, unless a writer that has taken over has stored its own.
+    async fn store_final_journal(&self, journal: &Journal) -> Result<()> {
+        match self.store_journal(journal, self.own_journal()).await {
+            Err(error) if error.code() == ErrorCode::Changed => {
+                self.check_record().await?;
+                self.store_journal(journal, Condition::Always).await
+            }
+            outcome => outcome,
+        }
     }
 
     /// Stores the journal as files are placed, so that an upload which resumes need not read them. It never ends.
@@ -364,10 +380,9 @@ impl Transaction {
         loop {
             tokio::time::sleep(JOURNAL_INTERVAL).await;
             let journal = lock(&self.journal).clone();
-            let Some(tag) = lock(&self.journal_tag).clone().filter(|_| journal != stored) else { continue };
-            // The condition keeps a write that is still on its way from replacing the final journal.
-            if let Ok(tag) = self.client.put(journal::NAME, journal.text().into(), Condition::Is(tag)).await {
-                *lock(&self.journal_tag) = Some(tag);
+            if journal != stored {
+                // The condition keeps a write that is still on its way from replacing the final journal.
+                let _ = self.store_journal(&journal, self.own_journal()).await;
             }
             stored = journal;
         }

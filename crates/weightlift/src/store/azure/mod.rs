@@ -134,7 +134,7 @@ impl Azure {
             ),
             "BlobArchived" | "BlobBeingRehydrated" => denied("the blob is archived; rehydrate it first"),
             "BlobAlreadyExists" => Error::changed(what),
-            "Crc64Mismatch" => net::checksum::mismatch(&what),
+            "Md5Mismatch" => net::checksum::mismatch(&what),
             "InvalidBlockList" => {
                 Error::new(ErrorCode::NotFound, format!("the blocks of {what} have been discarded"), "upload it again")
             }

@@ -1,4 +1,4 @@
-//! Writes block blobs, with a CRC-64 for each block.
+//! Writes block blobs, with an MD5 for each block.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use reqwest::{Method, Response};
 
 use super::Azure;
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::runtime::blocking;
 use crate::store::net::{self, Remote, checksum};
 use crate::store::source::AzureSource;
 use crate::store::write::{Condition, MultipartUpload, Payload, WritableFolder, Writer, random_id};
@@ -25,8 +26,9 @@ impl Remote<Azure> {
     async fn send_put(&self, path: &str, query: Option<&str>, mut headers: HeaderMap, body: Payload) -> Result<Response> {
         let mut url = net::append_path(&self.service.container, path);
         url.set_query(query);
-        if let Ok(crc64) = HeaderValue::from_str(&checksum::crc64(&body.bytes)) {
-            headers.insert("x-ms-content-crc64", crc64);
+        let bytes = body.bytes.clone();
+        if let Ok(md5) = HeaderValue::from_str(&blocking(move || Ok(checksum::md5(&bytes))).await?) {
+            headers.insert("content-md5", md5);
         }
         self.service.call(Method::PUT, url, path, headers, Some(&body)).await
     }

@@ -17,10 +17,10 @@ pub(crate) fn crc32c(bytes: &[u8]) -> String {
     STANDARD.encode((crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, bytes) as u32).to_be_bytes())
 }
 
-/// For Azure's `x-ms-content-crc64`.
+/// For Azure's `Content-MD5`. Its CRC-64 would be faster, but Azurite refuses that.
 #[cfg(feature = "azure")]
-pub(crate) fn crc64(bytes: &[u8]) -> String {
-    STANDARD.encode(crc_fast::checksum(crc_fast::CrcAlgorithm::Crc64Nvme, bytes).to_le_bytes())
+pub(crate) fn md5(bytes: &[u8]) -> String {
+    STANDARD.encode(<md5::Md5 as md5::Digest>::digest(bytes))
 }
 
 /// The error for an upload to `what` that failed the store's check.
