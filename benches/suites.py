@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu_races, loaders, measure, models, ranks, serving, store, uploads, vllm_ranks
+from . import engines, gpu_races, loaders, measure, models, ranks, savers, serving, store, uploads, vllm_ranks
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -243,6 +243,23 @@ def push(bench: Bench) -> None:
     race(f"{large.folder.name}, s3, push", {"weightlift push": partial(run, uploads.push, large)}, bench.runs)
 
 
+def save(bench: Bench) -> None:
+    """Saves tensors from memory to the simulated store."""
+
+    def run(saver: savers.Saver, task: Task, seed: int) -> Outcome:
+        scratch = bench.scratch()
+        with store.serving(bench.root, task.origin, seed) as url:
+            return apart(savers.save, saver, task.folder, scratch, url=url, limit=300)
+
+    for shape in bench.shapes:
+        task = Task(bench.model(shape), "s3")
+        names = [name for name in savers.SAVERS if name in bench.only or not bench.only]
+        entrants = {name: partial(run, savers.SAVERS[name], task) for name in names}
+        if shape == "moe":
+            entrants.pop("tensorizer", None)
+        race(f"{task.folder.name}, s3, save", dict(entrants), bench.runs)
+
+
 def convert(bench: Bench) -> None:
     """Loads bf16 as other types, from the page cache."""
     field: dict[str, Loader] = {f"as {to}": partial(loaders.weightlift, dtype=to) for to in ("bf16", "f16", "f32")}
@@ -392,5 +409,5 @@ def batching(bench: Bench) -> None:
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
-_WRITES = (push,)
+_WRITES = (push, save)
 SUITES = {suite.__name__: suite for suite in (*_LOADS, *_WRITES, *_ENGINES)}

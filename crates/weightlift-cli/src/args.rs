@@ -6,8 +6,11 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use weightlift::internal::{parse_duration, parse_size};
-use weightlift::{Checkpoint, Decryption, Error, ErrorCode, Gds, LoadOptions, OpenOptions, PublishOptions, Result, Select, Shard};
+use weightlift::internal::{Conversion, parse_duration, parse_size};
+use weightlift::{
+    Checkpoint, Decryption, Dtype, Error, ErrorCode, Gds, LoadOptions, OpenOptions, PublishOptions, Result, Select,
+    Shard,
+};
 
 /// Loads model weights from disks, object stores and the Hugging Face Hub.
 #[derive(Parser)]
@@ -34,6 +37,8 @@ pub(crate) enum Command {
     /// Copy the weights, config, tokenizer and chat template into a folder; run it again to resume
     Pull(PullArgs),
     /// Copy what `pull` would to a bucket or a folder, with no local disk; run it again to resume
+    ///
+    /// With `--format safetensors`, a PyTorch or tensorizer checkpoint is converted on the way.
     Push(PushArgs),
     /// Look after the node cache
     #[command(subcommand)]
@@ -221,6 +226,12 @@ pub(crate) struct PushArgs {
     /// A setting of the destination's store, as -o is one of the source's; may be repeated
     #[arg(long, short = 'O', value_name = "NAME=VALUE")]
     dest_option: Vec<String>,
+    /// Convert floats to float32, float16 or bfloat16, and write safetensors
+    #[arg(long)]
+    dtype: Option<String>,
+    /// Write safetensors, with at most this much in each file, such as 2GB [default: 5GB]
+    #[arg(long, value_name = "SIZE")]
+    max_shard_size: Option<String>,
     #[command(flatten)]
     verify: VerifyArgs,
     #[command(flatten)]
@@ -248,7 +259,11 @@ pub(crate) struct DoctorArgs {
 impl SourceArgs {
     /// Opens the source, and prints its warnings.
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        let checkpoint = Checkpoint::open(&self.source, &self.open.options()?)?;
+        self.open_with(&self.open.options()?)
+    }
+
+    fn open_with(&self, options: &OpenOptions) -> Result<Checkpoint> {
+        let checkpoint = Checkpoint::open(&self.source, options)?;
         checkpoint.warnings().iter().for_each(crate::output::warn);
         Ok(checkpoint)
     }
@@ -271,6 +286,26 @@ impl OpenArgs {
 }
 
 impl PushArgs {
+    /// Opens the source, and prints its warnings. Here `--format safetensors` is about the result, whatever the source.
+    pub(crate) fn open(&self) -> Result<Checkpoint> {
+        let mut options = self.source.open.options()?;
+        options.format.take_if(|_| self.asks_for_safetensors());
+        self.source.open_with(&options)
+    }
+
+    fn asks_for_safetensors(&self) -> bool {
+        self.source.open.format.as_deref() == Some("safetensors")
+    }
+
+    /// What to make of the weights, unless they are to be copied.
+    pub(crate) fn conversion(&self) -> Result<Option<Conversion>> {
+        let dtype = self.dtype.as_deref().map(parse_dtype).transpose()?;
+        let max_shard_size =
+            self.max_shard_size.as_deref().map(|text| parse_size("--max-shard-size", text)).transpose()?;
+        let converts = self.asks_for_safetensors() || dtype.is_some() || max_shard_size.is_some();
+        Ok(converts.then_some(Conversion { dtype, max_shard_size }))
+    }
+
     /// How to read the source, and how to write the destination. The limits apply to both.
     pub(crate) fn options(&self) -> Result<(LoadOptions, PublishOptions)> {
         let open = self.source.open.options()?;
@@ -291,6 +326,18 @@ fn parse_storage_options(pairs: &[String]) -> Result<BTreeMap<String, String>> {
     let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");
     let pairs = pairs.iter().map(|pair| pair.split_once('=').ok_or_else(unpaired));
     pairs.map(|pair| pair.map(|(name, value)| (name.into(), value.into()))).collect()
+}
+
+fn parse_dtype(text: &str) -> Result<Dtype> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "f32" | "fp32" | "float32" => Ok(Dtype::F32),
+        "f16" | "fp16" | "float16" | "half" => Ok(Dtype::F16),
+        "bf16" | "bfloat16" => Ok(Dtype::BF16),
+        _ => {
+            let message = format!("--dtype is `{text}`");
+            Err(Error::new(ErrorCode::InvalidArgument, message, "write float32, float16 or bfloat16"))
+        }
+    }
 }
 
 fn parse_shard(text: &str) -> Result<Shard> {

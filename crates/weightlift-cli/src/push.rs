@@ -1,6 +1,7 @@
 //! `weightlift push`.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -26,8 +27,14 @@ pub(crate) struct Pushed {
 pub(crate) fn run(args: &PushArgs) -> Result<Pushed> {
     let began = Instant::now();
     let (read, write) = args.options()?;
-    let checkpoint = args.source.open()?;
-    let published = interrupt::run_until_signal(checkpoint.push(&args.dest, &read, &write))?;
+    let conversion = args.conversion()?;
+    let checkpoint = Arc::new(args.open()?);
+    let published = interrupt::run_until_signal(async {
+        match conversion {
+            Some(conversion) => Arc::clone(&checkpoint).push_converted(conversion, &args.dest, &read, &write).await,
+            None => checkpoint.push(&args.dest, &read, &write).await,
+        }
+    })?;
     let mut figures = Figures::of(&checkpoint);
     published.warnings.iter().for_each(output::warn);
     figures.warnings.extend(published.warnings.iter().map(output::warning_record));

@@ -1,5 +1,6 @@
 //! Offers the files that a pull would copy as the content of an upload.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use super::pull::contents::{PlannedFile, PullContents};
@@ -7,7 +8,7 @@ use super::{Caching, Session, SourceFiles};
 use crate::base::error::Result;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer;
-use crate::publish::{OutputFile, StoredFile, StoredFiles};
+use crate::publish::{OutputFile, PublishOptions, Published, StoredFile, StoredFiles, publish};
 use crate::request::options::{LoadOptions, Verify};
 use crate::store::Medium;
 
@@ -21,9 +22,24 @@ pub(crate) struct PushContents {
     pub(crate) session: Session,
 }
 
+impl PushContents {
+    /// Writes the files as a whole model, and ends the session.
+    pub(crate) async fn publish(self, destination: &OsStr, write: &PublishOptions) -> Result<Published> {
+        let Self { files, left_out, session } = self;
+        let published = publish(files, destination, &PublishOptions { is_whole_model: true, ..write.clone() }).await?;
+        session.threads.spawn(async move { session.transfer.flush_cache().await }).await?;
+        session.meter.stop();
+        Ok(Published { left_out, ..published })
+    }
+}
+
 impl SourceFiles {
     /// Chooses the files beside the weights, and the weights too if their catalog is given.
-    pub(crate) async fn push_contents(&self, weights: Option<Arc<Catalog>>, options: &LoadOptions) -> Result<PushContents> {
+    pub(crate) async fn push_contents(
+        &self,
+        weights: Option<Arc<Catalog>>,
+        options: &LoadOptions,
+    ) -> Result<PushContents> {
         let session = self.session(options, Caching::BestEffort).await?;
         let stored = StoredFiles::new(Arc::clone(&session.transfer), Some(Arc::clone(&session.threads)));
         let origin = Arc::clone(&self.origin);
