@@ -333,7 +333,9 @@ def test_weights_that_another_tool_replaces_load_once_the_hints_are_followed(mod
 
 def test_sums_that_disagree_with_good_blocks_fail_even_a_slice(model):
     sums = model.folder / "SHA256SUMS"
-    sums.write_text(sums.read_text().replace(hashlib.sha256((model.folder / SECOND).read_bytes()).hexdigest(), "0" * 64))
+    sums.write_text(
+        sums.read_text().replace(hashlib.sha256((model.folder / SECOND).read_bytes()).hexdigest(), "0" * 64)
+    )
     with fails("corrupt", SECOND, "SHA256SUMS says"):
         load(model.url, select="layers.1.1")
 

@@ -86,7 +86,12 @@ def test_what_has_left_the_source_leaves_the_folder(big, out, moved):
     resharded = save_big(folder, seed=1, shards=1)
     removed = pull(f"s3://bucket/{folder.name}", out)["removed"]
     assert removed == [*stale, FIRST, "model-00002-of-00002.safetensors"]
-    assert {path.name for path in out.glob("[!.]*")} == {*contents(folder), "SHA256SUMS", "weightlift.json", "edited.jinja"}
+    assert {path.name for path in out.glob("[!.]*")} == {
+        *contents(folder),
+        "SHA256SUMS",
+        "weightlift.json",
+        "edited.jinja",
+    }
     assert_equal(weightlift.load(out, framework="numpy", verify=True), resharded)
 
 

@@ -115,8 +115,8 @@ impl ExpectedHashes {
 
     /// Adds the manifests' entries for `objects`. It must come after every other source of hashes.
     ///
-    /// Other tools update `SHA256SUMS` and know nothing of the manifest. So an entry that disagrees with another hash is
-    /// left out, and the file is held to that hash.
+    /// Other tools update `SHA256SUMS` and know nothing of the manifest. So an entry that disagrees with another hash
+    /// is left out, and the file is held to that hash.
     pub(crate) fn add_manifests(
         &mut self,
         transfer: &Transfer,

@@ -138,7 +138,8 @@ proptest! {
         blocks in 0..9usize,
     ) {
         let size = regions.iter().copied().fold(0, u64::wrapping_add);
-        let text = SAMPLE.replace(":9,", &format!(":{size},")).replace("65536,\"regions\":[9]", &format!("{min_block},\"regions\":{regions:?}"));
+        let text = SAMPLE.replace("65536", &min_block.to_string()).replace(":9,", &format!(":{size},"));
+        let text = text.replace("[9]", &format!("{regions:?}"));
         audit(text.replace("cbf43926", &"0".repeat(8 * blocks)).as_bytes());
     }
 }
