@@ -109,7 +109,9 @@ def gcs(monkeypatch, tmp_path, serve):
     from google.cloud.storage import Client
 
     def files():
-        return {blob.name.removeprefix("m/"): blob.download_as_bytes() for blob in bucket.list_blobs()}
+        # A listed blob would be fetched through the relay that wrote it.
+        names = [blob.name for blob in bucket.list_blobs()]
+        return {name.removeprefix("m/"): bucket.blob(name).download_as_bytes() for name in names}
 
     def put(name, data):
         bucket.blob(f"m/{name}").upload_from_string(data)

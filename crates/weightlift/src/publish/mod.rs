@@ -37,7 +37,11 @@ pub(crate) trait Destination: Send + Sync {
 /// Writes `files` to the folder or URL `destination`. It runs on threads of its own, so any executor may poll it.
 ///
 /// Dropping the future stops the upload, and blocks while what it left is removed, for a few seconds at most.
-pub(crate) async fn publish(files: Vec<OutputFile>, destination: &OsStr, options: &PublishOptions) -> Result<Published> {
+pub(crate) async fn publish(
+    files: Vec<OutputFile>,
+    destination: &OsStr,
+    options: &PublishOptions,
+) -> Result<Published> {
     let destination = parse_destination(destination)?;
     check_names(&files)?;
     let settings = options.settings()?;
@@ -98,7 +102,10 @@ fn check_names(files: &[OutputFile]) -> Result<()> {
     let all: BTreeSet<_> = files.iter().map(|file| file.name.as_str()).collect();
     let mut seen = BTreeSet::new();
     for OutputFile { name, .. } in files {
-        if !is_plain_name(name) || !seen.insert(name) || name.match_indices('/').any(|(at, _)| all.contains(&name[..at])) {
+        if !is_plain_name(name)
+            || !seen.insert(name)
+            || name.match_indices('/').any(|(at, _)| all.contains(&name[..at]))
+        {
             let message = format!("the model has a file named `{}`, which cannot go into a folder", shown(name));
             return Err(Error::new(ErrorCode::Unsupported, message, "rename it"));
         }

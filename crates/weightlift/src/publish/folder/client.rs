@@ -120,7 +120,11 @@ impl FolderClient {
         let (this, name) = (Arc::clone(self), name.to_owned());
         self.track(async move {
             let path = this.path_of(&name);
-            match this.job.retry_within(this.patience, &this.url(&name), |_| this.writer.remove(&path, &condition)).await {
+            match this
+                .job
+                .retry_within(this.patience, &this.url(&name), |_| this.writer.remove(&path, &condition))
+                .await
+            {
                 Err(error) if error.code() == ErrorCode::Changed && this.stat(&name).await?.is_none() => Ok(()),
                 outcome => ignore_absence(outcome),
             }
@@ -148,7 +152,13 @@ impl FolderClient {
         .await
     }
 
-    pub(super) async fn put_part(&self, upload: &MultipartUpload, index: u64, offset: u64, bytes: Bytes) -> Result<String> {
+    pub(super) async fn put_part(
+        &self,
+        upload: &MultipartUpload,
+        index: u64,
+        offset: u64,
+        bytes: Bytes,
+    ) -> Result<String> {
         let send = |sent| self.writer.put_part(upload, index, offset, Payload { bytes: bytes.clone(), sent });
         self.job.retry_within(self.patience, &self.files.transfer.store.url(&upload.path), send).await
     }

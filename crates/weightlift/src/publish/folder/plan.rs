@@ -49,7 +49,8 @@ impl Plan {
         if let Some(file) = files.iter().find(|file| survey.contents.folders.contains(&file.name)) {
             return Err(Error::invalid(format!("{} is a folder", client.url(&file.name)), "move it away"));
         }
-        let versions: Vec<_> = files.iter().map(|file| file.sha256.clone().or_else(|| file.content.version())).collect();
+        let versions: Vec<_> =
+            files.iter().map(|file| file.sha256.clone().or_else(|| file.content.version())).collect();
         let described = files.iter().zip(&versions).map(|(file, version)| (&file.name, file.content.size(), version));
         let identity = short_digest(&serde_json::json!(described.collect::<Vec<_>>()).to_string());
         let resumes = survey.unfinished_writer().is_some_and(|writer| writer.starts_with(&identity));
@@ -63,9 +64,9 @@ impl Plan {
         }
 
         let files_at_once = if files.iter().any(|file| file.content.is_sequential()) { 1 } else { FILES_AT_ONCE };
-        let comparisons = files.into_iter().map(|file| async {
-            Ok::<_, Error>(PlannedFile { kept: find_copy(client, survey, &file).await?, file })
-        });
+        let comparisons = files
+            .into_iter()
+            .map(|file| async { Ok::<_, Error>(PlannedFile { kept: find_copy(client, survey, &file).await?, file }) });
         let files = stream::iter(comparisons.collect::<Vec<_>>()).buffered(files_at_once).try_collect().await?;
         let has_weights = survey.contents.files.keys().any(|name| names::is_weights(name));
         let has_model = survey.unfinished_writer().is_none() && has_weights;
@@ -180,7 +181,11 @@ async fn find_copy(client: &FolderClient, survey: &Survey, file: &OutputFile) ->
         _ => {}
     }
     let ours = async {
-        if let Some(sha256) = sha256 { Ok(sha256) } else { Ok(parts::checksums(&client.job, content).await?.sha256.clone()) }
+        if let Some(sha256) = sha256 {
+            Ok(sha256)
+        } else {
+            Ok(parts::checksums(&client.job, content).await?.sha256.clone())
+        }
     };
     let theirs = async {
         if let Some(noted) = noted { Ok(Arc::clone(noted)) } else { parts::checksums(&client.job, &there).await }

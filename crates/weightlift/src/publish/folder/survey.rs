@@ -33,7 +33,8 @@ impl Survey {
             [blocks::NAME, journal::NAME, sums::NAME].map(|name| client.read(contents.files.get(name)));
         let (record_bytes, journal_bytes, sums_bytes) = tokio::try_join!(record, journal, sums)
             .map_err(|error| if error.code() == ErrorCode::Changed { client.lost_race() } else { error })?;
-        let record = record_bytes.as_ref().map(|bytes| BlockManifest::parse(bytes, "").unwrap_or(BlockManifest::Foreign));
+        let record =
+            record_bytes.as_ref().map(|bytes| BlockManifest::parse(bytes, "").unwrap_or(BlockManifest::Foreign));
         let mut journal = journal_bytes.as_deref().map(Journal::parse).unwrap_or_default();
         if let Some(BlockManifest::Complete(checksums)) = &record {
             journal.checksums = checksums.clone();

@@ -341,7 +341,8 @@ impl Transaction {
         let ours: BTreeMap<_, _> = names.map(|name| (name, &checksums[name].sha256)).collect();
         let is_dropped = |name: &str| {
             let name = name.to_owned();
-            ours.contains_key(&name) || (self.survey.published.contains(&name) && !checksums.contains_key(&name))
+            ours.contains_key(&name)
+                || (self.survey.published.contains(&name) && !checksums.contains_key(&name))
                 || self.plan.removed.contains(&name)
         };
         let others = self.survey.sums_bytes.as_ref().map(|list| sums::without(list, is_dropped));

@@ -33,7 +33,8 @@ impl Progress {
     }
 
     fn start(threads: &Threads, counters: Arc<Counters>, total: u64, [doing, did]: [&'static str; 2]) -> Self {
-        let style = ProgressStyle::with_template(&format!("{doing} {TEMPLATE}")).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let style = ProgressStyle::with_template(&format!("{doing} {TEMPLATE}"))
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(total).with_style(style);
         bar.tick();
         let ticker_bar = bar.clone();

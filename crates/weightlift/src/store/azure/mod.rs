@@ -50,18 +50,25 @@ enum Access {
 
 impl Azure {
     fn new(source: &AzureSource, options: &StorageOptions) -> Result<Self> {
-    let AzureSettings { endpoint, secret } = AzureSettings::load(source, options)?;
-    let client = Client::new(options.text("ca_bundle").map(Into::into))?;
-    let access = match secret {
-        Some(secret) => Access::Secret(secret),
-        None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
-    };
-    let container = net::append_path(&endpoint, &source.container);
-    Ok(Self { root: source.root.clone(), container, access, client, writes: false })
-}
+        let AzureSettings { endpoint, secret } = AzureSettings::load(source, options)?;
+        let client = Client::new(options.text("ca_bundle").map(Into::into))?;
+        let access = match secret {
+            Some(secret) => Access::Secret(secret),
+            None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
+        };
+        let container = net::append_path(&endpoint, &source.container);
+        Ok(Self { root: source.root.clone(), container, access, client, writes: false })
+    }
 
     /// Sends an authorised request, and turns an unsuccessful reply into an error that names `path`.
-    async fn call(&self, method: Method, mut url: Url, path: &str, mut headers: HeaderMap, payload: Option<&Payload>) -> Result<Response> {
+    async fn call(
+        &self,
+        method: Method,
+        mut url: Url,
+        path: &str,
+        mut headers: HeaderMap,
+        payload: Option<&Payload>,
+    ) -> Result<Response> {
         headers.insert("x-ms-version", HeaderValue::from_static(API_VERSION));
         if let Access::Secret(Secret::Sas { query, .. }) = &self.access {
             let own = url.query().map(|own| format!("{own}&")).unwrap_or_default();

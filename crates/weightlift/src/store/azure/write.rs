@@ -23,7 +23,13 @@ pub(in crate::store) fn connect(source: &AzureSource, options: &StorageOptions) 
 
 impl Remote<Azure> {
     /// Sends a PUT for `path`, with the checksum of its body.
-    async fn send_put(&self, path: &str, query: Option<&str>, mut headers: HeaderMap, body: Payload) -> Result<Response> {
+    async fn send_put(
+        &self,
+        path: &str,
+        query: Option<&str>,
+        mut headers: HeaderMap,
+        body: Payload,
+    ) -> Result<Response> {
         let mut url = net::append_path(&self.service.container, path);
         url.set_query(query);
         let bytes = body.bytes.clone();

@@ -84,21 +84,24 @@ fn etag(generation: u64) -> Option<HeaderValue> {
 
 impl Gcs {
     async fn new(bucket: &str, options: &StorageOptions, writes: bool) -> Result<Self> {
-    let emulator = env::STORAGE_EMULATOR_HOST.text().or_else(|| env::CLOUD_STORAGE_EMULATOR_ENDPOINT.text());
-    let emulator = emulator.map(|host| if host.contains("://") { host } else { format!("http://{host}") });
-    let given = options.text("endpoint_url");
-    let client = Client::new(options.text("ca_bundle").map(Into::into))?;
-    let credentials = Credentials::find(options, given.is_none() && emulator.is_some(), writes, &client).await?;
-    let endpoint = given.or(emulator).unwrap_or_else(|| "https://storage.googleapis.com".into());
-    Ok(Self {
-        bucket: bucket.into(),
-        endpoint: net::endpoint("the GCS endpoint", endpoint.trim_end_matches('/').trim_end_matches("/storage/v1"))?,
-        billing_project: billing_project(options)?,
-        tokens: Renewing::new(credentials),
-        client,
-        writes,
-    })
-}
+        let emulator = env::STORAGE_EMULATOR_HOST.text().or_else(|| env::CLOUD_STORAGE_EMULATOR_ENDPOINT.text());
+        let emulator = emulator.map(|host| if host.contains("://") { host } else { format!("http://{host}") });
+        let given = options.text("endpoint_url");
+        let client = Client::new(options.text("ca_bundle").map(Into::into))?;
+        let credentials = Credentials::find(options, given.is_none() && emulator.is_some(), writes, &client).await?;
+        let endpoint = given.or(emulator).unwrap_or_else(|| "https://storage.googleapis.com".into());
+        Ok(Self {
+            bucket: bucket.into(),
+            endpoint: net::endpoint(
+                "the GCS endpoint",
+                endpoint.trim_end_matches('/').trim_end_matches("/storage/v1"),
+            )?,
+            billing_project: billing_project(options)?,
+            tokens: Renewing::new(credentials),
+            client,
+            writes,
+        })
+    }
 
     /// The URL of the bucket's objects or of one of them, in the API under `root`.
     fn locate(&self, root: &str, name: Option<&str>) -> Url {
@@ -114,7 +117,15 @@ impl Gcs {
     }
 
     /// Sends an authorised request, and names `path` in any error. Empty fields of the query are left out.
-    async fn request(&self, method: Method, mut url: Url, query: &[(&str, &str)], path: &str, headers: HeaderMap, payload: Option<&Payload>) -> Result<Response> {
+    async fn request(
+        &self,
+        method: Method,
+        mut url: Url,
+        query: &[(&str, &str)],
+        path: &str,
+        headers: HeaderMap,
+        payload: Option<&Payload>,
+    ) -> Result<Response> {
         let payer = ("userProject", self.billing_project.as_deref().unwrap_or(""));
         url.set_query(Some(&net::query(&[query, &[payer]].concat())));
         let (mut response, origin) = oauth::send(&self.client, &self.tokens, || {

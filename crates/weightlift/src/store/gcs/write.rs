@@ -111,7 +111,11 @@ impl Writer for GcsWriter {
         let bytes = [head.as_bytes(), &payload.bytes, format!("\r\n--{boundary}--").as_bytes()].concat().into();
         let query = [("name", path), ("uploadType", "multipart"), generation_match(condition)];
         let kind = format!("multipart/related; boundary={boundary}");
-        Ok(self.post(self.upload_url(), &query, path, &kind, Payload { bytes, ..payload }).await?.generation.to_string())
+        Ok(self
+            .post(self.upload_url(), &query, path, &kind, Payload { bytes, ..payload })
+            .await?
+            .generation
+            .to_string())
     }
 
     async fn remove(&self, path: &str, condition: &Condition) -> Result<()> {

@@ -99,7 +99,8 @@ impl Writer for Arc<LocalFolder> {
 
     async fn put(&self, path: &str, payload: Payload, condition: &Condition) -> Result<String> {
         let upload = self.begin(path).await?;
-        let written = async { self.complete(&upload, &[self.put_part(&upload, 0, 0, payload).await?], condition).await };
+        let written =
+            async { self.complete(&upload, &[self.put_part(&upload, 0, 0, payload).await?], condition).await };
         let tag = written.await;
         if tag.is_err() {
             let _ = self.abort(&upload).await;

@@ -179,8 +179,9 @@ impl Service for S3 {
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
-        let response =
-            self.call(Method::GET, folder, |bucket| xml::list_url(bucket, folder, page), HeaderMap::new(), None).await?;
+        let response = self
+            .call(Method::GET, folder, |bucket| xml::list_url(bucket, folder, page), HeaderMap::new(), None)
+            .await?;
         xml::listing(response, folder).await.map(Some)
     }
 

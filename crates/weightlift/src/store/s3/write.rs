@@ -57,7 +57,8 @@ impl S3Writer {
     ) -> Result<Response> {
         let mut suspect: Option<&AtomicBool> = None;
         loop {
-            let used: Vec<_> = optional.iter().filter(|(on, headers)| on.load(Relaxed) && !headers.is_empty()).collect();
+            let used: Vec<_> =
+                optional.iter().filter(|(on, headers)| on.load(Relaxed) && !headers.is_empty()).collect();
             let mut headers = HeaderMap::new();
             used.iter().for_each(|(_, some)| headers.extend(some.clone()));
             let locate = |bucket: &url::Url| {
@@ -162,7 +163,8 @@ impl Writer for S3Writer {
             receipts.concat()
         );
         let optional = [(&self.conditional_writes, condition.headers())];
-        let response = self.call(Method::POST, path, Some(&upload_query(upload)), &optional, Some(&parts.into())).await?;
+        let response =
+            self.call(Method::POST, path, Some(&upload_query(upload)), &optional, Some(&parts.into())).await?;
         // S3 sends status 200 before it has done the work, so a failure may come in the body.
         let Completed { e_tag, code } = self.parse(path, response).await?;
         let Some(code) = code else { return self.etag(path, e_tag.as_deref()) };

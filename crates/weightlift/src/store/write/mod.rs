@@ -128,10 +128,7 @@ pub(crate) struct WritableFolder {
 }
 
 /// Connects to a destination with the settings and credentials that a read of it would use. It makes no request.
-pub(crate) async fn connect(
-    destination: &super::Source,
-    options: &BTreeMap<String, String>,
-) -> Result<WritableFolder> {
+pub(crate) async fn connect(destination: &super::Source, options: &BTreeMap<String, String>) -> Result<WritableFolder> {
     use super::Source;
 
     #[cfg_attr(not(any(feature = "s3", feature = "gcs", feature = "azure")), expect(unused_variables))]
@@ -146,11 +143,9 @@ pub(crate) async fn connect(
         Source::Gcs { bucket, key } => super::gcs::write::connect(bucket, key, &storage).await,
         #[cfg(feature = "azure")]
         Source::Azure(source) => super::azure::write::connect(source, &storage),
-        _ => Err(Error::new(
-            ErrorCode::Unsupported,
-            "a model cannot be written to that kind of destination",
-            FORMS_HINT,
-        )),
+        _ => {
+            Err(Error::new(ErrorCode::Unsupported, "a model cannot be written to that kind of destination", FORMS_HINT))
+        }
     }
 }
 
