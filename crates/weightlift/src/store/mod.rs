@@ -3,6 +3,7 @@
 #[cfg(feature = "azure")]
 mod azure;
 pub(crate) mod chunks;
+pub(crate) mod destination;
 #[cfg(feature = "gcs")]
 mod gcs;
 mod http;

@@ -29,8 +29,8 @@ use super::content::OutputFile;
 use super::job::Job;
 use super::options::Published;
 use crate::base::error::Result;
+use crate::store;
 use crate::store::source::Source;
-use crate::store::write;
 
 pub(super) struct Folder(Arc<FolderClient>);
 
@@ -40,7 +40,7 @@ impl Folder {
         storage_options: &BTreeMap<String, String>,
         job: &Arc<Job>,
     ) -> Result<Self> {
-        Ok(Self(FolderClient::new(write::connect(destination, storage_options).await?, job)))
+        Ok(Self(FolderClient::new(store::destination::connect(destination, storage_options).await?, job)))
     }
 
     async fn write_locked(&self, files: Vec<OutputFile>, job: &Job) -> Result<Published> {

@@ -341,9 +341,11 @@ impl Transaction {
         let ours: BTreeMap<_, _> = names.map(|name| (name, &checksums[name].sha256)).collect();
         let is_dropped = |name: &str| {
             let name = name.to_owned();
-            ours.contains_key(&name)
-                || (self.survey.published.contains(&name) && !checksums.contains_key(&name))
-                || self.plan.removed.contains(&name)
+            let is_outdated = self.survey.published.contains(&name) && !checksums.contains_key(&name);
+            // A writer that was stopped may have removed a file, and not yet its entry.
+            let is_gone =
+                self.survey.unfinished_writer().is_some() && !name.contains('/') && self.survey.file(&name).is_none();
+            ours.contains_key(&name) || self.plan.removed.contains(&name) || is_outdated || is_gone
         };
         let others = self.survey.sums_bytes.as_ref().map(|list| sums::without(list, is_dropped));
         others.unwrap_or_default() + &sums::write(ours)
