@@ -1,10 +1,12 @@
 """Runs the commands that operate a manager, in a pipe or at a terminal."""
 
 import contextlib
+import functools
 import json
 import os
 import pty
 import select
+import signal
 import subprocess
 import sys
 
@@ -42,7 +44,9 @@ class Shell:
         ours, theirs = pty.openpty()
         self.exits.callback(os.close, ours)
         words = ["setsid", "--ctty", *WEIGHTLIFT, *args]
-        process = self._start(words, stdin=theirs, stdout=theirs, stderr=theirs)
+        # A shell makes its background jobs ignore SIGINT, and these tests may be one.
+        heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = self._start(words, stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=heed_ctrl_c)
         os.close(theirs)
         process.screen, process.type = Reader(ours), lambda text: os.write(ours, text.encode())
         return process

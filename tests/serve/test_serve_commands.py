@@ -177,6 +177,13 @@ def test_reload_fails_with_the_reason_of_every_failed_rollout(manager, shell):
     assert unread.wait() == 1
 
 
+def test_a_preloaded_model_that_cannot_start_fails_a_reload(manager, shell):
+    manager.serve({"m": {}})
+    manager.configure({"m": {}, "new": {"source": "./typo.gguf", "preload": True}})
+    done = shell.run("reload", status=1)
+    assert "failed" in done.stdout and "typo.gguf" in done.stderr
+
+
 def test_a_bad_config_fails_a_reload_and_ps_warns_of_it(manager, shell):
     manager.serve({"m": {}})
     manager.write("[models.m]\nsorce = 'x'\n")

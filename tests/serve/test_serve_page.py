@@ -120,9 +120,11 @@ def test_a_prompt_shows_why_it_failed_and_keeps_what_had_arrived(manager, page):
 
 def test_the_log_follows_its_end_unless_it_is_scrolled_back(manager, page):
     program = manager.write_program(manager.folder / "loud", "seq -f 'line %.0f' 100; exit 1")
-    page.goto(manager.serve({"a": {}}, {"llama.cpp": {"path": program}}).url)
-    page.get_by_text("Log", exact=True).click()
-    log = page.get_by_role("log")
+    # With no other model, the manager would start the failed one again by itself.
+    page.goto(manager.serve({"a": {}, "other": {}}, {"llama.cpp": {"path": program}}).url)
+    model = card(page, "a")
+    model.get_by_text("Log", exact=True).click()
+    log = model.get_by_role("log")
     expect(log).to_have_text("Nothing has been logged yet.")
     for starts in (1, 2):
         manager.act("a", "load")

@@ -123,13 +123,14 @@ def test_the_weights_leave_the_link_to_the_small_files_until_those_are_here(mana
         crowded.append(any(map(is_data, bucket.log)))
 
     (python["source"] / "tokenizer.json").write_text("{}")
-    bucket.hook(linger, when=lambda request: request.path.endswith("tokenizer.json"), times=1)
+    bucket.hook(linger, when=lambda request: request.path.endswith("tokenizer.json"))
     manager.serve(
         {"a": {"source": "s3://bucket/model", "engine": "transformers"}}, {"transformers": {"path": manager.python}}
     )
     assert manager.chat("a").status == 200
     assert any(map(is_data, bucket.log))
-    assert crowded == [False]
+    # A hedge may have asked for the tokenizer a second time.
+    assert crowded[0] is False
 
 
 def test_a_copy_is_fetched_once_and_follows_its_source(manager, bucket):

@@ -81,6 +81,12 @@ pub(super) async fn run(args: &ReloadArgs, json: bool) -> Result<(), Exit> {
         (Err(failure), None) => return Err(failure.into()),
     };
     let find = |snapshot: &'_ Snapshot, name: &str| snapshot.models.iter().position(|model| model.name == name);
+    // The manager's verdict is about rollouts, and a model that has never served has none.
+    let has_just_failed = |model: &&Model| {
+        let earlier = find(&before, &model.name).and_then(|index| before.models[index].last_error_time);
+        model.state == "failed" && model.last_error_time != earlier
+    };
+    let error = error.or_else(|| after.models.iter().find(has_just_failed)?.last_error.clone());
     let kept = after.models.iter().map(|model| {
         ModelReport::new(find(&before, &model.name).map(|index| &before.models[index]), model, args.no_wait)
     });

@@ -199,7 +199,7 @@ impl ManagedModel {
     pub(super) fn rollout_failure(&self) -> Option<Failure> {
         let name = &self.spec.name;
         let Some(mut failure) = self.rollout.failure().cloned() else {
-            return self.preload_failure().or_else(|| self.live_run()?.adapters.status.errors.values().next().cloned());
+            return self.live_run()?.adapters.status.errors.values().next().cloned();
         };
         let outcome = match self.last_good {
             Some(_) if self.rollout.has_lost_old_files => "the old settings are back, but with the new files",
@@ -207,14 +207,6 @@ impl ManagedModel {
             None => "the old one cannot come back",
         };
         failure.message = format!("the new version of `{name}` failed, and {outcome}: {}", failure.message);
-        Some(failure)
-    }
-
-    /// Returns why a preloaded model has never served.
-    fn preload_failure(&self) -> Option<Failure> {
-        let has_failed = self.spec.preload && self.last_good.is_none() && self.health.has_failed();
-        let mut failure = self.health.last_error().filter(|_| has_failed)?.clone();
-        failure.message = format!("`{}` failed to start: {}", self.spec.name, failure.message);
         Some(failure)
     }
 }

@@ -288,12 +288,12 @@ fn a_reload_waits_for_a_preloaded_model_and_tries_one_that_has_failed_again() {
     script.configure(default_server(), [preloaded("a")]);
     assert!(!script.policy.is_settled());
     script.fail_start("a", permanent_failure());
-    assert!(script.policy.is_settled() && script.policy.rollout_failure().is_some());
+    assert!(script.policy.is_settled() && script.state("a") == Failed);
     script.send(Input::Recheck);
     script.open("a", "mended version");
     script.need_memory("a", on_host(10));
     script.become_ready("a");
-    assert!(script.policy.is_settled() && script.policy.rollout_failure().is_none());
+    assert!(script.policy.is_settled() && script.state("a") == Ready);
 }
 
 #[test]
