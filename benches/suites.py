@@ -16,7 +16,20 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu_races, loaders, measure, models, ranks, savers, serving, store, uploads, vllm_ranks
+from . import (
+    engines,
+    gpu_races,
+    loaders,
+    measure,
+    models,
+    ranks,
+    registries,
+    savers,
+    serving,
+    store,
+    uploads,
+    vllm_ranks,
+)
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -260,6 +273,28 @@ def save(bench: Bench) -> None:
         race(f"{task.folder.name}, s3, save", dict(entrants), bench.runs)
 
 
+def registry(bench: Bench) -> None:
+    """Loads from docker-registry on loopback, which shares the cores. It and oras must be on PATH."""
+    if not registries.is_installed():
+        return print("\nregistry: left out, since it needs docker-registry and oras; see .ci/install-tools")
+    task = Task(bench.model(), "registry")
+    with registries.serving(bench.scratch()) as host:
+        registries.weightlift_push(task.folder, ours := f"{host}/model:weightlift")
+        registries.oras_push(task.folder, theirs := f"{host}/model:oras")
+        os.sync()
+        field: dict[str, Loader] = {
+            "weightlift, pushed by weightlift": partial(registries.weightlift, reference=ours),
+            "weightlift, pushed by oras": partial(registries.weightlift, reference=theirs),
+            "weightlift, unverified": partial(registries.weightlift, reference=theirs, verify=False),
+            "oras pull, then safetensors": partial(registries.oras, reference=theirs),
+        }
+
+        def run(loader: Loader, _seed: int) -> Outcome:
+            return apart(measure.load, loader, task)
+
+        race(f"{task.folder.name}, registry, load", {name: partial(run, it) for name, it in field.items()}, bench.runs)
+
+
 def convert(bench: Bench) -> None:
     """Loads bf16 as other types, from the page cache."""
     field: dict[str, Loader] = {f"as {to}": partial(loaders.weightlift, dtype=to) for to in ("bf16", "f16", "f32")}
@@ -410,4 +445,4 @@ def batching(bench: Bench) -> None:
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
 _WRITES = (push, save)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, *_WRITES, *_ENGINES)}
+SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, *_WRITES, *_ENGINES)}

@@ -58,6 +58,9 @@ def test_an_example_runs(example, folder, files, tmp_path, monkeypatch, request)
             names["sas"] = stack.enter_context(clouds.azure(monkeypatch, folder, "myaccount", "models"))
         if "s3://mirror/" in example.text:
             request.getfixturevalue("minio").upload(tmp_path / "nothing", "mirror")
+        if "oci://" in example.text:
+            places["oci://registry.example"] = repository = request.getfixturevalue("registry").repository
+            command("push", folder, f"{repository}/team/llama:v1", check=True)
         if "decryption_key" in example.text:
             names["key"] = encrypt(folder, names["secret"])
         if "distributed" in example.text:

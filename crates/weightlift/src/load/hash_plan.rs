@@ -55,7 +55,9 @@ impl HashPlan {
                 plan.hashed = origin.gather_hashes(&transfer, &origin.objects()).await?;
             }
             Verify::Whole => {
-                let hashes = origin.hashes.as_ref().map_err(Clone::clone)?;
+                let mut hashes = origin.hashes.clone()?;
+                let whole = files.iter().filter(|(_, is_whole)| *is_whole).map(|(object, _)| Arc::clone(object));
+                hashes.add_layers_for_load(&transfer, whole.collect()).await?;
                 let with_hashes = || files.iter().filter(|(object, _)| !hashes.of(&object.path).is_empty());
                 // A file whose expected hashes conflict never counts as verified before. It is hashed, and fails.
                 let agreed = with_hashes().filter_map(|(object, _)| {

@@ -5,6 +5,7 @@ mod folder;
 mod job;
 mod options;
 mod parts;
+mod registry;
 mod stored;
 
 use std::collections::BTreeSet;
@@ -55,7 +56,10 @@ pub(crate) async fn publish(
     let mut task = threads.spawn(async move {
         let _running = running;
         let connect = async {
-            Ok(Box::new(folder::Folder::connect(&destination, &storage_options, &job).await?) as Box<dyn Destination>)
+            Ok::<Box<dyn Destination>, _>(match &destination {
+                Source::Oci(reference) => Box::new(registry::Tag::connect(reference, &storage_options)?),
+                _ => Box::new(folder::Folder::connect(&destination, &storage_options, &job).await?),
+            })
         };
         let mut published = job.unless_cancelled(connect).await?.write(files, &job).await?;
         let mut report = Report::default();

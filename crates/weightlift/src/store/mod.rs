@@ -14,6 +14,7 @@ pub(crate) mod manifest;
 pub(crate) mod net;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 mod oauth;
+pub(crate) mod oci;
 mod options;
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 mod renewal;
@@ -38,7 +39,7 @@ use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
 
-/// A place that holds files: a disk, a bucket, a Hub repository or a web server.
+/// A place that holds files: a disk, a bucket, a Hub repository, an artifact in a registry or a web server.
 ///
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.
 #[async_trait]
@@ -54,6 +55,11 @@ pub(crate) trait Store: Send + Sync {
     /// Whether it is a plain web server, which may give any answer at all for a file that it does not have.
     fn is_web_server(&self) -> bool {
         false
+    }
+
+    /// The registry that this store is, or passes its requests on to.
+    fn registry(&self) -> Option<&oci::Registry> {
+        None
     }
 
     /// The medium that serves listings and lookups.
@@ -101,7 +107,7 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
-    /// The commit that every file is read from, if the store has commits and has been asked for a file.
+    /// The Hub's commit or the registry's digest that every file is read from, once the store has been asked for a file.
     fn commit(&self) -> Option<String> {
         None
     }
@@ -130,6 +136,7 @@ pub(crate) enum Version {
     /// A remote file's ETag and date. The listing sets them or, if it gives none, the first reply does.
     Http(OnceLock<net::Validators>),
     Commit(CommitVersion),
+    Blob(oci::BlobVersion),
 }
 
 /// The version of a file in a Hub repository.
@@ -171,7 +178,7 @@ impl Object {
     pub(crate) fn usual_medium(&self) -> Medium {
         match self.version {
             Version::File(_) | Version::Unreadable(_) => Medium::Mount,
-            Version::Http(_) | Version::Commit(_) => Medium::Network,
+            Version::Http(_) | Version::Commit(_) | Version::Blob(_) => Medium::Network,
         }
     }
 }
@@ -267,6 +274,7 @@ pub(crate) async fn connect(source: &Source, options: &BTreeMap<String, String>)
         Source::Azure(source) => Ok((azure::connect(source, &storage)?, source.path.clone())),
         Source::Http(url) => http::connect(url, &storage),
         Source::Hub(source) => Ok((hub::connect(source, &storage)?, source.path.clone())),
+        Source::Oci(reference) => Ok((oci::connect(reference, &storage)?, reference.path.clone())),
         #[allow(unreachable_patterns)]
         _ => Err(Error::new(
             crate::base::error::ErrorCode::Unsupported,

@@ -103,7 +103,7 @@ impl Checkpoint {
             // Where a block manifest is out of date, a slice should not lose its check without anyone asking for that.
             None => reads_nearly_all(file) || origin.manifests.entry(&file[0].object().path).is_some(),
         };
-        let has_hashes = origin.hashes.as_ref().is_ok_and(|expected| !expected.is_empty());
+        let has_hashes = origin.may_have_hashes();
         by_file(tensors).map(|file| (Arc::clone(file[0].object()), has_hashes && is_whole(file))).collect()
     }
 

@@ -10,7 +10,6 @@ use crate::api::files::check::{self, CheckedFile};
 use crate::api::files::pull::{ModelFolder, PullOutcome, companions};
 use crate::base::error::{Error, Result};
 use crate::fetch::cache::Lease;
-use crate::fetch::verify::ExpectedHashes;
 use crate::format::Format;
 use crate::load::pipeline::Purpose;
 use crate::request::options::{LoadOptions, Verify};
@@ -44,7 +43,7 @@ impl Checkpoint {
     /// Like that load, it fails for a file that looks half-downloaded.
     pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
         let origin = &self.source_files.origin;
-        let nothing_to_check = origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty) && origin.holes.is_empty();
+        let nothing_to_check = !origin.may_have_hashes() && origin.holes.is_empty();
         if nothing_to_check && options.verifies()? != Verify::Everything {
             return Ok(Vec::new());
         }

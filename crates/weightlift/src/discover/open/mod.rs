@@ -55,8 +55,10 @@ pub(crate) struct Origin {
     pub(crate) index: Option<String>,
     /// Whether the source named a file rather than a folder. The other files in its folder may then be unrelated.
     pub(crate) source_is_file: bool,
-    /// Whether the source named a commit, whose bytes never change.
+    /// Whether the source named a commit or a digest, whose bytes never change.
     pinned: bool,
+    /// See [`Store::commit`].
+    pub(crate) commit: Option<String>,
     /// Where the cache keeps the manifests of a remote source.
     pub(crate) known_versions: Option<KnownVersions>,
     /// The manifest that was opened in place of the store, and whether that is never asked.
@@ -100,6 +102,12 @@ impl Origin {
         self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
     }
 
+    /// Whether any chosen file may have a hash. One in a registry's tar layer has, once that layer has been checked.
+    pub(crate) fn may_have_hashes(&self) -> bool {
+        !self.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty)
+            || self.files.iter().any(|file| file.object.place_in_archive().is_some())
+    }
+
     /// Those of `objects` whose cached blocks must be revalidated: all of them, unless the source named a commit or
     /// the caller has given a manifest.
     pub(crate) fn unpinned(&self, objects: Vec<Arc<Object>>) -> Vec<Arc<Object>> {
@@ -138,8 +146,11 @@ pub(crate) async fn names(
         Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
         source => source,
     };
-    let Location { store, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
-    let transfer = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false);
+    let Location { store, name, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
+    // Only a registry's listing needs the cache, which keeps what its compressed layers hold.
+    let cache = options.cache()?.filter(|_| store.registry().is_some());
+    let policy = CachePolicy { model: name, memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
+    let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
     let Some(listing) = transfer.list(&path).await? else {
         let message =
             format!("{} cannot be listed, and this model's files are known only by a pattern", store.url(&path));
@@ -195,7 +206,11 @@ async fn connect(source: &Source, options: &OpenOptions, mode: OpenMode) -> Resu
     let known_versions = store.address(&folder).map(|address| {
         let content = if mode == OpenMode::Weights { "weights" } else { "small files" };
         let variant = options.variant.as_deref().unwrap_or("");
-        let revision = if let Source::Hub(hub) = source { hub.revision.as_deref().unwrap_or("main") } else { "" };
+        let revision = match source {
+            Source::Hub(hub) => hub.revision.as_deref().unwrap_or("main"),
+            Source::Oci(reference) => reference.version(),
+            _ => "",
+        };
         let address = short_digest(&format!("{address}\0{variant}\0{content}"));
         KnownVersions { address, revision: revision.into(), model: name.clone() }
     });
@@ -300,7 +315,12 @@ async fn open_in_store(
         folder,
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
-        pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
+        pinned: match &source {
+            Source::Hub(hub) => hub.revision.as_deref().is_some_and(store::hub::is_commit),
+            Source::Oci(reference) => reference.digest.is_some(),
+            _ => false,
+        },
+        commit: store.commit(),
         known_versions,
         replay,
         hub_error: None,

@@ -82,7 +82,8 @@ impl FileVerifier {
         let (send_state, previous_state) = oneshot::channel();
         let blocks = transfer.caches(object).then(Vec::new);
         let listed_blocks = ExpectedBlocks::among(hashes).map(|it| BlockHasher::new(Arc::clone(&it.file.layout)));
-        let sha256 = Context::new(&SHA256);
+        let mut sha256 = Context::new(&SHA256);
+        hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| sha256.update(&frame.before));
         let _ = send_state.send(Ok(HashState { offset: 0, sha256, headers, blocks, listed_blocks }));
         let memory = memory.clamp(1 << 20, 1 << 30);
         Self {
@@ -235,7 +236,8 @@ impl HashState {
     }
 
     /// Checks the SHA-256 against `hashes`, and the headers against their checksums from when the file was opened.
-    async fn compare(self, transfer: &Transfer, object: &Object, hashes: &[ExpectedHash]) -> Result<Proof> {
+    async fn compare(mut self, transfer: &Transfer, object: &Object, hashes: &[ExpectedHash]) -> Result<Proof> {
+        hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| self.sha256.update(&frame.after));
         let sha256 = hex(self.sha256.finish());
         compare(transfer, object, &sha256, hashes).await?;
         if let Some((expected, hasher)) = ExpectedBlocks::among(hashes).zip(self.listed_blocks.as_ref()) {

@@ -9,8 +9,11 @@ use super::blocks::{self, ExpectedBlocks, FoundManifests};
 use super::sums;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::fetch::transfer::Transfer;
+use crate::fetch::transfer::layers::{self, Frame};
 use crate::format::has_weights_suffix;
 use crate::store::{self, Object, normalize_relative_path};
+
+const REGISTRY: &str = "the registry";
 
 /// A hash that a file should have.
 #[derive(Clone)]
@@ -22,6 +25,14 @@ pub(crate) struct ExpectedHash {
     pub(crate) list: Option<Arc<Object>>,
     /// The checksums of the file's blocks, if it comes from a block manifest.
     pub(crate) blocks: Option<ExpectedBlocks>,
+    /// The bytes around the file, if the hash is that of its whole tar layer. The file then has no other hash.
+    pub(super) frame: Option<Arc<Frame>>,
+}
+
+impl ExpectedHash {
+    fn new(sha256: String, origin: &'static str) -> Self {
+        Self { sha256, origin, list: None, blocks: None, frame: None }
+    }
 }
 
 /// The expected hashes of some files, by each file's path in the store. A file with no hash has no entry.
@@ -38,6 +49,7 @@ impl ExpectedHashes {
         objects: &[Arc<Object>],
     ) -> Result<Self> {
         let mut hashes = Self::of_store(transfer, objects).await;
+        hashes.add_layers(transfer, objects).await?;
         let paths = Self::list_paths(root, objects, sums::NAME);
         let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
         let lists: Vec<_> = lists.into_iter().flatten().map(Arc::new).collect();
@@ -49,13 +61,11 @@ impl ExpectedHashes {
 
     /// The hashes that the store's own metadata gives, as the Hub's does.
     pub(crate) async fn of_store(transfer: &Transfer, objects: &[Arc<Object>]) -> Self {
+        let origin = if transfer.store.registry().is_some() { REGISTRY } else { "the Hub" };
         let mut hashes = Self::default();
         for object in objects {
             if let Some(sha256) = transfer.store.sha256(object).await {
-                hashes.0.insert(
-                    object.path.clone(),
-                    vec![ExpectedHash { sha256, origin: "the Hub", list: None, blocks: None }],
-                );
+                hashes.0.insert(object.path.clone(), vec![ExpectedHash::new(sha256, origin)]);
             }
         }
         hashes
@@ -101,12 +111,8 @@ impl ExpectedHashes {
                 {
                     path.clone_from(&intended.path);
                 }
-                let hash = ExpectedHash {
-                    sha256: sha256.clone(),
-                    origin: sums::NAME,
-                    list: Some(Arc::clone(list)),
-                    blocks: None,
-                };
+                let hash =
+                    ExpectedHash { list: Some(Arc::clone(list)), ..ExpectedHash::new(sha256.clone(), sums::NAME) };
                 self.0.entry(path).or_default().push(hash);
             }
         }
@@ -129,10 +135,8 @@ impl ExpectedHashes {
             let hashes = self.0.entry(object.path.clone()).or_default();
             match hashes.iter().find(|hash| hash.sha256 != file.sha256) {
                 None => hashes.push(ExpectedHash {
-                    sha256: file.sha256.clone(),
-                    origin: blocks::NAME,
-                    list: None,
                     blocks: Some(ExpectedBlocks { file: Arc::clone(file), manifest: Arc::clone(manifest) }),
+                    ..ExpectedHash::new(file.sha256.clone(), blocks::NAME)
                 }),
                 Some(ExpectedHash { origin, .. }) if has_weights_suffix(&object.path) => {
                     let message = format!(
@@ -148,6 +152,29 @@ impl ExpectedHashes {
             }
         }
         Ok(())
+    }
+
+    /// Adds the hashes of those `objects` that are in a registry's tar layers. That may read all of those layers.
+    async fn add_layers(&mut self, transfer: &Arc<Transfer>, objects: &[Arc<Object>]) -> Result<()> {
+        for (path, sha256) in layers::hashes(transfer, objects).await? {
+            self.0.entry(path).or_default().push(ExpectedHash::new(sha256, REGISTRY));
+        }
+        Ok(())
+    }
+
+    /// As [`Self::add_layers`], for hashes that go to a `FileVerifier`, which can check some layers as it reads.
+    pub(crate) async fn add_layers_for_load(
+        &mut self,
+        transfer: &Arc<Transfer>,
+        mut objects: Vec<Arc<Object>>,
+    ) -> Result<()> {
+        let unhashed: Vec<_> = objects.iter().filter(|object| self.of(&object.path).is_empty()).cloned().collect();
+        for (path, frame) in layers::frames(transfer, &unhashed).await? {
+            objects.retain(|object| object.path != path);
+            let hash = ExpectedHash::new(frame.sha256.clone(), REGISTRY);
+            self.0.insert(path, vec![ExpectedHash { frame: Some(Arc::new(frame)), ..hash }]);
+        }
+        self.add_layers(transfer, &objects).await
     }
 
     /// The expected hashes of the file at `path`, which may be none.
@@ -167,7 +194,8 @@ impl ExpectedHashes {
 /// Fails unless `found` equals every expected hash. If it does not, the cache drops both the file and the hash's list,
 /// since either may be wrong.
 pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, hashes: &[ExpectedHash]) -> Result<()> {
-    let Some(ExpectedHash { sha256, origin, list, blocks }) = hashes.iter().find(|hash| hash.sha256 != found) else {
+    let Some(ExpectedHash { sha256, origin, list, blocks, .. }) = hashes.iter().find(|hash| hash.sha256 != found)
+    else {
         return Ok(());
     };
     transfer.discard_cached(object).await;

@@ -10,7 +10,8 @@ pub(crate) use payload::Payload;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 
-pub(crate) const FORMS_HINT: &str = "give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix";
+pub(crate) const FORMS_HINT: &str =
+    "give a folder, s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or oci://registry/name:tag";
 /// The hidden folder, inside a model's, that holds parts where a store has no place of its own for them.
 pub(crate) const STAGING: &str = ".weightlift-upload";
 /// The smallest part but for a file's last. S3 needs 5 MiB.

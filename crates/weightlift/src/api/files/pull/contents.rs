@@ -72,10 +72,13 @@ impl PullContents {
         if verifies {
             origin.check_hash_list()?;
         }
-        let hashes = match origin.gather_hashes(transfer, &objects).await {
-            Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
-            hashes => hashes?,
-        };
+        // Gathering reads a registry's tar layers through, which is only worth it to verify them.
+        let is_wanted = |object: &&Arc<Object>| verifies || object.place_in_archive().is_none();
+        let hashes =
+            match origin.gather_hashes(transfer, &Vec::from_iter(objects.iter().filter(is_wanted).cloned())).await {
+                Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
+                hashes => hashes?,
+            };
         let holes = companions::holes(origin, &objects).await?;
         let hole = |object: &Object| holes.get(&object.path).filter(|_| hashes.of(&object.path).is_empty());
         if let Some(error) = objects.iter().filter(|_| verifies).find_map(|object| hole(object)) {
