@@ -52,15 +52,6 @@ def weightlift(task: Task, suffix: str = "", **options: Any) -> Callable[[], Pai
     return lambda: weightlift.stream(task.source + suffix, **options)
 
 
-def from_full_cache(task: Task, cache_dir: Path, hot: bool) -> Callable[[], Pairs]:
-    """Puts the cache's files into the page cache or out of it, as is done for local files."""
-    from .measure import set_page_cache
-
-    run = weightlift(task, cache_dir=cache_dir)
-    set_page_cache([path for path in cache_dir.rglob("*") if path.is_file()], hot)
-    return run
-
-
 def read_safetensors(folder: Path, copy: bool = False, backend: str = "mmap") -> Iterator[tuple[str, torch.Tensor]]:
     import safetensors
 

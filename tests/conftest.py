@@ -4,12 +4,11 @@ import socket
 import pytest
 
 pytest.register_assert_rewrite("support", "manual", "serve.managed")
-pytest_plugins = ["servers", "destinations", "layouts", "big", "registries"]
+pytest_plugins = ["servers", "layouts", "big"]
 
 CLOUD_PREFIXES = (
     *("AWS_", "AZURE_", "IDENTITY_", "MSI_", "RUNAI_", "WEIGHTLIFT_"),
     *("GOOGLE_", "GCE_", "CLOUDSDK_", "CLOUD_STORAGE_", "STORAGE_EMULATOR_"),
-    *("DOCKER_", "REGISTRY_", "XDG_RUNTIME_DIR"),
 )
 
 

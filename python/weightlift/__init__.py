@@ -8,7 +8,6 @@ from ._checkpoint import Checkpoint
 from ._errors import Error, LoadWarning
 from ._native import VERSION as __version__
 from ._records import FileInfo, Report, Shard, TensorInfo
-from ._saving import save
 
 __all__ = [
     "Checkpoint",
@@ -22,7 +21,6 @@ __all__ = [
     "load",
     "load_into",
     "open",
-    "save",
     "stream",
 ]
 

@@ -8,10 +8,8 @@ mod destination;
 mod dlpack;
 mod error;
 mod logging;
-mod readable;
 mod report;
 mod request;
-mod save;
 mod source;
 mod stream;
 mod stream_into;
@@ -28,8 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,
-        report::Reporter, save::save, save::shard_size, source::is_on_hub, source::names, source::without_secrets,
-        stream::Stream, stream_into::StreamInto, upload::Upload,
+        report::Reporter, source::is_on_hub, source::names, source::without_secrets, stream::Stream,
+        stream_into::StreamInto, upload::Upload,
     };
 
     #[pymodule_export]

@@ -30,7 +30,7 @@ impl ClientSocket {
         // By default a write is blocked until a third of a buffer of megabytes is free, so a client on a slow link would
         // look like one that reads nothing.
         #[cfg(target_os = "linux")]
-        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(super::listener::BUFFER_BYTES as u32);
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10);
         Self { stream, connection, is_blocked: false }
     }
 }

@@ -3,6 +3,5 @@
 mod api;
 mod conformance;
 mod cuda;
-mod save;
 mod stores;
 mod support;

@@ -2,7 +2,6 @@
 
 mod choose;
 mod cuda;
-mod push;
 mod whole_files;
 
 use std::collections::{BTreeMap, HashMap};
@@ -38,7 +37,7 @@ impl Checkpoint {
     /// Finds the weights at `source` and reads their headers.
     ///
     /// A source is a path, a URL (`file://`, `s3://`, `gs://`, `az://`, `http(s)://`,
-    /// `oci://registry/name[:tag]`, `hf://org/name[@revision][/path]`) or a Hub id.
+    /// `hf://org/name[@revision][/path]`) or a Hub id.
     pub fn open(source: impl AsRef<OsStr>, options: &OpenOptions) -> Result<Self> {
         pollster::block_on(Self::open_async(source, options))
     }

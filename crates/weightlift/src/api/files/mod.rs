@@ -3,7 +3,6 @@
 mod cached;
 pub(crate) mod check;
 pub(crate) mod pull;
-pub(crate) mod push;
 mod session;
 mod verified;
 mod versions;
@@ -152,8 +151,6 @@ impl SourceFiles {
         options: &LoadOptions,
     ) -> Result<PullOutcome> {
         let session = self.session(options, Caching::BestEffort).await?;
-        let transfer = Arc::clone(&session.transfer);
-        let origin = Arc::clone(&self.origin);
         let pull = Pull {
             threads: Arc::clone(&session.threads),
             transfer: session.transfer,
@@ -163,8 +160,7 @@ impl SourceFiles {
             folder: expand_home(folder.into()),
             overwrite,
         };
-        let pulled =
-            session.threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
+        let pulled = session.threads.spawn(pull.run()).await?;
         session.meter.stop();
         self.remember_for_offline_mode().await;
         pulled

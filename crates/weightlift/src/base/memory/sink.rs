@@ -60,7 +60,6 @@ impl Sink {
             let mut filled = part.split_to(end.min(part.end()));
             let from = &bytes[(filled.offset - offset) as usize..][..filled.window.len()];
             filled.window.as_mut().copy_from_slice(from);
-            filled.window.show(filled.offset);
             if part.window.len() == 0 {
                 parts.pop_front();
             }
@@ -68,14 +67,11 @@ impl Sink {
         self.cursor.fetch_max(end, Ordering::Release);
     }
 
-    /// Lets `fill` write everything that remains, in place, and then runs each window's observer and finisher.
+    /// Lets `fill` write everything that remains, in place, and then runs each window's finisher.
     pub(crate) fn fill<E>(&self, fill: impl FnOnce(&mut [Part]) -> Result<(), E>) -> Result<(), E> {
         let mut parts = lock(&self.parts);
         fill(parts.make_contiguous())?;
-        for Part { offset, mut window } in parts.drain(..) {
-            window.show(offset);
-            window.finish();
-        }
+        parts.drain(..).for_each(|part| part.window.finish());
         self.cursor.store(self.end, Ordering::Release);
         Ok(())
     }
