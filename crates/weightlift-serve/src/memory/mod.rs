@@ -2,6 +2,7 @@
 //! models must be evicted for it.
 
 mod estimate;
+mod heap;
 mod ledger;
 mod nvml;
 mod survey;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) use estimate::{check_weights, estimate};
+pub(crate) use heap::release_free_memory;
 pub(crate) use ledger::{HolderState, MemoryHolder, Placement, place};
 pub(crate) use nvml::{Gpu, GpuMemory, gpus};
 pub(crate) use survey::MemorySnapshot;

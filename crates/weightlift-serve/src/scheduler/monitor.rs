@@ -7,7 +7,7 @@ use super::Scheduler;
 use super::policy::{Input, Measurement};
 use super::shell::Shell;
 use super::standby::StandbySlot;
-use crate::memory::{MemorySnapshot, Pool};
+use crate::memory::{MemorySnapshot, Pool, release_free_memory};
 use crate::process::GroupId;
 use crate::support::lock;
 
@@ -23,6 +23,7 @@ impl Scheduler {
         loop {
             let began = Instant::now();
             self.measure_memory().await;
+            let _ = tokio::task::spawn_blocking(release_free_memory).await;
             let interval = if lock(&self.shell).policy.is_memory_changing() { SHORT_INTERVAL } else { LONG_INTERVAL };
             tokio::select! {
                 () = tokio::time::sleep(interval.max(PAUSE_PER_COST * began.elapsed())) => {}
