@@ -1,6 +1,9 @@
 """A folder served on loopback as S3, with a network's delays and faults. It checks no signature.
 
 Each folder in the root is a bucket. GET /_stats returns and resets the counters.
+
+It takes uploads too. Joining parts costs a real store's client nothing, so a file of several parts has only its size
+until it is first read, or until GET /_join.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import mmap
 import os
 import random
 import re
+import shutil
 import socket
 import ssl
 import struct
@@ -19,6 +23,7 @@ import tempfile
 import threading
 import time
 import urllib.request
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -43,7 +48,7 @@ class Profile:
     slow: float = 0  # share of large replies that crawl at 1 MB/s
     faults: float = 0  # share of object reads answered 503 or 500, cut short, or stalled
     tls: bool = False
-    uncached: bool = False  # read around the page cache, which a large model would churn
+    uncached: bool = False  # read around the page cache, which a large model would churn, and keep no parts
 
 
 S3 = Profile(latency=0.04, per_connection=90e6, link=3.125e9)  # a 25 Gbit/s host
@@ -59,6 +64,11 @@ PROFILES = {
 def authority_of(url: str) -> Path:
     """The certificate that vouches for a store that speaks TLS."""
     return Path(tempfile.gettempdir(), f"weightlift-bench-{urlsplit(url).port}.pem")
+
+
+def parts_of(root: Path, url: str) -> Path:
+    """The folder in which a store keeps what it is receiving."""
+    return root / f".parts-{urlsplit(url).port}"
 
 
 def client_environment(url: str) -> dict[str, str]:
@@ -83,6 +93,9 @@ class Store(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.profile, self.rng = root, profile, random.Random(seed)
         self.lock, self.link_free_at, self.stats = threading.Lock(), 0.0, Counter[str]()
+        self.uploads: dict[str, dict[int, int]] = {}  # the size of each part, by upload and part number
+        self.unjoined: dict[Path, list[Path]] = {}
+        self.join_lock = threading.Lock()
         self.url = f"{'https' if profile.tls else 'http'}://127.0.0.1:{self.server_port}"
         if profile.tls:
             import trustme
@@ -104,6 +117,23 @@ class Store(ThreadingHTTPServer):
             start = max(self.link_free_at, time.monotonic() - 0.005)
             self.link_free_at = start + size / self.profile.link
             return self.link_free_at
+
+    def part_path(self, upload: str, number: int) -> Path:
+        return parts_of(self.root, self.url) / f"{upload}-{number}"
+
+    def join(self, path: Path) -> None:
+        """Fills a file from its parts, if it still lacks them, and keeps its ETag."""
+        if path not in self.unjoined:
+            return
+        with self.join_lock:
+            if path in self.unjoined:
+                stat = path.stat()
+                with path.open("r+b") as file:
+                    for part in self.unjoined[path]:
+                        file.write(part.read_bytes())
+                        part.unlink()
+                os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+                del self.unjoined[path]
 
     def handle_error(self, request: object, client_address: object) -> None:
         """Clients drop connections when they cancel or hedge; that is not an error."""
@@ -130,6 +160,10 @@ class Handler(BaseHTTPRequestHandler):
         if url.path == "/_stats":
             stats, self.server.stats = self.server.stats, Counter()
             return self.reply(200, json.dumps(stats).encode(), "application/json")
+        if url.path == "/_join":
+            for path in list(self.server.unjoined):
+                self.server.join(path)
+            return self.reply(200, b"")
         self.server.count("requests")
         time.sleep(self.server.profile.latency)
         bucket, _, key = unquote(url.path).lstrip("/").partition("/")
@@ -138,20 +172,96 @@ class Handler(BaseHTTPRequestHandler):
             return self.error(404, "NoSuchBucket")
         # A key is text: "a//b" and "a/b/" are not "a/b", as they would be in a path.
         if not {"", ".", ".."} & set(key.split("/")) and os.path.isfile(folder / key):
+            self.server.join(folder / key)
             return self.get_object(folder / key)
         if key:
             return self.error(404, "NoSuchKey")
+        if "uploads" in dict(parse_qsl(url.query, keep_blank_values=True)):
+            return self.reply(200, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>")
         return self.list_objects(folder, dict(parse_qsl(url.query)))
 
     do_HEAD = do_GET
 
-    def reply(self, status: int, body: bytes, kind: str = "application/xml") -> None:
+    def do_PUT(self) -> None:
+        server, url = self.server, urlsplit(self.path)
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        bucket, _, key = unquote(url.path).lstrip("/").partition("/")
+        upload, number = query.get("uploadId", ""), int(query.get("partNumber", 0))
+        server.count("requests")
+        body = server.part_path(uuid.uuid4().hex, 0)
+        body.parent.mkdir(exist_ok=True)
+        with body.open("wb", buffering=0) as file:
+            size = self.receive_body(None if number and server.profile.uncached else file)
+        time.sleep(server.profile.latency)
+        try:
+            if bucket in ("", ".", "..") or not (server.root / bucket).is_dir():
+                return self.error(404, "NoSuchBucket")
+            if {"", ".", ".."} & set(key.split("/")):
+                return self.error(400, "InvalidArgument")
+            if "uploads" in query:
+                server.uploads[upload := uuid.uuid4().hex] = {}
+                return self.result("InitiateMultipartUpload", Bucket=bucket, Key=key, UploadId=upload)
+            if upload and upload not in server.uploads:
+                return self.error(404, "NoSuchUpload")
+            if number:
+                body.rename(server.part_path(upload, number))
+                server.uploads[upload][number] = size
+                return self.reply(200, b"", tag=f'"{upload}"')
+            if upload and self.command == "DELETE":
+                del server.uploads[upload]
+                return self.reply(204, b"")
+            with server.join_lock:
+                return self.change_object(server.root / bucket / key, body, upload)
+        finally:
+            body.unlink(missing_ok=True)
+
+    do_POST = do_DELETE = do_PUT
+
+    def receive_body(self, file: BinaryIO | None) -> int:
+        size, began, received = int(self.headers.get("Content-Length", 0)), time.monotonic(), 0
+        while received < size:
+            step = self.rfile.readinto(self.buffer[: min(STEP, size - received)])
+            if not step:
+                raise ConnectionError
+            if file:
+                file.write(self.buffer[:step])
+            received += step
+            rate = self.server.profile.per_connection
+            due = max(began + received / rate if rate else 0.0, self.server.reserve_link(step))
+            time.sleep(max(0.0, due - time.monotonic()))
+        self.server.count("received", size)
+        return size
+
+    def change_object(self, path: Path, body: Path, upload: str) -> None:
+        """Removes an object, or makes it from the request's body or from an upload's parts."""
+        server, tag = self.server, etag(path.stat()) if path.is_file() else None
+        if self.headers.get("If-Match", tag) != tag or (tag and "If-None-Match" in self.headers):
+            return self.error(412, "PreconditionFailed")
+        server.unjoined.pop(path, None)
+        if self.command == "DELETE":
+            path.unlink(missing_ok=True)
+            return self.reply(204, b"")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not upload:
+            return self.reply(200, b"", tag=etag(body.rename(path).stat()))
+        sizes = server.uploads.pop(upload)
+        os.truncate(body, sum(sizes.values()))
+        server.unjoined[path] = [server.part_path(upload, number) for number in sorted(sizes)]
+        return self.result("CompleteMultipartUpload", ETag=etag(body.rename(path).stat()))
+
+    def result(self, action: str, **fields: str) -> None:
+        inner = "".join(f"<{name}>{escape(value)}</{name}>" for name, value in fields.items())
+        self.reply(200, f"<{action}Result>{inner}</{action}Result>".encode())
+
+    def reply(self, status: int, body: bytes, kind: str = "application/xml", tag: str = "") -> None:
         self.send_response(status)
+        if tag:
+            self.send_header("ETag", tag)
         self.send_header("Content-Type", kind)
         self.send_header("x-amz-bucket-region", "us-east-1")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def error(self, status: int, code: str) -> None:
@@ -266,15 +376,25 @@ def serving(root: Path, profile: str, seed: int = 0) -> Iterator[str]:
             assert store.stdout
             yield (url := store.stdout.readline().strip())
             authority_of(url).unlink(missing_ok=True)
+            shutil.rmtree(parts_of(root, url), ignore_errors=True)
         finally:
             store.kill()
 
 
 def stats(url: str) -> Counter[str]:
+    return Counter(json.loads(_get(url, "_stats")))
+
+
+def join(url: str) -> None:
+    """Makes the files that were uploaded in parts readable on the disk."""
+    _get(url, "_join")
+
+
+def _get(url: str, path: str) -> bytes:
     trust = ssl.create_default_context(cafile=authority_of(url)) if url.startswith("https:") else None
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust))
-    with opener.open(f"{url}/_stats") as reply:
-        return Counter(json.load(reply))
+    with opener.open(f"{url}/{path}") as reply:
+        return bytes(reply.read())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,20 @@ from typing import Any
 
 import torch
 
-from . import engines, gpu_races, loaders, measure, models, ranks, serving, store, vllm_ranks
+from . import (
+    engines,
+    gpu_races,
+    loaders,
+    measure,
+    models,
+    ranks,
+    registries,
+    savers,
+    serving,
+    store,
+    uploads,
+    vllm_ranks,
+)
 from .loaders import LOCAL, REMOTE, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
@@ -188,17 +201,26 @@ def cache(bench: Bench) -> None:
 
 
 def hashing(bench: Bench) -> None:
-    """Loads a pulled copy, which has a SHA256SUMS, beside the model that has none."""
+    """Loads the model with no hash, with only a SHA256SUMS, and as a pulled copy, which has a block manifest too."""
     bare = bench.model()
-    pulled = models.once(bare.with_name(f"{bare.name}-pulled"), partial(weightlift_pull, str(bare)))
+    pulled = models.once(bare.with_name(f"{bare.name}-blocks"), partial(weightlift_pull, str(bare)))
+    summed = models.once(bare.with_name(f"{bare.name}-sums"), partial(link_without_block_manifest, pulled))
     for origin, job in (("hot", "load"), ("s3", "load"), ("s3", "stream")):
         entrants = {
             "no hash": entrant(loaders.weightlift, Task(bare, origin, job)),
-            "with SHA256SUMS": entrant(loaders.weightlift, Task(pulled, origin, job)),
+            "with weightlift.json": entrant(loaders.weightlift, Task(pulled, origin, job)),
+            "with SHA256SUMS": entrant(loaders.weightlift, Task(summed, origin, job)),
         }
         if origin == "hot":
             entrants["hashed again"] = entrant(partial(loaders.weightlift, verify=True), Task(pulled, origin, job))
         race(f"{bare.name}, {origin}, {job}", entrants, bench.runs)
+
+
+def link_without_block_manifest(source: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.name != "weightlift.json":
+            (folder / path.name).hardlink_to(path)
 
 
 def weightlift_pull(source: str, folder: Path) -> None:
@@ -225,6 +247,59 @@ def pull(bench: Bench) -> None:
 
     entrants = {"weightlift pull": partial(run, weightlift_pull), "boto3": partial(run, loaders.boto3_download)}
     race(f"{task.folder.name}, s3, copy", entrants, bench.runs)
+
+
+def push(bench: Bench) -> None:
+    """Copies a model between two buckets of the simulated store, and then one of ten times its size."""
+
+    def run(copier: uploads.Copier, task: Task, seed: int) -> Outcome:
+        scratch = bench.scratch()
+        return served(task, seed, lambda url: apart(uploads.copy, copier, task, scratch, url=url, limit=900))
+
+    task = Task(bench.model(), "s3")
+    rivals = {name: copier for name, copier in uploads.COPIERS.items() if name in bench.only or not bench.only}
+    race(f"{task.folder.name}, s3, push", {name: partial(run, rivals[name], task) for name in rivals}, bench.runs)
+    large = Task(models.model(bench.root / "models", "dense", 10 * bench.gib), "s3, uncached")
+    race(f"{large.folder.name}, s3, push", {"weightlift push": partial(run, uploads.push, large)}, bench.runs)
+
+
+def save(bench: Bench) -> None:
+    """Saves tensors from memory to the simulated store."""
+
+    def run(saver: savers.Saver, task: Task, seed: int) -> Outcome:
+        scratch = bench.scratch()
+        with store.serving(bench.root, task.origin, seed) as url:
+            return apart(savers.save, saver, task.folder, scratch, url=url, limit=300)
+
+    for shape in bench.shapes:
+        task = Task(bench.model(shape), "s3")
+        names = [name for name in savers.SAVERS if name in bench.only or not bench.only]
+        entrants = {name: partial(run, savers.SAVERS[name], task) for name in names}
+        if shape == "moe":
+            entrants.pop("tensorizer", None)
+        race(f"{task.folder.name}, s3, save", dict(entrants), bench.runs)
+
+
+def registry(bench: Bench) -> None:
+    """Loads from docker-registry on loopback, which shares the cores. It and oras must be on PATH."""
+    if not registries.is_installed():
+        return print("\nregistry: left out, since it needs docker-registry and oras; see .ci/install-tools")
+    task = Task(bench.model(), "registry")
+    with registries.serving(bench.scratch()) as host:
+        registries.weightlift_push(task.folder, ours := f"{host}/model:weightlift")
+        registries.oras_push(task.folder, theirs := f"{host}/model:oras")
+        os.sync()
+        field: dict[str, Loader] = {
+            "weightlift, pushed by weightlift": partial(registries.weightlift, reference=ours),
+            "weightlift, pushed by oras": partial(registries.weightlift, reference=theirs),
+            "weightlift, unverified": partial(registries.weightlift, reference=theirs, verify=False),
+            "oras pull, then safetensors": partial(registries.oras, reference=theirs),
+        }
+
+        def run(loader: Loader, _seed: int) -> Outcome:
+            return apart(measure.load, loader, task)
+
+        race(f"{task.folder.name}, registry, load", {name: partial(run, it) for name, it in field.items()}, bench.runs)
 
 
 def convert(bench: Bench) -> None:
@@ -376,4 +451,5 @@ def batching(bench: Bench) -> None:
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, *_ENGINES)}
+_WRITES = (push, save)
+SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, *_WRITES, *_ENGINES)}

@@ -97,8 +97,15 @@ def seed_index(folder):
         (folder / encoding).write_text(json.dumps(index, indent=1), encoding)
 
 
+def seed_block_manifest(folder):
+    envelope = {"format": "weightlift-blocks", "version": 1}
+    entry = {"size": 41, "sha256": "ab" * 32, "min_block": 8, "regions": [5, 36], "crc32": "0123abcd" * 5}
+    (folder / "complete").write_text(json.dumps(envelope | {"state": "complete", "files": {"é": entry}}))
+    (folder / "unfinished").write_text(json.dumps(envelope | {"state": "unfinished", "writer": "w"}))
+
+
 if __name__ == "__main__":
-    for seed in (seed_safetensors, seed_pytorch, seed_gguf, seed_tensorizer, seed_index):
+    for seed in (seed_safetensors, seed_pytorch, seed_gguf, seed_tensorizer, seed_index, seed_block_manifest):
         folder = CORPUS / seed.__name__.removeprefix("seed_")
         folder.mkdir(parents=True, exist_ok=True)
         seed(folder)

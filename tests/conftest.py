@@ -4,11 +4,12 @@ import socket
 import pytest
 
 pytest.register_assert_rewrite("support", "manual", "serve.managed")
-pytest_plugins = ["servers", "layouts", "big"]
+pytest_plugins = ["servers", "destinations", "layouts", "big", "registries"]
 
 CLOUD_PREFIXES = (
     *("AWS_", "AZURE_", "IDENTITY_", "MSI_", "RUNAI_", "WEIGHTLIFT_"),
     *("GOOGLE_", "GCE_", "CLOUDSDK_", "CLOUD_STORAGE_", "STORAGE_EMULATOR_"),
+    *("DOCKER_", "REGISTRY_", "XDG_RUNTIME_DIR"),
 )
 
 

@@ -207,7 +207,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.recv(1)
         self.close_connection |= stop is not None
 
-    do_HEAD = do_PUT = do_POST = do_CONNECT = do_GET
+    do_PATCH = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = do_GET
 
     def tunnel(self):
         """Joins the client to the port that it named, on loopback whatever the host."""

@@ -48,7 +48,7 @@ def encrypt(folder, secret):
 
 
 @manual.each("plain")
-def test_an_example_runs(example, folder, files, tmp_path, monkeypatch):
+def test_an_example_runs(example, folder, files, tmp_path, monkeypatch, request):
     places = {"/models": folder.parent, "/var/cache": tmp_path, "http://minio:9000": files.url, "SOURCE": folder}
     names = {"source": folder, "model": llama(), "rank": 1, "world_size": 2, "device": "cpu", "secret": "sesame"}
     with contextlib.ExitStack() as stack:
@@ -56,6 +56,11 @@ def test_an_example_runs(example, folder, files, tmp_path, monkeypatch):
             stack.enter_context(clouds.gcs(monkeypatch, folder, "models"))
         if "az://" in example.text:
             names["sas"] = stack.enter_context(clouds.azure(monkeypatch, folder, "myaccount", "models"))
+        if "s3://mirror/" in example.text:
+            request.getfixturevalue("minio").upload(tmp_path / "nothing", "mirror")
+        if "oci://" in example.text:
+            places["oci://registry.example"] = repository = request.getfixturevalue("registry").repository
+            command("push", folder, f"{repository}/team/llama:v1", check=True)
         if "decryption_key" in example.text:
             names["key"] = encrypt(folder, names["secret"])
         if "distributed" in example.text:

@@ -48,7 +48,7 @@ def visible(folder):
 
 
 def assert_copy(out, source):
-    for name in set(visible(out)) - {"SHA256SUMS"}:
+    for name in set(visible(out)) - {"SHA256SUMS", "weightlift.json"}:
         assert (out / name).read_bytes() == (source / name).read_bytes(), name
     subprocess.run(["sha256sum", "--check", "--strict", "--quiet", "SHA256SUMS"], cwd=out, check=True)
 
@@ -65,7 +65,7 @@ def test_it_copies_what_inference_needs_and_no_more(big, out, local):
     add(big.folder, SMALL + NESTED + UNWANTED)
     (big.folder / "empty.txt").touch()
     pull(big.folder if local else big.url, out)
-    assert visible(out) == sorted({*model, *SMALL, *NESTED, "empty.txt", "SHA256SUMS"})
+    assert visible(out) == sorted({*model, *SMALL, *NESTED, "empty.txt", "SHA256SUMS", "weightlift.json"})
     assert_copy(out, big.folder)
     assert json.loads(command("check", out, "--json").stdout)["verified"]
 
@@ -76,7 +76,7 @@ def test_a_store_that_cannot_be_listed_gives_the_usual_files(big, out):
     denied = lambda request, reply: s3_error(403, "AccessDenied") if reply.status in (200, 404) else None  # noqa: E731
     big.server.hook(denied)
     pull(big.url, out)
-    assert visible(out) == sorted([*model, "tokenizer.json", "SHA256SUMS"])
+    assert visible(out) == sorted([*model, "tokenizer.json", "SHA256SUMS", "weightlift.json"])
 
 
 def test_a_single_file_brings_only_the_usual_names_from_its_folder(big, out):

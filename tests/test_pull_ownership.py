@@ -86,7 +86,12 @@ def test_what_has_left_the_source_leaves_the_folder(big, out, moved):
     resharded = save_big(folder, seed=1, shards=1)
     removed = pull(f"s3://bucket/{folder.name}", out)["removed"]
     assert removed == [*stale, FIRST, "model-00002-of-00002.safetensors"]
-    assert {path.name for path in out.glob("[!.]*")} == {*contents(folder), "SHA256SUMS", "edited.jinja"}
+    assert {path.name for path in out.glob("[!.]*")} == {
+        *contents(folder),
+        "SHA256SUMS",
+        "weightlift.json",
+        "edited.jinja",
+    }
     assert_equal(weightlift.load(out, framework="numpy", verify=True), resharded)
 
 
@@ -178,7 +183,7 @@ def test_two_models_are_never_mixed(disk, out, first, second):
     assert f"{first[0]}  is of another model" in pull(disk.path / "b", out)["error"]["message"]
     assert contents(out) == before
     pull(disk.path / "b", out, "--overwrite")
-    assert {path.name for path in out.glob("[!.]*")} == {*second, "SHA256SUMS"}
+    assert {path.name for path in out.glob("[!.]*")} == {*second, "SHA256SUMS", "weightlift.json"}
 
 
 def test_a_projector_goes_with_the_weights_that_it_came_with(disk, out):

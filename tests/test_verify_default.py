@@ -164,6 +164,8 @@ def test_a_pulled_file_is_hashed_again_only_once_it_has_changed(big, tmp_path):
     command("pull", big.url, copy := tmp_path / "copy", check=True)
     assert hashes(copy) == [] and load(copy)[1].verified
     assert hashes(copy, verify=True) == [FIRST, SECOND]
+    (copy / "weightlift.json").unlink()
+    assert hashes(copy) == []
     os.utime(copy / FIRST)
     assert hashes(copy) == [FIRST]
     assert hashes(shutil.copytree(copy, tmp_path / "other")) == [FIRST, SECOND]

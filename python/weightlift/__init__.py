@@ -8,6 +8,7 @@ from ._checkpoint import Checkpoint
 from ._errors import Error, LoadWarning
 from ._native import VERSION as __version__
 from ._records import FileInfo, Report, Shard, TensorInfo
+from ._saving import save
 
 __all__ = [
     "Checkpoint",
@@ -21,6 +22,7 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "save",
     "stream",
 ]
 

@@ -44,6 +44,7 @@ _TYPES = {
     "F8_E5M2FNUZ": _ElementType("float8_e5m2fnuz", 8),
 }
 _TORCH_TYPES = {**_TYPES, "F4": _ElementType("float4_e2m1fn_x2", 8)}
+_BY_FRAMEWORK_NAME = {kind.name: dtype for dtype, kind in _TORCH_TYPES.items()}
 
 
 def converter(options: Mapping[str, object]) -> Convert:
@@ -69,6 +70,11 @@ def numpy_dtype(dtype: str) -> Any:
     name = _TYPES.get(dtype, _BYTES).name
     needs_ml_dtypes = name.startswith(("bfloat", "float8_"))
     return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name) if needs_ml_dtypes else name)
+
+
+def checkpoint_dtype(name: str) -> str | None:
+    """A checkpoint's name for the type that torch, numpy or ml_dtypes calls `name`, if it has one."""
+    return _BY_FRAMEWORK_NAME.get(name)
 
 
 def bytes_of(storage: Any) -> Any:

@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any, final
 
 from ._records import Report
-from ._requests import Destination, OpenRequest, ReadRequest
+from ._requests import Destination, OpenRequest, ReadRequest, SaveRequest, WeightsRequest
 
 __all__ = [
     "VERSION",
@@ -20,6 +20,8 @@ __all__ = [
     "names",
     "open",
     "prefer_huge_pages",
+    "save",
+    "shard_size",
     "share",
     "without_secrets",
 ]
@@ -94,6 +96,10 @@ class Checkpoint:
 
 def open(source: str, request: OpenRequest) -> Checkpoint: ...
 def names(source: str, folder: str, request: OpenRequest) -> tuple[list[str], list[str]]: ...
+def save(
+    weights: Sequence[WeightsRequest], destination: str, request: SaveRequest
+) -> tuple[str, list[tuple[str, str]]]: ...
+def shard_size(text: str | None) -> int: ...
 def is_on_hub(source: str) -> bool: ...
 def without_secrets(source: str) -> str: ...
 def share(size: int, rank: int, world_size: int) -> tuple[int, int]: ...

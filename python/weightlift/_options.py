@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 from . import _native
 from ._errors import invalid
 from ._records import Shard
-from ._requests import OpenRequest, ReadRequest, ShardRequest
+from ._requests import OpenRequest, ReadRequest, SaveRequest, ShardRequest
 
 Source = str | os.PathLike[str]
 _DTYPES = {"F32": "f32 fp32 float32", "F16": "f16 fp16 float16 half", "BF16": "bf16 bfloat16"}
@@ -72,6 +72,19 @@ class DistributedOptions(SourceOptions, _CommonReadOptions, total=False):
     dtype: Any
 
 
+class SaveOptions(TypedDict, total=False):
+    """The options of `save` and `save_pretrained`."""
+
+    max_shard_size: int | str | None
+    files: Mapping[str, str | bytes] | None
+    overwrite: bool
+    storage_options: Mapping[str, object] | None
+    timeout: float | str | None
+    concurrency: int | None
+    memory_limit: int | str | None
+    progress: bool | None
+
+
 def check_names(options: Mapping[str, object], kind: Any) -> None:
     """Raises for an unknown keyword, as a plain signature would."""
     for name in options.keys() - kind.__optional_keys__:
@@ -79,10 +92,15 @@ def check_names(options: Mapping[str, object], kind: Any) -> None:
         raise TypeError(f"unexpected keyword argument {name!r}" + "".join(f"; did you mean {c!r}?" for c in close))
 
 
+def is_unicode(value: object) -> bool:
+    """Whether it is a string without the lone surrogates by which Python escapes stray bytes."""
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+
+
 def _get(options: Mapping[str, object], name: str, kinds: type | tuple[type, ...], expected: str) -> Any:
     """Returns an option's value or None, after checking its type. `expected` describes a valid value in the hint."""
     value = options.get(name)
-    if isinstance(value, str) and name not in _OS_TEXT and value.encode(errors="ignore").decode() != value:
+    if isinstance(value, str) and name not in _OS_TEXT and not is_unicode(value):
         raise invalid(f"{name} is not valid Unicode", f"give {expected}")
     if value is None or (isinstance(value, kinds) and (kinds is bool or not isinstance(value, bool))):
         return value
@@ -107,6 +125,15 @@ def _size(options: Mapping[str, object], name: str) -> str | None:
 def _concurrency(options: Mapping[str, object]) -> int | None:
     value = options.get("concurrency")
     return None if value is None else _bounded_int("concurrency", value, 1, 1024)
+
+
+def _timeout(options: Mapping[str, object]) -> str | None:
+    return _text(_get(options, "timeout", (numbers.Real, str), "a number of seconds"))
+
+
+def _storage_options(options: Mapping[str, object]) -> dict[str, str]:
+    storage = _get(options, "storage_options", Mapping, "a dict") or {}
+    return {str(name): text for name, value in storage.items() if (text := _text(value)) is not None}
 
 
 def dtype_name(dtype: object) -> str | None:
@@ -154,9 +181,15 @@ def source_text(source: object) -> str:
     raise invalid(f"the source is of type {type(source).__name__}", "give a path, a URL or a Hub id")
 
 
+def destination_text(dest: object) -> str:
+    """The destination of a save, as the string that the native module parses."""
+    if not isinstance(dest, str | bytes | os.PathLike):
+        raise invalid(f"the destination is of type {type(dest).__name__}", "give a folder or a URL")
+    return source_text(dest)
+
+
 def open_request(options: Mapping[str, object], file: str | None = None) -> OpenRequest:
     """Validates the options for opening a source. `file` is as in `OpenRequest`."""
-    storage = _get(options, "storage_options", Mapping, "a dict") or {}
     return OpenRequest(
         file=file,
         revision=_get(options, "revision", str, "a string"),
@@ -165,11 +198,11 @@ def open_request(options: Mapping[str, object], file: str | None = None) -> Open
         format=_get(options, "format", str, "a string"),
         extras=bool(_get(options, "extras", bool, "True or False")),
         shard=_shard(options),
-        timeout=_text(_get(options, "timeout", (numbers.Real, str), "a number of seconds")),
+        timeout=_timeout(options),
         concurrency=_concurrency(options),
         cache_dir=_text(_get(options, "cache_dir", (str, os.PathLike), "a folder")),
         cache_limit=_size(options, "cache_limit"),
-        storage_options={str(name): text for name, value in storage.items() if (text := _text(value)) is not None},
+        storage_options=_storage_options(options),
     )
 
 
@@ -204,3 +237,32 @@ def read_request(options: Mapping[str, object], all_names: Callable[[], Iterable
         decryption_key=key,
         passphrase=passphrase.encode("utf-8", "surrogateescape") if isinstance(passphrase, str) else passphrase,
     )
+
+
+def save_request(options: Mapping[str, object]) -> SaveRequest:
+    """Validates the options for a save."""
+    files = _get(options, "files", Mapping, "a dict of text or bytes by file name") or {}
+    for name, content in files.items():
+        if not is_unicode(name) or not (is_unicode(content) or isinstance(content, bytes | bytearray)):
+            message = f"files has {name!r}, of type {type(content).__name__}"
+            raise invalid(message, "give each file's name as a string, and its content as text or bytes")
+    return SaveRequest(
+        max_shard_size=_native.shard_size(_size(options, "max_shard_size")),
+        files={name: data.encode() if isinstance(data, str) else bytes(data) for name, data in files.items()},
+        overwrite=bool(_get(options, "overwrite", bool, "True or False")),
+        timeout=_timeout(options),
+        concurrency=_concurrency(options),
+        memory_limit=_size(options, "memory_limit"),
+        progress=_get(options, "progress", bool, "True or False"),
+        storage_options=_storage_options(options),
+    )
+
+
+def metadata(given: object) -> dict[str, str]:
+    """Validates the metadata of a safetensors file."""
+    pairs = dict(_get({"metadata": given}, "metadata", Mapping, "a dict of strings") or {})
+    for key, value in pairs.items():
+        if not is_unicode(key) or not is_unicode(value):
+            message = f"metadata has {key!r}, of type {type(value).__name__}"
+            raise invalid(message, "safetensors holds only text there; convert it with `str` or `json.dumps`")
+    return pairs

@@ -96,3 +96,40 @@ class ReadRequest:
     """Whether other processes read the same local files now, so that they should be read through the page cache."""
     reporter: _native.Reporter | None = None
     """Collects the statistics and warnings of the load that this read is part of."""
+
+
+class TensorRequest(NamedTuple):
+    """A tensor that is to be saved."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    memory: Any
+    """A flat array of bytes on the host. Or else a function of a buffer, a start and an end, which copies that range
+    of the tensor's bytes to the buffer, and returns them as such an array."""
+    view: tuple[int, Sequence[int]] | None = None
+    """The offset and the strides of its elements in that array. Without them, it is all of the array."""
+
+
+class WeightsRequest(NamedTuple):
+    """The tensors of one safetensors file or, without a name, of as many as they need."""
+
+    name: str | None
+    tensors: Sequence[TensorRequest]
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class SaveRequest:
+    """How to save. The fields without a description are those of `SaveOptions`."""
+
+    max_shard_size: int
+    files: Mapping[str, bytes] = field(repr=False)
+    overwrite: bool
+    timeout: str | None
+    concurrency: int | None
+    memory_limit: str | None
+    progress: bool | None
+    storage_options: Mapping[str, str] = field(repr=False)
+    is_whole_model: bool = False
+    """Whether the config and the tokenizer of a model that is replaced are removed with it."""

@@ -1,28 +1,32 @@
-"""Builds transformers' models and tokenizers from any source, with no weights on the disk."""
+"""Builds transformers' models and tokenizers from any source, and saves them, with no weights on the disk."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
+import tempfile
 import uuid
 import weakref
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from . import _options
+from . import _options, _pretrained, _saving
 from ._checkpoint import Checkpoint
 from ._errors import invalid, listed, make_error
 from ._folder import PrivateFolder
 from ._options import Source
 from ._requests import SliceRequest
 
-__all__ = ["from_pretrained", "tokenizer"]
+__all__ = ["from_pretrained", "save_pretrained", "tokenizer"]
 
 _CONVERSION_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
 _NON_TOKENIZER_FILES = {"config.json", "generation_config.json", "SHA256SUMS"}
+_SAVE_PRETRAINED_OPTIONS = ("is_main_process", "state_dict", "variant", "save_peft_format", "save_original_format")
 
 
 def from_pretrained(
@@ -88,6 +92,35 @@ def tokenizer(source: Source, tokenizer_class: Any = transformers.AutoTokenizer,
     # Some tokenizers read their files again when they are saved.
     weakref.finalize(loaded, folder.release)
     return loaded
+
+
+def save_pretrained(model: Any, dest: Source, *, tokenizer: Any = None, **options: Any) -> str | None:
+    """Writes what `model.save_pretrained` and `tokenizer.save_pretrained` would, to a folder or a bucket, all at once.
+
+    `tokenizer` may be a processor too. The options are those of `weightlift.save`, and transformers' `state_dict`,
+    `variant`, `is_main_process`, `save_peft_format` and `save_original_format`. Returns the source to load the model
+    from, or None on a rank that transformers gives nothing to write.
+    """
+    hf_options = {name: options.pop(name) for name in _SAVE_PRETRAINED_OPTIONS if name in options}
+    _options.check_names(options, _options.SaveOptions)
+    request = _options.save_request(options)
+    dest = _options.destination_text(dest)
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "save_pretrained"):
+        message = f"the model is of type {type(model).__name__}, and not one of transformers'"
+        raise invalid(message, "unwrap it, or use `weightlift.save`")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise invalid(f"the tokenizer is of type {type(tokenizer).__name__}", "give a loaded tokenizer or processor")
+    with tempfile.TemporaryDirectory(prefix="weightlift-") as temporary:
+        folder = Path(temporary)
+        hf_options["max_shard_size"] = request.max_shard_size
+        weights = _pretrained.save_without_weights(model, folder, hf_options)
+        if not weights and not any(folder.iterdir()):
+            return None
+        if tokenizer is not None:
+            tokenizer.save_pretrained(temporary)
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    request = dataclasses.replace(request, files={**files, **request.files}, is_whole_model=tokenizer is not None)
+    return _saving.write(weights, dest, request)
 
 
 def _split_options(source: Source, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

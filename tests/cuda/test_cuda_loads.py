@@ -86,6 +86,19 @@ def test_verify_notices_a_flipped_bit(gpu, tmp_path):
         weightlift.load(tmp_path / "copy", device="cuda:0", verify=True)
 
 
+def test_blocks_are_verified_by_default_on_the_way_to_a_gpu(gpu, tmp_path):
+    expected = save(tmp_path)
+    command("pull", tmp_path / "model.safetensors", tmp_path / "copy", check=True)
+    for name in (".weightlift-pull.json", "SHA256SUMS"):
+        (tmp_path / "copy" / name).unlink()
+    with weightlift.open(tmp_path / "copy", device="cuda:0", memory_limit=MIB) as checkpoint:
+        assert_arrives(checkpoint.load(), expected)
+        assert checkpoint.report.verified
+    flip(tmp_path / "copy/model.safetensors", 3 * MIB)
+    with fails("corrupt", "weightlift.json"):
+        weightlift.load(tmp_path / "copy", device="cuda:0")
+
+
 def test_load_into_fills_rows_columns_and_the_host_in_one_call(gpu, tmp_path):
     expected = save(tmp_path)
     rows = [len(expected[f"large.{n}"]) for n in range(2)]

@@ -5,11 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import weightlift.transformers
+from weightlift import _pretrained
 
 TOKENS = torch.tensor([[5, 90, 33, 120, 7]])
 
@@ -88,3 +91,52 @@ def fill_after_to_empty(folder, auto="AutoModelForCausalLM"):
         weightlift.load_into(model, folder, strict=False)
     except weightlift.Error as error:
         return str(error)
+
+
+def _contents(folder):
+    """Each small file's text, and each weight file's metadata and tensors."""
+    found = {}
+    for path in Path(folder).glob("[!.]*"):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                tensors = ((name, file.get_tensor(name)) for name in file.offset_keys())
+                found[path.name] = file.metadata(), {name: (t.dtype, t.tolist()) for name, t in tensors}
+        elif path.name not in ("SHA256SUMS", "weightlift.json"):
+            found[path.name] = path.read_bytes()
+    return found
+
+
+def save_both_ways(source, folder, auto="AutoModelForCausalLM", with_tokenizer=False, **options):
+    """Fails unless we write what transformers writes, and it loads that. Returns the names of the files."""
+    model_class, ours, theirs = getattr(transformers, auto), Path(folder, "ours"), Path(folder, "theirs")
+    model = model_class.from_pretrained(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source) if with_tokenizer else None
+    weightlift.transformers.save_pretrained(model, ours, tokenizer=tokenizer, **options)
+    model.save_pretrained(theirs, **options)
+    if tokenizer:
+        tokenizer.save_pretrained(theirs)
+    assert _contents(ours) == _contents(theirs)
+    loaded, info = model_class.from_pretrained(ours, variant=options.get("variant"), output_loading_info=True)
+    assert not any(info.values()), info
+    inputs = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    assert torch.equal(loaded(TOKENS, **inputs).logits, model(TOKENS, **inputs).logits)
+    return sorted(_contents(ours))
+
+
+def save(source, dest, **options):
+    return weightlift.transformers.save_pretrained(AutoModelForCausalLM.from_pretrained(source), dest, **options)
+
+
+def copied_to_save(source):
+    """The number of tensors that would be written, and the names of those that are not the model's own memory."""
+    model = AutoModelForCausalLM.from_pretrained(source)
+    own = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}
+    with tempfile.TemporaryDirectory() as folder:
+        (weights,) = _pretrained.save_without_weights(model, Path(folder), {})
+        assert not list(Path(folder).glob("*.safetensors"))
+    return len(weights.tensors), [tensor.name for tensor in weights.tensors if tensor.memory.data_ptr() not in own]
+
+
+def write_tokenizer(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "où": 1}, unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}").save_pretrained(folder)

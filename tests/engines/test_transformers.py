@@ -8,6 +8,7 @@ import pytest
 from big import flip, write_sums
 from forks import Failed, Forks, program
 from huggingface_hub import snapshot_download
+from registries import contents
 from safetensors.torch import load_file, save_file
 from servers import point_aws_at
 
@@ -102,6 +103,12 @@ def test_the_hubs_token_goes_to_no_other_server(transformers, folder, files):
     transformers.write(folder, "llama", **SMALL)
     transformers.load(f"{files.url}/bucket/model", token="hf_secret")
     assert files.log and not any("Authorization" in request.headers for request in files.log)
+
+
+def test_a_model_from_a_registry_is_equal_too(transformers, folder, registry):
+    transformers.write(folder, "llama", **SMALL)
+    source = registry.image(contents(folder, "models/"))
+    assert transformers.compare(source, folder, "AutoModelForCausalLM") == source
 
 
 def test_the_chat_example_answers():

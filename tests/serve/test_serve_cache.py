@@ -106,6 +106,17 @@ def test_weights_that_fail_their_hash_reach_no_engine(manager, bucket):
     assert manager.events("start") == []
 
 
+@pytest.mark.parametrize("is_local", [False, True])
+def test_weights_that_fail_their_block_manifest_reach_no_engine(manager, bucket, is_local):
+    folder = manager.folder / "bucket/model"
+    command("pull", gguf(manager, "a"), folder, check=True)
+    (folder / ".weightlift-pull.json").unlink()
+    flip(folder / "a.gguf", 9 * MIB)
+    manager.serve({"a": {"source": str(folder) if is_local else "s3://bucket/model"}})
+    manager.chat("a").error(503, "corrupt", "does not match weightlift.json")
+    assert manager.events("start") == []
+
+
 def test_a_caller_who_may_no_longer_read_the_model_is_not_served_from_the_cache(manager, bucket, cache):
     gguf(manager, "a")
     manager.serve(from_bucket("a"))

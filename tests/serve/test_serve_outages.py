@@ -96,6 +96,17 @@ def test_a_new_manager_starts_the_version_last_served(manager, bucket, black_hol
     assert given(manager) == source and manager.chat("a").status == 200
 
 
+def test_the_version_last_served_stands_in_for_an_unfinished_upload(manager, bucket):
+    source = gguf(manager)
+    old, folder = source.read_bytes(), manager.folder / "bucket/model"
+    command("pull", source, folder, check=True)
+    version = serve_once(manager, {"a": {"source": "s3://bucket/model"}})
+    (folder / "weightlift.json").write_text('{"format": "weightlift-blocks", "version": 1, "state": "unfinished"}')
+    gguf(manager, mebibytes=2).replace(folder / "a.gguf")
+    assert_from_cache(manager, version)
+    assert given(manager) == old and manager.chat("a").status == 200 and "is unfinished" in manager.log
+
+
 def test_an_unreachable_proxy_is_an_outage(manager, files, monkeypatch, deaf_url):
     gguf(manager)
     monkeypatch.setenv("http_proxy", files.url)

@@ -1,12 +1,16 @@
 //! The flags, and the library's options that they stand for.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use weightlift::internal::{parse_duration, parse_size};
-use weightlift::{Checkpoint, Decryption, Error, ErrorCode, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
+use weightlift::internal::{Conversion, parse_duration, parse_size};
+use weightlift::{
+    Checkpoint, Decryption, Dtype, Error, ErrorCode, Gds, LoadOptions, OpenOptions, PublishOptions, Result, Select,
+    Shard,
+};
 
 /// Loads model weights from disks, object stores and the Hugging Face Hub.
 #[derive(Parser)]
@@ -32,6 +36,10 @@ pub(crate) enum Command {
     Check(CheckArgs),
     /// Copy the weights, config, tokenizer and chat template into a folder; run it again to resume
     Pull(PullArgs),
+    /// Copy what `pull` would to a bucket or a folder, with no local disk; run it again to resume
+    ///
+    /// With `--format safetensors`, a PyTorch or tensorizer checkpoint is converted on the way.
+    Push(PushArgs),
     /// Look after the node cache
     #[command(subcommand)]
     Cache(CacheCommand),
@@ -84,7 +92,7 @@ pub(crate) struct PruneArgs {
 
 #[derive(Args)]
 pub(crate) struct SourceArgs {
-    /// A path, a URL such as s3://bucket/prefix or hf://org/name[@revision][/path], or a Hub id
+    /// A path, a URL such as s3://bucket/prefix, oci://registry/name:tag or hf://org/name[@revision][/path], or a Hub id
     source: OsString,
     #[command(flatten)]
     open: OpenArgs,
@@ -207,6 +215,30 @@ pub(crate) struct PullArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct PushArgs {
+    #[command(flatten)]
+    pub(crate) source: SourceArgs,
+    /// A URL such as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or oci://registry/name:tag, or a folder
+    pub(crate) dest: OsString,
+    /// Replace another model that is there
+    #[arg(long)]
+    overwrite: bool,
+    /// A setting of the destination's store, as -o is one of the source's; may be repeated
+    #[arg(long, short = 'O', value_name = "NAME=VALUE")]
+    dest_option: Vec<String>,
+    /// Convert floats to float32, float16 or bfloat16, and write safetensors
+    #[arg(long)]
+    dtype: Option<String>,
+    /// Write safetensors, with at most this much in each file, such as 2GB [default: 5GB]
+    #[arg(long, value_name = "SIZE")]
+    max_shard_size: Option<String>,
+    #[command(flatten)]
+    verify: VerifyArgs,
+    #[command(flatten)]
+    read: ReadArgs,
+}
+
+#[derive(Args)]
 pub(crate) struct FillArgs {
     #[command(flatten)]
     pub(crate) source: SourceArgs,
@@ -227,7 +259,11 @@ pub(crate) struct DoctorArgs {
 impl SourceArgs {
     /// Opens the source, and prints its warnings.
     pub(crate) fn open(&self) -> Result<Checkpoint> {
-        let checkpoint = Checkpoint::open(&self.source, &self.open.options()?)?;
+        self.open_with(&self.open.options()?)
+    }
+
+    fn open_with(&self, options: &OpenOptions) -> Result<Checkpoint> {
+        let checkpoint = Checkpoint::open(&self.source, options)?;
         checkpoint.warnings().iter().for_each(crate::output::warn);
         Ok(checkpoint)
     }
@@ -244,13 +280,63 @@ impl OpenArgs {
         options.shard = self.shard.as_deref().map(parse_shard).transpose()?;
         options.concurrency = self.concurrency;
         options.timeout = self.timeout.as_deref().map(|text| parse_duration("--timeout", text)).transpose()?;
-        for pair in &self.storage_option {
-            // The text is not repeated, since it may be a secret.
-            let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");
-            let (name, value) = pair.split_once('=').ok_or_else(unpaired)?;
-            options.storage_options.insert(name.into(), value.into());
-        }
+        options.storage_options = parse_storage_options(&self.storage_option)?;
         self.cache.add_to(options)
+    }
+}
+
+impl PushArgs {
+    /// Opens the source, and prints its warnings. Here `--format safetensors` is about the result, whatever the source.
+    pub(crate) fn open(&self) -> Result<Checkpoint> {
+        let mut options = self.source.open.options()?;
+        options.format.take_if(|_| self.asks_for_safetensors());
+        self.source.open_with(&options)
+    }
+
+    fn asks_for_safetensors(&self) -> bool {
+        self.source.open.format.as_deref() == Some("safetensors")
+    }
+
+    /// What to make of the weights, unless they are to be copied.
+    pub(crate) fn conversion(&self) -> Result<Option<Conversion>> {
+        let dtype = self.dtype.as_deref().map(parse_dtype).transpose()?;
+        let max_shard_size =
+            self.max_shard_size.as_deref().map(|text| parse_size("--max-shard-size", text)).transpose()?;
+        let converts = self.asks_for_safetensors() || dtype.is_some() || max_shard_size.is_some();
+        Ok(converts.then_some(Conversion { dtype, max_shard_size }))
+    }
+
+    /// How to read the source, and how to write the destination. The limits apply to both.
+    pub(crate) fn options(&self) -> Result<(LoadOptions, PublishOptions)> {
+        let open = self.source.open.options()?;
+        let read = self.verify.add_to(self.read.options()?);
+        let mut write = PublishOptions::default();
+        write.overwrite = self.overwrite;
+        write.storage_options = parse_storage_options(&self.dest_option)?;
+        write.timeout = open.timeout;
+        write.concurrency = open.concurrency;
+        write.memory_limit = read.memory_limit;
+        write.progress = read.progress;
+        Ok((read, write))
+    }
+}
+
+fn parse_storage_options(pairs: &[String]) -> Result<BTreeMap<String, String>> {
+    // The text is not repeated, since it may be a secret.
+    let unpaired = || Error::new(ErrorCode::InvalidArgument, "a storage option has no `=`", "write NAME=VALUE");
+    let pairs = pairs.iter().map(|pair| pair.split_once('=').ok_or_else(unpaired));
+    pairs.map(|pair| pair.map(|(name, value)| (name.into(), value.into()))).collect()
+}
+
+fn parse_dtype(text: &str) -> Result<Dtype> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "f32" | "fp32" | "float32" => Ok(Dtype::F32),
+        "f16" | "fp16" | "float16" | "half" => Ok(Dtype::F16),
+        "bf16" | "bfloat16" => Ok(Dtype::BF16),
+        _ => {
+            let message = format!("--dtype is `{text}`");
+            Err(Error::new(ErrorCode::InvalidArgument, message, "write float32, float16 or bfloat16"))
+        }
     }
 }
 

@@ -6,10 +6,12 @@ mod cache;
 mod check;
 mod doctor;
 mod inspect;
+mod interrupt;
 mod load;
 mod operate;
 mod output;
 mod pull;
+mod push;
 mod report;
 mod runpod;
 mod serve;
@@ -40,6 +42,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Inspect(args) => output::finish(inspect::run(&args), cli.json),
         Command::Check(args) => output::finish(check::run(&args), cli.json),
         Command::Pull(args) => output::finish(pull::run(&args), cli.json),
+        Command::Push(args) => output::finish(push::run(&args), cli.json),
         Command::Cache(CacheCommand::List(args)) => output::finish(cache::list(&args), cli.json),
         Command::Cache(CacheCommand::Prune(args)) => output::finish(cache::prune(&args), cli.json),
         Command::Cache(CacheCommand::Fill(args)) => output::finish(cache::fill(&args), cli.json),

@@ -19,7 +19,7 @@ pub(crate) struct Figures {
     retries: u64,
     hedges: u64,
     cache_hits: u64,
-    warnings: Vec<serde_json::Value>,
+    pub(crate) warnings: Vec<serde_json::Value>,
     #[serde(skip)]
     pub(crate) limited_by: Option<Bottleneck>,
 }

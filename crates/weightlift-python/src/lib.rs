@@ -8,8 +8,10 @@ mod destination;
 mod dlpack;
 mod error;
 mod logging;
+mod readable;
 mod report;
 mod request;
+mod save;
 mod source;
 mod stream;
 mod stream_into;
@@ -26,8 +28,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,
-        report::Reporter, source::is_on_hub, source::names, source::without_secrets, stream::Stream,
-        stream_into::StreamInto, upload::Upload,
+        report::Reporter, save::save, save::shard_size, source::is_on_hub, source::names, source::without_secrets,
+        stream::Stream, stream_into::StreamInto, upload::Upload,
     };
 
     #[pymodule_export]

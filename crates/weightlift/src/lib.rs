@@ -24,16 +24,19 @@ mod format;
 #[doc(hidden)]
 pub mod fuzz;
 mod load;
+mod publish;
 mod request;
 mod store;
 
 pub use api::checkpoint::Checkpoint;
+pub use api::save::{SaveOptions, TensorData, save, save_async};
 pub use base::error::{Error, ErrorCode, Result, Warning};
 pub use discover::resolve::FileInfo;
 pub use format::dtype::Dtype;
 pub use format::value::Value;
 pub use load::cuda::{CudaTensor, CudaTensors};
 pub use load::pipeline::Stream;
+pub use publish::{PublishOptions, Published, PublishedFile};
 pub use request::options::{Decryption, Gds, LoadOptions, OpenOptions};
 pub use request::report::{Bottleneck, Report, Reporter};
 pub use request::select::Select;
@@ -45,10 +48,12 @@ pub use request::tensor::{Tensor, TensorInfo};
 pub mod internal {
     pub use pollster::block_on;
 
+    pub use crate::api::convert::Conversion;
     pub use crate::api::doctor::{Finding, diagnose};
     pub use crate::api::files::SourceFiles;
     pub use crate::api::files::check::CheckedFile;
     pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
+    pub use crate::api::save::{MAX_SHARD_SIZE, PieceRequest, Staging, WeightsFile, save_files};
     pub use crate::base::digest::short_digest;
     pub use crate::base::env::{expand_home, is_standard_variable, refuse_url, user_cache};
     pub use crate::base::machine::memory;

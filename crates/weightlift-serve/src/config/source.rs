@@ -17,7 +17,7 @@ use crate::{env, secrets};
 const KEYS: [&str; 9] =
     ["source", "revision", "subfolder", "variant", "format", "storage_options", "timeout", "concurrency", "verify"];
 /// The storage options whose values are no secrets. Any other is taken for one.
-const PUBLIC_OPTIONS: [&str; 11] = [
+const PUBLIC_OPTIONS: [&str; 13] = [
     "account_name",
     "addressing_style",
     "anonymous",
@@ -25,12 +25,14 @@ const PUBLIC_OPTIONS: [&str; 11] = [
     "ca_bundle",
     "client_id",
     "endpoint_url",
+    "plain_http",
     "profile",
     "region",
     "requester_pays",
     "tenant_id",
+    "username",
 ];
-const SWITCHES: [&str; 2] = ["anonymous", "requester_pays"];
+const SWITCHES: [&str; 3] = ["anonymous", "plain_http", "requester_pays"];
 
 /// The ways in which shells and other programs' configs refer to a variable.
 static INTERPOLATION: LazyLock<Regex> =

@@ -13,6 +13,9 @@ const MAX_ETAG_CHARS: usize = 38;
 pub(super) fn version_label(files: &SourceFiles, companions: &str) -> Option<String> {
     let weights = files.fingerprint()?;
     if let Some(commit) = files.commit() {
+        if let Some(hash) = commit.strip_prefix("sha256:") {
+            return Some(format!("digest sha256:{}", &hash[..hash.floor_char_boundary(SHORT_HASH)]));
+        }
         return Some(format!("commit {}", &commit[..commit.floor_char_boundary(SHORT_HASH)]));
     }
     // Remote files are known by their versions alone, so that every machine shows the same digest for them.

@@ -111,10 +111,10 @@ impl OpenedModel {
         let delivery = match checkpoint.source_files().local_folder() {
             Some(_) if uses_loader => WeightDelivery::InPlace,
             Some(folder) if open::engine_would_choose_same_files(&checkpoint, &source, &folder) => {
-                if checkpoint.hashed_files(&source.load_options()).await?.is_empty() {
-                    WeightDelivery::InPlace
-                } else {
+                if checkpoint.needs_verifying(&source.load_options()).await? {
                     WeightDelivery::VerifiedInPlace
+                } else {
+                    WeightDelivery::InPlace
                 }
             }
             None if uses_loader => WeightDelivery::Cache,

@@ -139,7 +139,7 @@ fn cache(options: &OpenOptions) -> Finding {
 
 /// Lists the variables and files that hold credentials. A cloud machine's own role shows only when a source is opened.
 fn credentials() -> Finding {
-    const VARIABLES: [&str; 14] = [
+    const VARIABLES: [&str; 16] = [
         "AWS_ACCESS_KEY_ID",
         "AWS_PROFILE",
         "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -152,15 +152,18 @@ fn credentials() -> Finding {
         "AZURE_STORAGE_SAS_TOKEN",
         "AZURE_CLIENT_SECRET",
         "AZURE_FEDERATED_TOKEN_FILE",
+        "DOCKER_CONFIG",
+        "REGISTRY_AUTH_FILE",
         "HF_TOKEN",
         "HUGGING_FACE_HUB_TOKEN",
     ];
-    const FILES: [&str; 5] = [
+    const FILES: [&str; 6] = [
         "~/.aws/credentials",
         "~/.aws/config",
         "~/.config/gcloud/application_default_credentials.json",
         "~/.azure/azureProfile.json",
         "~/.cache/huggingface/token",
+        "~/.docker/config.json",
     ];
     let variables = VARIABLES.into_iter().filter(|name| Variable(name).text().is_some());
     let found: Vec<_> = variables.chain(FILES.into_iter().filter(|path| expand_home(path.into()).exists())).collect();

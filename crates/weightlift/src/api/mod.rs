@@ -1,5 +1,7 @@
-//! Layer 8: the types that programs call.
+//! Layer 9: the types that programs call.
 
 pub(crate) mod checkpoint;
+pub(crate) mod convert;
 pub(crate) mod doctor;
 pub(crate) mod files;
+pub(crate) mod save;

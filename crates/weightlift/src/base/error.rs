@@ -36,7 +36,7 @@ codes! {
     NotFound = "not_found",
     /// The source refuses the caller.
     AccessDenied = "access_denied",
-    /// The source stayed unreachable, throttled or stalled after retries.
+    /// The source stayed unreachable, throttled or stalled after retries, or an upload to it is unfinished.
     Unavailable = "unavailable",
     /// The source holds no weights of the kind asked for.
     NoWeights = "no_weights",

@@ -19,5 +19,10 @@ pub(crate) const KEY_MEMORY: u64 = 2 << 30;
 pub(crate) const KEY_WORK: u64 = 16 << 30;
 /// Entries in one folder's listing.
 pub(crate) const LISTING: usize = 1_000_000;
+/// Files, folders and links in an artifact in a registry.
+pub(crate) const ARTIFACT_ENTRIES: usize = 100_000;
+/// A compressed layer may expand to this many times its size, plus the allowance. Weights expand to less than twice.
+pub(crate) const EXPANSION_RATIO: u64 = 20;
+pub(crate) const EXPANSION_ALLOWANCE: u64 = 256 << 20;
 /// Bytes in one reply that is not a file: a page of a listing, or credentials.
 pub(crate) const REPLY_BYTES: usize = 64 << 20;

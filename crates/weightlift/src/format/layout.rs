@@ -35,7 +35,7 @@ impl Layout {
 
     /// Makes a layout, merging the innermost dimensions into one run while they are contiguous. `strides` are in bytes,
     /// and no size in `shape` may be zero.
-    fn new(start: usize, shape: &[u64], strides: &[u64], element_size: u64) -> Self {
+    pub(crate) fn new(start: usize, shape: &[u64], strides: &[u64], element_size: u64) -> Self {
         let step = |(&count, &stride): (&u64, &u64)| Dimension { count: count as usize, stride: stride as usize };
         let mut steps: Vec<_> = shape.iter().zip(strides).map(step).filter(|step| step.count > 1).collect();
         let mut run = element_size as usize;
@@ -82,6 +82,30 @@ impl Layout {
             if piece.len() > max_bytes { piece.pieces(max_bytes) } else { vec![piece] }
         };
         (0..count).step_by(rows).flat_map(pieces).collect()
+    }
+
+    /// Returns the consecutive pieces that hold these bytes of the tensor, counted in row-major order.
+    pub(crate) fn part(&self, bytes: Range<usize>) -> Vec<Self> {
+        let Some((&Dimension { count, stride }, inner)) = self.steps.split_first() else {
+            return vec![Self { start: self.start + bytes.start, steps: Vec::new(), run: bytes.len() }];
+        };
+        let row_len = self.len() / count;
+        let mut pieces = Vec::new();
+        let mut at = bytes.start;
+        while at < bytes.end {
+            let (start, skip, left) = (self.start + at / row_len * stride, at % row_len, bytes.end - at);
+            let rows = if skip == 0 { left / row_len } else { 0 };
+            if rows > 1 {
+                let steps = [&[Dimension { count: rows, stride }], inner].concat();
+                pieces.push(Self { start, steps, run: self.run });
+                at += rows * row_len;
+            } else {
+                let len = left.min(row_len - skip);
+                pieces.extend(Self { start, steps: inner.to_vec(), run: self.run }.part(skip..skip + len));
+                at += len;
+            }
+        }
+        pieces
     }
 
     /// Copies the runs from `source` into `target` in row-major order. `target` must have [`Layout::len`] bytes.
@@ -152,6 +176,15 @@ mod tests {
                 found.extend(target);
             }
             prop_assert!(found == expected);
+
+            let range = most % expected.len()..expected.len() - most % expected.len().div_ceil(3);
+            found.clear();
+            for piece in Layout::new(3, &shape, &strides, element).part(range.start.min(range.end - 1)..range.end) {
+                let mut target = vec![0; piece.len()];
+                piece.gather(&source, &mut target);
+                found.extend(target);
+            }
+            prop_assert!(found == expected[range.start.min(range.end - 1)..range.end]);
         }
     }
 }

@@ -11,7 +11,7 @@ pub(crate) mod openvino;
 mod part;
 mod pytorch;
 mod reader;
-mod safetensors;
+pub(crate) mod safetensors;
 mod sniff;
 mod tensorizer;
 #[cfg(test)]

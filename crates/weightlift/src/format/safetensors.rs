@@ -145,7 +145,7 @@ struct HeaderEntry<'a> {
 }
 
 /// Whether safetensors defines `dtype`. It has the 4-bit and 6-bit floats, and every unpacked type but `C128`.
-fn is_safetensors_dtype(dtype: Dtype) -> bool {
+pub(crate) fn is_safetensors_dtype(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F4 | Dtype::F6_E2M3 | Dtype::F6_E3M2) || (dtype.block().0 == 1 && dtype != Dtype::C128)
 }
 

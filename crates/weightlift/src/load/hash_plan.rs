@@ -1,12 +1,13 @@
 //! Decides which files one load hashes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::base::error::Result;
 use crate::base::runtime::blocking;
 use crate::discover::open::Origin;
 use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::blocks::ExpectedBlocks;
 use crate::fetch::verify::{ExpectedHashes, proved};
 use crate::request::options::Verify;
 use crate::request::tensor::TensorInfo;
@@ -19,6 +20,8 @@ pub(crate) struct HashChecks {
     pub(crate) tensors: bool,
     /// Whether the whole file is compared with the file's hash.
     pub(crate) file: bool,
+    /// Whether each block that is touched is compared with its checksum in a block manifest.
+    pub(crate) blocks: bool,
 }
 
 /// Which files and tensors one load compares with their expected hashes.
@@ -26,6 +29,9 @@ pub(crate) struct HashPlan {
     pub(crate) verify: Verify,
     /// The expected hashes of the files that are hashed as they are read.
     pub(crate) hashed: ExpectedHashes,
+    /// Those of them for which the checksums of their blocks take the place of the SHA-256, by path, each with whether
+    /// all of it is read.
+    by_blocks: HashMap<String, bool>,
     /// The paths of the files that need no hashing, since the same version has matched its hash before.
     proved: HashSet<String>,
 }
@@ -40,15 +46,18 @@ impl HashPlan {
         files: Vec<(Arc<Object>, bool)>,
         verify: Verify,
     ) -> Result<Self> {
-        let mut plan = Self { verify, hashed: ExpectedHashes::default(), proved: HashSet::new() };
+        let mut plan =
+            Self { verify, hashed: ExpectedHashes::default(), by_blocks: HashMap::new(), proved: HashSet::new() };
         match verify {
             Verify::Nothing => return Ok(plan),
             Verify::Everything => {
                 origin.check_hash_list()?;
-                plan.hashed = ExpectedHashes::gather(&transfer, &origin.root, &origin.objects()).await?;
+                plan.hashed = origin.gather_hashes(&transfer, &origin.objects()).await?;
             }
             Verify::Whole => {
-                let hashes = origin.hashes.as_ref().map_err(Clone::clone)?;
+                let mut hashes = origin.hashes.clone()?;
+                let whole = files.iter().filter(|(_, is_whole)| *is_whole).map(|(object, _)| Arc::clone(object));
+                hashes.add_layers_for_load(&transfer, whole.collect()).await?;
                 let with_hashes = || files.iter().filter(|(object, _)| !hashes.of(&object.path).is_empty());
                 // A file whose expected hashes conflict never counts as verified before. It is hashed, and fails.
                 let agreed = with_hashes().filter_map(|(object, _)| {
@@ -66,9 +75,15 @@ impl HashPlan {
                     };
                     plan.proved = blocking(find).await?;
                 }
-                for (object, is_whole) in with_hashes() {
-                    if *is_whole && !plan.proved.contains(&object.path) {
-                        plan.hashed.insert(&object.path, hashes.of(&object.path));
+                for (object, is_whole) in with_hashes().filter(|(object, _)| !plan.proved.contains(&object.path)) {
+                    let expected = hashes.of(&object.path);
+                    let blocks = ExpectedBlocks::among(expected);
+                    if let Some(blocks) = blocks {
+                        blocks.check_size(&transfer, object).await?;
+                        plan.by_blocks.insert(object.path.clone(), *is_whole);
+                    }
+                    if *is_whole || blocks.is_some() {
+                        plan.hashed.insert(&object.path, expected);
                     }
                 }
             }
@@ -78,9 +93,15 @@ impl HashPlan {
         hole_error.map_or(Ok(plan), Err)
     }
 
-    /// Whether the whole file is hashed as it is read.
+    /// Whether the file is compared with a hash as it is read, whole or block by block.
     pub(crate) fn hashes(&self, object: &Object) -> bool {
         !self.hashed.is_empty() && !self.hashed.of(&object.path).is_empty()
+    }
+
+    /// The checksums of the file's blocks, if those are what it is compared with, and whether all of it is read.
+    pub(crate) fn blocks(&self, object: &Object) -> Option<(&ExpectedBlocks, bool)> {
+        let is_whole = *self.by_blocks.get(&object.path)?;
+        Some((ExpectedBlocks::among(self.hashed.of(&object.path))?, is_whole))
     }
 
     /// Which hashes the file's bytes are compared with.
@@ -90,7 +111,8 @@ impl HashPlan {
             Verify::Whole => !self.covers(object),
             Verify::Everything => true,
         };
-        HashChecks { tensors, file: self.hashes(object) }
+        let blocks = self.by_blocks.contains_key(&object.path);
+        HashChecks { tensors, file: self.hashes(object) && !blocks, blocks }
     }
 
     /// Whether the tensor is compared with a hash of its own.
@@ -98,7 +120,7 @@ impl HashPlan {
         info.entry().has_hash() && self.checks(info.object()).tensors
     }
 
-    /// Whether the file's bytes are known to be right once the load has ended.
+    /// Whether the bytes that are read from the file are known to be right once the load has ended.
     pub(crate) fn covers(&self, object: &Object) -> bool {
         self.hashes(object) || self.proved.contains(&object.path)
     }

@@ -52,17 +52,20 @@ impl Extent {
         let is_hashed = checks.file || (checks.tensors && entry.has_hash());
         let may_skip_gaps = entry.strides().is_some() && !range.is_empty() && !is_hashed && !entry.is_encrypted();
         let runs = may_skip_gaps.then(|| Layout::of(entry, 0));
-        let min_run = if tensor.info.object().stamp().is_some() { MIN_LOCAL_RUN_BYTES } else { MIN_RUN_BYTES };
+        // The short gaps between runs lie in the same blocks as those, so verifying blocks reads them anyway.
+        let min_run =
+            if tensor.info.object().stamp().is_some() && !checks.blocks { MIN_LOCAL_RUN_BYTES } else { MIN_RUN_BYTES };
         let runs =
             runs.filter(|runs| runs.len() as u64 == nbytes && runs.ascending_run().is_some_and(|run| run >= min_run));
         let whole = (entry.is_verbatim() || runs.is_some()).then_some(0);
         Self { range, record, tensors: vec![tensor], nbytes, whole, runs }
     }
 
-    /// Adds a tensor that overlaps this extent, if the extent then needs at most `max_memory` bytes.
+    /// Adds a tensor that overlaps this extent, if the extent then needs at most `max_memory` bytes. Without that
+    /// limit, every such tensor is added, so that no byte is read twice.
     ///
     /// Returns the tensor if it was not added.
-    fn join(&mut self, tensor: WantedTensor, max_memory: u64) -> Option<WantedTensor> {
+    fn join(&mut self, tensor: WantedTensor, max_memory: Option<u64>) -> Option<WantedTensor> {
         let entry = tensor.info.entry();
         let range = self.range.start..self.range.end.max(entry.range.end);
         let is_whole = entry.is_verbatim() && entry.range == range;
@@ -76,7 +79,7 @@ impl Extent {
         let overlaps =
             Arc::ptr_eq(self.tensors[0].info.object(), tensor.info.object()) && self.range.contains(&entry.range.start);
         let memory = || nbytes.saturating_add(if whole.is_some() { 0 } else { range.end - range.start });
-        if !overlaps || has_long_runs || memory() > max_memory {
+        if !overlaps || max_memory.is_some_and(|max_memory| has_long_runs || memory() > max_memory) {
             return Some(tensor);
         }
         self.range = range;
@@ -164,8 +167,8 @@ pub(crate) fn spans(
     for tensor in wanted {
         let checks = checks(tensor.info.object());
         let unjoined = match extents.last_mut() {
-            // A file's hash is computed in one pass from front to back, so no byte of a hashed file may be read twice.
-            Some(extent) => extent.join(tensor, if checks.file { u64::MAX } else { max_memory }),
+            // A file is verified in one pass from front to back, so none of its bytes may be read twice.
+            Some(extent) => extent.join(tensor, Some(max_memory).filter(|_| !checks.file && !checks.blocks)),
             None => Some(tensor),
         };
         extents.extend(unjoined.map(|tensor| Extent::new(tensor, checks)));
@@ -240,7 +243,7 @@ mod tests {
         ) {
             let all = [file("a", files.0), file("b", files.1)].concat();
             let wanted = all.iter().map(|info| WantedTensor { info: info.clone(), destination: None });
-            let no_checks = |_: &Object| HashChecks { tensors: false, file: false };
+            let no_checks = |_: &Object| HashChecks { tensors: false, file: false, blocks: false };
             let spans = spans(wanted.collect(), SpanLimits::up_to(max_memory), no_checks);
 
             let planned = spans.iter().flat_map(|span| &span.extents).flat_map(|extent| &extent.tensors);

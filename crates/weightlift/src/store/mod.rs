@@ -3,6 +3,7 @@
 #[cfg(feature = "azure")]
 mod azure;
 pub(crate) mod chunks;
+pub(crate) mod destination;
 #[cfg(feature = "gcs")]
 mod gcs;
 mod http;
@@ -13,12 +14,14 @@ pub(crate) mod manifest;
 pub(crate) mod net;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 mod oauth;
+pub(crate) mod oci;
 mod options;
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 mod renewal;
 #[cfg(feature = "s3")]
 mod s3;
 pub(crate) mod source;
+pub(crate) mod write;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -36,7 +39,7 @@ use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
 
-/// A place that holds files: a disk, a bucket, a Hub repository or a web server.
+/// A place that holds files: a disk, a bucket, a Hub repository, an artifact in a registry or a web server.
 ///
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.
 #[async_trait]
@@ -52,6 +55,11 @@ pub(crate) trait Store: Send + Sync {
     /// Whether it is a plain web server, which may give any answer at all for a file that it does not have.
     fn is_web_server(&self) -> bool {
         false
+    }
+
+    /// The registry that this store is, or passes its requests on to.
+    fn registry(&self) -> Option<&oci::Registry> {
+        None
     }
 
     /// The medium that serves listings and lookups.
@@ -99,7 +107,7 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
-    /// The commit that every file is read from, if the store has commits and has been asked for a file.
+    /// The Hub's commit or the registry's digest that every file is read from, once the store has been asked for a file.
     fn commit(&self) -> Option<String> {
         None
     }
@@ -128,6 +136,7 @@ pub(crate) enum Version {
     /// A remote file's ETag and date. The listing sets them or, if it gives none, the first reply does.
     Http(OnceLock<net::Validators>),
     Commit(CommitVersion),
+    Blob(oci::BlobVersion),
 }
 
 /// The version of a file in a Hub repository.
@@ -151,6 +160,15 @@ impl Object {
         if let Version::File(stamp) = &self.version { Some(stamp) } else { None }
     }
 
+    /// What a conditional write names this version by: its ETag without quotes, its generation, or its stamp.
+    pub(crate) fn tag(&self) -> Option<String> {
+        match &self.version {
+            Version::File(stamp) => Some(stamp.version().tag()),
+            Version::Http(pinned) => Some(pinned.get()?.strong()?.trim_matches('"').into()),
+            _ => None,
+        }
+    }
+
     /// Whether its server has replied with neither an ETag nor a date, so that its versions cannot be told apart.
     pub(crate) fn is_unversioned(&self) -> bool {
         matches!(&self.version, Version::Http(pinned) if pinned.get().is_some_and(net::Validators::is_empty))
@@ -160,7 +178,7 @@ impl Object {
     pub(crate) fn usual_medium(&self) -> Medium {
         match self.version {
             Version::File(_) | Version::Unreadable(_) => Medium::Mount,
-            Version::Http(_) | Version::Commit(_) => Medium::Network,
+            Version::Http(_) | Version::Commit(_) | Version::Blob(_) => Medium::Network,
         }
     }
 }
@@ -256,6 +274,7 @@ pub(crate) async fn connect(source: &Source, options: &BTreeMap<String, String>)
         Source::Azure(source) => Ok((azure::connect(source, &storage)?, source.path.clone())),
         Source::Http(url) => http::connect(url, &storage),
         Source::Hub(source) => Ok((hub::connect(source, &storage)?, source.path.clone())),
+        Source::Oci(reference) => Ok((oci::connect(reference, &storage)?, reference.path.clone())),
         #[allow(unreachable_patterns)]
         _ => Err(Error::new(
             crate::base::error::ErrorCode::Unsupported,

@@ -18,6 +18,8 @@ const NAMES: &[&str] = &[
     "connection_string",
     "credentials",
     "endpoint_url",
+    "password",
+    "plain_http",
     "profile",
     "region",
     "requester_pays",
@@ -26,6 +28,7 @@ const NAMES: &[&str] = &[
     "session_token",
     "tenant_id",
     "token",
+    "username",
 ];
 
 /// The canonical name of a storage option. Case is ignored, and so is any `aws_`, `azure_storage_` or `azure_` prefix.

@@ -3,5 +3,6 @@
 mod api;
 mod conformance;
 mod cuda;
+mod save;
 mod stores;
 mod support;

@@ -89,16 +89,21 @@ impl Checkpoint {
         // Fifteen sixteenths count as all, because engines skip a few tensors, such as rotary tables, and reading those
         // too costs little.
         let is_nearly_all = |part: u64, whole: u64| part >= whole - whole / 16;
-        let is_whole = |file: &[TensorInfo]| match &options.whole_files {
-            Some(names) => names.iter().any(|name| name == file[0].file()),
-            None => {
-                let totals = self.elements_by_file.get_or_init(|| {
-                    by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect()
-                });
-                is_nearly_all(elements(file), totals[file[0].file()])
-            }
+        let origin = &self.source_files.origin;
+        let reads_nearly_all = |file: &[TensorInfo]| {
+            let totals = self
+                .elements_by_file
+                .get_or_init(|| by_file(self.tensors()).map(|file| (file[0].file().into(), elements(file))).collect());
+            is_nearly_all(elements(file), totals[file[0].file()])
         };
-        let has_hashes = self.source_files.origin.hashes.as_ref().is_ok_and(|expected| !expected.is_empty());
+        let is_whole = |file: &[TensorInfo]| match &options.whole_files {
+            // The names are of files that need their SHA-256. One that has checksums is never among them.
+            _ if origin.has_block_checksums(file[0].object()) => reads_nearly_all(file),
+            Some(names) => names.iter().any(|name| name == file[0].file()),
+            // Where a block manifest is out of date, a slice should not lose its check without anyone asking for that.
+            None => reads_nearly_all(file) || origin.manifests.entry(&file[0].object().path).is_some(),
+        };
+        let has_hashes = origin.may_have_hashes();
         by_file(tensors).map(|file| (Arc::clone(file[0].object()), has_hashes && is_whole(file))).collect()
     }
 

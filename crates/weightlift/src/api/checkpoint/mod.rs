@@ -2,6 +2,7 @@
 
 mod choose;
 mod cuda;
+mod push;
 mod whole_files;
 
 use std::collections::{BTreeMap, HashMap};
@@ -37,7 +38,7 @@ impl Checkpoint {
     /// Finds the weights at `source` and reads their headers.
     ///
     /// A source is a path, a URL (`file://`, `s3://`, `gs://`, `az://`, `http(s)://`,
-    /// `hf://org/name[@revision][/path]`) or a Hub id.
+    /// `oci://registry/name[:tag]`, `hf://org/name[@revision][/path]`) or a Hub id.
     pub fn open(source: impl AsRef<OsStr>, options: &OpenOptions) -> Result<Self> {
         pollster::block_on(Self::open_async(source, options))
     }

@@ -10,7 +10,6 @@ use crate::api::files::check::{self, CheckedFile};
 use crate::api::files::pull::{ModelFolder, PullOutcome, companions};
 use crate::base::error::{Error, Result};
 use crate::fetch::cache::Lease;
-use crate::fetch::verify::ExpectedHashes;
 use crate::format::Format;
 use crate::load::pipeline::Purpose;
 use crate::request::options::{LoadOptions, Verify};
@@ -39,19 +38,27 @@ impl Checkpoint {
         self.source_files.prepare_folder(lease, Some(Arc::clone(&self.catalog)), options).await
     }
 
-    /// The names of the files that a load with these options would hash.
+    /// The names of the files that a load with these options would compare with their SHA-256, reading all of each.
     ///
     /// Like that load, it fails for a file that looks half-downloaded.
     pub async fn hashed_files(&self, options: &LoadOptions) -> Result<Vec<String>> {
         let origin = &self.source_files.origin;
-        let nothing_to_check = origin.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty) && origin.holes.is_empty();
+        let nothing_to_check = !origin.may_have_hashes() && origin.holes.is_empty();
         if nothing_to_check && options.verifies()? != Verify::Everything {
             return Ok(Vec::new());
         }
         let files = self.files_read(&self.selected(options)?, options);
         let session = self.source_files.session(options, Caching::BestEffort).await?;
         let plan = self.source_files.plan_hashes(&session, files).await?;
-        Ok(origin.files.iter().filter(|file| plan.hashes(&file.object)).map(|file| file.name.clone()).collect())
+        Ok(origin.files.iter().filter(|file| plan.checks(&file.object).file).map(|file| file.name.clone()).collect())
+    }
+
+    /// Whether a load of every tensor would compare any file with a hash. It fails as [`Self::hashed_files`] does.
+    pub async fn needs_verifying(&self, options: &LoadOptions) -> Result<bool> {
+        let session = self.source_files.session(options, Caching::BestEffort).await?;
+        let files = self.source_files.origin.objects().into_iter().map(|object| (object, true)).collect();
+        let plan = self.source_files.plan_hashes(&session, files).await?;
+        Ok(self.source_files.origin.files.iter().any(|file| plan.hashes(&file.object)))
     }
 
     /// Reads every file of the model from the source, and compares it with every hash that the source offers.
@@ -59,7 +66,8 @@ impl Checkpoint {
         let session = self.source_files.session(options, Caching::Off).await?;
         let transfer = session.transfer;
         let origin = Arc::clone(&self.source_files.origin);
-        let settings = session.settings;
+        let mut settings = session.settings;
+        settings.verify = Verify::Everything;
         let url = transfer.store.url(&origin.folder);
         // A file with a hash for each tensor is checked by loading it, which checks the hash of the whole file too.
         let with_tensor_hashes: HashSet<_> =

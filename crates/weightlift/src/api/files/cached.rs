@@ -166,6 +166,7 @@ async fn fill_cache(transfer: Arc<Transfer>, origin: Arc<Origin>, settings: Load
     let plan = plan_whole_files(&transfer, &origin, settings.verify).await?;
     // Hashing a file reads it through the cache, so only the others need a fetch of their own.
     let unhashed: Vec<_> = origin.objects().into_iter().filter(|object| !plan.hashes(object)).collect();
-    tokio::try_join!(transfer.prefetch(&unhashed), hash_files(&transfer, &origin, &plan, &settings))?;
+    let filled = tokio::try_join!(transfer.prefetch(&unhashed), hash_files(&transfer, &origin, &plan, &settings));
+    origin.manifests.explain(&transfer, filled).await?;
     transfer.try_flush_cache().await
 }

@@ -9,8 +9,9 @@ use crate::base::error::{Error, Result};
 use crate::base::text::rows;
 use crate::discover::open::Origin;
 use crate::fetch::transfer::{self, Transfer};
+use crate::fetch::verify::blocks::{BlockVerifier, ExpectedBlocks};
 use crate::fetch::verify::{ExpectedHashes, FileVerifier};
-use crate::request::options::LoadSettings;
+use crate::request::options::{LoadSettings, Verify};
 use crate::store::{Medium, Object};
 
 /// A file that was read to its end, and matched whatever hashes there are for it.
@@ -35,12 +36,13 @@ pub(crate) async fn files(
     let beside = companions::find(transfer, origin).await?;
     let files: Vec<_> = weights.chain(beside.projector).chain(beside.needed).collect();
     let objects: Vec<_> = files.iter().map(|(_, object)| Arc::clone(object)).collect();
-    Ok((files, ExpectedHashes::gather(transfer, &origin.root, &objects).await?))
+    Ok((files, origin.gather_hashes(transfer, &objects).await?))
 }
 
 /// Reads `objects` and compares them with their `expected` hashes. Returns the error of each file that fails.
 ///
-/// Several files are read at once, and share the memory limit.
+/// Several files are read at once, and share the memory limit. Unless the settings verify everything, the checksums of
+/// a file's blocks take the place of its SHA-256.
 pub(crate) async fn read(
     transfer: &Arc<Transfer>,
     origin: &Origin,
@@ -59,14 +61,20 @@ pub(crate) async fn read(
     let check_file = |object| async move {
         let object: &Arc<Object> = object;
         transfer::readable(object)?;
-        let verifier = FileVerifier::new(
-            transfer,
-            object,
-            expected.of(&object.path),
-            &origin.header_checksums,
-            memory / large_at_once as u64,
-        );
-        transfer::finish(verifier.finish(transfer.medium(object, 0..object.size).await).await?).await
+        let hashes = expected.of(&object.path);
+        let memory = memory / large_at_once as u64;
+        let medium = transfer.medium(object, 0..object.size).await;
+        let reads = match ExpectedBlocks::among(hashes).filter(|_| settings.verify == Verify::Whole) {
+            Some(blocks) => {
+                let headers = origin.header_checksums.get(&object.path).map_or(&[][..], Vec::as_slice);
+                let mut verifier = BlockVerifier::new(transfer, object, blocks.clone(), headers, true, memory);
+                verifier.start(Vec::new(), None, medium, object.size).await?
+            }
+            None => {
+                FileVerifier::new(transfer, object, hashes, &origin.header_checksums, memory).finish(medium).await?
+            }
+        };
+        origin.manifests.explain(transfer, transfer::finish(reads).await).await
     };
     let outcomes: Vec<_> =
         stream::iter(objects.iter().map(check_file).collect::<Vec<_>>()).buffered(at_once).collect().await;

@@ -3,6 +3,7 @@
 mod cached;
 pub(crate) mod check;
 pub(crate) mod pull;
+pub(crate) mod push;
 mod session;
 mod verified;
 mod versions;
@@ -151,6 +152,8 @@ impl SourceFiles {
         options: &LoadOptions,
     ) -> Result<PullOutcome> {
         let session = self.session(options, Caching::BestEffort).await?;
+        let transfer = Arc::clone(&session.transfer);
+        let origin = Arc::clone(&self.origin);
         let pull = Pull {
             threads: Arc::clone(&session.threads),
             transfer: session.transfer,
@@ -160,7 +163,8 @@ impl SourceFiles {
             folder: expand_home(folder.into()),
             overwrite,
         };
-        let pulled = session.threads.spawn(pull.run()).await?;
+        let pulled =
+            session.threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
         session.meter.stop();
         self.remember_for_offline_mode().await;
         pulled

@@ -93,6 +93,9 @@ impl SourceFiles {
         let source = self.source.clone();
         let options = self.options.storage_options.clone();
         let (store, _) = threads.spawn(async move { store::connect(&source, &options).await }).await??;
+        if let Some((registry, digest)) = store.registry().zip(self.origin.commit.as_ref()) {
+            registry.pin(digest);
+        }
         let store = match self.origin.replay.clone() {
             Some((manifest, offline)) => Arc::new(Replay::new(store, manifest, offline)),
             None => store,

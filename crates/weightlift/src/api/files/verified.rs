@@ -8,7 +8,6 @@ use crate::base::error::{ErrorCode, Result};
 use crate::discover::open::Origin;
 use crate::discover::resolve::WeightFile;
 use crate::fetch::transfer::Transfer;
-use crate::fetch::verify::ExpectedHashes;
 use crate::format::Format;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::{LoadOptions, LoadSettings, Verify};
@@ -33,7 +32,7 @@ impl SourceFiles {
             let objects = [Arc::clone(&object)];
             let mut projector_origin = Origin::clone(&origin);
             projector_origin.holes = companions::holes(&origin, &objects).await?;
-            projector_origin.hashes = ExpectedHashes::gather(&transfer, &origin.root, &objects).await;
+            projector_origin.hashes = origin.gather_hashes(&transfer, &objects).await;
             projector_origin.folder = folder;
             projector_origin.files =
                 vec![WeightFile { name, object: Arc::clone(&object), format: Some(Format::Gguf), extra: false }];

@@ -53,7 +53,7 @@ impl SourceFiles {
         self.origin.hub_error.as_ref()
     }
 
-    /// The commit of a model on the Hub, or in a snapshot of the Hub's cache.
+    /// The commit of a model on the Hub, or in a snapshot of the Hub's cache. In a registry, its digest.
     pub fn commit(&self) -> Option<String> {
         let of_snapshot = || {
             let folder = self.local_folder()?;

@@ -32,6 +32,11 @@ impl Block {
     /// Its address is aligned and not null, as even an empty slice's must be.
     const EMPTY: Self = Self { region: None, bytes: CACHE_LINE..CACHE_LINE };
 
+    /// Makes a block in pages of its own. Unlike those of `malloc`, they are huge, and leave the process with it.
+    pub(crate) fn alone(len: usize) -> Result<Self> {
+        Ok(Arena::new(0).allocate(&[Request { len, file_offset: None }], 0)?.remove(0))
+    }
+
     /// Makes one block that covers all of `run`. Its pages go to `pool` as they are freed.
     fn from_run(run: PageRun, pool: &Arc<Pool>) -> Self {
         let bytes = run.into_raw();

@@ -19,6 +19,13 @@ pub(crate) struct Window {
     len: usize,
     owner: Arc<dyn Send + Sync>,
     finisher: Option<Arc<dyn Finisher>>,
+    observer: Option<Arc<dyn Observer>>,
+}
+
+/// Is shown the bytes that a sink puts in a window, as the file stores them, on the thread that read them.
+pub(crate) trait Observer: Send + Sync {
+    /// `offset` is where the bytes start in their file.
+    fn observe(&self, offset: u64, bytes: &[u8]);
 }
 
 /// Post-processes bytes that were just read in place, on the thread that read them.
@@ -41,7 +48,13 @@ impl Window {
     /// Splits off the first `len` bytes.
     pub(crate) fn split_to(&mut self, len: usize) -> Self {
         assert!(len <= self.len);
-        let front = Self { start: self.start, len, owner: Arc::clone(&self.owner), finisher: self.finisher.clone() };
+        let front = Self {
+            start: self.start,
+            len,
+            owner: Arc::clone(&self.owner),
+            finisher: self.finisher.clone(),
+            observer: self.observer.clone(),
+        };
         self.start = self.start.wrapping_add(len);
         self.len -= len;
         front
@@ -50,6 +63,18 @@ impl Window {
     /// Sets the finisher of this window, and of the windows that are later split off it.
     pub(crate) fn set_finisher(&mut self, finisher: Arc<dyn Finisher>) {
         self.finisher = Some(finisher);
+    }
+
+    /// Sets the observer of this window, and of the windows that are later split off it.
+    pub(crate) fn set_observer(&mut self, observer: Arc<dyn Observer>) {
+        self.observer = Some(observer);
+    }
+
+    /// Shows its observer a window that has been filled with the file's bytes from `offset` on.
+    pub(super) fn show(&mut self, offset: u64) {
+        if let Some(observer) = self.observer.take() {
+            observer.observe(offset, self.as_mut());
+        }
     }
 
     /// Consumes a window that has been filled, and runs its finisher if it has one.
@@ -76,8 +101,13 @@ impl<B: AsMut<[u8]> + Send + 'static> Loan<B> {
         let lent = Arc::new(LentBuffer(UnsafeCell::new(buffer)));
         // SAFETY: this is the only borrow of the buffer until `reclaim` has seen every window dropped.
         let bytes = unsafe { &mut *lent.0.get() }.as_mut();
-        let window =
-            Window { start: bytes.as_mut_ptr(), len: bytes.len(), owner: Arc::clone(&lent) as _, finisher: None };
+        let window = Window {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            owner: Arc::clone(&lent) as _,
+            finisher: None,
+            observer: None,
+        };
         (Self(lent), window)
     }
 

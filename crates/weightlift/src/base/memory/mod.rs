@@ -12,7 +12,7 @@ mod sink;
 pub(crate) use arena::{Arena, Block, Request, Scratch};
 pub(crate) use borrowed::{Barrier, Borrowed};
 pub use huge_pages::prefer_huge_pages;
-pub(crate) use loan::{Finisher, Loan, Window};
+pub(crate) use loan::{Finisher, Loan, Observer, Window};
 pub(crate) use pages::Pool;
 pub(crate) use sink::{Part, Sink};
 

@@ -60,6 +60,7 @@ impl Sink {
             let mut filled = part.split_to(end.min(part.end()));
             let from = &bytes[(filled.offset - offset) as usize..][..filled.window.len()];
             filled.window.as_mut().copy_from_slice(from);
+            filled.window.show(filled.offset);
             if part.window.len() == 0 {
                 parts.pop_front();
             }
@@ -67,11 +68,14 @@ impl Sink {
         self.cursor.fetch_max(end, Ordering::Release);
     }
 
-    /// Lets `fill` write everything that remains, in place, and then runs each window's finisher.
+    /// Lets `fill` write everything that remains, in place, and then runs each window's observer and finisher.
     pub(crate) fn fill<E>(&self, fill: impl FnOnce(&mut [Part]) -> Result<(), E>) -> Result<(), E> {
         let mut parts = lock(&self.parts);
         fill(parts.make_contiguous())?;
-        parts.drain(..).for_each(|part| part.window.finish());
+        for Part { offset, mut window } in parts.drain(..) {
+            window.show(offset);
+            window.finish();
+        }
         self.cursor.store(self.end, Ordering::Release);
         Ok(())
     }

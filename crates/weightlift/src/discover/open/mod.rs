@@ -2,14 +2,16 @@
 
 mod headers;
 mod hub;
+mod prefetch;
 pub(crate) mod sidecars;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use headers::Headers;
+use prefetch::Prefetch;
 use ring::digest::{SHA256, digest};
 
 use crate::base::digest::{hex, short_digest};
@@ -22,6 +24,7 @@ use crate::discover::resolve::{
 use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::ExpectedHashes;
+use crate::fetch::verify::blocks::{ExpectedBlocks, FoundManifests};
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::request::report::Report;
 use crate::store::manifest::{Manifest, Recorder, Replay};
@@ -52,8 +55,10 @@ pub(crate) struct Origin {
     pub(crate) index: Option<String>,
     /// Whether the source named a file rather than a folder. The other files in its folder may then be unrelated.
     pub(crate) source_is_file: bool,
-    /// Whether the source named a commit, whose bytes never change.
+    /// Whether the source named a commit or a digest, whose bytes never change.
     pinned: bool,
+    /// See [`Store::commit`].
+    pub(crate) commit: Option<String>,
     /// Where the cache keeps the manifests of a remote source.
     pub(crate) known_versions: Option<KnownVersions>,
     /// The manifest that was opened in place of the store, and whether that is never asked.
@@ -66,6 +71,9 @@ pub(crate) struct Origin {
     ///
     /// The error, for a list that cannot be read or an index that does not match, matters only to a load that verifies.
     pub(crate) hashes: Result<ExpectedHashes>,
+    pub(crate) manifests: FoundManifests,
+    /// The paths of the files whose headers an earlier load has compared with their blocks' checksums.
+    pub(crate) verified_headers: Arc<Mutex<HashSet<String>>>,
     /// By path, the error for each local file that looks half-downloaded.
     pub(crate) holes: HashMap<String, Error>,
 }
@@ -75,9 +83,29 @@ impl Origin {
         self.files.iter().map(|file| Arc::clone(&file.object)).collect()
     }
 
+    /// Collects every hash that the source offers for `objects`, which may be any of the model's files.
+    pub(crate) async fn gather_hashes(
+        &self,
+        transfer: &Arc<Transfer>,
+        objects: &[Arc<Object>],
+    ) -> Result<ExpectedHashes> {
+        ExpectedHashes::gather(transfer, &self.root, &self.manifests, objects).await
+    }
+
+    /// Whether the file can be verified block by block.
+    pub(crate) fn has_block_checksums(&self, object: &Object) -> bool {
+        self.hashes.as_ref().is_ok_and(|hashes| ExpectedBlocks::among(hashes.of(&object.path)).is_some())
+    }
+
     /// Fails if the files were chosen by an index that does not match its hash, or their list of hashes is damaged.
     pub(crate) fn check_hash_list(&self) -> Result<()> {
         self.hashes.as_ref().err().filter(|error| error.code() == ErrorCode::Corrupt).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether any chosen file may have a hash. One in a registry's tar layer has, once that layer has been checked.
+    pub(crate) fn may_have_hashes(&self) -> bool {
+        !self.hashes.as_ref().is_ok_and(ExpectedHashes::is_empty)
+            || self.files.iter().any(|file| file.object.place_in_archive().is_some())
     }
 
     /// Those of `objects` whose cached blocks must be revalidated: all of them, unless the source named a commit or
@@ -118,8 +146,11 @@ pub(crate) async fn names(
         Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
         source => source,
     };
-    let Location { store, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
-    let transfer = Transfer::new(Arc::clone(&store), tuning, Arc::default(), None, false);
+    let Location { store, name, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
+    // Only a registry's listing needs the cache, which keeps what its compressed layers hold.
+    let cache = options.cache()?.filter(|_| store.registry().is_some());
+    let policy = CachePolicy { model: name, memory: u64::MAX, timeout: tuning.timeout, always_waits: false };
+    let transfer = Transfer::with_cache(Arc::clone(&store), tuning, Arc::default(), cache, policy, false).await;
     let Some(listing) = transfer.list(&path).await? else {
         let message =
             format!("{} cannot be listed, and this model's files are known only by a pattern", store.url(&path));
@@ -175,7 +206,11 @@ async fn connect(source: &Source, options: &OpenOptions, mode: OpenMode) -> Resu
     let known_versions = store.address(&folder).map(|address| {
         let content = if mode == OpenMode::Weights { "weights" } else { "small files" };
         let variant = options.variant.as_deref().unwrap_or("");
-        let revision = if let Source::Hub(hub) = source { hub.revision.as_deref().unwrap_or("main") } else { "" };
+        let revision = match source {
+            Source::Hub(hub) => hub.revision.as_deref().unwrap_or("main"),
+            Source::Oci(reference) => reference.version(),
+            _ => "",
+        };
         let address = short_digest(&format!("{address}\0{variant}\0{content}"));
         KnownVersions { address, revision: revision.into(), model: name.clone() }
     });
@@ -216,13 +251,15 @@ async fn open_in_store(
 
     let mut known = SourceFacts::new(Arc::clone(&store));
     let indexes = Mutex::default();
-    let resolution: Resolution = loop {
+    let prefetch = Prefetch::default();
+    let wanted = store::join(&path, &subfolder);
+    let resolution: Result<Resolution> = loop {
         if mode == OpenMode::FolderOnly {
-            break Resolution::default();
+            break Ok(Resolution::default());
         }
         match resolve::resolve(&known, &path, &subfolder, &choice) {
-            Ok(resolution) => break resolution,
-            Err(Unresolved::Fail(error)) => return Err(error),
+            Ok(resolution) => break Ok(resolution),
+            Err(Unresolved::Fail(error)) => break Err(error),
             Err(Unresolved::Need(needs)) => {
                 let mut lookups = Vec::new();
                 for need in needs {
@@ -231,9 +268,17 @@ async fn open_in_store(
                         need => lookups.push(fetch_fact(&transfer, need, &indexes)),
                     }
                 }
-                try_join_all(lookups).await?.into_iter().flatten().for_each(|fact| known.add(fact));
+                match try_join_all(lookups).await {
+                    Ok(facts) => facts.into_iter().flatten().for_each(|fact| known.add(fact)),
+                    Err(error) => break Err(error),
+                }
+                prefetch.start(&transfer, &known, &wanted);
             }
         }
+    };
+    let resolution = match resolution {
+        Ok(resolution) => resolution,
+        Err(error) => return Err(sidecars::explain(&transfer, &known, &given, &wanted, error).await),
     };
     let resolve_time = began.elapsed();
 
@@ -242,11 +287,15 @@ async fn open_in_store(
     let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
     let root = if given.len() < folder.len() { given } else { folder.clone() };
     let indexes = std::mem::take(&mut *lock(&indexes));
-    let (hashes, tables) =
-        tokio::join!(sidecars::read(&transfer, &known, &root, &objects, &indexes), headers.finish(&resolution));
+    let (hashes, tables) = tokio::join!(
+        sidecars::read(&transfer, &known, &prefetch, &root, &objects, &indexes),
+        headers.finish(&resolution)
+    );
     // This error goes first, because an unfinished download is the likely cause of a bad header.
-    let hashes = hashes?;
-    let tables = tables?;
+    let ((manifests, hashes), tables) = match hashes.and_then(|hashes| Ok((hashes, tables?))) {
+        Ok(read) => read,
+        Err(error) => return Err(sidecars::explain(&transfer, &known, &root, &folder, error).await),
+    };
     let (tables, holes) = blocking(move || {
         let holes = objects.iter().zip(&tables).filter_map(|(object, table)| {
             Some((object.path.clone(), store::local::find_hole(object, table.boundaries())?))
@@ -259,12 +308,19 @@ async fn open_in_store(
         name,
         root,
         hashes,
+        manifests,
+        verified_headers: Arc::default(),
         holes,
         source_is_file: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
-        pinned: matches!(&source, Source::Hub(hub) if hub.revision.as_deref().is_some_and(store::hub::is_commit)),
+        pinned: match &source {
+            Source::Hub(hub) => hub.revision.as_deref().is_some_and(store::hub::is_commit),
+            Source::Oci(reference) => reference.digest.is_some(),
+            _ => false,
+        },
+        commit: store.commit(),
         known_versions,
         replay,
         hub_error: None,

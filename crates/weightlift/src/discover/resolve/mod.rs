@@ -4,6 +4,7 @@
 
 mod catalog;
 mod choice;
+mod companions;
 mod folder;
 mod index;
 mod known;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
+pub(crate) use companions::USUAL_COMPANIONS;
 pub(crate) use index::{Index, from_json, text_of};
 pub(crate) use known::{Fact, Folder, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;

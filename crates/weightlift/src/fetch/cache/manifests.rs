@@ -34,7 +34,7 @@ const PREVIOUS: &str = "previous";
 pub struct KnownVersions {
     /// A digest of the source's address, and of the options but `revision` that choose among its files.
     pub(crate) address: String,
-    /// Empty unless the source is on the Hub.
+    /// The Hub's revision, or a registry's tag or digest. Empty for other sources.
     pub(crate) revision: String,
     /// The source without secrets, which is what the cache lists the entries under.
     pub(crate) model: String,
@@ -190,6 +190,14 @@ fn read(lease: &Lease, id: &EntryId) -> Option<Manifest> {
 
 fn hold_files(lease: &Lease, manifest: &Manifest) {
     manifest.cache_keys().into_iter().for_each(|key| lease.hold(&EntryId::new(Area::Files, key)));
+    // What was found in a registry's tar layers is kept among the models' folders.
+    let folders = lease.root.path.join(Area::Models.folder_name());
+    let layer_folder = |object: Object| match object.stamp() {
+        Some(stamp) => Some(stamp.path().strip_prefix(&folders).ok()?.iter().next()?.to_str()?.to_owned()),
+        None => Some(object.place_in_archive()?.0.cache_key()),
+    };
+    let keys: HashSet<_> = manifest.listed_files().filter_map(layer_folder).collect();
+    keys.into_iter().for_each(|key| lease.hold(&EntryId::new(Area::Models, key)));
 }
 
 impl Lease {

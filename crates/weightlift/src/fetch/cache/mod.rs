@@ -129,6 +129,13 @@ impl Cache {
         Some(Arc::clone(file))
     }
 
+    /// Makes and leases a folder that is listed under this load's model.
+    pub(crate) async fn folder(&self, key: String) -> Result<FolderEntry> {
+        let lease = Arc::clone(&self.lease);
+        let description = FolderDescription { key, model: self.model.clone(), series: None, files: Vec::new() };
+        blocking(move || FolderEntry::create(&lease, description)).await
+    }
+
     /// Leases the files ahead of their first read, so that making room for one does not evict the next.
     pub(crate) async fn mark_in_use(files: Vec<Arc<CachedFile>>) -> Result<()> {
         blocking(move || {

@@ -18,8 +18,8 @@ use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::{Loan, Part, Sink, lock};
 use crate::base::runtime::{blocking, spawn};
 use crate::fetch::cache::{
-    BLOCK, BlockClaim, Cache, CacheBlock, CachePolicy, CachedFile, ClaimStatus, FetchOutcome, FetchedBlock, Lookup,
-    Proof, SharedFetch,
+    BLOCK, BlockClaim, Cache, CacheBlock, CachePolicy, CachedFile, ClaimStatus, FetchOutcome, FetchedBlock,
+    FolderEntry, Lookup, Proof, SharedFetch,
 };
 use crate::request::options::{CacheSettings, TransferSettings};
 use crate::request::report::Counters;
@@ -75,6 +75,12 @@ impl Transfer {
     /// Whether the cache can keep this file.
     pub(crate) fn caches(&self, object: &Object) -> bool {
         self.cached_file(object).is_some()
+    }
+
+    /// Makes and leases a folder in the cache, if there is one, for files that are derived from the model's.
+    pub(crate) async fn cache_folder(&self, key: String) -> Result<Option<FolderEntry>> {
+        let Some(cache) = &self.cache else { return Ok(None) };
+        cache.folder(key).await.map(Some)
     }
 
     /// For code that has a cached file or block in hand.
@@ -365,6 +371,8 @@ impl Transfer {
     pub(crate) async fn discard_cached(&self, object: &Object) {
         if let Some(file) = self.cached_file(object) {
             self.open_cache().discard(file).await;
+        } else if let Some(unpacked) = object.stamp().filter(|_| self.store.registry().is_some()) {
+            let _ = tokio::fs::remove_file(unpacked.path()).await;
         }
     }
 

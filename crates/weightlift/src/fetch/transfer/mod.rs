@@ -4,6 +4,7 @@
 
 mod cached;
 mod latencies;
+pub(crate) mod layers;
 mod limiter;
 mod retry;
 mod split;
@@ -83,14 +84,34 @@ impl Transfer {
         Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
     }
 
+    /// A new transfer to the same store and with the same counters, but with no cache.
+    pub(crate) fn uncached(&self) -> Arc<Self> {
+        self.with_timeout(self.tuning.timeout)
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.tuning.timeout
+    }
+
+    /// Runs a listing or a lookup with retries. A registry can answer only once its tar layers have been read.
+    async fn look_up<T, F: Future<Output = Result<T>>>(&self, path: &str, send: impl Fn() -> F) -> Result<T> {
+        let attempt = || async { self.with_retries(Job::lookup(self, path).await, |_| send()).await };
+        let outcome = attempt().await;
+        match self.store.registry().filter(|registry| outcome.is_err() && registry.has_archives()) {
+            Some(registry) => layers::open(self, registry).await?,
+            None => return outcome,
+        }
+        attempt().await
+    }
+
     /// Lists a folder, following all of its pages. Returns `None` if the store cannot list.
     pub(crate) async fn list(&self, folder: &str) -> Result<Option<Listing>> {
         let mut all = Listing::default();
         let mut seen_tokens = HashSet::new();
         loop {
             let page_token = all.next_page.take();
-            let send = |_| self.store.list(folder, page_token.as_deref());
-            let Some(listing) = self.with_retries(Job::lookup(self, folder).await, send).await? else {
+            let send = || self.store.list(folder, page_token.as_deref());
+            let Some(listing) = self.look_up(folder, send).await? else {
                 return Ok(None);
             };
             all.files.extend(listing.files);
@@ -109,7 +130,7 @@ impl Transfer {
 
     /// Looks up one file, with retries. Returns `None` if it does not exist.
     pub(crate) async fn stat(&self, path: &str) -> Result<Option<Object>> {
-        self.with_retries(Job::lookup(self, path).await, |_| self.store.stat(path)).await
+        self.look_up(path, || self.store.stat(path)).await
     }
 
     /// As `stat`, with one attempt and no time limit.

@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use ring::digest::{Context, SHA256};
 use tokio::sync::{Semaphore, oneshot};
 
+use super::blocks::{BlockHasher, ExpectedBlocks};
 use super::{ExpectedHash, compare, proved};
 use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
@@ -21,7 +22,7 @@ use crate::fetch::transfer::{self, HeaderChecksums, Reads, Transfer};
 use crate::store::{Medium, Object};
 
 /// The largest segment. All of a segment is read before any of it is hashed.
-const MAX_SEGMENT_BYTES: u64 = 16 << 20;
+pub(super) const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 
 /// Reads one file and verifies its SHA-256.
 ///
@@ -52,6 +53,8 @@ struct HashState {
     headers: Vec<HeaderRange>,
     /// The CRC-32 of each of the cache's blocks, if the file is cached.
     blocks: Option<Vec<crc32fast::Hasher>>,
+    /// The blocks of the file's entry in a block manifest, if it has one.
+    listed_blocks: Option<BlockHasher>,
 }
 
 /// A range that was read when the file was opened, and that must have the same bytes now.
@@ -78,7 +81,10 @@ impl FileVerifier {
         let headers = headers.collect();
         let (send_state, previous_state) = oneshot::channel();
         let blocks = transfer.caches(object).then(Vec::new);
-        let _ = send_state.send(Ok(HashState { offset: 0, sha256: Context::new(&SHA256), headers, blocks }));
+        let listed_blocks = ExpectedBlocks::among(hashes).map(|it| BlockHasher::new(Arc::clone(&it.file.layout)));
+        let mut sha256 = Context::new(&SHA256);
+        hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| sha256.update(&frame.before));
+        let _ = send_state.send(Ok(HashState { offset: 0, sha256, headers, blocks, listed_blocks }));
         let memory = memory.clamp(1 << 20, 1 << 30);
         Self {
             transfer: Arc::clone(transfer),
@@ -110,18 +116,7 @@ impl FileVerifier {
         let Self { transfer, object, hashes, previous_state, began, .. } = self;
         reads.push(spawn(async move {
             let proof = receive(previous_state).await?.compare(&transfer, &object, &hashes).await?;
-            match object.stamp().cloned() {
-                _ if hashes.is_empty() => {}
-                Some(stamp) => {
-                    let remember = move || {
-                        proved::remember(&stamp, &proof.sha256, began);
-                        Ok(())
-                    };
-                    blocking(remember).await?;
-                }
-                None => transfer.add_proof(&object, proof),
-            }
-            Ok(())
+            if hashes.is_empty() { Ok(()) } else { proved::add(&transfer, &object, proof, began).await }
         }));
         Ok(reads)
     }
@@ -200,6 +195,14 @@ impl FileVerifier {
     }
 }
 
+/// The error for a file whose header now has other bytes than when it was opened. The cache drops the file.
+pub(super) async fn damaged_header(transfer: &Transfer, object: &Object) -> Error {
+    transfer.discard_cached(object).await;
+    let url = transfer.store.url(&object.path);
+    let message = format!("{url} matches its hash, but its header was damaged on the way when it was opened");
+    Error::new(ErrorCode::Corrupt, message, "load it again, and check any proxy between here and the source")
+}
+
 /// Waits for the hash state of the previous segment, which counts as cancelled if its task was dropped.
 async fn receive(previous_state: oneshot::Receiver<Result<HashState>>) -> Result<HashState> {
     previous_state.await.unwrap_or_else(|_| Err(Error::cancelled()))
@@ -227,20 +230,22 @@ impl HashState {
                 blocks.resize_with((start / BLOCK) as usize + 1, Default::default);
                 blocks[(start / BLOCK) as usize].update(piece);
             }
+            self.listed_blocks.iter().for_each(|hasher| hasher.update(start, piece));
             self.offset = end;
         }
     }
 
     /// Checks the SHA-256 against `hashes`, and the headers against their checksums from when the file was opened.
-    async fn compare(self, transfer: &Transfer, object: &Object, hashes: &[ExpectedHash]) -> Result<Proof> {
+    async fn compare(mut self, transfer: &Transfer, object: &Object, hashes: &[ExpectedHash]) -> Result<Proof> {
+        hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| self.sha256.update(&frame.after));
         let sha256 = hex(self.sha256.finish());
         compare(transfer, object, &sha256, hashes).await?;
+        if let Some((expected, hasher)) = ExpectedBlocks::among(hashes).zip(self.listed_blocks.as_ref()) {
+            expected.check_size(transfer, object).await?;
+            expected.compare(transfer, object, hasher, 0..object.size).await?;
+        }
         if self.headers.iter().any(|header| header.hasher.clone().finalize() != header.checksum_when_opened) {
-            transfer.discard_cached(object).await;
-            let url = transfer.store.url(&object.path);
-            let message = format!("{url} matches its hash, but its header was damaged on the way when it was opened");
-            let hint = "load it again, and check any proxy between here and the source";
-            return Err(Error::new(ErrorCode::Corrupt, message, hint));
+            return Err(damaged_header(transfer, object).await);
         }
         let blocks = self.blocks.into_iter().flatten().map(crc32fast::Hasher::finalize).collect();
         Ok(Proof {

@@ -5,10 +5,15 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
+use super::blocks::{self, ExpectedBlocks, FoundManifests};
 use super::sums;
-use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::fetch::transfer::Transfer;
+use crate::fetch::transfer::layers::{self, Frame};
+use crate::format::has_weights_suffix;
 use crate::store::{self, Object, normalize_relative_path};
+
+const REGISTRY: &str = "the registry";
 
 /// A hash that a file should have.
 #[derive(Clone)]
@@ -18,6 +23,16 @@ pub(crate) struct ExpectedHash {
     pub(crate) origin: &'static str,
     /// The `SHA256SUMS` file that it comes from, if it comes from one.
     pub(crate) list: Option<Arc<Object>>,
+    /// The checksums of the file's blocks, if it comes from a block manifest.
+    pub(crate) blocks: Option<ExpectedBlocks>,
+    /// The bytes around the file, if the hash is that of its whole tar layer. The file then has no other hash.
+    pub(super) frame: Option<Arc<Frame>>,
+}
+
+impl ExpectedHash {
+    fn new(sha256: String, origin: &'static str) -> Self {
+        Self { sha256, origin, list: None, blocks: None, frame: None }
+    }
 }
 
 /// The expected hashes of some files, by each file's path in the store. A file with no hash has no entry.
@@ -25,44 +40,54 @@ pub(crate) struct ExpectedHash {
 pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);
 
 impl ExpectedHashes {
-    /// Collects hashes from the store, and from any `SHA256SUMS` in `root` or in a folder between it and one of the
-    /// files.
-    pub(crate) async fn gather(transfer: &Arc<Transfer>, root: &str, objects: &[Arc<Object>]) -> Result<Self> {
+    /// Collects hashes from the store, from `manifests`, and from any `SHA256SUMS` in `root` or in a folder between it
+    /// and one of the files.
+    pub(crate) async fn gather(
+        transfer: &Arc<Transfer>,
+        root: &str,
+        manifests: &FoundManifests,
+        objects: &[Arc<Object>],
+    ) -> Result<Self> {
         let mut hashes = Self::of_store(transfer, objects).await;
-        let paths = Self::list_paths(root, objects);
+        hashes.add_layers(transfer, objects).await?;
+        let paths = Self::list_paths(root, objects, sums::NAME);
         let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
-        hashes.add_lists(transfer, lists.into_iter().flatten().map(Arc::new).collect(), objects).await?;
+        let lists: Vec<_> = lists.into_iter().flatten().map(Arc::new).collect();
+        let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
+        hashes.add_lists(transfer, &lists, texts, objects).await?;
+        hashes.add_manifests(transfer, manifests, objects)?;
         Ok(hashes)
     }
 
     /// The hashes that the store's own metadata gives, as the Hub's does.
     pub(crate) async fn of_store(transfer: &Transfer, objects: &[Arc<Object>]) -> Self {
+        let origin = if transfer.store.registry().is_some() { REGISTRY } else { "the Hub" };
         let mut hashes = Self::default();
         for object in objects {
             if let Some(sha256) = transfer.store.sha256(object).await {
-                hashes.0.insert(object.path.clone(), vec![ExpectedHash { sha256, origin: "the Hub", list: None }]);
+                hashes.0.insert(object.path.clone(), vec![ExpectedHash::new(sha256, origin)]);
             }
         }
         hashes
     }
 
-    /// The paths at which a `SHA256SUMS` for these files may be: in `root`, and in each deeper folder that contains
-    /// one.
-    pub(crate) fn list_paths(root: &str, objects: &[Arc<Object>]) -> Vec<String> {
+    /// The paths at which a list of this name may cover these files: in `root`, and in each deeper folder that
+    /// contains one.
+    pub(crate) fn list_paths(root: &str, objects: &[Arc<Object>], name: &str) -> Vec<String> {
         let ancestors =
             objects.iter().flat_map(|object| object.path.match_indices('/').map(|(end, _)| &object.path[..end]));
         let folders: BTreeSet<_> = ancestors.filter(|folder| folder.len() > root.len()).chain([root]).collect();
-        folders.into_iter().map(|folder| store::join(folder, sums::NAME)).collect()
+        folders.into_iter().map(|folder| store::join(folder, name)).collect()
     }
 
-    /// Reads the `SHA256SUMS` files `lists`, and adds their entries. `objects` are the files that are to be verified.
+    /// Adds the entries of the `SHA256SUMS` files `lists`, given their texts. `objects` are the files to be verified.
     pub(crate) async fn add_lists(
         &mut self,
         transfer: &Arc<Transfer>,
-        lists: Vec<Arc<Object>>,
+        lists: &[Arc<Object>],
+        texts: Vec<Vec<u8>>,
         objects: &[Arc<Object>],
     ) -> Result<()> {
-        let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
         for (list, text) in lists.iter().zip(texts) {
             // A web server may answer a request for a missing file with any page at all.
             if transfer.store.is_web_server() && !sums::has_entries(&text) {
@@ -86,11 +111,70 @@ impl ExpectedHashes {
                 {
                     path.clone_from(&intended.path);
                 }
-                let hash = ExpectedHash { sha256: sha256.clone(), origin: sums::NAME, list: Some(Arc::clone(list)) };
+                let hash =
+                    ExpectedHash { list: Some(Arc::clone(list)), ..ExpectedHash::new(sha256.clone(), sums::NAME) };
                 self.0.entry(path).or_default().push(hash);
             }
         }
         Ok(())
+    }
+
+    /// Adds the manifests' entries for `objects`. It must come after every other source of hashes.
+    ///
+    /// Other tools update `SHA256SUMS` and know nothing of the manifest. So an entry that disagrees with another hash
+    /// is left out, and the file is held to that hash.
+    pub(crate) fn add_manifests(
+        &mut self,
+        transfer: &Transfer,
+        manifests: &FoundManifests,
+        objects: &[Arc<Object>],
+    ) -> Result<()> {
+        manifests.check_readable()?;
+        for object in objects {
+            let Some((manifest, file)) = manifests.entry(&object.path) else { continue };
+            let hashes = self.0.entry(object.path.clone()).or_default();
+            match hashes.iter().find(|hash| hash.sha256 != file.sha256) {
+                None => hashes.push(ExpectedHash {
+                    blocks: Some(ExpectedBlocks { file: Arc::clone(file), manifest: Arc::clone(manifest) }),
+                    ..ExpectedHash::new(file.sha256.clone(), blocks::NAME)
+                }),
+                Some(ExpectedHash { origin, .. }) if has_weights_suffix(&object.path) => {
+                    let message = format!(
+                        "{} and {origin} disagree about {}, so the whole file is compared with {origin}; if it was \
+                         changed on purpose, delete {}",
+                        blocks::NAME,
+                        store::split(&object.path).1,
+                        transfer.store.url(&manifest.path),
+                    );
+                    transfer.counters.warn(Warning::new("stale_manifest", message));
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the hashes of those `objects` that are in a registry's tar layers. That may read all of those layers.
+    async fn add_layers(&mut self, transfer: &Arc<Transfer>, objects: &[Arc<Object>]) -> Result<()> {
+        for (path, sha256) in layers::hashes(transfer, objects).await? {
+            self.0.entry(path).or_default().push(ExpectedHash::new(sha256, REGISTRY));
+        }
+        Ok(())
+    }
+
+    /// As [`Self::add_layers`], for hashes that go to a `FileVerifier`, which can check some layers as it reads.
+    pub(crate) async fn add_layers_for_load(
+        &mut self,
+        transfer: &Arc<Transfer>,
+        mut objects: Vec<Arc<Object>>,
+    ) -> Result<()> {
+        let unhashed: Vec<_> = objects.iter().filter(|object| self.of(&object.path).is_empty()).cloned().collect();
+        for (path, frame) in layers::frames(transfer, &unhashed).await? {
+            objects.retain(|object| object.path != path);
+            let hash = ExpectedHash::new(frame.sha256.clone(), REGISTRY);
+            self.0.insert(path, vec![ExpectedHash { frame: Some(Arc::new(frame)), ..hash }]);
+        }
+        self.add_layers(transfer, &objects).await
     }
 
     /// The expected hashes of the file at `path`, which may be none.
@@ -107,24 +191,27 @@ impl ExpectedHashes {
     }
 }
 
-/// Fails unless `found` equals every expected hash. If it does not, the cache drops both the file and its `SHA256SUMS`,
+/// Fails unless `found` equals every expected hash. If it does not, the cache drops both the file and the hash's list,
 /// since either may be wrong.
 pub(crate) async fn compare(transfer: &Transfer, object: &Object, found: &str, hashes: &[ExpectedHash]) -> Result<()> {
-    let Some(ExpectedHash { sha256, origin, list }) = hashes.iter().find(|hash| hash.sha256 != found) else {
+    let Some(ExpectedHash { sha256, origin, list, blocks, .. }) = hashes.iter().find(|hash| hash.sha256 != found)
+    else {
         return Ok(());
     };
     transfer.discard_cached(object).await;
-    if let Some(list) = list {
+    let manifest = blocks.as_ref().map(|blocks| &blocks.manifest);
+    if let Some(list) = list.as_ref().or(manifest) {
         transfer.discard_cached(list).await;
     }
     let url = transfer.store.url(&object.path);
     let retry = if object.is_file() { "" } else { "try again, in case it was damaged on the way; otherwise " };
+    let mend = manifest.map_or("update its hash".into(), |it| format!("delete {}", transfer.store.url(&it.path)));
     Err(Error::new(
         ErrorCode::Corrupt,
         format!("{url} does not match its hash\n  {origin} says {sha256}\n  its bytes give {found}"),
         format!(
             "{retry}copy the file again from its origin, or wait for an upload to end; if it was changed on purpose, \
-             update its hash"
+             {mend}"
         ),
     ))
 }

@@ -1,5 +1,6 @@
-//! Compares whole files with the SHA-256 hashes that their source offers.
+//! Compares files with the hashes that their source offers: a SHA-256 of the whole, or a checksum for each block.
 
+pub(crate) mod blocks;
 mod chain;
 mod expected;
 pub(crate) mod proved;

@@ -13,6 +13,9 @@ use std::time::{Duration, SystemTime};
 use super::pull_record::PullRecord;
 use crate::base::digest::short_digest;
 use crate::base::env;
+use crate::base::error::Result;
+use crate::base::runtime::blocking;
+use crate::fetch::cache::Proof;
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::store::Object;
 use crate::store::local::Stamp;
@@ -40,9 +43,22 @@ pub(crate) fn already_verified(
     files.iter().filter(is_proved).map(|(object, _)| object.path.clone()).collect()
 }
 
+/// Remembers that the bytes which were read from `began` on have matched the file's hash.
+pub(super) async fn add(transfer: &Transfer, object: &Object, proof: Proof, began: SystemTime) -> Result<()> {
+    let Some(stamp) = object.stamp().cloned() else {
+        transfer.add_proof(object, proof);
+        return Ok(());
+    };
+    blocking(move || {
+        remember(&stamp, &proof.sha256, began);
+        Ok(())
+    })
+    .await
+}
+
 /// Writes a marker that a local file has this hash, unless the file changed after or just before `began`, when its
 /// reading started. It does blocking I/O and ignores failures.
-pub(super) fn remember(stamp: &Stamp, sha256: &str, began: SystemTime) {
+fn remember(stamp: &Stamp, sha256: &str, began: SystemTime) {
     let Some((path, metadata)) = marker(stamp, sha256) else { return };
     // A write within the same tick of the file system's clock would not change the timestamps, so the last change must
     // be at least a tick older than the read. A time with no nanoseconds suggests a coarse clock.

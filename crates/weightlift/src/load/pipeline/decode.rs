@@ -52,7 +52,7 @@ impl Decoder {
     ///
     /// A tensor that is hashed or encrypted has none, since its stored bytes are still needed after the read.
     pub(super) fn convert_on_read(&self, info: &TensorInfo) -> Option<ConvertOnRead> {
-        let is_hashed = || self.plan.hashes(info.object()) || self.plan.checks_tensor(info);
+        let is_hashed = || self.plan.checks(info.object()).file || self.plan.checks_tensor(info);
         ConvertOnRead::new(info, &self.transfer.counters).filter(|_| !is_hashed() && !info.entry().is_encrypted())
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::budget::Budget;
 use super::decode::Decoder;
@@ -39,18 +39,25 @@ pub(super) fn total(spans: &[Span], bytes: fn(&Span) -> u64) -> u64 {
     spans.iter().map(bytes).fold(0, u64::saturating_add)
 }
 
-/// The spans' files, and for each span whether it is its file's last.
-fn files_of(spans: &[Span]) -> (Vec<Arc<Object>>, Vec<bool>) {
+/// The spans' files, and for each span where the next one of its file starts.
+fn files_of(spans: &[Span]) -> (Vec<Arc<Object>>, Vec<Option<u64>>) {
     let files = || spans.chunk_by(|a, b| Arc::ptr_eq(&a.object, &b.object));
-    let lasts = files().flat_map(|file| (1..=file.len()).map(|nth| nth == file.len()));
-    (files().map(|file| Arc::clone(&file[0].object)).collect(), lasts.collect())
+    let next_starts = files().flat_map(|file| file[1..].iter().map(|span| Some(span.range.start)).chain([None]));
+    (files().map(|file| Arc::clone(&file[0].object)).collect(), next_starts.collect())
 }
 
 impl Feeder {
-    pub(super) async fn run(mut self, spans: Vec<Span>, purpose: Purpose, mut arenas: Arenas) -> Result<()> {
+    /// Starts every span. It ends once `all_read` has said whether the caller took every tensor.
+    pub(super) async fn run(
+        mut self,
+        spans: Vec<Span>,
+        purpose: Purpose,
+        mut arenas: Arenas,
+        all_read: oneshot::Receiver<()>,
+    ) -> Result<()> {
         let mut remaining = total(&spans, |span| span.stored);
-        let (objects, lasts) = files_of(&spans);
-        let revalidation = self.reader.begin(objects).await?;
+        let (objects, next_starts) = files_of(&spans);
+        let revalidation = self.reader.begin(objects.clone()).await?;
         self.queue(0, async { transfer::finish(revalidation).await.map(|()| Vec::new()) });
 
         let transfer = Arc::clone(&self.reader.transfer);
@@ -58,8 +65,8 @@ impl Feeder {
             let transfer = Arc::clone(&transfer);
             spawn(async move { (transfer.medium(&span.object, span.range.clone()).await, span) })
         };
-        let mut spans = stream::iter(spans).map(probe).buffered(8).zip(stream::iter(lasts));
-        while let Some((probed, last)) = spans.next().await {
+        let mut spans = stream::iter(spans).map(probe).buffered(8).zip(stream::iter(next_starts));
+        while let Some((probed, next)) = spans.next().await {
             let (medium, mut span) = probed?;
             let medium = if self.shared && medium == Medium::Disk { Medium::Mount } else { medium };
             let object = Arc::clone(&span.object);
@@ -77,15 +84,23 @@ impl Feeder {
             if placed_span.staged.as_ref().is_some_and(|staged| staged.tries_direct()) {
                 self.queue(charge, placed_span.read_with_gds(Arc::clone(&transfer), object, parts, medium));
             } else {
-                let reads = self.reader.start(&object, parts, medium, remaining, last).await?;
+                let reads = self.reader.start(&object, parts, medium, remaining, next).await?;
                 self.queue(charge, placed_span.finish(reads));
             }
             remaining = remaining.saturating_sub(stored);
+        }
+        // Dropping the queue tells the pipeline that no more spans will come.
+        let Self { reader, .. } = { self };
+        if all_read.await.is_ok() {
+            reader.end(&objects);
         }
         Ok(())
     }
 
     fn queue(&self, charge: u64, tensors: impl Future<Output = Result<Vec<LoadedTensor>>> + Send + 'static) {
+        let transfer = Arc::clone(&self.reader.transfer);
+        let origin = Arc::clone(&self.reader.origin);
+        let tensors = async move { origin.manifests.explain(&transfer, tensors.await).await };
         // Without a receiver, this task is about to be stopped too.
         let _ = self.queue.send(Pending { tensors: spawn(tensors), charge });
     }

@@ -80,7 +80,7 @@ pub(crate) struct Pipeline {
     /// The spans that the feeder has started, in file order.
     queue: mpsc::UnboundedReceiver<Pending>,
     feeder: Task<Result<()>>,
-    /// Dropped when the last tensor has been handed out, which lets the feeder end.
+    /// Signalled when the last tensor has been handed out, which lets the feeder end.
     reading: Option<oneshot::Sender<()>>,
     budget: Arc<Budget>,
     pub(crate) meter: Arc<Meter>,
@@ -134,8 +134,7 @@ impl Load {
         let (reading, all_read) = oneshot::channel();
         let feeder = threads.spawn(async move {
             let transfer = Arc::clone(&feeder.reader.transfer);
-            feeder.run(spans, purpose, arenas).await?;
-            let _ = all_read.await;
+            feeder.run(spans, purpose, arenas, all_read).await?;
             transfer.flush_cache().await;
             Ok(())
         });
@@ -200,7 +199,9 @@ impl Pipeline {
             self.awaited = self.queue.recv().await;
             self.budget.set_caller_waits(false);
             if self.awaited.is_none() {
-                self.reading = None;
+                if let Some(reading) = self.reading.take() {
+                    let _ = reading.send(());
+                }
                 (&mut self.feeder).await??;
                 self.meter.set_verified(self.verifies);
                 tracing::debug!("the read ended after {:.2?}", self.meter.elapsed());

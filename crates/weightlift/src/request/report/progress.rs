@@ -10,7 +10,7 @@ use crate::base::runtime::{Task, Threads};
 use crate::base::text::Size;
 use crate::request::report::Counters;
 
-const TEMPLATE: &str = "loading {wide_bar} {binary_bytes} of {binary_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+const TEMPLATE: &str = "{wide_bar} {binary_bytes} of {binary_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
 
 /// A progress display that runs until it is dropped.
 ///
@@ -24,7 +24,17 @@ pub(crate) struct Progress {
 impl Progress {
     /// Starts to show how many of `total` bytes have arrived, according to `counters`.
     pub(crate) fn show(threads: &Threads, counters: Arc<Counters>, total: u64) -> Self {
-        let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
+        Self::start(threads, counters, total, ["loading", "read"])
+    }
+
+    /// The same for the bytes that have reached a destination.
+    pub(crate) fn show_upload(threads: &Threads, counters: Arc<Counters>, total: u64) -> Self {
+        Self::start(threads, counters, total, ["writing", "wrote"])
+    }
+
+    fn start(threads: &Threads, counters: Arc<Counters>, total: u64, [doing, did]: [&'static str; 2]) -> Self {
+        let style = ProgressStyle::with_template(&format!("{doing} {TEMPLATE}"))
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(total).with_style(style);
         bar.tick();
         let ticker_bar = bar.clone();
@@ -36,7 +46,7 @@ impl Progress {
                 ticker_bar.set_position(done);
                 if ticker_bar.is_hidden() && last_logged.replace(arrived) != Some(arrived) {
                     // One write, since several ranks may share the log.
-                    let line = format!("weightlift: read {} of {}\n", Size(done), Size(total));
+                    let line = format!("weightlift: {did} {} of {}\n", Size(done), Size(total));
                     let _ = std::io::stderr().write_all(line.as_bytes());
                 }
                 tokio::time::sleep(Duration::from_millis(if ticker_bar.is_hidden() { 5000 } else { 100 })).await;

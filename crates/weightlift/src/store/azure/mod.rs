@@ -3,6 +3,7 @@
 mod entra;
 mod listing;
 mod settings;
+pub(super) mod write;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use url::Url;
 
 use super::net::{self, Client, Remote, Service};
 use super::renewal::Renewing;
+use super::write::Payload;
 use super::{Listing, Object, StorageOptions, Store, oauth};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
@@ -26,14 +28,7 @@ use crate::store::source::AzureSource;
 const API_VERSION: &str = "2021-02-12";
 
 pub(super) fn connect(source: &AzureSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let AzureSettings { endpoint, secret } = AzureSettings::load(source, options)?;
-    let client = Client::new(options.text("ca_bundle").map(Into::into))?;
-    let access = match secret {
-        Some(secret) => Access::Secret(secret),
-        None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
-    };
-    let container = net::append_path(&endpoint, &source.container);
-    Ok(Arc::new(Remote::new(Azure { root: source.root.clone(), container, access, client })))
+    Ok(Arc::new(Remote::new(Azure::new(source, options)?)))
 }
 
 /// One container in Azure Blob Storage.
@@ -43,6 +38,8 @@ struct Azure {
     container: Url,
     access: Access,
     client: Client,
+    /// Whether it is a destination, which needs more permissions.
+    writes: bool,
 }
 
 /// How requests are authorised.
@@ -52,8 +49,26 @@ enum Access {
 }
 
 impl Azure {
+    fn new(source: &AzureSource, options: &StorageOptions) -> Result<Self> {
+        let AzureSettings { endpoint, secret } = AzureSettings::load(source, options)?;
+        let client = Client::new(options.text("ca_bundle").map(Into::into))?;
+        let access = match secret {
+            Some(secret) => Access::Secret(secret),
+            None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
+        };
+        let container = net::append_path(&endpoint, &source.container);
+        Ok(Self { root: source.root.clone(), container, access, client, writes: false })
+    }
+
     /// Sends an authorised request, and turns an unsuccessful reply into an error that names `path`.
-    async fn call(&self, method: Method, mut url: Url, path: &str, mut headers: HeaderMap) -> Result<Response> {
+    async fn call(
+        &self,
+        method: Method,
+        mut url: Url,
+        path: &str,
+        mut headers: HeaderMap,
+        payload: Option<&Payload>,
+    ) -> Result<Response> {
         headers.insert("x-ms-version", HeaderValue::from_static(API_VERSION));
         if let Access::Secret(Secret::Sas { query, .. }) = &self.access {
             let own = url.query().map(|own| format!("{own}&")).unwrap_or_default();
@@ -62,6 +77,7 @@ impl Azure {
         let request = || {
             let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
+            payload.inspect(|payload| payload.attach(&mut request));
             request
         };
         let (response, identity) = match &self.access {
@@ -88,12 +104,20 @@ impl Azure {
                 "check the account key in {origin} and this machine's clock, and that the account allows shared keys \
                  and this network"
             ),
+            (Access::Secret(Secret::Sas { origin, .. }), _) if self.writes => format!(
+                "check that the SAS in {origin} is whole, has not expired, and allows reading, creating, writing, \
+                 deleting and listing (sp=rcwdl)"
+            ),
             (Access::Secret(Secret::Sas { origin, .. }), _) => format!(
                 "check that the SAS in {origin} is whole, has not expired, and allows reading and listing (sp=rl)"
             ),
             (_, Some(identity)) if response.status() == 401 => {
                 format!("the token from {identity} is wrong, expired or from another tenant; get a new one")
             }
+            (_, Some(identity)) if self.writes => format!(
+                "give the identity from {identity} the role Storage Blob Data Contributor (Owner is not enough), and \
+                 check the account's firewall"
+            ),
             (_, Some(identity)) => format!(
                 "give the identity from {identity} the role Storage Blob Data Reader (Owner is not enough), and check \
                  the account's firewall; for a public container, set the storage option `anonymous`"
@@ -116,6 +140,11 @@ impl Azure {
                 "check its spelling and its account; in az://container/path, the container comes first",
             ),
             "BlobArchived" | "BlobBeingRehydrated" => denied("the blob is archived; rehydrate it first"),
+            "BlobAlreadyExists" => Error::changed(what),
+            "Md5Mismatch" => net::checksum::mismatch(&what),
+            "InvalidBlockList" => {
+                Error::new(ErrorCode::NotFound, format!("the blocks of {what} have been discarded"), "upload it again")
+            }
             "PublicAccessNotPermitted" => denied(&hint),
             // Azure gives an anonymous caller this code for a private container.
             "ResourceNotFound" if anonymous => denied(&hint),
@@ -155,12 +184,12 @@ impl Service for Azure {
             ("prefix", &prefix),
             ("restype", "container"),
         ])));
-        let response = self.call(Method::GET, url, folder, HeaderMap::new()).await?;
+        let response = self.call(Method::GET, url, folder, HeaderMap::new(), None).await?;
         listing::read(response, &prefix).await.map(Some)
     }
 
     async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        let response = self.call(method, net::append_path(&self.container, path), path, headers).await?;
+        let response = self.call(method, net::append_path(&self.container, path), path, headers, None).await?;
         // For a range of an empty blob, Azure answers 416, which becomes this same error. Azurite sends an empty range
         // instead.
         if net::header(&response, "content-range").is_some_and(|range| range.ends_with("/0")) {

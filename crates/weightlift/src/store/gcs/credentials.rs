@@ -16,6 +16,7 @@ use crate::store::oauth::{self, Token, TokenRequest};
 use crate::store::renewal::Provider;
 
 const READ_ONLY_SCOPE: &str = "https://www.googleapis.com/auth/devstorage.read_only";
+const READ_WRITE_SCOPE: &str = "https://www.googleapis.com/auth/devstorage.read_write";
 const TOKEN_URI: &str = "https://oauth2.googleapis.com/token";
 const CREDENTIALS_HINT: &str = "give a current service-account key, or run `gcloud auth application-default login`; \
                                 for a public bucket, set the storage option `anonymous`";
@@ -25,6 +26,8 @@ pub(super) struct Credentials {
     source: GoogleCredentialSource,
     /// The source's name, worded for messages.
     origin: String,
+    /// What a service account's token is to allow.
+    scope: &'static str,
     client: Client,
 }
 
@@ -41,8 +44,9 @@ impl Credentials {
     /// Chooses the credentials: from the options, the environment, gcloud's file, or else the metadata server.
     ///
     /// An emulator is sent only credentials that are given in the options.
-    pub(super) async fn find(options: &StorageOptions, emulated: bool, client: &Client) -> Result<Self> {
-        let found = |source, origin: &str| Ok(Self { source, origin: origin.into(), client: client.clone() });
+    pub(super) async fn find(options: &StorageOptions, emulated: bool, writes: bool, client: &Client) -> Result<Self> {
+        let scope = if writes { READ_WRITE_SCOPE } else { READ_ONLY_SCOPE };
+        let found = |source, origin: &str| Ok(Self { source, origin: origin.into(), scope, client: client.clone() });
         if options.switch("anonymous")? {
             return found(GoogleCredentialSource::Anonymous, "");
         }
@@ -95,7 +99,7 @@ impl Provider for Credentials {
         match &self.source {
             GoogleCredentialSource::Anonymous => Ok(None),
             GoogleCredentialSource::Token(token) => Ok(Some(Token::new(token.clone(), None, &self.origin))),
-            GoogleCredentialSource::Json(json) => from_json(&attempt, json).await.map(Some),
+            GoogleCredentialSource::Json(json) => from_json(&attempt, json, self.scope).await.map(Some),
             GoogleCredentialSource::File(path) => {
                 let bytes = tokio::fs::read(path).await.map_err(|error| {
                     // A quoted or encoded key is easily mistaken for a path, so text that may be a key is not shown.
@@ -104,7 +108,7 @@ impl Provider for Credentials {
                     let name = if is_path { shown(&path) } else { "its file".into() };
                     attempt.refused(&format!("cannot read {name}: {error}"))
                 })?;
-                from_json(&attempt, &decode_text(&bytes).unwrap_or_default()).await.map(Some)
+                from_json(&attempt, &decode_text(&bytes).unwrap_or_default(), self.scope).await.map(Some)
             }
             GoogleCredentialSource::MetadataServer => from_metadata_server(&attempt).await,
         }
@@ -112,7 +116,7 @@ impl Provider for Credentials {
 }
 
 /// Exchanges the credentials in a Google JSON file for an access token.
-async fn from_json(attempt: &TokenRequest<'_>, json: &str) -> Result<Token> {
+async fn from_json(attempt: &TokenRequest<'_>, json: &str, scope: &str) -> Result<Token> {
     let file: Value = serde_json::from_str(json).map_err(|error| {
         attempt.refused(&format!("it is not valid JSON (line {}, column {})", error.line(), error.column()))
     })?;
@@ -122,7 +126,7 @@ async fn from_json(attempt: &TokenRequest<'_>, json: &str) -> Result<Token> {
     let credential = match file["type"].as_str() {
         Some("service_account") => {
             let account = serde_json::from_str(json).map_err(|_| lacks("client_email or private_key"))?;
-            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(READ_ONLY_SCOPE);
+            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(scope);
             attempt.run_provider(provider.with_token_uri(token_uri).map_err(bad_uri)?).await?
         }
         Some("authorized_user") => {

@@ -3,6 +3,7 @@
 //! An object's generation is used as its ETag, since the real ETag also changes when only the metadata does.
 
 mod credentials;
+pub(super) mod write;
 
 use std::sync::Arc;
 
@@ -17,25 +18,14 @@ use url::Url;
 
 use super::net::{self, Client, Remote, Service, Validators, listing};
 use super::renewal::Renewing;
+use super::write::Payload;
 use super::{Listing, Object, StorageOptions, Store, oauth};
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 
 pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let emulator = env::STORAGE_EMULATOR_HOST.text().or_else(|| env::CLOUD_STORAGE_EMULATOR_ENDPOINT.text());
-    let emulator = emulator.map(|host| if host.contains("://") { host } else { format!("http://{host}") });
-    let given = options.text("endpoint_url");
-    let client = Client::new(options.text("ca_bundle").map(Into::into))?;
-    let credentials = Credentials::find(options, given.is_none() && emulator.is_some(), &client).await?;
-    let endpoint = given.or(emulator).unwrap_or_else(|| "https://storage.googleapis.com".into());
-    Ok(Arc::new(Remote::new(Gcs {
-        bucket: bucket.into(),
-        endpoint: net::endpoint("the GCS endpoint", endpoint.trim_end_matches('/').trim_end_matches("/storage/v1"))?,
-        billing_project: billing_project(options)?,
-        tokens: Renewing::new(credentials),
-        client,
-    })))
+    Ok(Arc::new(Remote::new(Gcs::new(bucket, options, false).await?)))
 }
 
 /// The project that pays for requests: the one that the options name or, with `requester_pays`, the environment's.
@@ -56,6 +46,8 @@ struct Gcs {
     billing_project: Option<String>,
     tokens: Renewing<Credentials>,
     client: Client,
+    /// Whether it is a destination, which needs more permissions.
+    writes: bool,
 }
 
 #[derive(Deserialize)]
@@ -91,6 +83,26 @@ fn etag(generation: u64) -> Option<HeaderValue> {
 }
 
 impl Gcs {
+    async fn new(bucket: &str, options: &StorageOptions, writes: bool) -> Result<Self> {
+        let emulator = env::STORAGE_EMULATOR_HOST.text().or_else(|| env::CLOUD_STORAGE_EMULATOR_ENDPOINT.text());
+        let emulator = emulator.map(|host| if host.contains("://") { host } else { format!("http://{host}") });
+        let given = options.text("endpoint_url");
+        let client = Client::new(options.text("ca_bundle").map(Into::into))?;
+        let credentials = Credentials::find(options, given.is_none() && emulator.is_some(), writes, &client).await?;
+        let endpoint = given.or(emulator).unwrap_or_else(|| "https://storage.googleapis.com".into());
+        Ok(Self {
+            bucket: bucket.into(),
+            endpoint: net::endpoint(
+                "the GCS endpoint",
+                endpoint.trim_end_matches('/').trim_end_matches("/storage/v1"),
+            )?,
+            billing_project: billing_project(options)?,
+            tokens: Renewing::new(credentials),
+            client,
+            writes,
+        })
+    }
+
     /// The URL of the bucket's objects or of one of them, in the API under `root`.
     fn locate(&self, root: &str, name: Option<&str>) -> Url {
         let mut url = net::append_path(&self.endpoint, &format!("{root}/b/{}/o", self.bucket));
@@ -100,13 +112,26 @@ impl Gcs {
         url
     }
 
-    /// Sends an authorised GET, and names `path` in any error. Empty fields of the query are left out.
-    async fn call(&self, mut url: Url, query: &[(&str, &str)], path: &str, headers: HeaderMap) -> Result<Response> {
+    async fn call(&self, url: Url, query: &[(&str, &str)], path: &str, headers: HeaderMap) -> Result<Response> {
+        self.request(Method::GET, url, query, path, headers, None).await
+    }
+
+    /// Sends an authorised request, and names `path` in any error. Empty fields of the query are left out.
+    async fn request(
+        &self,
+        method: Method,
+        mut url: Url,
+        query: &[(&str, &str)],
+        path: &str,
+        headers: HeaderMap,
+        payload: Option<&Payload>,
+    ) -> Result<Response> {
         let payer = ("userProject", self.billing_project.as_deref().unwrap_or(""));
         url.set_query(Some(&net::query(&[query, &[payer]].concat())));
         let (mut response, origin) = oauth::send(&self.client, &self.tokens, || {
-            let mut request = Request::new(Method::GET, url.clone());
+            let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
+            payload.inspect(|payload| payload.attach(&mut request));
             request
         })
         .await?;
@@ -137,6 +162,7 @@ impl Gcs {
                     "check `billing_project`",
                 );
             }
+            (400 | 409, _) if body_text.contains("crc32c") => return net::checksum::mismatch(&what),
             (404, _) if body_text.contains("bucket does not exist") => {
                 return Error::new(
                     ErrorCode::NotFound,
@@ -154,6 +180,10 @@ impl Gcs {
                      that pays"
                 )
             }
+            (_, Some(origin)) if self.writes => format!(
+                "give the account from {origin} the role roles/storage.objectUser on the bucket, and a scope that \
+                 covers writing to storage"
+            ),
             (_, Some(origin)) => format!(
                 "give the account from {origin} the role roles/storage.objectViewer on the bucket, and a scope that \
                  covers storage; for a public bucket, set the storage option `anonymous`"

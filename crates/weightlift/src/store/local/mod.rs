@@ -5,6 +5,7 @@ mod holes;
 mod read;
 mod residency;
 mod stamp_digest;
+pub(super) mod write;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -213,6 +214,10 @@ pub(crate) struct FileVersion {
 impl FileVersion {
     pub(crate) fn of(metadata: &Metadata) -> Self {
         Self { size: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()), inode: metadata.ino() }
+    }
+
+    pub(super) fn tag(self) -> String {
+        format!("{}-{}.{}-{}", self.size, self.modified.0, self.modified.1, self.inode)
     }
 }
 

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::local::Stamp;
 use super::net::Validators;
+use super::oci::BlobVersion;
 use super::{CommitVersion, FileIdentity, Listing, Object, Version};
 use crate::base::digest::short_digest;
 
@@ -22,7 +23,7 @@ use crate::base::digest::short_digest;
 pub struct Manifest {
     /// A digest of the source and of the options that choose among its files.
     pub(crate) source: String,
-    /// The commit of a Hub repository.
+    /// The commit of a Hub repository, or the digest of an artifact in a registry.
     pub(crate) commit: Option<String>,
     /// By folder, and then by the token that asks for the page, which is empty for the first.
     listings: BTreeMap<String, BTreeMap<String, Answer<Page>>>,
@@ -63,10 +64,11 @@ struct ListedFile {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ListedVersion {
-    /// A Hub file's copy in the Hub's own cache.
+    /// A Hub file's copy in the Hub's own cache, or a file that was unpacked from a compressed layer.
     File(Stamp),
     Http(Option<Validators>),
     Commit(CommitVersion),
+    Blob(BlobVersion),
 }
 
 impl ListedFile {
@@ -76,6 +78,7 @@ impl ListedFile {
             Version::File(stamp) => ListedVersion::File(stamp.clone()),
             Version::Http(validators) => ListedVersion::Http(validators.get().cloned()),
             Version::Commit(version) => ListedVersion::Commit(version.clone()),
+            Version::Blob(version) => ListedVersion::Blob(version.clone()),
             Version::Unreadable(_) => return None,
         };
         Some(Self { path: object.path.clone(), size: object.size, version })
@@ -86,6 +89,7 @@ impl ListedFile {
             ListedVersion::File(stamp) => Version::File(stamp),
             ListedVersion::Http(validators) => Version::Http(validators.map_or_else(Default::default, Into::into)),
             ListedVersion::Commit(version) => Version::Commit(version),
+            ListedVersion::Blob(version) => Version::Blob(version),
         };
         Object { path: self.path.clone(), size: self.size, version }
     }
@@ -117,6 +121,13 @@ impl Manifest {
     /// The keys in the cache of all the files that were read.
     pub(crate) fn cache_keys(&self) -> Vec<String> {
         self.identities.values().map(FileIdentity::cache_key).collect()
+    }
+
+    /// Every file that a listing had.
+    pub(crate) fn listed_files(&self) -> impl Iterator<Item = Object> {
+        let pages = self.listings.values().flat_map(BTreeMap::values);
+        let pages = pages.filter_map(|answer| if let Answer::Found(page) = answer { Some(page) } else { None });
+        pages.flat_map(|page| &page.files).map(ListedFile::object)
     }
 
     pub(crate) fn weights(&self) -> impl Iterator<Item = Object> {

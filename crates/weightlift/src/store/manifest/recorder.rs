@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use super::{Answer, ListedFile, Manifest, Page};
 use crate::base::error::{ErrorCode, Result};
 use crate::base::memory::lock;
+use crate::store::oci::Registry;
 use crate::store::{Feed, FileIdentity, Listing, Medium, Object, Store};
 
 /// Keeps the first answer to each question, which is the one that the files were chosen by.
@@ -41,6 +42,10 @@ impl Store for Recorder {
 
     fn is_web_server(&self) -> bool {
         self.store.is_web_server()
+    }
+
+    fn registry(&self) -> Option<&Registry> {
+        self.store.registry()
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {

@@ -7,6 +7,7 @@ use async_trait::async_trait;
 
 use super::{Answer, ListedFile, Manifest, Page};
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::store::oci::Registry;
 use crate::store::{self, Feed, FileIdentity, Listing, Medium, Object, Store};
 
 /// Lists the files as the manifest has them, and gives them the identities under which the cache holds their bytes.
@@ -21,6 +22,9 @@ pub(crate) struct Replay {
 impl Replay {
     /// `store` must be the remote one that the manifest was recorded from.
     pub(crate) fn new(store: Arc<dyn Store>, manifest: Arc<Manifest>, offline: bool) -> Self {
+        if let Some((registry, digest)) = store.registry().zip(manifest.commit.as_ref()) {
+            registry.pin(digest);
+        }
         Self { store, manifest, offline }
     }
 
@@ -69,6 +73,10 @@ impl Store for Replay {
 
     fn is_web_server(&self) -> bool {
         self.store.is_web_server()
+    }
+
+    fn registry(&self) -> Option<&Registry> {
+        self.store.registry()
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {

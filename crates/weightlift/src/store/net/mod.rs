@@ -1,5 +1,7 @@
 //! What all stores behind HTTP share: the client, redirects, statuses, and checked ranged reads.
 
+#[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
+pub(super) mod checksum;
 mod client;
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 pub(super) mod listing;

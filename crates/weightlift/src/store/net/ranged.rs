@@ -48,7 +48,7 @@ impl Validators {
     }
 
     /// The ETag if it is strong, which promises that it changes whenever any byte does.
-    fn strong(&self) -> Option<&str> {
+    pub(crate) fn strong(&self) -> Option<&str> {
         self.etag.as_deref().filter(|etag| !etag.starts_with("W/"))
     }
 
@@ -113,16 +113,47 @@ impl<S: Service> Remote<S> {
         }
     }
 
-    /// Returns a reply that holds the start of the feed's range: a parked one if possible, or else a new one.
-    async fn open_body(&self, object: &Arc<Object>, feed: &Feed) -> Result<ReplyBody> {
-        if let Some(body) = self.unpark(object, feed) {
+    /// As [`Store::read`], for a file whose bytes start at `base` in `object`.
+    pub(crate) async fn read_from(&self, object: &Arc<Object>, base: u64, feed: Arc<Feed>) -> Result<()> {
+        let wanted = base + feed.range.start..base + feed.range.end;
+        let mut body = self.open_body(object, &feed, &wanted).await?;
+        let end = wanted.end.min(body.range.end);
+        while body.range.start < end {
+            if body.unread.is_empty() {
+                body.unread = self.next_bytes(&mut body, object, &feed).await?;
+            }
+            let is_before_file = body.range.start < base;
+            let stop = if is_before_file { base } else { end };
+            let bytes = body.unread.split_to(body.unread.len().min((stop - body.range.start) as usize));
+            // `next_bytes` has already counted the bytes that it compared.
+            match body.comparison {
+                Some(_) => feed.sink.write(body.range.start, &bytes),
+                None if is_before_file => feed.count(bytes.len() as u64),
+                None => feed.write(body.range.start - base, &bytes),
+            }
+            body.range.start += bytes.len() as u64;
+        }
+        // For a file with no version, only a reply for the whole file is parked. The rest of one block is not worth
+        // evicting another reply for.
+        if !body.range.is_empty() && (body.comparison.is_none() || body.is_whole) {
+            let mut parked = lock(&self.parked);
+            let process = std::process::id();
+            let object = Arc::clone(object);
+            parked.insert(0, ParkedReply { process, load: feed.load(), object, body });
+            parked.truncate(MAX_PARKED);
+        }
+        Ok(())
+    }
+
+    /// Returns a reply that holds the start of `wanted`: a parked one if possible, or else a new one.
+    async fn open_body(&self, object: &Arc<Object>, feed: &Feed, wanted: &Range<u64>) -> Result<ReplyBody> {
+        if let Some(body) = self.unpark(object, feed, wanted.start) {
             return Ok(body);
         }
         // With no ETag or date, only checksums of earlier replies can show that the file is unchanged. The range is
         // widened to what they cover, and must come in one reply.
         let needs_checksums = feed.medium == Medium::Sequential && object.is_unversioned();
-        let range =
-            if needs_checksums { self.history.verifiable_range(object, &feed.range) } else { feed.range.clone() };
+        let range = if needs_checksums { self.history.verifiable_range(object, wanted) } else { wanted.clone() };
         let mut request = pin!(self.request(object, &range));
         let mut body = match tokio::time::timeout(PARKED_REPLY_TIMEOUT, &mut request).await {
             Ok(body) => body,
@@ -143,12 +174,12 @@ impl<S: Service> Remote<S> {
     }
 
     /// Takes a parked reply that the feed can resume, if there is one. Those that no load can use are dropped.
-    fn unpark(&self, object: &Arc<Object>, feed: &Feed) -> Option<ReplyBody> {
+    fn unpark(&self, object: &Arc<Object>, feed: &Feed, start: u64) -> Option<ReplyBody> {
         let mut parked = lock(&self.parked);
         parked.retain(|reply| {
             reply.process == std::process::id() && (reply.load.strong_count() > 0 || reply.body.comparison.is_some())
         });
-        let holds_start = |body: &ReplyBody| body.range.contains(&feed.range.start);
+        let holds_start = |body: &ReplyBody| body.range.contains(&start);
         let at = parked.iter().position(|reply| {
             Arc::ptr_eq(&reply.object, object)
                 && if reply.body.comparison.is_some() {
@@ -312,30 +343,7 @@ impl<S: Service> Store for Remote<S> {
 
     /// A server may send less than was asked for. That is a success, and the caller asks for the rest.
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
-        let mut body = self.open_body(object, &feed).await?;
-        let end = feed.range.end.min(body.range.end);
-        while body.range.start < end {
-            if body.unread.is_empty() {
-                body.unread = self.next_bytes(&mut body, object, &feed).await?;
-            }
-            let bytes = body.unread.split_to(body.unread.len().min((end - body.range.start) as usize));
-            // `next_bytes` has already counted the bytes that it compared.
-            match body.comparison {
-                Some(_) => feed.sink.write(body.range.start, &bytes),
-                None => feed.write(body.range.start, &bytes),
-            }
-            body.range.start += bytes.len() as u64;
-        }
-        // For a file with no version, only a reply for the whole file is parked. The rest of one block is not worth
-        // evicting another reply for.
-        if !body.range.is_empty() && (body.comparison.is_none() || body.is_whole) {
-            let mut parked = lock(&self.parked);
-            let process = std::process::id();
-            let object = Arc::clone(object);
-            parked.insert(0, ParkedReply { process, load: feed.load(), object, body });
-            parked.truncate(MAX_PARKED);
-        }
-        Ok(())
+        self.read_from(object, 0, feed).await
     }
 
     async fn medium(&self, _: &Arc<Object>, _: Range<u64>) -> Medium {

@@ -38,14 +38,25 @@ impl Redirects {
 
     /// Sends a request, and returns the reply at the end of its redirects, whatever its status.
     pub(crate) async fn send(&self, method: Method, url: &Url, headers: HeaderMap) -> Result<Response> {
+        self.send_as(self.authorization.as_ref(), method, url, headers).await
+    }
+
+    /// As [`Self::send`], with credentials that change from one request to another.
+    pub(crate) async fn send_as(
+        &self,
+        authorization: Option<&HeaderValue>,
+        method: Method,
+        url: &Url,
+        headers: HeaderMap,
+    ) -> Result<Response> {
         // A signature covers the method, so only a GET can reuse the target of an earlier GET.
         if method != Method::GET {
-            return self.follow(&method, url, url, &headers).await;
+            return self.follow(authorization, &method, url, url, &headers).await;
         }
         let known = lock(&self.targets).get(url).cloned();
         let mut single_use = matches!(known, Some(RedirectTarget::SingleUse));
         if let Some(RedirectTarget::Known { target, since, earlier }) = known {
-            match self.follow(&method, url, &target, &headers).await {
+            match self.follow(authorization, &method, url, &target, &headers).await {
                 // The target's signature may have expired. If it did so within seconds, it was good for one request
                 // only.
                 Ok(response) if matches!(response.status().as_u16(), 400..=404 | 410) => {
@@ -62,7 +73,7 @@ impl Redirects {
                 }
             }
         }
-        let response = self.follow(&method, url, url, &headers).await?;
+        let response = self.follow(authorization, &method, url, url, &headers).await?;
         if response.status().is_success() && response.url().as_str() != without_user(url).as_str() {
             let earlier = response.extensions().get().cloned().unwrap_or_default();
             let known = RedirectTarget::Known { target: response.url().clone(), since: Instant::now(), earlier };
@@ -72,13 +83,20 @@ impl Redirects {
     }
 
     /// Follows redirects, starting at `from`. `origin` is the URL that the credentials belong to.
-    async fn follow(&self, method: &Method, origin: &Url, from: &Url, headers: &HeaderMap) -> Result<Response> {
+    async fn follow(
+        &self,
+        authorization: Option<&HeaderValue>,
+        method: &Method,
+        origin: &Url,
+        from: &Url,
+        headers: &HeaderMap,
+    ) -> Result<Response> {
         let mut url = without_user(from);
         let mut earlier = RedirectHeaders::default();
         for _ in 0..MAX_REDIRECTS {
             let mut request = Request::new(method.clone(), url.clone());
             *request.headers_mut() = headers.clone();
-            if let Some(authorization) = self.authorization.as_ref().filter(|_| may_authorize(origin, &url)) {
+            if let Some(authorization) = authorization.filter(|_| may_authorize(origin, &url)) {
                 request.headers_mut().insert(AUTHORIZATION, authorization.clone());
             }
             let mut response = self.send_hop(request).await?;

@@ -4,6 +4,7 @@ mod credentials;
 mod profiles;
 mod providers;
 mod settings;
+pub(super) mod write;
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -21,18 +22,14 @@ use url::Url;
 
 use super::net::{self, Client, Remote, Service, xml};
 use super::renewal::Renewing;
+use super::write::Payload;
 use super::{Listing, Object, StorageOptions, Store};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::memory::lock;
 use crate::base::text::shown;
 
 pub(super) async fn connect(bucket: &str, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let profiles = Profiles::load(options.text("profile")).await?;
-    let settings = S3Settings::new(options, &profiles.parsed)?;
-    let client = Client::new(settings.ca_bundle.clone())?;
-    let credentials = Renewing::new(Providers::new(options, profiles, &settings.region, &client).await?);
-    let region = Mutex::new(settings.region.clone());
-    Ok(Arc::new(Remote::new(S3 { bucket: bucket.into(), settings, region, credentials, client })))
+    Ok(Arc::new(Remote::new(S3::new(bucket, options).await?)))
 }
 
 /// One bucket on an S3 server.
@@ -43,9 +40,20 @@ struct S3 {
     region: Mutex<String>,
     credentials: Renewing<Option<Providers>>,
     client: Client,
+    /// Whether it is a destination, which needs more permissions.
+    writes: bool,
 }
 
 impl S3 {
+    async fn new(bucket: &str, options: &StorageOptions) -> Result<Self> {
+        let profiles = Profiles::load(options.text("profile")).await?;
+        let settings = S3Settings::new(options, &profiles.parsed)?;
+        let client = Client::new(settings.ca_bundle.clone())?;
+        let credentials = Renewing::new(Providers::new(options, profiles, &settings.region, &client).await?);
+        let region = Mutex::new(settings.region.clone());
+        Ok(Self { bucket: bucket.into(), settings, region, credentials, client, writes: false })
+    }
+
     /// Sends a request to the URL that `locate` makes from the bucket's, and names `path` in any error.
     ///
     /// It retries once if the server names another region, and once if the credentials have expired.
@@ -55,6 +63,7 @@ impl S3 {
         path: &str,
         locate: impl Fn(&Url) -> Url,
         headers: HeaderMap,
+        payload: Option<&Payload>,
     ) -> Result<Response> {
         let mut changed_region = false;
         let mut renewed = false;
@@ -63,6 +72,7 @@ impl S3 {
             let credentials = self.credentials.get().await?;
             let mut request = Request::new(method.clone(), locate(&self.settings.bucket_url(&self.bucket, &region)?));
             *request.headers_mut() = headers.clone();
+            payload.inspect(|payload| payload.attach(&mut request));
             if self.settings.requester_pays {
                 request.headers_mut().insert("x-amz-request-payer", HeaderValue::from_static("requester"));
             }
@@ -115,7 +125,24 @@ impl S3 {
             "RequestTimeTooSkewed" => denied("set this machine's clock"),
             "InvalidObjectState" => denied("the object is archived; restore it first"),
             "RequestTimeout" => Error::from_fault(Fault::Transient, format!("the server timed out on {what}")),
+            "BadDigest" | "XAmzContentChecksumMismatch" => net::checksum::mismatch(&what),
+            "ConditionalRequestConflict" => Error::changed(what),
+            "IncompleteBody" | "OperationAborted" => {
+                Error::from_fault(Fault::Transient, format!("the server broke off the upload of {what}"))
+            }
+            _ if self.writes && response.status() == 501 => Error::new(
+                ErrorCode::Unsupported,
+                format!("the server lacks a part of S3 that the upload of {what} needs (HTTP 501)"),
+                "check that the endpoint is an S3 server that takes multipart uploads",
+            ),
             _ if is_stale_token(error_reply) => denied("the session token is expired or wrong; log in again"),
+            _ if signed && self.writes => net::status_error(
+                response,
+                &what,
+                code,
+                "allow s3:PutObject, s3:GetObject, s3:DeleteObject, s3:ListBucket, s3:AbortMultipartUpload and \
+                 s3:ListBucketMultipartUploads, and kms:GenerateDataKey and kms:Decrypt for a KMS key",
+            ),
             _ if signed => net::status_error(
                 response,
                 &what,
@@ -152,13 +179,14 @@ impl Service for S3 {
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
-        let response =
-            self.call(Method::GET, folder, |bucket| xml::list_url(bucket, folder, page), HeaderMap::new()).await?;
+        let response = self
+            .call(Method::GET, folder, |bucket| xml::list_url(bucket, folder, page), HeaderMap::new(), None)
+            .await?;
         xml::listing(response, folder).await.map(Some)
     }
 
     async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        self.call(method, path, |bucket| net::append_path(bucket, path), headers).await
+        self.call(method, path, |bucket| net::append_path(bucket, path), headers, None).await
     }
 }
 
@@ -174,8 +202,9 @@ fn sign(request: &mut Request, credentials: Credentials, region: &str) -> Option
     // Proxies and CDNs may rewrite `Range` and `If-Match`, so only the headers that must be signed are.
     let signed = request.headers().iter().filter(|(name, _)| name.as_str().starts_with("x-amz-"));
     let signed = signed.filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
-    let signable =
-        SignableRequest::new(request.method().as_str(), request.url().as_str(), signed, SignableBody::empty());
+    // An upload's signed checksum stands for its body, which saves hashing that a second time.
+    let body = if request.body().is_some() { SignableBody::UnsignedPayload } else { SignableBody::empty() };
+    let signable = SignableRequest::new(request.method().as_str(), request.url().as_str(), signed, body);
     let (instructions, _) = sigv4::sign(signable.ok()?, &params).ok()?.into_parts();
     for header in instructions.into_parts().0 {
         let mut value = HeaderValue::from_str(header.value()).ok()?;

@@ -10,41 +10,12 @@ use super::references::{self, References};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::{Origin, sidecars};
-use crate::discover::resolve::CONTROL_SUFFIXES;
+use crate::discover::resolve::{CONTROL_SUFFIXES, USUAL_COMPANIONS};
 use crate::fetch::transfer::Transfer;
-use crate::fetch::verify::sums;
+use crate::fetch::verify::{blocks, sums};
 use crate::format::{Format, has_weights_suffix, openvino};
-use crate::store::{self, Listing, Object};
+use crate::store::{self, Listing, Medium, Object};
 
-/// The usual names of companion files. They are tried where a folder cannot be listed. If the source names a file, only
-/// these and the files that they refer to are taken from beside it.
-const USUAL_NAMES: [&str; 25] = [
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "config_sentence_transformers.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "mask_embedding.pt", // vLLM reads it for a DFlash draft.
-    "merges.txt",
-    "modules.json",
-    "params.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "quantize_config.json",
-    "sentence_bert_config.json",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tekken.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-];
 /// The suffixes of companion files.
 pub(super) const SUFFIXES: [&str; 8] = [".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".spm", ".codes"];
 /// How the names of files that are left over from training start. Those are not copied.
@@ -144,11 +115,14 @@ impl SourceTree<'_> {
     }
 }
 
-/// Finds the files beside the weights that an engine needs. It fails if a download of one of them has not finished.
+/// Finds the files beside the weights that an engine needs. It fails if a download of one of them has not
+/// finished, or if an upload has begun since the weights were opened.
 pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Companions> {
     let is_openvino = origin.files.iter().any(|file| file.format == Some(Format::OpenVino));
     let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
-    let usual: BTreeSet<_> = own.chain(USUAL_NAMES).collect();
+    // These are tried where a folder cannot be listed. If the source names a file, only these and the files that they
+    // refer to are taken from beside it.
+    let usual: BTreeSet<_> = own.chain(USUAL_COMPANIONS).collect();
     let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
     let is_listed = tree.list_folders(vec![String::new()]).await?;
     let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
@@ -171,6 +145,14 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
             |name: &&String| projector::is_projector(name) && projector.as_ref().is_none_or(|(own, _)| own != *name);
         left_out.extend(above.files.keys().filter(is_left_out).map(|name| format!("../{name}")));
         seen.extend(above.files.into_values());
+    }
+    // A listing of a bucket is of one moment. Elsewhere, the manifest has to be looked up after the other files.
+    let manifest = match tree.files.get(blocks::NAME) {
+        listed if is_listed && transfer.store.usual_medium() == Medium::Network => listed.cloned(),
+        _ => transfer.stat_once(&store::join(&origin.folder, blocks::NAME)).await.ok().flatten().map(Arc::new),
+    };
+    if let Some(manifest) = manifest {
+        origin.manifests.check_unchanged(transfer, &manifest).await?;
     }
     if origin.source_is_file {
         tree.files.retain(|name, _| usual.contains(name.as_str()));
@@ -211,6 +193,10 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     };
     let mut found = Companions { projector, left_out, ..Companions::default() };
     for (name, file) in &tree.files {
+        // A copy gets a block manifest of its own, which lists just the files that it has.
+        if store::split(name).1 == blocks::NAME {
+            continue;
+        }
         let is_taken = origin.files.iter().any(|weights| weights.object.path == file.path)
             || found.projector.as_ref().is_some_and(|(projector, _)| projector == name);
         if !is_taken && is_needed(name, file) {

@@ -1,5 +1,7 @@
 //! Chooses the files that make up a copy of a model.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::companions::{self, Companions};
@@ -8,42 +10,49 @@ use crate::base::error::{ErrorCode, Result, Warning};
 use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer::Transfer;
+use crate::fetch::verify::blocks::{BlockLayout, ExpectedBlocks};
 use crate::fetch::verify::{ExpectedHash, ExpectedHashes};
 use crate::request::options::Verify;
 use crate::store::Object;
 
 /// A file of the source that belongs in the copy.
-pub(super) struct PlannedFile {
+pub(crate) struct PlannedFile {
     /// Its path from the model's folder.
-    pub(super) name: String,
-    pub(super) object: Arc<Object>,
+    pub(crate) name: String,
+    pub(crate) object: Arc<Object>,
     /// Whether it is one of the chosen weight files, or their projector.
-    pub(super) is_weights: bool,
+    pub(crate) is_weights: bool,
     /// A digest that changes with the file's bytes, if the source can tell one version from another.
-    pub(super) version: Option<String>,
-    pub(super) hashes: Vec<ExpectedHash>,
+    pub(crate) version: Option<String>,
+    pub(crate) hashes: Vec<ExpectedHash>,
+    /// Where its blocks lie: as in the source's block manifest, or else as its tensors suggest.
+    pub(crate) layout: Arc<BlockLayout>,
     /// Whether it has a hole that makes it look half-downloaded, and no hash that could show whether it is.
-    pub(super) has_hole: bool,
+    pub(crate) has_hole: bool,
 }
 
 /// The files that make up a copy of a model, and those that are left out of it.
-pub(super) struct PullContents {
+pub(crate) struct PullContents {
     /// The files to copy, weights first.
-    pub(super) files: Vec<PlannedFile>,
-    pub(super) index: Option<GeneratedIndex>,
+    pub(crate) files: Vec<PlannedFile>,
+    pub(crate) index: Option<GeneratedIndex>,
     /// The source's other files, and its folders, which end with `/`.
-    pub(super) left_out: Vec<String>,
+    pub(crate) left_out: Vec<String>,
 }
 
 impl PullContents {
     /// Chooses the files and collects their hashes. Without the catalog of the `weights`, it leaves the weights out.
-    pub(super) async fn choose(
+    pub(crate) async fn choose(
         transfer: &Arc<Transfer>,
         origin: &Origin,
         weights: Option<&Catalog>,
         verify: Verify,
     ) -> Result<Self> {
         let with_weights = weights.is_some();
+        let mut tensor_ranges: HashMap<&str, Vec<Range<u64>>> = HashMap::new();
+        for tensor in weights.iter().flat_map(|catalog| &catalog.tensors) {
+            tensor_ranges.entry(&tensor.object().path).or_default().push(tensor.entry().range.clone());
+        }
         let Companions { needed: mut beside, projector, left_out } = companions::find(transfer, origin).await?;
         let has_config = beside.contains_key("config.json");
         let index = weights.filter(|_| has_config).and_then(|catalog| index::make(origin, catalog));
@@ -63,20 +72,28 @@ impl PullContents {
         if verifies {
             origin.check_hash_list()?;
         }
-        let hashes = match ExpectedHashes::gather(transfer, &origin.root, &objects).await {
-            Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
-            hashes => hashes?,
-        };
+        // Gathering reads a registry's tar layers through, which is only worth it to verify them.
+        let is_wanted = |object: &&Arc<Object>| verifies || object.place_in_archive().is_none();
+        let hashes =
+            match origin.gather_hashes(transfer, &Vec::from_iter(objects.iter().filter(is_wanted).cloned())).await {
+                Err(error) if !verifies && error.code() == ErrorCode::Corrupt => ExpectedHashes::default(),
+                hashes => hashes?,
+            };
         let holes = companions::holes(origin, &objects).await?;
         let hole = |object: &Object| holes.get(&object.path).filter(|_| hashes.of(&object.path).is_empty());
         if let Some(error) = objects.iter().filter(|_| verifies).find_map(|object| hole(object)) {
             return Err(error.clone());
         }
+        let mut layout = |object: &Object| match ExpectedBlocks::among(hashes.of(&object.path)) {
+            Some(expected) if expected.file.size() == object.size => Arc::clone(&expected.file.layout),
+            _ => Arc::new(BlockLayout::new(object.size, tensor_ranges.remove(&*object.path).unwrap_or_default())),
+        };
         let files = files.into_iter().enumerate().map(|(position, (name, object))| PlannedFile {
             name,
             is_weights: position < weight_count,
             version: transfer.store.version_digest(&object),
             hashes: hashes.of(&object.path).to_vec(),
+            layout: layout(&object),
             has_hole: hole(&object).is_some(),
             object,
         });

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
+use super::digest::FileDigest;
 use super::partial::{CHUNK, PartialFile};
-use crate::base::digest::hex;
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Arena, Loan, Part, Request};
 use crate::base::runtime::blocking;
@@ -22,18 +22,21 @@ pub(super) struct Destination<'a> {
     pub(super) failure: &'a (dyn Fn(&std::io::Error) -> Error + Sync),
 }
 
-/// Copies `object` to `destination`, holding at most `window` bytes in memory, and returns its SHA-256.
+/// Copies `object` to `destination`, holding at most `window` bytes in memory, and feeds all of it to `digest`.
 pub(super) async fn copy(
     transfer: &Arc<Transfer>,
     object: &Arc<Object>,
     destination: Destination<'_>,
     window: u64,
-) -> Result<String> {
+    mut digest: FileDigest,
+) -> Result<FileDigest> {
     transfer::readable(object)?;
     let Destination { path, resume, failure } = destination;
     let size = object.size;
-    let opened = blocking(move || Ok(PartialFile::open(&path, size, resume))).await?;
-    let (mut partial, mut sha256) = opened.map_err(|error| failure(&error))?;
+    let opened =
+        blocking(move || Ok(PartialFile::open(&path, size, resume, &mut digest).map(|partial| (partial, digest))))
+            .await?;
+    let (mut partial, mut digest) = opened.map_err(|error| failure(&error))?;
     let from = partial.len;
     let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);
     let read = async move {
@@ -55,16 +58,16 @@ pub(super) async fn copy(
             let chunk = Arc::new(loan.reclaim()?);
             let hashed = Arc::clone(&chunk);
             let hash = blocking(move || {
-                sha256.update((*hashed).as_ref());
-                Ok(sha256)
+                digest.update((*hashed).as_ref());
+                Ok(digest)
             });
             let append = blocking(move || Ok(partial.append((*chunk).as_ref()).map(|()| partial)));
             let appended;
-            (sha256, appended) = tokio::try_join!(hash, append)?;
+            (digest, appended) = tokio::try_join!(hash, append)?;
             partial = appended.map_err(|error| failure(&error))?;
         }
         blocking(move || Ok(partial.finish())).await?.map_err(|error| failure(&error))?;
-        Ok(hex(sha256.finish()))
+        Ok(digest)
     };
-    tokio::try_join!(read, write).map(|((), sha256)| sha256)
+    tokio::try_join!(read, write).map(|((), digest)| digest)
 }

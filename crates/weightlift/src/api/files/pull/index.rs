@@ -12,15 +12,15 @@ use crate::format::Format;
 const OTHER_CONVENTIONS: [&str; 3] = ["consolidated", "adapter_model", "diffusion_pytorch_model"];
 
 /// An index that a pull writes itself. It replaces any that the source has.
-pub(super) struct GeneratedIndex {
-    pub(super) name: String,
-    pub(super) text: String,
+pub(crate) struct GeneratedIndex {
+    pub(crate) name: String,
+    pub(crate) text: String,
 }
 
 /// Makes an index for a variant, a non-standard name, or shards whose own index is absent or out of date.
 ///
 /// It returns `None` if engines can find the weights as they are.
-pub(super) fn make(origin: &Origin, catalog: &Catalog) -> Option<GeneratedIndex> {
+pub(crate) fn make(origin: &Origin, catalog: &Catalog) -> Option<GeneratedIndex> {
     let first = origin.files.first()?;
     let standard_name = match first.format? {
         Format::Safetensors => "model.safetensors",

@@ -4,8 +4,9 @@
 //! never mixes two versions of a model, and an interrupted pull resumes where it stopped.
 
 pub(crate) mod companions;
-mod contents;
+pub(super) mod contents;
 mod copy;
+mod digest;
 mod index;
 mod model_folder;
 mod ownership;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use contents::{PlannedFile, PullContents};
+use digest::FileDigest;
 use futures_util::{StreamExt, TryStreamExt, stream};
 pub use model_folder::ModelFolder;
 use ownership::Changes;
@@ -32,6 +34,7 @@ use crate::discover::open::Origin;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify;
+use crate::fetch::verify::blocks::FileChecksums;
 use crate::request::options::{LoadSettings, Verify};
 use crate::request::report::Progress;
 use crate::store::Medium;
@@ -135,6 +138,12 @@ impl Pull {
         let window = self.settings.memory_limit / 4 * 3 / large_at_once as u64;
         let start = |(position, file): (usize, PlannedFile)| {
             let kept = changes.kept.get(&file.name).and_then(|name| changes.existing[name].sha256.clone());
+            let kept = kept.map(|sha256| {
+                let is_current =
+                    |entry: &&Arc<FileChecksums>| entry.sha256 == sha256 && entry.size() == file.object.size;
+                let checksums = changes.manifest.get(&file.name).filter(is_current).cloned();
+                KeptFile { path: self.folder.join(&file.name), sha256, checksums }
+            });
             let gathering =
                 gather_file(Arc::clone(&self.transfer), Arc::clone(target), file, kept, window, self.settings.verify);
             async move { Ok::<_, crate::base::error::Error>((position, spawn(gathering).await??)) }
@@ -145,36 +154,58 @@ impl Pull {
     }
 }
 
+/// A file that is in place already, with the source's bytes.
+struct KeptFile {
+    path: PathBuf,
+    sha256: String,
+    /// Its entry in the folder's block manifest, if that has one for these bytes.
+    checksums: Option<Arc<FileChecksums>>,
+}
+
 /// Copies one file into the staging folder, using at most `window` bytes of memory, and compares it with its hashes.
 ///
-/// If the file is in place already, `kept` is its SHA-256, and nothing is copied.
+/// Nothing is copied for a file that is `kept`.
 async fn gather_file(
     transfer: Arc<Transfer>,
     target: Arc<TargetFolder>,
     wanted: PlannedFile,
-    kept: Option<String>,
+    kept: Option<KeptFile>,
     window: u64,
     verify: Verify,
 ) -> Result<GatheredFile> {
-    let PlannedFile { name, object, version, hashes, has_hole, .. } = wanted;
-    let path = target.staged(&name, version.as_deref());
-    let (sha256, staged) = match kept {
-        Some(sha256) => (sha256, None),
+    let wanted = Arc::new(wanted);
+    let PlannedFile { name, object, version, hashes, has_hole, .. } = &*wanted;
+    let path = target.staged(name, version.as_deref());
+    let staged = kept.is_none().then(|| path.clone());
+    let (checksums, comparison) = match kept {
+        Some(KeptFile { sha256, checksums: Some(checksums), .. }) => {
+            (checksums, verify::compare(&transfer, object, &sha256, hashes).await)
+        }
+        Some(KeptFile { path, sha256, checksums: None }) => {
+            let file = Arc::clone(&wanted);
+            let digest = blocking(move || FileDigest::of_copy(&file, &path, sha256).map_err(|it| target.failure(&it)));
+            digest.await?.finish(&transfer, &wanted).await?
+        }
         None => {
             let failure = &|error: &_| target.failure(error);
             let destination = copy::Destination { path: path.clone(), resume: version.is_some(), failure };
-            let sha256 = copy::copy(&transfer, &object, destination, window).await?;
-            (sha256, Some(path.clone()))
+            let digest = copy::copy(&transfer, object, destination, window, FileDigest::new(&wanted, verify)).await?;
+            digest.finish(&transfer, &wanted).await?
         }
     };
-    let matches = match verify::compare(&transfer, &object, &sha256, &hashes).await {
+    let matches = match comparison {
         Err(mismatch) if verify != Verify::Nothing => {
             blocking(move || Ok(std::fs::remove_file(path))).await?.ok();
             return Err(mismatch);
         }
         outcome => outcome.is_ok(),
     };
-    let file =
-        PulledFile { name, size: object.size, sha256, verified: matches && !hashes.is_empty(), kept: staged.is_none() };
-    Ok(GatheredFile { file, version, staged, list_in_sums: matches && !has_hole })
+    let file = PulledFile {
+        name: name.clone(),
+        size: object.size,
+        sha256: checksums.sha256.clone(),
+        verified: matches && !hashes.is_empty(),
+        kept: staged.is_none(),
+    };
+    Ok(GatheredFile { file, version: version.clone(), staged, listed: (matches && !has_hole).then_some(checksums) })
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{SHA256, digest};
 
+use super::digest::FileDigest;
 use super::{PlannedFile, PullContents, copy, target};
 use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, Result};
@@ -150,11 +151,10 @@ impl ModelFolder {
         let size = file.object.size;
         blocking(move || folder.entry.make_room(size).map_err(|error| folder.entry.failure(&error))).await?;
         let destination = copy::Destination { path: path.into(), resume: false, failure: &|it| self.entry.failure(it) };
-        let sha256 = copy::copy(transfer, &file.object, destination, settings.memory_limit / 4 * 3).await?;
-        match settings.verify {
-            Verify::Nothing => Ok(()),
-            _ => verify::compare(transfer, &file.object, &sha256, &file.hashes).await,
-        }
+        let digest = FileDigest::new(file, settings.verify);
+        let digest = copy::copy(transfer, &file.object, destination, settings.memory_limit / 4 * 3, digest).await?;
+        let (_, comparison) = digest.finish(transfer, file).await?;
+        if settings.verify == Verify::Nothing { Ok(()) } else { comparison }
     }
 }
 

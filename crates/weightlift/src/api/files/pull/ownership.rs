@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{Context, SHA256, digest};
@@ -20,6 +21,7 @@ use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
 use crate::discover::resolve::is_for_one_rank;
+use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::format::has_weights_suffix;
@@ -59,6 +61,8 @@ enum Provenance {
 pub(super) struct Changes {
     /// The record that earlier pulls left in the folder.
     pub(super) record: PullRecord,
+    /// The entries of the folder's block manifest.
+    pub(super) manifest: BTreeMap<String, Arc<FileChecksums>>,
     /// The files that were examined. One that has changed by the end of the pull is not touched.
     pub(super) existing: BTreeMap<String, ExistingFile>,
     /// The wanted files that are there already.
@@ -117,7 +121,7 @@ impl Pull {
             sizes.chain(index.map(|index| (index.name.clone(), index.text.len() as u64))).collect();
         let brings_default_weights = sizes.keys().any(|name| is_loaded_by_default(name));
         let mut changes = self.examine_folder(&sizes).await?;
-        let Changes { record, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
+        let Changes { record, manifest, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
         // A rival is a file that an engine could load in place of the pulled weights.
         let is_rival =
             |name: &str| brings_default_weights && is_loaded_by_default(name) && !self.is_another_ranks(name);
@@ -214,6 +218,23 @@ impl Pull {
             Ok(_) if sums::is_signed(&text) => conflicts.push((&list, "is signed, and cannot be added to")),
             Ok(hashes) => listed.extend(hashes.into_iter().filter(|(name, _)| !record.0.contains_key(name))),
             Err(_) => conflicts.push((&list, "is not a list of hashes that can be added to")),
+        }
+        let manifest_name = blocks::NAME.to_owned();
+        let path = self.folder.join(&manifest_name);
+        let read = move || {
+            let parse = || fs::read(&path).ok().and_then(|text| BlockManifest::parse(&text, "").ok());
+            Ok(path.symlink_metadata().is_ok().then(parse))
+        };
+        match blocking(read).await? {
+            Some(Some(BlockManifest::Complete(files))) => *manifest = files,
+            _ if self.overwrite => {}
+            Some(Some(BlockManifest::Unfinished { .. })) => {
+                conflicts.push((&manifest_name, "says that a push or save into this folder is unfinished"))
+            }
+            None | Some(Some(BlockManifest::Later(_))) => {}
+            // Where a pull has been before, one that cannot be parsed is that pull's own, and is damaged.
+            Some(None) if !record.0.is_empty() => {}
+            Some(None | Some(BlockManifest::Foreign)) => conflicts.push((&manifest_name, "was not written by a pull")),
         }
         if conflicts.is_empty() {
             return Ok(changes);

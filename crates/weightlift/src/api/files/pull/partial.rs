@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use ring::digest::{Context, SHA256};
+use super::digest::FileDigest;
 
 /// How many bytes are appended at a time. The journal has one CRC-32 for each such chunk.
 pub(super) const CHUNK: u64 = 8 << 20;
@@ -19,10 +19,10 @@ pub(super) struct PartialFile {
 }
 
 impl PartialFile {
-    /// Opens or creates the file, whose final length is `size`, and returns it with the SHA-256 state of its bytes.
+    /// Opens or creates the file, whose final length is `size`, and feeds `digest` the bytes that it keeps.
     ///
     /// With `resume`, it keeps the leading chunks that match the journal. Otherwise it empties the file.
-    pub(super) fn open(path: &Path, size: u64, resume: bool) -> io::Result<(Self, Context)> {
+    pub(super) fn open(path: &Path, size: u64, resume: bool, digest: &mut FileDigest) -> io::Result<Self> {
         let open = |path: &Path| {
             File::options().read(true).append(true).create(true).custom_flags(libc::O_NOFOLLOW).open(path)
         };
@@ -31,19 +31,18 @@ impl PartialFile {
         let mut sums = Vec::new();
         (&journal).take(if resume { 4 * size.div_ceil(CHUNK) } else { 0 }).read_to_end(&mut sums)?;
         let mut len = 0;
-        let mut sha256 = Context::new(&SHA256);
         let mut chunk = Vec::new();
         for sum in sums.as_chunks().0 {
             chunk.resize(CHUNK.min(size - len) as usize, 0);
             if data.read_exact_at(&mut chunk, len).is_err() || crc32fast::hash(&chunk) != u32::from_le_bytes(*sum) {
                 break;
             }
-            sha256.update(&chunk);
+            digest.update(&chunk);
             len += chunk.len() as u64;
         }
         data.set_len(len)?;
         journal.set_len(4 * len.div_ceil(CHUNK))?;
-        Ok((Self { data, journal, len }, sha256))
+        Ok(Self { data, journal, len })
     }
 
     pub(super) fn append(&mut self, chunk: &[u8]) -> io::Result<()> {

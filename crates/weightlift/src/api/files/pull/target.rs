@@ -5,6 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ring::digest::{SHA256, digest};
@@ -15,6 +16,7 @@ use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
+use crate::fetch::verify::blocks::{self, BlockHasher, BlockLayout, BlockManifest, FileChecksums};
 use crate::fetch::verify::pull_record::{self, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::store::local::FileVersion;
@@ -30,8 +32,9 @@ pub(super) struct GatheredFile {
     pub(super) version: Option<String>,
     /// Its path in the staging folder, or `None` if it is in place.
     pub(super) staged: Option<PathBuf>,
-    /// Whether its hash goes in `SHA256SUMS`. Listing a file that may be damaged would make it pass later checks.
-    pub(super) list_in_sums: bool,
+    /// What `SHA256SUMS` and the block manifest say of it. A file that may be damaged is in neither, since listing it
+    /// would make it pass later checks.
+    pub(super) listed: Option<Arc<FileChecksums>>,
 }
 
 /// The folder that a pull writes to, locked against other pulls.
@@ -43,8 +46,8 @@ pub(super) struct TargetFolder {
 
 /// Whether a path stays inside the folder, and is not one that a pull uses for its own bookkeeping.
 pub(super) fn is_plain_name(name: &str) -> bool {
-    let is_ours =
-        [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME].contains(&name.split('/').next().unwrap_or_default());
+    let is_ours = [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME, blocks::NAME]
+        .contains(&name.split('/').next().unwrap_or_default());
     !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 
@@ -164,11 +167,14 @@ impl TargetFolder {
         let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
         let size = text.len() as u64;
         let sha256 = hex(digest(&SHA256, text.as_bytes()));
+        let blocks = BlockHasher::new(BlockLayout::new(size, []));
+        blocks.update(0, text.as_bytes());
+        let listed = Some(Arc::new(blocks.finish(sha256.clone())?));
         Ok(GatheredFile {
             file: PulledFile { name, size, sha256, verified: false, kept: false },
             version: None,
             staged: Some(staged),
-            list_in_sums: true,
+            listed,
         })
     }
 
@@ -215,11 +221,13 @@ impl TargetFolder {
         }
         let commit = || {
             let (list, record) = self.stage_lists(gathered, changes, source)?;
+            let manifest = self.stage_manifest(gathered, changes)?;
             to_remove.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
             // The record moves in before the files, so that it names every file that the pull owns, even after an
             // interruption.
             fs::rename(record, self.folder.join(pull_record::NAME))?;
             fs::rename(list, self.folder.join(sums::NAME))?;
+            fs::rename(manifest, self.folder.join(blocks::NAME))?;
             moves.iter().try_for_each(|(from, name)| fs::rename(from, self.folder.join(name)))?;
             fs::remove_dir_all(self.folder.join(STAGING))
         };
@@ -243,6 +251,17 @@ impl TargetFolder {
         fs::rename(self.folder.join(name), free).map_err(|error| self.failure(&error))
     }
 
+    /// Writes the new block manifest into the staging folder. It keeps what it said of the other files that stay.
+    fn stage_manifest(&self, gathered: &[GatheredFile], changes: &Changes) -> io::Result<PathBuf> {
+        let mut files = changes.manifest.clone();
+        files.retain(|name, _| !changes.removed.contains(name) && self.folder.join(name).exists());
+        for GatheredFile { file, listed, .. } in gathered {
+            files.remove(&file.name);
+            files.extend(listed.clone().map(|checksums| (file.name.clone(), checksums)));
+        }
+        self.write_staged(blocks::NAME, BlockManifest::complete_text(&files).as_bytes())
+    }
+
     /// Writes the new `SHA256SUMS` and the new record into the staging folder. Both keep what they said of other files.
     fn stage_lists(
         &self,
@@ -254,7 +273,7 @@ impl TargetFolder {
         let mut hashes = BTreeMap::new();
         let mut record = changes.record.0.clone();
         record.retain(|name, _| stays(name));
-        for GatheredFile { file: PulledFile { name, sha256, .. }, version, staged, list_in_sums } in gathered {
+        for GatheredFile { file: PulledFile { name, sha256, .. }, version, staged, listed } in gathered {
             let written = match staged {
                 Some(path) => {
                     // Backdating ensures that any later write changes the time, however coarse the file system's clock
@@ -268,7 +287,7 @@ impl TargetFolder {
             let adopted = changes.adopted.contains(name);
             let entry = RecordedFile { version: version.clone(), sha256: sha256.clone(), source, written, adopted };
             record.insert(name.clone(), entry);
-            hashes.extend(list_in_sums.then(|| (name.clone(), sha256.clone())));
+            hashes.extend(listed.as_ref().map(|_| (name.clone(), sha256.clone())));
         }
         let is_outdated = |name: &str| {
             let is_gone = changes.record.0.contains_key(name) && !record.contains_key(name);

@@ -1,9 +1,12 @@
 //! Parses a source: a local path, a URL or a Hub id.
 
+pub(crate) mod reference;
+
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
+use reference::Reference;
 use url::Url;
 
 use crate::base::env::expand_home;
@@ -11,7 +14,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 
 const FORMS_HINT: &str = "give a path, file://, s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, \
-                          http(s)://, hf://org/name[@revision][/path] or a Hub id";
+                          http(s)://, oci://registry/name[:tag], hf://org/name[@revision][/path] or a Hub id";
 
 /// The only domains that a source may name, since the machine's Azure credentials are sent there.
 const AZURE_CLOUDS: [&str; 3] = ["core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net"];
@@ -34,6 +37,7 @@ pub(crate) enum Source {
     Azure(AzureSource),
     Http(Url),
     Hub(HubSource),
+    Oci(Reference),
 }
 
 /// A path in a model's repository on the Hugging Face Hub.
@@ -82,6 +86,7 @@ impl Source {
             "http" | "https" => Url::parse(text)
                 .map(Self::Http)
                 .map_err(|error| Error::invalid(format!("the source is not a valid URL: {error}"), FORMS_HINT)),
+            "oci" => Reference::parse(rest).map(Self::Oci),
             "hf" => parse_hub_url(rest).map(Self::Hub),
             _ => Err(Error::new(
                 ErrorCode::Unsupported,

@@ -1,0 +1,198 @@
+//! Rewrites a checkpoint as safetensors, perhaps in another float type, while it is uploaded.
+//!
+//! Each new file takes its tensors from one file of the source, through a stream of its own, so the source is verified
+//! as in any load.
+
+mod config;
+mod feed;
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use feed::Feed;
+
+use crate::api::checkpoint::Checkpoint;
+use crate::api::save::joined::Joined;
+use crate::api::save::{MAX_SHARD_SIZE, TensorData, WeightsFile, shards};
+use crate::base::digest::hex;
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::format::Format;
+use crate::format::dtype::Dtype;
+use crate::format::value::Value;
+use crate::publish::{OutputFile, PublishOptions, Published};
+use crate::request::options::LoadOptions;
+use crate::request::select::SliceRequest;
+use crate::request::tensor::TensorInfo;
+
+/// About how much of a large tensor is read at once, where it can be read in pieces.
+const PIECE_BYTES: u64 = 16 << 20;
+/// The stems of weight files that other programs look for by name. Any other weights are named `model`.
+const KEPT_STEMS: [&str; 3] = ["adapter_model", "consolidated", "diffusion_pytorch_model"];
+
+/// What a push makes of the weights, which it writes as safetensors. No part of the stable interface.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Conversion {
+    /// F32, F16 or BF16, to which floats of 16 bits or more are converted.
+    pub dtype: Option<Dtype>,
+    /// The most bytes of tensors in one file. The default is 5 GB.
+    pub max_shard_size: Option<u64>,
+}
+
+#[doc(hidden)]
+impl Checkpoint {
+    /// Like [`Checkpoint::push`], but writes the weights as safetensors.
+    pub async fn push_converted(
+        self: Arc<Self>,
+        conversion: Conversion,
+        destination: &OsStr,
+        read: &LoadOptions,
+        write: &PublishOptions,
+    ) -> Result<Published> {
+        if self.format() == Format::Safetensors && conversion.dtype.is_none() && conversion.max_shard_size.is_none() {
+            return self.push(destination, read, write).await;
+        }
+        let reporter = Some(read.reporter.clone().unwrap_or_else(|| self.reporter()));
+        let read = LoadOptions { reporter, ..read.clone() };
+        let mut contents = self.push_contents(&read).await?;
+        // The stream and the upload share the limit.
+        let memory_limit = Some(contents.session.settings.memory_limit.div_ceil(2));
+        let options = LoadOptions { memory_limit, progress: Some(false), ..read };
+        let converting = Converter { checkpoint: self, conversion, options }.apply(contents.files);
+        contents.files = contents.session.threads.spawn(converting).await??;
+        contents.publish(destination, &PublishOptions { memory_limit, ..write.clone() }).await
+    }
+}
+
+/// One conversion of one checkpoint.
+struct Converter {
+    checkpoint: Arc<Checkpoint>,
+    conversion: Conversion,
+    /// How to read the source.
+    options: LoadOptions,
+}
+
+impl Converter {
+    /// Given the files of a plain copy, returns those of the converted one. It reads no weights yet.
+    async fn apply(self, mut files: Vec<OutputFile>) -> Result<Vec<OutputFile>> {
+        self.check_source()?;
+        if let Some(dtype) = self.conversion.dtype
+            && let Some(file) = files.iter_mut().find(|file| file.name == "config.json")
+        {
+            *file = corrected_config(file, dtype).await?;
+        }
+        let mut converted = self.weights(&files)?;
+        let origin = &self.checkpoint.source_files().origin;
+        let replaced: HashSet<_> =
+            origin.files.iter().map(|file| &file.name).chain(converted.iter().map(|file| &file.name)).collect();
+        // The only index beside the weights is their own, which names the old files.
+        files.retain(|file| {
+            let is_index = Some(&file.name) == origin.index.as_ref()
+                || (file.name.ends_with(".index.json") && !file.name.contains('/'));
+            !is_index && !replaced.contains(&file.name)
+        });
+        converted.append(&mut files);
+        Ok(converted)
+    }
+
+    fn check_source(&self) -> Result<()> {
+        let what = match self.checkpoint.format() {
+            Format::Gguf => "a GGUF model, whose names, layouts and types are llama.cpp's own",
+            Format::OpenVino => "an OpenVINO model",
+            _ if self.checkpoint.source_files().options.shard.is_some() => "one rank's part of a model",
+            _ => return Ok(()),
+        };
+        let hint = "push it as it is, without --format and --dtype";
+        Err(Error::new(ErrorCode::Unsupported, format!("cannot convert {what}"), hint))
+    }
+
+    /// The new weight files and their index. `copies` has the old ones.
+    fn weights(&self, copies: &[OutputFile]) -> Result<Vec<OutputFile>> {
+        let origin = &self.checkpoint.source_files().origin;
+        let first = origin.files.first().map_or("", |file| &file.name);
+        let stem = KEPT_STEMS.into_iter().find(|stem| first.starts_with(stem)).unwrap_or("model");
+        let tensors =
+            self.checkpoint.selected(&LoadOptions { dtype: self.conversion.dtype, ..self.options.clone() })?;
+        let (mut model, mut extras) = (Vec::new(), Vec::new());
+        for tensors in tensors.chunk_by(|a, b| a.file() == b.file()) {
+            let name = tensors[0].file();
+            if origin.files.iter().any(|file| file.extra && file.name == name) {
+                extras.push(self.file(tensors.to_vec())?.named(name.into())?);
+                continue;
+            }
+            // A file that only its own hash can verify must be read by one stream. PEFT reads no shards.
+            let is_hashed = copies.iter().any(|file| file.name == name && file.sha256.is_some());
+            let has_own_hashes = tensors.iter().all(|info| info.nbytes() == 0 || info.entry().has_hash());
+            let stays_whole = (is_hashed && !has_own_hashes) || stem == "adapter_model";
+            let max_bytes = self.conversion.max_shard_size.unwrap_or(MAX_SHARD_SIZE);
+            for run in shards::split(tensors.to_vec(), if stays_whole { u64::MAX } else { max_bytes }, |t| t.nbytes()) {
+                model.push(self.file(run)?);
+            }
+        }
+        if model.is_empty() {
+            return Err(Error::new(ErrorCode::NoWeights, "the checkpoint holds no tensor", "push it as it is"));
+        }
+        let mut files = shards::with_index(stem, model)?;
+        files.append(&mut extras);
+        Ok(files)
+    }
+
+    /// A new file of these tensors, which are all from one file of the source.
+    fn file(&self, mut tensors: Vec<TensorInfo>) -> Result<WeightsFile> {
+        shards::align(&mut tensors, |info| (info.dtype(), info.nbytes()));
+        let pieces: Vec<_> = tensors.iter().map(|info| self.pieces(info)).collect();
+        let slices = pieces.iter().flatten().map(|(slice, _)| slice.clone()).collect();
+        let options = LoadOptions { slices: Some(slices), dtype: self.conversion.dtype, ..self.options.clone() };
+        let feed = Feed::new(Arc::clone(&self.checkpoint), options)?;
+        let mut positions = 0..;
+        let data = |(info, pieces): (&TensorInfo, Vec<(SliceRequest, u64)>)| {
+            let parts = pieces.iter().zip(&mut positions).map(|((_, size), position)| feed.piece(position, *size));
+            TensorData::from_content(info.name().into(), info.dtype(), info.shape(), Arc::new(Joined::new(parts)))
+        };
+        let tensors = tensors.iter().zip(pieces).map(data).collect::<Result<_>>()?;
+        Ok(WeightsFile { tensors, metadata: self.metadata() })
+    }
+
+    /// The slices in which a tensor is read, each with its size.
+    ///
+    /// In the other formats a tensor has a hash or a cipher of its own, or may overlap others, and so is read whole.
+    fn pieces(&self, info: &TensorInfo) -> Vec<(SliceRequest, u64)> {
+        let slice = |axes| SliceRequest { name: info.name().into(), axes, dtype: None };
+        let is_divisible = self.checkpoint.format() == Format::Safetensors && info.dtype().block().0 == 1;
+        match info.shape().first() {
+            _ if info.nbytes() == 0 => Vec::new(),
+            Some(&rows) if is_divisible && info.nbytes() > PIECE_BYTES => {
+                let row_bytes = info.nbytes() / rows;
+                let step = (PIECE_BYTES / row_bytes).max(1);
+                let piece = |first: u64| {
+                    let count = step.min(rows - first);
+                    (slice(vec![(first, count, 1)]), count * row_bytes)
+                };
+                (0..rows).step_by(step as usize).map(piece).collect()
+            }
+            _ => vec![(slice(Vec::new()), info.nbytes())],
+        }
+    }
+
+    /// The source's metadata, as far as it is text.
+    fn metadata(&self) -> BTreeMap<String, String> {
+        let text = |(key, value): (&String, &Value)| match value {
+            Value::Text(text) => Some((key.clone(), text.clone())),
+            _ => None,
+        };
+        self.checkpoint.metadata().iter().filter_map(text).collect()
+    }
+}
+
+/// Reads and verifies a model's config, and makes it name `dtype`.
+async fn corrected_config(file: &OutputFile, dtype: Dtype) -> Result<OutputFile> {
+    let size = file.content.size();
+    let text = if size == 0 { Bytes::new() } else { file.content.read(0..size).await? };
+    file.content.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
+    if config::is_quantized(&text) {
+        let message = "cannot convert a quantized model to another dtype, since that would change its scales";
+        return Err(Error::new(ErrorCode::Unsupported, message, "push it without --dtype"));
+    }
+    Ok(OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype)))
+}

@@ -1,0 +1,118 @@
+//! Layer 8: writes a set of files to a destination, so that a reader sees all of them or an error.
+
+mod content;
+mod folder;
+mod job;
+mod options;
+mod parts;
+mod registry;
+mod stored;
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::sync::{Arc, mpsc};
+
+use async_trait::async_trait;
+pub(crate) use content::{Content, OutputFile};
+pub(crate) use job::Job;
+pub use options::{PublishOptions, Published, PublishedFile};
+pub(crate) use stored::{StoredFile, StoredFiles};
+use tokio_util::sync::CancellationToken;
+
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::runtime::Threads;
+use crate::base::text::shown;
+use crate::fetch::verify::{blocks, sums};
+use crate::request::report::{Progress, Report};
+use crate::store::source::Source;
+
+/// A place that a model can be written to, such as a folder in a bucket or a tag in a registry.
+#[async_trait]
+pub(crate) trait Destination: Send + Sync {
+    /// Writes the files, whose names have been checked, so that no reader sees a mixture of them and earlier ones.
+    ///
+    /// It does its work inside [`Job::unless_cancelled`], and then removes what a failure left.
+    async fn write(&self, files: Vec<OutputFile>, job: &Arc<Job>) -> Result<Published>;
+}
+
+/// Writes `files` to the folder or URL `destination`. It runs on threads of its own, so any executor may poll it.
+///
+/// Dropping the future stops the upload, and blocks while what it left is removed, for a few seconds at most.
+pub(crate) async fn publish(
+    files: Vec<OutputFile>,
+    destination: &OsStr,
+    options: &PublishOptions,
+) -> Result<Published> {
+    let destination = parse_destination(destination)?;
+    check_names(&files)?;
+    let settings = options.settings()?;
+    let stop = CancellationToken::new();
+    let job = Arc::new(Job::new(options, &settings, stop.clone()));
+    let threads = Threads::start(settings.tuning.cores.min(32), || {})?;
+    let total = files.iter().map(|file| file.content.size()).sum();
+    let _progress = settings.progress.then(|| Progress::show_upload(&threads, Arc::clone(&job.counters), total));
+    let storage_options = options.storage_options.clone();
+    let (running, ended) = mpsc::channel();
+    let mut task = threads.spawn(async move {
+        let _running = running;
+        let connect = async {
+            Ok::<Box<dyn Destination>, _>(match &destination {
+                Source::Oci(reference) => Box::new(registry::Tag::connect(reference, &storage_options)?),
+                _ => Box::new(folder::Folder::connect(&destination, &storage_options, &job).await?),
+            })
+        };
+        let mut published = job.unless_cancelled(connect).await?.write(files, &job).await?;
+        let mut report = Report::default();
+        job.counters.add_to(&mut report);
+        published.warnings.extend(report.warnings);
+        Ok(published)
+    });
+    let _stop_on_drop = StopOnDrop { stop, ended };
+    (&mut task).await?
+}
+
+/// Parses a destination as a source is parsed, with messages that say which of the two is wrong.
+fn parse_destination(destination: &OsStr) -> Result<Source> {
+    Source::parse(destination).map_err(|error| {
+        let error = error.map_message(|message| {
+            message.replace("the source", "the destination").replace("kind of source", "kind of destination")
+        });
+        if error.hint().contains("hf://") { error.with_hint(crate::store::write::FORMS_HINT) } else { error }
+    })
+}
+
+/// Cancels an upload, and waits until its task has ended, which closes the channel.
+struct StopOnDrop {
+    stop: CancellationToken,
+    ended: mpsc::Receiver<()>,
+}
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        let _ = self.ended.recv_timeout(job::CLEAN_UP_TIMEOUT);
+    }
+}
+
+/// Whether a name stays inside a folder, and is not one that weightlift keeps for itself.
+fn is_plain_name(name: &str) -> bool {
+    let top = name.split('/').next().unwrap_or_default();
+    let is_reserved = top.starts_with(".weightlift-") || [sums::NAME, blocks::NAME].contains(&top);
+    !is_reserved && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+}
+
+/// Fails for a name that is not plain, that is repeated, or that uses another file as a folder.
+fn check_names(files: &[OutputFile]) -> Result<()> {
+    let all: BTreeSet<_> = files.iter().map(|file| file.name.as_str()).collect();
+    let mut seen = BTreeSet::new();
+    for OutputFile { name, .. } in files {
+        if !is_plain_name(name)
+            || !seen.insert(name)
+            || name.match_indices('/').any(|(at, _)| all.contains(&name[..at]))
+        {
+            let message = format!("the model has a file named `{}`, which cannot go into a folder", shown(name));
+            return Err(Error::new(ErrorCode::Unsupported, message, "rename it"));
+        }
+    }
+    Ok(())
+}

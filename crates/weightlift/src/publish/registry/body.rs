@@ -1,0 +1,61 @@
+//! Makes one request's body of parts that are read at once, and so are ready in any order.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use tokio::sync::{mpsc, watch};
+
+use crate::base::error::Result;
+
+/// Small enough that the count moves on a slow link, and large enough to cost few system calls.
+const FRAME_BYTES: usize = 256 << 10;
+
+/// Returns the two ends of a body, which ends when every feeder has been dropped. `count` is told of the bytes that the
+/// connection takes.
+pub(super) fn ordered(count: impl Fn(u64) + Send + Sync + Unpin + 'static) -> (Feeder, reqwest::Body) {
+    let (sender, frames) = mpsc::channel(4);
+    (Feeder { sender, next_offset: watch::Sender::new(0) }, reqwest::Body::wrap(Frames { frames, count }))
+}
+
+#[derive(Clone)]
+pub(super) struct Feeder {
+    sender: mpsc::Sender<Bytes>,
+    next_offset: watch::Sender<u64>,
+}
+
+impl Feeder {
+    /// Waits until all that comes before `offset` has been sent, and then sends `bytes`.
+    pub(super) async fn feed(self, offset: u64, mut bytes: Bytes) -> Result<()> {
+        let end = offset + bytes.len() as u64;
+        drop(self.next_offset.subscribe().wait_for(|&next| next == offset).await);
+        while !bytes.is_empty() {
+            if self.sender.send(bytes.split_to(bytes.len().min(FRAME_BYTES))).await.is_err() {
+                // The request has failed, and its own error says why.
+                std::future::pending::<()>().await;
+            }
+        }
+        self.next_offset.send_replace(end);
+        Ok(())
+    }
+}
+
+struct Frames<F> {
+    frames: mpsc::Receiver<Bytes>,
+    count: F,
+}
+
+impl<F: Fn(u64) + Unpin> Body for Frames<F> {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let bytes = ready!(self.frames.poll_recv(context));
+        Poll::Ready(bytes.inspect(|bytes| (self.count)(bytes.len() as u64)).map(|bytes| Ok(Frame::data(bytes))))
+    }
+}

@@ -1,0 +1,56 @@
+//! The body of an upload, which counts its bytes as the connection takes them.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use reqwest::Request;
+use reqwest::header::CONTENT_LENGTH;
+
+/// Small enough that the count moves on a slow link, and large enough to cost few system calls.
+const FRAME_BYTES: usize = 256 << 10;
+
+/// Bytes to send. Cloning it copies none of them.
+#[derive(Clone, Default)]
+pub(crate) struct Payload {
+    pub(crate) bytes: Bytes,
+    /// Grows as the bytes are sent, which tells a slow upload from a stalled one.
+    pub(crate) sent: Arc<AtomicU64>,
+}
+
+impl Payload {
+    /// Makes this the body of `request`.
+    pub(crate) fn attach(&self, request: &mut Request) {
+        request.headers_mut().insert(CONTENT_LENGTH, self.bytes.len().into());
+        *request.body_mut() = Some(reqwest::Body::wrap(self.clone()));
+    }
+}
+
+impl From<String> for Payload {
+    fn from(text: String) -> Self {
+        Self { bytes: text.into(), sent: Arc::default() }
+    }
+}
+
+impl Body for Payload {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let len = self.bytes.len().min(FRAME_BYTES);
+        self.sent.fetch_add(len as u64, Ordering::Relaxed);
+        Poll::Ready((len > 0).then(|| Ok(Frame::data(self.bytes.split_to(len)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.bytes.len() as u64)
+    }
+}
