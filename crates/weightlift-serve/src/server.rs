@@ -17,7 +17,7 @@ use crate::reload::{ConfigReader, Reloader};
 use crate::scheduler::Scheduler;
 use crate::spec::Setup;
 use crate::support::os_failure;
-use crate::{env, log, run};
+use crate::{env, log, memory, run};
 
 /// Each request takes two file descriptors, and the usual limit is only 1024.
 const WANTED_FILE_LIMIT: u64 = 65_536;
@@ -144,6 +144,7 @@ fn log_addresses(addresses: &[SocketAddr], setup: &Setup) {
 
 /// Runs a command's work on a new runtime, and then flushes the log.
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
+    memory::share_one_heap();
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
     let runtime = runtime.map_err(|error| os_failure("start its threads", &error))?;

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub(crate) use estimate::{check_weights, estimate};
-pub(crate) use heap::release_free_memory;
+pub(crate) use heap::{release_free_memory, share_one_heap};
 pub(crate) use ledger::{HolderState, MemoryHolder, Placement, place};
 pub(crate) use nvml::{Gpu, GpuMemory, gpus};
 pub(crate) use survey::MemorySnapshot;
