@@ -1,13 +1,14 @@
-"""Hub offline mode, with models that only the node cache holds."""
+"""Hub offline mode, with models that the node cache holds."""
 
 import multiprocessing
 
 import pytest
+from huggingface_hub import snapshot_download
 from servers import save_model
 from support import assert_same, command, fails
 
 import weightlift
-from weightlift._vllm.files import Location
+from weightlift._vllm.files import Location, open_matching
 
 SOURCE = "hf://org/name"
 
@@ -22,9 +23,10 @@ def cache(tmp_path, monkeypatch):
 def publish(hub, tmp_path):
     """Commits a model, and returns the commit and the tensors."""
 
-    def commit(seed=0, ref="main"):
-        model = save_model(tmp_path / "staged", seed=seed)
-        files = {path.name: path.read_bytes() for path in (tmp_path / "staged").iterdir()}
+    def commit(seed=0, ref="main", shards=2):
+        staged = tmp_path / f"staged-{shards}"
+        model = save_model(staged, shards, seed)
+        files = {path.name: path.read_bytes() for path in staged.iterdir()}
         return hub.commit("org/name", {**files, "config.json": b"{}", "1_Pooling/config.json": b"[]"}, ref), model
 
     return commit
@@ -68,6 +70,23 @@ def test_a_look_at_a_newer_commit_does_not_cost_the_whole_one(publish, go_offlin
         weightlift.open(SOURCE).close()
     go_offline()
     assert_same(weightlift.load(SOURCE), model)
+
+
+@pytest.mark.parametrize(
+    ("shards", "downloaded", "winner"), [(3, "*", "new"), (2, "*-00001-*", "old"), (2, "config.json", "old")]
+)
+def test_files_that_are_listed_and_opened_one_by_one_are_of_one_commit(
+    hub, publish, go_offline, isolated, shards, downloaded, winner
+):
+    models = {"old": publish()[1]}
+    weightlift.load(SOURCE)
+    models["new"] = publish(seed=1, shards=shards)[1]
+    hubs_cache = isolated / ".cache/huggingface/hub"
+    snapshot_download("org/name", cache_dir=hubs_cache, endpoint=hub.url, allow_patterns=downloaded)
+    go_offline()
+    parts = open_matching(Location(SOURCE), ["*.safetensors"])
+    assert_same({name: tensor for part in parts for name, tensor in part.load().items()}, models[winner])
+    assert_same(weightlift.load(SOURCE), models[winner])
 
 
 def test_a_model_that_is_cached_in_part_is_not_found(publish, go_offline):

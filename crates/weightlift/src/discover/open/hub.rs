@@ -1,8 +1,9 @@
 //! Chooses between the Hub, the copy of a model in the Hub's cache, and the one in the node cache.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+use futures_util::future::OptionFuture;
 
 use super::{OpenMode, Opened, connect, open_in_store};
 use crate::base::error::{Error, ErrorCode, Result, Warning};
@@ -11,7 +12,6 @@ use crate::base::text::shown;
 use crate::fetch::cache::Lease;
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::store::hub::{cached_snapshot, is_absent_or_private, is_commit, is_offline, ref_written_at};
-use crate::store::manifest::Manifest;
 use crate::store::source::{HubSource, Source};
 
 /// How long to keep trying the Hub when a complete cached copy can be used instead.
@@ -34,7 +34,7 @@ pub(super) fn move_revision(source: &mut HubSource, options: &mut OpenOptions) -
 }
 
 /// The revision's folder in the Hub's local cache, if it is there.
-async fn find_cached_copy(source: &HubSource) -> Result<Option<Source>> {
+async fn find_hub_copy(source: &HubSource) -> Result<Option<Source>> {
     let lookup = source.clone();
     let snapshot = blocking(move || Ok(cached_snapshot(&lookup))).await?;
     Ok(snapshot.map(|snapshot| Source::Local(snapshot.join(&source.path))))
@@ -46,32 +46,68 @@ async fn has_manifest(source: &HubSource, options: &OpenOptions, mode: OpenMode)
         && connect(&Source::Hub(source.clone()), options, mode).await?.replay.is_some())
 }
 
-/// The options that open the latest version which is whole in the node cache, if there is one.
-///
-/// `has_hub_copy` says that the Hub's own cache has a usable copy. That wins, unless the branch has moved on from it.
-async fn from_node_cache(
-    source: &HubSource,
-    options: &OpenOptions,
-    mode: OpenMode,
-    has_hub_copy: bool,
-) -> Option<OpenOptions> {
+/// The latest version that is whole in the node cache.
+struct NodeCopy {
+    /// The options that open it without the Hub.
+    options: OpenOptions,
+    /// Whether the Hub's own cache has the revision at the same commit.
+    is_same_commit: bool,
+    /// Whether the node cache saw the revision later than the Hub's own cache did.
+    is_newer: bool,
+}
+
+async fn find_node_copy(source: &HubSource, options: &OpenOptions, mode: OpenMode) -> Option<NodeCopy> {
     options.cache().ok()??;
     let versions = connect(&Source::Hub(source.clone()), options, mode).await.ok()?.known_versions?;
     let mut options = options.clone();
     let source = source.clone();
     let find = move || {
         let lease = Arc::new(Lease::new(&options)?);
-        let is_newer = |manifest: &Manifest| {
-            let is_other = |copy: PathBuf| manifest.commit.as_ref().is_some_and(|commit| !copy.ends_with(commit));
-            cached_snapshot(&source).is_some_and(is_other) && versions.recorded_at(&lease) > ref_written_at(&source)
-        };
-        let latest = versions.latest(&lease).filter(|manifest| !has_hub_copy || is_newer(manifest));
-        Ok(latest.map(|manifest| {
-            options.manifest = ManifestUse::Replay { manifest: Arc::new(manifest), offline: true };
-            options
-        }))
+        let Some(manifest) = versions.latest(&lease) else { return Ok(None) };
+        let snapshot = cached_snapshot(&source);
+        let is_same_commit = snapshot.zip(manifest.commit.as_ref()).is_some_and(|(path, hash)| path.ends_with(hash));
+        let is_newer = versions.recorded_at(&lease) > ref_written_at(&source);
+        options.manifest = ManifestUse::Replay { manifest: Arc::new(manifest), offline: true };
+        Ok(Some(NodeCopy { options, is_same_commit, is_newer }))
     };
     blocking(find).await.ok()?
+}
+
+/// The copies that offline mode may use. If there are two, they are of the same commit.
+struct OfflineCopies {
+    /// The folder in the Hub's own cache, which may have only some of the commit's files.
+    snapshot: Option<Source>,
+    /// The options that open the version in the node cache.
+    node: Option<OpenOptions>,
+}
+
+/// Chooses the commit that offline mode takes: that of the cache which saw the revision last, unless that is the Hub's
+/// own cache and it lacks the model.
+///
+/// One load may list the folder and then open its files one by one, on several ranks. So that all of those get the same
+/// commit, the choice does not depend on the options `file` and `shard`.
+async fn offline_copies(
+    source: &HubSource,
+    options: &OpenOptions,
+    mode: OpenMode,
+    tuning: TransferSettings,
+) -> Result<OfflineCopies> {
+    let snapshot = find_hub_copy(source).await?;
+    let Some(node) = find_node_copy(source, options, mode).await else {
+        return Ok(OfflineCopies { snapshot, node: None });
+    };
+    if node.is_same_commit {
+        return Ok(OfflineCopies { snapshot, node: Some(node.options) });
+    }
+    if let Some(snapshot) = snapshot.filter(|_| !node.is_newer) {
+        let whole_model = OpenOptions { file: None, shard: None, ..options.clone() };
+        let opened = open_in_store(snapshot.clone(), &whole_model, mode, tuning).await;
+        // Weights that are ambiguous without a file or a rank are there, all the same.
+        if opened.err().is_none_or(|error| error.code() == ErrorCode::Ambiguous) {
+            return Ok(OfflineCopies { snapshot: Some(snapshot), node: None });
+        }
+    }
+    Ok(OfflineCopies { snapshot: None, node: Some(node.options) })
 }
 
 /// The outcome in offline mode, given that of using the `cached` copy.
@@ -93,23 +129,28 @@ fn offline_outcome<T>(source: &HubSource, cached: Option<Result<T>>) -> Result<T
 }
 
 /// The source to list the model's folders at: the Hub or, in offline mode, a cached copy.
-pub(super) async fn source_to_list(mut source: HubSource, options: &mut OpenOptions) -> Result<Source> {
+pub(super) async fn source_to_list(
+    mut source: HubSource,
+    options: &mut OpenOptions,
+    tuning: TransferSettings,
+) -> Result<Source> {
     move_revision(&mut source, options)?;
     if !is_offline() || has_manifest(&source, options, OpenMode::Weights).await? {
         return Ok(Source::Hub(source));
     }
+    let OfflineCopies { snapshot, node } = offline_copies(&source, options, OpenMode::Weights, tuning).await?;
     // A manifest has the whole listing, where the Hub's cache may have only some of the files.
-    if let Some(replaying) = from_node_cache(&source, options, OpenMode::Weights, false).await {
+    if let Some(replaying) = node {
         *options = replaying;
         return Ok(Source::Hub(source));
     }
-    offline_outcome(&source, find_cached_copy(&source).await?.map(Ok))
+    offline_outcome(&source, snapshot.map(Ok))
 }
 
 /// Opens a Hub model.
 ///
-/// The copy in the Hub's cache is used in offline mode, for a commit whose cached files settle the choice, and when the
-/// Hub is unavailable or denies access. Offline mode takes the node cache's version if that copy is absent or older.
+/// The copy in the Hub's cache is used for a commit whose cached files settle the choice, and when the Hub is
+/// unavailable or denies access. For offline mode, see [`offline_copies`].
 pub(super) async fn open(
     mut source: HubSource,
     mut options: OpenOptions,
@@ -120,18 +161,18 @@ pub(super) async fn open(
     if has_manifest(&source, &options, mode).await? {
         return open_in_store(Source::Hub(source), &options, mode, tuning).await;
     }
-    let cached = match find_cached_copy(&source).await? {
-        Some(snapshot) => Some(open_in_store(snapshot, &options, mode, tuning).await),
-        None => None,
+    let open_snapshot = |snapshot: Option<Source>| {
+        OptionFuture::from(snapshot.map(|snapshot| open_in_store(snapshot, &options, mode, tuning)))
     };
     if is_offline() {
-        if let Some(options) = from_node_cache(&source, &options, mode, matches!(cached, Some(Ok(_)))).await {
-            return open_in_store(Source::Hub(source), &options, mode, tuning).await;
-        }
-        return offline_outcome(&source, cached);
+        let OfflineCopies { snapshot, node } = offline_copies(&source, &options, mode, tuning).await?;
+        return match (open_snapshot(snapshot).await, node) {
+            (None | Some(Err(_)), Some(options)) => open_in_store(Source::Hub(source), &options, mode, tuning).await,
+            (cached, _) => offline_outcome(&source, cached),
+        };
     }
 
-    let Some(Ok(mut cached)) = cached else {
+    let Some(Ok(mut cached)) = open_snapshot(find_hub_copy(&source).await?).await else {
         return open_in_store(Source::Hub(source), &options, mode, tuning).await;
     };
     // The Hub's cache may hold only some of a commit's files, from which another set of weights would be chosen than

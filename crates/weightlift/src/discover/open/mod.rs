@@ -143,7 +143,7 @@ pub(crate) async fn names(
     tuning: TransferSettings,
 ) -> Result<(Vec<String>, Vec<String>)> {
     let source = match source {
-        Source::Hub(source) => hub::source_to_list(source, &mut options).await?,
+        Source::Hub(source) => hub::source_to_list(source, &mut options, tuning).await?,
         source => source,
     };
     let Location { store, name, path, .. } = connect(&source, &options, OpenMode::Weights).await?;
