@@ -5,6 +5,7 @@
 //! own state are under one lock, which is never held across an `await`.
 
 mod handle;
+mod ids;
 mod monitor;
 mod policy;
 mod refusal;

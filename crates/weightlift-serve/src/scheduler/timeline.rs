@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::policy::{RunId, Time};
+use super::ids::{RunId, Time};
 use crate::failure::Phase;
 
 /// How many starts of each model are shown.

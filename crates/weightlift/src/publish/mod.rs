@@ -1,6 +1,7 @@
 //! Layer 8: writes a set of files to a destination, so that a reader sees all of them or an error.
 
 mod content;
+mod file_names;
 mod folder;
 mod job;
 mod options;
@@ -8,7 +9,6 @@ mod parts;
 mod registry;
 mod stored;
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::sync::{Arc, mpsc};
 
@@ -19,10 +19,8 @@ pub use options::{PublishOptions, Published, PublishedFile};
 pub(crate) use stored::{StoredFile, StoredFiles};
 use tokio_util::sync::CancellationToken;
 
-use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::error::Result;
 use crate::base::runtime::Threads;
-use crate::base::text::shown;
-use crate::fetch::verify::{blocks, sums};
 use crate::request::report::{Progress, Report};
 use crate::store::source::Source;
 
@@ -44,7 +42,7 @@ pub(crate) async fn publish(
     options: &PublishOptions,
 ) -> Result<Published> {
     let destination = parse_destination(destination)?;
-    check_names(&files)?;
+    file_names::check_names(&files)?;
     let settings = options.settings()?;
     let stop = CancellationToken::new();
     let job = Arc::new(Job::new(options, &settings, stop.clone()));
@@ -92,27 +90,4 @@ impl Drop for StopOnDrop {
         self.stop.cancel();
         let _ = self.ended.recv_timeout(job::CLEAN_UP_TIMEOUT);
     }
-}
-
-/// Whether a name stays inside a folder, and is not one that weightlift keeps for itself.
-fn is_plain_name(name: &str) -> bool {
-    let top = name.split('/').next().unwrap_or_default();
-    let is_reserved = top.starts_with(".weightlift-") || [sums::NAME, blocks::NAME].contains(&top);
-    !is_reserved && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
-}
-
-/// Fails for a name that is not plain, that is repeated, or that uses another file as a folder.
-fn check_names(files: &[OutputFile]) -> Result<()> {
-    let all: BTreeSet<_> = files.iter().map(|file| file.name.as_str()).collect();
-    let mut seen = BTreeSet::new();
-    for OutputFile { name, .. } in files {
-        if !is_plain_name(name)
-            || !seen.insert(name)
-            || name.match_indices('/').any(|(at, _)| all.contains(&name[..at]))
-        {
-            let message = format!("the model has a file named `{}`, which cannot go into a folder", shown(name));
-            return Err(Error::new(ErrorCode::Unsupported, message, "rename it"));
-        }
-    }
-    Ok(())
 }

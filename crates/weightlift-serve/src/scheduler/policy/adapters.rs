@@ -1,29 +1,10 @@
 //! Keeps the live engine's LoRA adapters in step with the config, with a rollout only if the engine needs one.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::model::ManagedModel;
-use super::rollout::Trigger;
-use super::run::Role;
-use super::{Action, LogEntry, RunCommand, RunId, Step};
-use crate::failure::Failure;
-use crate::spec::ModelSpec;
-
-/// What has become of each adapter that a run was asked to serve.
-#[derive(Default)]
-pub(crate) struct AdapterStatus {
-    pub(crate) served: BTreeSet<String>,
-    /// An adapter whose new files could not be fetched is both here and among those that are served.
-    pub(crate) errors: BTreeMap<String, Failure>,
-}
-
-#[derive(Default)]
-pub(super) struct RunAdapters {
-    pub(super) status: AdapterStatus,
-    /// The config whose adapters the run is fetching and loading.
-    pub(super) syncing_to: Option<Arc<ModelSpec>>,
-}
+use super::run::{Role, Trigger};
+use super::{Action, AdapterStatus, LogEntry, RunCommand, RunId, Step};
 
 impl ManagedModel {
     /// Gives the live run the present config if that would start the same engine, and has it sync its adapters.

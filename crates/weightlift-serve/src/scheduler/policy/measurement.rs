@@ -1,27 +1,15 @@
 //! Corrects the size of each memory pool, and each run's reservation, by what the system measures.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::model::ManagedModel;
 use super::run::{Run, RunState};
-use super::{Policy, RunId, Step};
+use super::{Measurement, Policy, Step};
 use crate::memory::{GpuMemory, Pool, PoolCapacities, PoolCapacity, Reservation, host_room};
 
 /// A change of fewer bytes than this is not published as an event.
 pub(in crate::scheduler) const NOTICEABLE_BYTES: u64 = 8 << 20;
-
-/// What the system says about its memory. Measuring takes time, during which runs can start and end.
-pub(crate) struct Measurement {
-    pub(crate) began: Instant,
-    /// The host's free and total bytes, where the system says.
-    pub(crate) host: Option<(u64, u64)>,
-    /// Each GPU in the order of its number, or `None` if the driver is absent or has failed.
-    pub(crate) gpus: Option<Vec<GpuMemory>>,
-    /// What each run's processes hold. A pool in which they cannot be seen is left out, and inside most containers
-    /// they cannot be seen on any GPU.
-    pub(crate) runs: BTreeMap<RunId, Reservation>,
-}
 
 /// How much memory the engines may take in all.
 #[derive(Default)]

@@ -1,32 +1,17 @@
 //! What goes into a step of the policy, and what comes out.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{AdapterStatus, Files, Measurement};
+use super::files::Files;
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
-use crate::memory::{MemoryNeed, Reservation};
+use crate::memory::{GpuMemory, MemoryNeed, Reservation};
 use crate::scheduler::Refusal;
+use crate::scheduler::ids::{RequestId, RunId, Time};
 use crate::scheduler::view::FetchProgress;
 use crate::spec::{ModelSpec, Server};
-
-/// A moment, on both of the system's clocks.
-#[derive(Clone, Copy)]
-pub(crate) struct Time {
-    /// Every decision uses this clock, which never jumps.
-    pub(crate) monotonic: Instant,
-    /// Seconds since 1970, which are only shown to users.
-    pub(crate) unix_seconds: f64,
-}
-
-/// No two requests have the same id.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct RequestId(pub(crate) u64);
-
-/// No two runs have the same id, and a later run has a greater one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct RunId(pub(super) u64);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RequestKind {
@@ -40,6 +25,26 @@ pub(crate) enum RequestKind {
 pub(crate) struct Route {
     pub(crate) model: String,
     pub(crate) adapter: Option<String>,
+}
+
+/// What the system says about its memory. Measuring takes time, during which runs can start and end.
+pub(crate) struct Measurement {
+    pub(crate) began: Instant,
+    /// The host's free and total bytes, where the system says.
+    pub(crate) host: Option<(u64, u64)>,
+    /// Each GPU in the order of its number, or `None` if the driver is absent or has failed.
+    pub(crate) gpus: Option<Vec<GpuMemory>>,
+    /// What each run's processes hold. A pool in which they cannot be seen is left out, and inside most containers
+    /// they cannot be seen on any GPU.
+    pub(crate) runs: BTreeMap<RunId, Reservation>,
+}
+
+/// What has become of each adapter that a run was asked to serve.
+#[derive(Default)]
+pub(crate) struct AdapterStatus {
+    pub(crate) served: BTreeSet<String>,
+    /// An adapter whose new files could not be fetched is both here and among those that are served.
+    pub(crate) errors: BTreeMap<String, Failure>,
 }
 
 /// Something that has happened outside the policy.

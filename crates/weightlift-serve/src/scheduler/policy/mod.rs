@@ -10,6 +10,7 @@
 mod adapters;
 mod admission;
 mod allocation;
+mod files;
 mod health;
 mod lifecycle;
 mod measurement;
@@ -26,16 +27,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use adapters::AdapterStatus;
+pub(crate) use files::Files;
 use measurement::Capacity;
-pub(super) use measurement::{Measurement, NOTICEABLE_BYTES};
-pub(crate) use messages::RunCommand;
+pub(super) use measurement::NOTICEABLE_BYTES;
 use messages::Step;
-pub(super) use messages::{Action, Input, LogEntry, RequestId, RequestKind, Route, RunId, RunReport, Time};
+pub(super) use messages::{Action, Input, LogEntry, Measurement, RequestKind, Route, RunReport};
+pub(crate) use messages::{AdapterStatus, RunCommand};
 use model::{Goal, ManagedModel};
-pub(crate) use run::Files;
 
 use super::Refusal;
+pub(super) use super::ids::{RequestId, RunId, Time};
 use crate::engines::Engine;
 use crate::failure::Failure;
 use crate::memory::Reservation;

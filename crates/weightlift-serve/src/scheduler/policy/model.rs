@@ -8,8 +8,8 @@ use weightlift::ErrorCode;
 
 use super::admission::QueuedRequest;
 use super::health::Health;
-use super::rollout::{GoodVersion, Rollout, Trigger};
-use super::run::{Role, Run, StopReason};
+use super::rollout::{GoodVersion, Rollout};
+use super::run::{Role, Run, StopReason, Trigger};
 use super::{Action, LogEntry, RequestId, RunId, Step};
 use crate::engines::Engine;
 use crate::failure::Failure;

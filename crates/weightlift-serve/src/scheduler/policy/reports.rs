@@ -1,7 +1,8 @@
 //! Follows what runs report about themselves, and decides what a failure leads to.
 
+use super::files::Files;
 use super::model::{Goal, ManagedModel};
-use super::run::{Files, MemoryRequest, Role, RunState};
+use super::run::{MemoryRequest, Role, RunState};
 use super::{Action, LogEntry, Policy, RunCommand, RunId, RunReport, Step};
 use crate::failure::Failure;
 use crate::memory::Reservation;

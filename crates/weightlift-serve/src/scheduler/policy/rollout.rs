@@ -8,21 +8,13 @@ use std::sync::Arc;
 
 use weightlift::ErrorCode;
 
+use super::files::Files;
 use super::health::Health;
 use super::model::{Goal, ManagedModel};
-use super::run::{Files, Role, Run, StopReason};
+use super::run::{Role, Run, StopReason, Trigger};
 use super::{LogEntry, RunId, Step};
 use crate::failure::Failure;
 use crate::spec::ModelSpec;
-
-/// Why a rollout is to begin. The greater one wins if both apply.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Trigger {
-    /// Open the files, and go on only if they or the config differ from the live version's.
-    Check,
-    /// Start a new engine in any case.
-    Restart,
-}
 
 /// A version that has made a token.
 pub(super) struct GoodVersion {

@@ -4,12 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::adapters::RunAdapters;
-use super::health::FilesVersion;
-use super::rollout::Trigger;
-use super::{Action, LogEntry, RunCommand, RunId, Step};
+use super::files::Files;
+use super::messages::{Action, AdapterStatus, LogEntry, RunCommand, Step};
 use crate::engines::Engine;
 use crate::memory::{MemoryNeed, Pool, Reservation};
+use crate::scheduler::ids::RunId;
 use crate::scheduler::view::FetchProgress;
 use crate::spec::ModelSpec;
 
@@ -49,35 +48,20 @@ pub(super) enum Role {
     Restore,
 }
 
-/// The files that a run has opened. The default stands for none.
-#[derive(Clone, Default)]
-pub(crate) struct Files {
-    /// Changes whenever the model's own files do. It is `None` if their source gives them no version.
-    pub(crate) fingerprint: Option<String>,
-    /// Changes whenever its adapters' files do. It is `None` only if no files are open.
-    pub(crate) adapters_fingerprint: Option<String>,
-    /// The version in words for users, such as a commit.
-    pub(crate) version: Option<String>,
-    /// Whether the cache keeps them, so that they can be served again after their source has changed.
-    pub(crate) are_cached: bool,
-    /// Whether they came from the cache because their store was unavailable, as one of the warnings then says.
-    pub(crate) are_from_outage: bool,
-    pub(crate) warnings: Vec<String>,
+/// Why a rollout is to begin. The greater one wins if both apply.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Trigger {
+    /// Open the files, and go on only if they or the config differ from the live version's.
+    Check,
+    /// Start a new engine in any case.
+    Restart,
 }
 
-impl Files {
-    pub(super) fn is_unopened(&self) -> bool {
-        self.adapters_fingerprint.is_none()
-    }
-
-    /// What an engine's failure on these files is remembered by.
-    pub(super) fn failure_key(&self) -> FilesVersion {
-        match (&self.fingerprint, &self.adapters_fingerprint) {
-            (_, None) => FilesVersion::NotOpened,
-            (None, _) => FilesVersion::Unversioned,
-            (Some(model), Some(adapters)) => FilesVersion::Fingerprint(format!("{model} {adapters}")),
-        }
-    }
+#[derive(Default)]
+pub(super) struct RunAdapters {
+    pub(super) status: AdapterStatus,
+    /// The config whose adapters the run is fetching and loading.
+    pub(super) syncing_to: Option<Arc<ModelSpec>>,
 }
 
 /// A run passes through these in order, and may skip some. It is forgotten when it reports that it has ended.

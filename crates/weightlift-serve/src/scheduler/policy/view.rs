@@ -4,8 +4,7 @@ use std::time::Instant;
 
 use super::Policy;
 use super::model::{Goal, ManagedModel};
-use super::rollout::Trigger;
-use super::run::{Role, Run, RunState};
+use super::run::{Role, Run, RunState, Trigger};
 use crate::scheduler::view::{MemoryView, ModelState, ModelView, RolloutState, RolloutView};
 use crate::secrets::hide_in_urls;
 

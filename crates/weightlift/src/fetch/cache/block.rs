@@ -8,13 +8,11 @@ use std::sync::Arc;
 
 use super::checked_read::{PIECE, StoredRange};
 use super::file::CachedFile;
+use super::layout::BLOCK;
 use crate::base::error::Warning;
 use crate::base::memory::Part;
 use crate::store::chunks::{CHUNK, chunks_of, combined_checksum};
 use crate::store::{Medium, local};
-
-/// Every process cuts a file at multiples of this, so that all ask for the same ranges and can share each fetch.
-pub(crate) const BLOCK: u64 = 8 << 20;
 
 /// A whole block of a file or, for a small read such as a header's, some of its chunks. Its I/O blocks the thread.
 #[derive(Clone)]
@@ -157,6 +155,11 @@ impl CacheBlock {
     /// Whether chunks with these checksums are the ones that matched the file's hash. It is true without a proof.
     pub(crate) fn agrees_with_proof(&self, checksums: &[u32]) -> bool {
         self.proved_checksum().is_none_or(|proved| proved == combined_checksum(&self.range, checksums))
+    }
+
+    /// The CRC-32 that the bytes must have, if this is a whole block and its file has a proof. It may block.
+    pub(crate) fn proved_checksum(&self) -> Option<u32> {
+        self.file.proof().filter(|_| self.is_whole())?.blocks.get((self.range.start / BLOCK) as usize).copied()
     }
 
     /// Stores the block. `copy_out` fills a buffer with the file's bytes from an offset on.

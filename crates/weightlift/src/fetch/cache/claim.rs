@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep};
 
-use super::CacheBlock;
+use super::block::CacheBlock;
 use super::layout::is_locked;
 use crate::base::error::Result;
 use crate::base::runtime::blocking;

@@ -5,9 +5,9 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use super::inventory::{CacheEntry, Inventory, Precision};
-use super::layout::{CacheRoot, is_disk_full, unique_name};
+use super::layout::{BLOCK, CacheRoot, is_disk_full, unique_name};
 use super::lease::{EvictionLock, Lease, LeasedEntries};
-use super::{BLOCK, legacy};
+use super::legacy;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, OnceLock};
 
 use super::eviction::discard;
-use super::layout::{Area, EntryDescription, EntryId, link_atomically, private_file};
+use super::layout::{Area, BLOCK, EntryDescription, EntryId, link_atomically, private_file};
 use super::lease::{Lease, SMALL_WRITE};
 use super::legacy::LegacyFile;
 use super::proof::Proof;
@@ -32,7 +32,7 @@ pub(crate) struct CachedFile {
     folder: PathBuf,
     leased: Once,
     legacy: OnceLock<Option<LegacyFile>>,
-    pub(super) proof: OnceLock<Option<Proof>>,
+    proof: OnceLock<Option<Proof>>,
 }
 
 impl CachedFile {
@@ -107,6 +107,30 @@ impl CachedFile {
             link_atomically(&self.folder().join(COMPLETE), Path::new(DATA))
         })?;
         Ok(Path::new(&EntryId::new(Area::Files, &self.key).relative_path()).join(COMPLETE))
+    }
+
+    /// The proof as it was when this was first called, which blocks.
+    pub(crate) fn proof(&self) -> Option<&Proof> {
+        let read = || {
+            // A migration copies the proof before it removes the old one, so this order cannot miss both.
+            let old = self.legacy().and_then(|legacy| Proof::read(legacy.folder()));
+            let proof = Proof::read(self.folder()).or(old)?;
+            (proof.blocks.len() as u64 == self.size().div_ceil(BLOCK)).then_some(proof)
+        };
+        self.proof.get_or_init(read).as_ref()
+    }
+
+    /// Without it the next load hashes the file again, so a failure is not reported.
+    pub(super) fn store_proof(&self, proof: &Proof) {
+        let _ = proof.write(self.folder());
+    }
+
+    /// Copies a proof that only version 1 of the layout has.
+    pub(super) fn migrate_proof(&self) -> io::Result<()> {
+        match self.proof() {
+            Some(proof) if !Proof::exists(self.folder()) => proof.write(self.folder()),
+            _ => Ok(()),
+        }
     }
 
     /// Removes the entry, although it is leased, because its bytes are wrong.

@@ -27,6 +27,9 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::request::options::CacheSettings;
 
+/// Every process cuts a file at multiples of this, so that all ask for the same ranges and can share each fetch.
+pub(crate) const BLOCK: u64 = 8 << 20;
+
 /// A kind of entry, with a folder of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Area {
@@ -182,6 +185,10 @@ impl CacheRoot {
 /// Each user has a root of their own, since nobody else may read it.
 pub(super) fn root_path(cache_dir: &Path) -> PathBuf {
     cache_dir.join(format!("weightlift-v2-{}", rustix::process::geteuid().as_raw()))
+}
+
+pub(crate) fn no_cache() -> Error {
+    Error::invalid("no cache folder is set", "give --cache-dir, or set WEIGHTLIFT_CACHE_DIR")
 }
 
 pub(super) fn is_disk_full(error: &io::Error) -> bool {

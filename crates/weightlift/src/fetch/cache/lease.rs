@@ -18,8 +18,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::eviction::evict_if_full;
-use super::layout::{Area, CacheRoot, EntryId, children, is_locked, private_file, unique_name};
-use super::{legacy, no_cache};
+use super::layout::{Area, CacheRoot, EntryId, children, is_locked, no_cache, private_file, unique_name};
+use super::legacy;
 use crate::base::digest::short_digest;
 use crate::base::error::Result;
 use crate::base::memory::lock;

@@ -2,23 +2,15 @@
 //!
 //! Version 1 of the layout kept each block in a file of its own, `weightlift-v1-UID/files/KEY/START-END.block`: the
 //! block's bytes, and then the seal of each chunk (see `record.rs`). Keys, seals and proofs are the same in version 2.
-//!
-//! Blocks migrate one at a time, when they are first read: the block is copied, recorded, and only then deleted. So a
-//! kill at any point leaves it in at least one layout, the migration needs no room but for the blocks on their way, and
-//! a cache that cannot be written to is read where it is. Until then the old blocks are listed and evicted like any.
+//! `migration.rs` takes those blocks over.
 //!
 //! The manager of that release kept copies of models and compile caches under `serve/`. They are only ever removed.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::block::{BLOCK, CacheBlock};
-use super::checked_read::StoredRange;
-use super::layout::{Area, CacheRoot, children, close_to_others, is_own_folder};
+use super::layout::{Area, BLOCK, CacheRoot, children, close_to_others, is_own_folder};
 use crate::base::digest::is_hex;
-use crate::store::chunks::CHUNK;
 
 /// Version 1's folder of lock files, one for each load under way.
 pub(super) const LOADS: &str = "loads";
@@ -39,59 +31,13 @@ impl LegacyFile {
     }
 
     /// Version 1 also kept headers apart, as blocks of other lengths. Those only repeat bytes of whole blocks.
-    fn has_whole_block(&self, file_size: u64) -> bool {
+    pub(super) fn has_whole_block(&self, file_size: u64) -> bool {
         let is_whole = |name: &str| {
             let (start, end) = name.strip_suffix(".block")?.split_once('-')?;
             let start: u64 = start.parse().ok()?;
             Some(start.is_multiple_of(BLOCK) && end.parse() == Ok(file_size.min(start.saturating_add(BLOCK))))
         };
         children(&self.0).into_iter().flatten().any(|child| child.file_name().to_str().and_then(is_whole) == Some(true))
-    }
-}
-
-/// These all concern the whole block that `self` is a part of.
-impl CacheBlock {
-    fn legacy_path(&self) -> Option<PathBuf> {
-        let range = self.whole().range;
-        Some(self.file.legacy()?.folder().join(format!("{}-{}.block", range.start, range.end)))
-    }
-
-    pub(super) fn has_legacy_block(&self) -> bool {
-        self.legacy_path().is_some_and(|path| path.exists())
-    }
-
-    pub(super) fn open_legacy_block(&self) -> io::Result<Option<StoredRange<'_>>> {
-        let Some(path) = self.legacy_path() else { return Ok(None) };
-        let file = match File::open(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            outcome => outcome?,
-        };
-        let whole = self.whole();
-        let mut seals = vec![0; 4 * whole.len().div_ceil(CHUNK) as usize];
-        file.read_exact_at(&mut seals, whole.len())?;
-        let seals = seals.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
-        Ok(Some(StoredRange { owner: &self.file, path, file, base: whole.range.start, range: whole.range, seals }))
-    }
-
-    /// Moves the block into the current layout, if version 1 has it. After an error it is still where it was.
-    pub(super) fn migrate(&self) -> io::Result<()> {
-        let Some(old) = self.open_legacy_block()? else { return Ok(()) };
-        let whole = self.whole();
-        let data = whole.open_for_writing()?;
-        self.file.migrate_proof()?;
-        let checksums = old.read_pieces(|offset, piece| data.write_all_at(piece, offset))?;
-        self.file.record_present(&whole.range, &checksums)?;
-        self.remove_legacy_block();
-        Ok(())
-    }
-
-    /// With a file's last block, its old folder goes too.
-    pub(super) fn remove_legacy_block(&self) {
-        let Some((legacy, path)) = self.file.legacy().zip(self.legacy_path()) else { return };
-        if fs::remove_file(path).is_ok() && !legacy.has_whole_block(self.file.size()) {
-            let _ = fs::remove_dir_all(legacy.folder());
-            remove_empty_folders(&self.file.lease.root);
-        }
     }
 }
 

@@ -15,6 +15,7 @@ mod layout;
 mod lease;
 mod legacy;
 mod manifests;
+mod migration;
 mod model_folder;
 mod proof;
 mod record;
@@ -26,12 +27,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-pub(crate) use block::{BLOCK, CacheBlock, Lookup};
+pub(crate) use block::{CacheBlock, Lookup};
 pub(crate) use claim::{BlockClaim, ClaimStatus};
 pub(crate) use fetched::FetchedBlock;
 pub(crate) use file::CachedFile;
 use layout::EntryDescription;
-pub(crate) use layout::unique_name;
+pub(crate) use layout::{BLOCK, no_cache, unique_name};
 pub use lease::Lease;
 pub use manifests::KnownVersions;
 pub use model_folder::compile_cache_path;
@@ -41,7 +42,7 @@ use tokio::sync::{OnceCell, Semaphore};
 pub use usage::{FileUsage, ModelUsage, Prune, Removed, Usage};
 use writer::BlockWriter;
 
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::request::options::CacheSettings;
@@ -190,8 +191,4 @@ impl Cache {
         };
         let _ = blocking(discard).await;
     }
-}
-
-pub(crate) fn no_cache() -> Error {
-    Error::invalid("no cache folder is set", "give --cache-dir, or set WEIGHTLIFT_CACHE_DIR")
 }

@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use super::inventory::{CacheEntry, Inventory, Precision};
-use super::layout::{Area, CacheRoot};
+use super::layout::{Area, CacheRoot, no_cache};
 use super::lease::LeasedEntries;
-use super::no_cache;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::request::options::OpenOptions;

@@ -1,7 +1,7 @@
 //! Hashes a file from front to back in the memory that its reads fill, although those reads finish in any order.
 //!
 //! The file is cut into segments. Each waits for its own bytes and for the hash state of the segment before it, hashes
-//! its bytes, and passes the state on.
+//! its bytes, and passes the state on. All of a segment is read before any of it is hashed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,20 +9,20 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ring::digest::{Context, SHA256};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::blocks::{BlockHasher, ExpectedBlocks};
-use super::{ExpectedHash, compare, proved};
+use super::expected::{ExpectedHash, compare};
+use super::gaps::GapMemory;
+use super::header::damaged_header;
+use super::proved;
 use crate::base::digest::hex;
-use crate::base::error::{Error, ErrorCode, Result};
-use crate::base::memory::{Arena, Loan, Part, Request};
+use crate::base::error::{Error, Result};
+use crate::base::memory::{Loan, Part};
 use crate::base::runtime::{Task, blocking, spawn};
 use crate::fetch::cache::{BLOCK, Proof};
 use crate::fetch::transfer::{self, HeaderChecksums, Reads, Transfer};
 use crate::store::{Medium, Object};
-
-/// The largest segment. All of a segment is read before any of it is hashed.
-pub(super) const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 
 /// Reads one file and verifies its SHA-256.
 ///
@@ -36,12 +36,7 @@ pub(crate) struct FileVerifier {
     offset: u64,
     /// Receives the hash state once everything before `offset` has been hashed.
     previous_state: oneshot::Receiver<Result<HashState>>,
-    /// Holds the bytes of the gaps, which are read only to be hashed.
-    arena: Arena,
-    /// Has a permit for each byte that the arena may hold.
-    gap_memory: Arc<Semaphore>,
-    /// The length of a segment.
-    segment_len: u64,
+    gap_memory: GapMemory,
     /// When reading began. A local file that was changed at about this time or later is not remembered as verified.
     began: SystemTime,
 }
@@ -85,16 +80,13 @@ impl FileVerifier {
         let mut sha256 = Context::new(&SHA256);
         hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| sha256.update(&frame.before));
         let _ = send_state.send(Ok(HashState { offset: 0, sha256, headers, blocks, listed_blocks }));
-        let memory = memory.clamp(1 << 20, 1 << 30);
         Self {
             transfer: Arc::clone(transfer),
             object: Arc::clone(object),
             hashes: hashes.to_vec(),
             offset: 0,
             previous_state,
-            arena: Arena::new(0),
-            gap_memory: Arc::new(Semaphore::new(memory as usize)),
-            segment_len: MAX_SEGMENT_BYTES.min(memory),
+            gap_memory: GapMemory::new(memory),
             began: SystemTime::now(),
         }
     }
@@ -125,7 +117,7 @@ impl FileVerifier {
     async fn read_up_to(&mut self, end: u64, mut wanted: VecDeque<Part>, medium: Medium) -> Result<Reads> {
         let mut reads = Vec::new();
         while self.offset < end {
-            let segment_end = end.min((self.offset / self.segment_len + 1) * self.segment_len);
+            let segment_end = end.min((self.offset + 1).next_multiple_of(self.gap_memory.batch_bytes));
             let mut parts = Vec::new();
             let mut gaps = Vec::new();
             while self.offset < segment_end {
@@ -139,7 +131,7 @@ impl FileVerifier {
                     }
                     None => {
                         let gap_end = wanted.front().map_or(segment_end, |part| part.offset.min(segment_end));
-                        gaps.push(Request { len: (gap_end - self.offset) as usize, file_offset: Some(self.offset) });
+                        gaps.push(self.offset..gap_end);
                         self.offset = gap_end;
                     }
                 }
@@ -153,15 +145,10 @@ impl FileVerifier {
     async fn start_segment(
         &mut self,
         mut parts: Vec<Part>,
-        gaps: &[Request],
+        gaps: &[Range<u64>],
         medium: Medium,
     ) -> Result<Task<Result<()>>> {
-        let gap_bytes = gaps.iter().map(|gap| gap.len as u32).sum();
-        let permit = Arc::clone(&self.gap_memory).acquire_many_owned(gap_bytes).await;
-        let blocks = self.arena.allocate(gaps, self.gap_memory.available_permits() as u64)?;
-        let offsets = gaps.iter().filter_map(|gap| gap.file_offset);
-        parts.extend(offsets.zip(blocks).map(|(offset, block)| Part { offset, window: Loan::new(block).1 }));
-        parts.sort_unstable_by_key(|part| part.offset);
+        let permit = self.gap_memory.allocate(gaps, &mut parts).await?;
 
         // The reads only borrow each window, so that it comes back here to be hashed before its tensor is handed out.
         let lend = |Part { offset, window }| {
@@ -193,14 +180,6 @@ impl FileVerifier {
             outcome
         }))
     }
-}
-
-/// The error for a file whose header now has other bytes than when it was opened. The cache drops the file.
-pub(super) async fn damaged_header(transfer: &Transfer, object: &Object) -> Error {
-    transfer.discard_cached(object).await;
-    let url = transfer.store.url(&object.path);
-    let message = format!("{url} matches its hash, but its header was damaged on the way when it was opened");
-    Error::new(ErrorCode::Corrupt, message, "load it again, and check any proxy between here and the source")
 }
 
 /// Waits for the hash state of the previous segment, which counts as cancelled if its task was dropped.

@@ -35,6 +35,13 @@ impl ExpectedHash {
     }
 }
 
+impl ExpectedBlocks {
+    /// The entry among a file's `hashes`, if there is one. All of those then give the same SHA-256.
+    pub(crate) fn among(hashes: &[ExpectedHash]) -> Option<&Self> {
+        hashes.iter().find_map(|hash| hash.blocks.as_ref())
+    }
+}
+
 /// The expected hashes of some files, by each file's path in the store. A file with no hash has no entry.
 #[derive(Default, Clone)]
 pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);

@@ -3,6 +3,8 @@
 pub(crate) mod blocks;
 mod chain;
 mod expected;
+mod gaps;
+mod header;
 pub(crate) mod proved;
 pub(crate) mod pull_record;
 pub(crate) mod sums;

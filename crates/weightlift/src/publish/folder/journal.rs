@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::fetch::verify::blocks::{BlockManifest, FileChecksums};
-use crate::publish::is_plain_name;
+use crate::publish::file_names::is_plain_name;
 use crate::store::Object;
 
 pub(super) const NAME: &str = ".weightlift-push.json";

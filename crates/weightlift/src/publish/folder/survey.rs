@@ -9,7 +9,7 @@ use crate::base::error::{ErrorCode, Result};
 use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
-use crate::publish::is_plain_name;
+use crate::publish::file_names::is_plain_name;
 use crate::store::Object;
 
 pub(super) struct Survey {

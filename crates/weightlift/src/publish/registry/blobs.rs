@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::{PlannedFile, body};
+use super::body;
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::fetch::verify::blocks::FileChecksums;
@@ -21,6 +21,18 @@ use crate::store::write::MIN_PART_BYTES;
 
 /// A registry may hash a blob again, and copy it within its own store, before it answers the last request.
 const COMPLETION_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A file, with its checksums if they have been found without uploading it.
+pub(super) struct PlannedFile {
+    pub(super) file: OutputFile,
+    pub(super) checksums: Option<Arc<FileChecksums>>,
+}
+
+impl PlannedFile {
+    pub(super) fn sha256(&self) -> Option<&String> {
+        self.checksums.as_ref().map(|checksums| &checksums.sha256).or(self.file.sha256.as_ref())
+    }
+}
 
 pub(super) struct BlobUploader<'a> {
     writer: &'a RegistryWriter,

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use blobs::BlobUploader;
+use blobs::{BlobUploader, PlannedFile};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::content::OutputFile;
@@ -28,18 +28,6 @@ use crate::store::source::reference::Reference;
 const FILES_AT_ONCE: usize = 16;
 
 pub(super) struct Tag(RegistryWriter);
-
-/// A file, with its checksums if they have been found without uploading it.
-struct PlannedFile {
-    file: OutputFile,
-    checksums: Option<Arc<FileChecksums>>,
-}
-
-impl PlannedFile {
-    fn sha256(&self) -> Option<&String> {
-        self.checksums.as_ref().map(|checksums| &checksums.sha256).or(self.file.sha256.as_ref())
-    }
-}
 
 impl Tag {
     pub(super) fn connect(reference: &Reference, storage_options: &BTreeMap<String, String>) -> Result<Self> {

@@ -6,12 +6,15 @@ use serde::{Deserialize, Serialize};
 use tar::{EntryType, Header, PaxExtensions};
 
 use super::layers::{Archive, outside_its_folder};
-use super::tree::{IMAGE_FOLDER, WHITEOUT};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
 use crate::base::text::{Size, shown};
 use crate::store::normalize_relative_path;
 
+/// Where a container image has its model, by KServe's convention.
+pub(super) const IMAGE_FOLDER: &str = "models";
+/// The start of the name of an entry that removes a lower layer's file.
+pub(super) const WHITEOUT: &str = ".wh.";
 const RECORD: u64 = 512;
 /// The most bytes in a long name or a set of PAX attributes.
 const MAX_EXTENSION: u64 = 1 << 20;

@@ -12,52 +12,29 @@ pub(crate) mod modelpack;
 mod repository;
 mod tree;
 pub(crate) mod upload;
+mod version;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::source::reference::Reference;
 use archive::Entry;
 use async_trait::async_trait;
 use layers::Layer;
 pub(crate) use layers::{Archive, Blob, Compression};
 use repository::Repository;
-use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 pub(crate) use tree::Contents;
 use tree::Tree;
+pub(crate) use version::{BlobVersion, Member, by_archive};
 
 use super::local::Local;
 use super::net::Remote;
+use super::source::reference::Reference;
 use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, Version};
 use crate::base::error::{Error, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
-
-/// Where a file's bytes are in the registry. Each object holds its own, so that a new store can read it at once.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct BlobVersion {
-    pub(crate) blob: Blob,
-    /// `None` if the file is all of the blob.
-    pub(crate) member: Option<Member>,
-}
-
-/// A file's place in a tar layer that is not compressed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Member {
-    pub(crate) path: String,
-    pub(crate) offset: u64,
-    in_image: bool,
-}
-
-impl Object {
-    /// The tar layer that the file is read from by ranges, and its place there.
-    pub(crate) fn place_in_archive(&self) -> Option<(Archive, &Member)> {
-        let Version::Blob(BlobVersion { blob, member: Some(member) }) = &self.version else { return None };
-        Some((Archive { blob: blob.clone(), compression: None, in_image: member.in_image }, member))
-    }
-}
 
 pub(super) fn connect(reference: &Reference, options: &StorageOptions) -> Result<Arc<dyn Store>> {
     Ok(Arc::new(Registry {

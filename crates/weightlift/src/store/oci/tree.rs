@@ -6,19 +6,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use super::archive::{Entry, EntryKind};
+use super::archive::{Entry, EntryKind, IMAGE_FOLDER, WHITEOUT};
 use super::layers::{Archive, Layer};
-use super::{BlobVersion, Member};
+use super::version::{BlobVersion, Member};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
 use crate::base::text::shown;
 use crate::format::has_weights_suffix;
 use crate::store::{self, Listing, Object, Version, local};
 
-/// Where a container image has its model, by KServe's convention.
-pub(super) const IMAGE_FOLDER: &str = "models";
-/// The start of the name of an entry that removes a lower layer's file.
-pub(super) const WHITEOUT: &str = ".wh.";
 /// The name of an entry that removes all that the lower layers have in its folder.
 const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
 /// Files that show a folder to be a model's, even if the weights are further down.

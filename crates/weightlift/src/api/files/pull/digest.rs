@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ring::digest::{Context, SHA256};
 
-use super::PlannedFile;
+use super::contents::PlannedFile;
 use crate::base::digest::hex;
 use crate::base::error::Result;
 use crate::fetch::transfer::Transfer;

@@ -7,8 +7,10 @@ pub(crate) mod companions;
 pub(super) mod contents;
 mod copy;
 mod digest;
+mod existing;
 mod index;
 mod model_folder;
+mod outcome;
 mod ownership;
 mod partial;
 mod projector;
@@ -23,8 +25,8 @@ use contents::{PlannedFile, PullContents};
 use digest::FileDigest;
 use futures_util::{StreamExt, TryStreamExt, stream};
 pub use model_folder::ModelFolder;
-use ownership::Changes;
-use target::{GatheredFile, TargetFolder};
+pub use outcome::{PullOutcome, PulledFile};
+use target::{Changes, GatheredFile, TargetFolder};
 
 use crate::base::digest::short_digest;
 use crate::base::error::{Result, Warning};
@@ -38,32 +40,6 @@ use crate::fetch::verify::blocks::FileChecksums;
 use crate::request::options::{LoadSettings, Verify};
 use crate::request::report::Progress;
 use crate::store::Medium;
-
-/// A file in the folder, after a pull.
-#[derive(Debug, Clone, serde::Serialize)]
-pub struct PulledFile {
-    /// Its path from the folder.
-    pub name: String,
-    /// Its size in bytes.
-    pub size: u64,
-    /// Its hash, in hex.
-    pub sha256: String,
-    /// Whether that was compared with a hash from the source.
-    pub verified: bool,
-    /// Whether it was there already.
-    pub kept: bool,
-}
-
-/// What a pull did. No part of the stable interface.
-#[derive(Debug, Clone, serde::Serialize)]
-pub struct PullOutcome {
-    /// The model's files, weights first.
-    pub files: Vec<PulledFile>,
-    /// The source's other files, and folders, which end with `/`.
-    pub left_out: Vec<String>,
-    /// The files that were in the folder, and are no longer.
-    pub removed: Vec<String>,
-}
 
 /// One copy of a model into a folder, ready to run.
 pub(crate) struct Pull {

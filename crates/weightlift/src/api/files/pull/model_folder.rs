@@ -10,8 +10,9 @@ use std::sync::Arc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ring::digest::{SHA256, digest};
 
+use super::contents::{PlannedFile, PullContents};
 use super::digest::FileDigest;
-use super::{PlannedFile, PullContents, copy, target};
+use super::{copy, target};
 use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;

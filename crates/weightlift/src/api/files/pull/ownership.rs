@@ -4,79 +4,27 @@
 //! since. It never leaves one pulled model's weights with another's config or projector (a GGUF model's `mmproj` file).
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::Read;
-use std::path::Path;
-use std::sync::Arc;
+use std::fs;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ring::digest::{Context, SHA256, digest};
+use ring::digest::{SHA256, digest};
 
+use super::contents::PlannedFile;
+use super::existing::{ExistingFile, MAX_SMALL_FILE_BYTES, Provenance, examine};
 use super::index::GeneratedIndex;
 use super::projector::is_projector;
-use super::target::is_plain_name;
-use super::{PlannedFile, Pull, companions};
+use super::target::{Changes, is_plain_name};
+use super::{Pull, companions};
 use crate::base::digest::hex;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
 use crate::discover::resolve::is_for_one_rank;
-use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
+use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::format::has_weights_suffix;
 use crate::store;
-use crate::store::local::FileVersion;
-
-/// The size up to which a file counts as small.
-///
-/// If no pull wrote a file and the source gives no hash for it, only a small one is fetched to compare the two. A small
-/// file that has shrunk is taken to be edited, not damaged.
-const MAX_SMALL_FILE_BYTES: u64 = 16 << 20;
-
-/// A file that is in the folder before the pull.
-#[derive(Clone)]
-pub(super) struct ExistingFile {
-    pub(super) version: FileVersion,
-    /// Its hash. It is computed only if the file may be one that was pulled, or has the size of the wanted one.
-    pub(super) sha256: Option<String>,
-    provenance: Provenance,
-}
-
-/// Who wrote an existing file, and whether it has changed since.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Provenance {
-    /// A pull wrote it, and it is unchanged.
-    Pulled,
-    /// Pulled, and then changed in place without growing, as a fault of the disk would change it.
-    Damaged,
-    /// A pull wrote it, and someone seems to have changed it on purpose.
-    Edited,
-    /// No pull wrote it.
-    Foreign,
-}
-
-/// What a pull will do with the files that are in its folder already.
-#[derive(Default)]
-pub(super) struct Changes {
-    /// The record that earlier pulls left in the folder.
-    pub(super) record: PullRecord,
-    /// The entries of the folder's block manifest.
-    pub(super) manifest: BTreeMap<String, Arc<FileChecksums>>,
-    /// The files that were examined. One that has changed by the end of the pull is not touched.
-    pub(super) existing: BTreeMap<String, ExistingFile>,
-    /// The wanted files that are there already.
-    pub(super) kept: BTreeSet<String>,
-    /// The wanted files that are there with the right bytes, though no pull wrote those bytes. With `--overwrite` they
-    /// count as the pull's own instead.
-    pub(super) adopted: BTreeSet<String>,
-    /// The user's own entries in `SHA256SUMS`, which the pull must not contradict.
-    pub(super) listed: BTreeMap<String, String>,
-    /// Files that are no longer part of the model.
-    pub(super) removed: Vec<String>,
-    /// Damaged files. They are moved aside rather than deleted, in case the change was deliberate.
-    pub(super) set_aside: Vec<String>,
-}
 
 /// Whether an engine that is given the folder could load this file without being told to.
 fn is_loaded_by_default(name: &str) -> bool {
@@ -340,37 +288,4 @@ impl Pull {
         }
         Ok(false)
     }
-}
-
-/// Finds out who wrote the file at `path`, if there is one. `size` is that of the file which is wanted there.
-///
-/// Even a file that looks unchanged is hashed, to detect corruption on the disk.
-fn examine(path: &Path, entry: Option<&RecordedFile>, size: Option<u64>) -> Option<ExistingFile> {
-    let metadata = path.symlink_metadata().ok()?;
-    let version = FileVersion::of(&metadata);
-    let written = entry.and_then(|entry| entry.written);
-    let may_be_pulled = entry.is_some() && written.is_none_or(|written| written.size == version.size);
-    let sha256 = if metadata.is_file() && (may_be_pulled || size == Some(version.size)) { hash(path) } else { None };
-    let is_small = version.size <= MAX_SMALL_FILE_BYTES;
-    let provenance = match (entry, written) {
-        (None | Some(RecordedFile { adopted: true, .. }), _) => Provenance::Foreign,
-        (Some(entry), _) if sha256.as_ref() == Some(&entry.sha256) => Provenance::Pulled,
-        (_, Some(written)) if written.inode != version.inode || written.size < version.size => Provenance::Edited,
-        // A small file such as a config is shortened on purpose, whereas weights are truncated by accident.
-        (_, Some(written)) if written.size > version.size && written.size <= MAX_SMALL_FILE_BYTES => Provenance::Edited,
-        (_, None) if is_small && size != Some(version.size) => Provenance::Edited,
-        _ => Provenance::Damaged,
-    };
-    Some(ExistingFile { version, sha256, provenance })
-}
-
-/// The file's SHA-256 in hex, or `None` if it cannot be read.
-fn hash(path: &Path) -> Option<String> {
-    let mut file = File::open(path).ok()?;
-    let mut sha256 = Context::new(&SHA256);
-    let mut piece = vec![0; 1 << 20];
-    while let read @ 1.. = file.read(&mut piece).ok()? {
-        sha256.update(&piece[..read]);
-    }
-    Some(hex(sha256.finish()))
 }

@@ -10,14 +10,14 @@ use std::time::{Duration, SystemTime};
 
 use ring::digest::{SHA256, digest};
 
-use super::PulledFile;
-use super::ownership::Changes;
+use super::existing::ExistingFile;
+use super::outcome::PulledFile;
 use crate::base::digest::{hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
 use crate::fetch::verify::blocks::{self, BlockHasher, BlockLayout, BlockManifest, FileChecksums};
-use crate::fetch::verify::pull_record::{self, RecordedFile};
+use crate::fetch::verify::pull_record::{self, PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
 use crate::store::local::FileVersion;
 
@@ -35,6 +35,28 @@ pub(super) struct GatheredFile {
     /// What `SHA256SUMS` and the block manifest say of it. A file that may be damaged is in neither, since listing it
     /// would make it pass later checks.
     pub(super) listed: Option<Arc<FileChecksums>>,
+}
+
+/// What a pull will do with the files that are in its folder already.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// The record that earlier pulls left in the folder.
+    pub(super) record: PullRecord,
+    /// The entries of the folder's block manifest.
+    pub(super) manifest: BTreeMap<String, Arc<FileChecksums>>,
+    /// The files that were examined. One that has changed by the end of the pull is not touched.
+    pub(super) existing: BTreeMap<String, ExistingFile>,
+    /// The wanted files that are there already.
+    pub(super) kept: BTreeSet<String>,
+    /// The wanted files that are there with the right bytes, though no pull wrote those bytes. With `--overwrite` they
+    /// count as the pull's own instead.
+    pub(super) adopted: BTreeSet<String>,
+    /// The user's own entries in `SHA256SUMS`, which the pull must not contradict.
+    pub(super) listed: BTreeMap<String, String>,
+    /// Files that are no longer part of the model.
+    pub(super) removed: Vec<String>,
+    /// Damaged files. They are moved aside rather than deleted, in case the change was deliberate.
+    pub(super) set_aside: Vec<String>,
 }
 
 /// The folder that a pull writes to, locked against other pulls.

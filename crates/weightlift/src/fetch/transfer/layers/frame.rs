@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{LISTINGS, by_archive};
 use crate::base::error::{Error, Result};
 use crate::fetch::transfer::Transfer;
 use crate::store::Object;
+use crate::store::oci::by_archive;
 
 /// The most bytes of a layer that are held beside its file. It is enough for a config and a tokenizer.
 const MAX_FRAME_BYTES: u64 = 32 << 20;
+const FRAMES_AT_ONCE: usize = 32;
 
 /// The rest of a tar layer, around one of its files.
 pub(crate) struct Frame {
@@ -35,5 +36,5 @@ pub(crate) async fn frames(transfer: &Transfer, objects: &[Arc<Object>]) -> Resu
             Ok::<_, Error>((object.path.clone(), Frame { before, after, sha256: archive.blob.sha256 }))
         })
     });
-    stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(LISTINGS).try_collect().await
+    stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(FRAMES_AT_ONCE).try_collect().await
 }

@@ -10,7 +10,7 @@ mod scan;
 mod stream;
 mod unpacked;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 pub(crate) use frame::{Frame, frames};
@@ -23,7 +23,7 @@ use crate::fetch::transfer::Transfer;
 use crate::format::has_weights_suffix;
 use crate::store::Object;
 use crate::store::oci::archive::{Entry, EntryKind, TarParser};
-use crate::store::oci::{Archive, Contents, Member, Registry};
+use crate::store::oci::{Archive, Contents, Member, Registry, by_archive};
 
 /// How many layers are read through at once. Each takes a core, and the memory of its reads ahead.
 const STREAMS: usize = 4;
@@ -95,16 +95,6 @@ async fn read_through(
         folder.finish(entries)
     })
     .await
-}
-
-fn by_archive(objects: &[Arc<Object>]) -> HashMap<Archive, Vec<(Member, Arc<Object>)>> {
-    let mut by_archive = HashMap::<_, Vec<_>>::new();
-    for object in objects {
-        if let Some((archive, member)) = object.place_in_archive() {
-            by_archive.entry(archive).or_default().push((member.clone(), Arc::clone(object)));
-        }
-    }
-    by_archive
 }
 
 /// The SHA-256 of each of `objects` that is in a plain tar layer, by path, from bytes that matched the layer's digest.

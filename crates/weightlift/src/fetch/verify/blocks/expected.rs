@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{BlockHasher, FileChecksums, NAME};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::fetch::transfer::Transfer;
-use crate::fetch::verify::{ExpectedHash, sums};
+use crate::fetch::verify::sums;
 use crate::store::Object;
 
 /// A file's entry in a block manifest.
@@ -17,11 +17,6 @@ pub(crate) struct ExpectedBlocks {
 }
 
 impl ExpectedBlocks {
-    /// The entry among a file's `hashes`, if there is one. All of those then give the same SHA-256.
-    pub(crate) fn among(hashes: &[ExpectedHash]) -> Option<&Self> {
-        hashes.iter().find_map(|hash| hash.blocks.as_ref())
-    }
-
     pub(crate) async fn check_size(&self, transfer: &Transfer, object: &Object) -> Result<()> {
         match self.file.size() {
             size if size == object.size => Ok(()),

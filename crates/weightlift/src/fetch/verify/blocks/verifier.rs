@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use tokio::sync::Semaphore;
-
 use super::{BlockHasher, ExpectedBlocks};
 use crate::base::error::{Error, Result};
-use crate::base::memory::{Arena, Loan, Observer, Part, Request};
+use crate::base::memory::{Loan, Observer, Part};
 use crate::base::runtime::{Task, blocking, spawn};
 use crate::fetch::cache::{BLOCK, Proof};
 use crate::fetch::transfer::{self, Reads, Transfer};
-use crate::fetch::verify::chain::{MAX_SEGMENT_BYTES, damaged_header};
+use crate::fetch::verify::gaps::GapMemory;
+use crate::fetch::verify::header::damaged_header;
 use crate::fetch::verify::proved;
 use crate::store::{Medium, Object};
 
@@ -26,11 +25,7 @@ pub(crate) struct BlockVerifier {
     reads_all: bool,
     /// The offset up to which reads have been started or passed over.
     offset: u64,
-    arena: Arena,
-    /// Has a permit for each byte of gaps that the arena may hold.
-    gap_memory: Arc<Semaphore>,
-    /// The most bytes of gaps in one batch of reads.
-    max_gap_bytes: u64,
+    gap_memory: GapMemory,
 }
 
 /// What the batches of one file share.
@@ -81,15 +76,7 @@ impl BlockVerifier {
             is_proved: (!reads_all).into(),
             began: SystemTime::now(),
         };
-        let memory = memory.clamp(1 << 20, 1 << 30);
-        Self {
-            checker: Arc::new(checker),
-            reads_all,
-            offset: 0,
-            arena: Arena::new(0),
-            gap_memory: Arc::new(Semaphore::new(memory as usize)),
-            max_gap_bytes: MAX_SEGMENT_BYTES.min(memory),
-        }
+        Self { checker: Arc::new(checker), reads_all, offset: 0, gap_memory: GapMemory::new(memory) }
     }
 
     /// As [`Transfer::start`], but the reads fail if a block that they complete does not match its checksum.
@@ -128,7 +115,7 @@ impl BlockVerifier {
         for piece in pieces {
             if let Piece::Gap(gap) = &piece {
                 gap_bytes += gap.end - gap.start;
-                if gap_bytes > self.max_gap_bytes {
+                if gap_bytes > self.gap_memory.batch_bytes {
                     reads.push(self.start_batch(std::mem::take(&mut batch), medium, remaining).await?);
                     gap_bytes = gap.end - gap.start;
                 }
@@ -145,8 +132,9 @@ impl BlockVerifier {
         for (_, block) in expected.file.layout.blocks(self.offset..end) {
             let gap = block.start.max(self.offset)..block.end.min(end);
             if self.reads_all || gap != block || headers.iter().any(|(header, _)| overlap(header, &block)) {
-                let starts = gap.clone().step_by(self.max_gap_bytes as usize);
-                pieces.extend(starts.map(|start| Piece::Gap(start..gap.end.min(start + self.max_gap_bytes))));
+                let most = self.gap_memory.batch_bytes;
+                let starts = gap.clone().step_by(most as usize);
+                pieces.extend(starts.map(|start| Piece::Gap(start..gap.end.min(start + most))));
             }
         }
         self.offset = end;
@@ -159,17 +147,10 @@ impl BlockVerifier {
         for piece in pieces {
             match piece {
                 Piece::Wanted(part) => parts.push(part),
-                Piece::Gap(gap) => {
-                    gaps.push(Request { len: (gap.end - gap.start) as usize, file_offset: Some(gap.start) });
-                }
+                Piece::Gap(gap) => gaps.push(gap),
             }
         }
-        let gap_bytes = gaps.iter().map(|gap| gap.len as u32).sum();
-        let permit = Arc::clone(&self.gap_memory).acquire_many_owned(gap_bytes).await;
-        let blocks = self.arena.allocate(&gaps, self.gap_memory.available_permits() as u64)?;
-        let offsets = gaps.iter().filter_map(|gap| gap.file_offset);
-        parts.extend(offsets.zip(blocks).map(|(offset, block)| Part { offset, window: Loan::new(block).1 }));
-        parts.sort_unstable_by_key(|part| part.offset);
+        let permit = self.gap_memory.allocate(&gaps, &mut parts).await?;
         let ranges: Vec<_> = parts.iter().map(|part| part.offset..part.end()).collect();
 
         // Bytes are hashed as they land, while they are in the processor's cache. But the node cache may fill a window
