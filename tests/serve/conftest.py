@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from serve.managed import Manager
 from serve.shell import Shell
-from servers import save_model
+from servers import point_aws_at, save_model
 from support import eventually
 
 HERE = Path(__file__).parent
@@ -167,6 +167,18 @@ def manager(tmp_path, monkeypatch):
     manager = Scripted(tmp_path)
     yield manager
     manager.stop()
+
+
+@pytest.fixture
+def bucket(files, monkeypatch):
+    """The server behind `s3://bucket`, which holds the files in the manager's folder `bucket`."""
+    point_aws_at(monkeypatch, files.url)
+    return files
+
+
+@pytest.fixture
+def cache(manager):
+    return manager.folder / "cache"
 
 
 @pytest.fixture

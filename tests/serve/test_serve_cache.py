@@ -10,19 +10,7 @@ import pytest
 from big import MIB, assert_equal, du, flip, is_data, on_small_disk, save_big, write_sums
 from safetensors.numpy import load_file
 from serve.managed import Manager, finish
-from servers import point_aws_at
 from support import command, eventually
-
-
-@pytest.fixture
-def bucket(files, monkeypatch):
-    point_aws_at(monkeypatch, files.url)
-    return files
-
-
-@pytest.fixture
-def cache(manager):
-    return manager.folder / "cache"
 
 
 def gguf(manager, name, mebibytes=10):

@@ -12,23 +12,17 @@ import pytest
 from big import MIB, du, flip, on_small_disk, save_big, write_sums
 from huggingface_hub import snapshot_download
 from serve.managed import finish
-from servers import free_port, point_aws_at
+from servers import free_port
 from support import command, eventually
 
 WARNING = "the store was unavailable"
 
 
 @pytest.fixture
-def bucket(files, monkeypatch):
-    point_aws_at(monkeypatch, files.url)
+def bucket(bucket, monkeypatch):
     # An outage is noticed after 5 s, or after this if it is shorter.
     monkeypatch.setenv("WEIGHTLIFT_TIMEOUT", "3")
-    return files
-
-
-@pytest.fixture
-def cache(manager):
-    return manager.folder / "cache"
+    return bucket
 
 
 @pytest.fixture

@@ -5,18 +5,11 @@ import json
 import pytest
 from serve.managed import finish, is_alive
 from serve.traffic import Traffic
-from servers import point_aws_at
 from support import eventually
 
 # Room for one engine with this `memory`, and not for two.
 TIGHT = {"server": {"memory": "1GiB"}, "model": {"memory": "600MiB"}}
 ROOMY = {"server": {}, "model": {}}
-
-
-@pytest.fixture
-def bucket(files, monkeypatch):
-    point_aws_at(monkeypatch, files.url)
-    return files
 
 
 def publish(manager, name, number):

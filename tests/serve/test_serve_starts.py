@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from big import cached_blocks, du
 from serve.managed import finish, is_alive
-from servers import point_aws_at
 from support import eventually
 
 
@@ -20,12 +19,6 @@ def python(manager):
     """A model for a Python engine."""
     manager.install("transformers")
     return {"source": manager.safetensors()}
-
-
-@pytest.fixture
-def bucket(files, monkeypatch):
-    point_aws_at(monkeypatch, files.url)
-    return files
 
 
 def standby_state(manager, name):

@@ -72,7 +72,7 @@ pub mod internal {
     pub use crate::store::manifest::Manifest;
     pub use crate::store::net::Client as HttpClient;
     pub use crate::store::source::{is_on_hub, without_secrets};
-    pub use crate::store::storage_option_name;
+    pub use crate::store::{StorageOptionKind, storage_option};
 }
 
 /// Settings for a property test that tries the same cases on every run.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use regex_lite::Regex;
 use weightlift::Result;
-use weightlift::internal::{is_on_hub, parse_switch, storage_option_name};
+use weightlift::internal::{StorageOptionKind, is_on_hub, parse_switch, storage_option};
 
 use super::document::TomlEntry;
 use crate::engines::Source;
@@ -16,23 +16,6 @@ use crate::{env, secrets};
 /// The keys that `read_key` knows.
 const KEYS: [&str; 9] =
     ["source", "revision", "subfolder", "variant", "format", "storage_options", "timeout", "concurrency", "verify"];
-/// The storage options whose values are no secrets. Any other is taken for one.
-const PUBLIC_OPTIONS: [&str; 13] = [
-    "account_name",
-    "addressing_style",
-    "anonymous",
-    "billing_project",
-    "ca_bundle",
-    "client_id",
-    "endpoint_url",
-    "plain_http",
-    "profile",
-    "region",
-    "requester_pays",
-    "tenant_id",
-    "username",
-];
-const SWITCHES: [&str; 3] = ["anonymous", "plain_http", "requester_pays"];
 
 /// The ways in which shells and other programs' configs refer to a variable.
 static INTERPOLATION: LazyLock<Regex> =
@@ -108,10 +91,10 @@ fn storage_options(table: &TomlEntry<'_>, folder: &Path) -> Result<BTreeMap<Stri
     }
     let mut options = BTreeMap::new();
     for entry in table.table()? {
-        let name = storage_option_name(entry.key).map_err(|error| entry.key_error(error.message(), error.hint()))?;
-        let is_secret = !PUBLIC_OPTIONS.contains(&name);
+        let (name, kind) = storage_option(entry.key).map_err(|error| entry.key_error(error.message(), error.hint()))?;
+        let is_secret = kind == StorageOptionKind::Secret;
         let mut value = if entry.is_table() { from_variable(&entry, is_secret)? } else { literal(&entry)? };
-        if SWITCHES.contains(&name) && parse_switch(name, &value).is_err() {
+        if kind == StorageOptionKind::Switch && parse_switch(name, &value).is_err() {
             return Err(entry.value_error(format!("`{}` must be true or false", entry.key), "write it like true"));
         }
         if name == "ca_bundle" || (name == "credentials" && value.ends_with(".json")) {

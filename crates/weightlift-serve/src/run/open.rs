@@ -41,10 +41,10 @@ async fn open_wanted_version(handle: &RunHandle) -> Result<(OpenedModel, Model)>
             // In an outage the cache has been tried already, unless an earlier refusal forbids it.
             Err(failure) => !is_refusal(failure) && !failure.is(ErrorCode::Unavailable),
         };
-    match versions.last_served().filter(|_| is_replaced) {
-        Some(access) => open(access).await,
-        None => at_source,
+    if is_replaced && let Some(access) = versions.last_served() {
+        return open(access).await;
     }
+    at_source
 }
 
 async fn open_by(handle: &RunHandle, access: Access) -> Result<(OpenedModel, Model)> {

@@ -33,7 +33,7 @@ use chunks::ChunkHasher;
 pub(crate) use identity::FileIdentity;
 use manifest::Manifest;
 use options::StorageOptions;
-pub use options::storage_option_name;
+pub use options::{StorageOptionKind, storage_option};
 
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};

@@ -214,7 +214,11 @@ impl Policy {
 
     /// Whether each model that is to start has done so or failed, and each that has left the config is gone.
     pub(super) fn has_applied_config(&self) -> bool {
-        self.is_closing || self.models.values().all(ManagedModel::has_reached_goal)
+        let is_applied = |model: &ManagedModel| match model.goal {
+            Goal::OnDemand => model.is_settled(),
+            _ => model.has_reached_goal(),
+        };
+        self.is_closing || self.models.values().all(is_applied)
     }
 
     /// Whether no run and no request is left.

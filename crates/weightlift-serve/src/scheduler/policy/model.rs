@@ -127,10 +127,12 @@ impl ManagedModel {
         self.runs.is_empty() && self.queue.is_empty() && self.admitted.is_empty()
     }
 
+    /// Whether all that `goal` asks for is done. Rollouts are no part of that.
+    ///
     /// A start that has failed and waits to be tried again counts as done, since it may never succeed.
     pub(super) fn has_reached_goal(&self) -> bool {
         match self.goal {
-            Goal::OnDemand => self.is_settled(),
+            Goal::OnDemand => true,
             Goal::Start | Goal::Preload => self.health.retry_at().is_some(),
             Goal::Remove => false,
         }
