@@ -27,7 +27,7 @@ const REWORDINGS: &[(&str, &str)] = &[
     ("give --cache-dir, or set WEIGHTLIFT_CACHE_DIR", "set `cache_dir`"),
 ];
 
-/// The keys that hints name, each with the variable or the flag that does the same without a config file.
+/// The keys that hints name, each with the variable, if any, that does the same without a config file.
 const KEYS: &[(&str, Option<&str>)] = &[
     ("cache_dir", Some("WEIGHTLIFT_CACHE_DIR")),
     ("cache_limit", Some("WEIGHTLIFT_CACHE_LIMIT")),
@@ -64,6 +64,8 @@ pub(crate) fn reword(text: &str) -> String {
     reword_for(text, HAS_CONFIG_FILE.load(Relaxed))
 }
 
+/// With a config file, storage options are named as its keys. Without one, each key gives way to its variable, or else
+/// to a note that it needs such a file.
 fn reword_for(text: &str, has_config_file: bool) -> String {
     let text = REWORDINGS.iter().fold(text.to_owned(), |text, (phrase, reworded)| text.replace(phrase, reworded));
     let text = STORAGE_OPTION.replace_all(&text, |found: &Captures<'_>| {

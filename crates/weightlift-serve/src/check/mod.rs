@@ -43,13 +43,13 @@ impl Checked {
 }
 
 pub(crate) async fn check(setup: &Setup) -> Checked {
-    let survey = MemorySnapshot::of(Vec::new()).await;
+    let snapshot = MemorySnapshot::of(Vec::new()).await;
     // The server may already be running and holding memory, so count all memory as free.
     let all_free = |total| PoolCapacity { total, usable: total };
     let size = |gpu: &Gpu| if let GpuMemory::Own { total, .. } = gpu.memory { total } else { 0 };
-    let gpus = (0..).zip(survey.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
+    let gpus = (0..).zip(snapshot.gpus.iter().flatten()).map(|(number, gpu)| (Pool::Gpu(number), all_free(size(gpu))));
     let capacities =
-        gpus.chain([(Pool::Host, all_free(host_room(survey.host, 0, setup.server.memory).total))]).collect();
+        gpus.chain([(Pool::Host, all_free(host_room(snapshot.host, 0, setup.server.memory).total))]).collect();
     let dry_runs = DryRuns::new(setup);
     let check_model = async |spec: &ModelSpec| {
         let mut result = ModelCheck { name: spec.name.clone(), ..ModelCheck::default() };
@@ -79,8 +79,8 @@ impl ModelCheck {
         opened.check_room()?;
         let estimate = memory::estimate(&model, launch, capacities, setup.models.len() == 1, &Reservation::new());
         let need = estimate.map_err(|failure| failure.during(Phase::Memory))?.need;
-        if let Placement::Go(claim) = memory::place(&need, capacities, &[], &Reservation::new()) {
-            self.memory = claim;
+        if let Placement::Granted(reservation) = memory::place(&need, capacities, &[], &Reservation::new()) {
+            self.memory = reservation;
         }
         self.warnings.extend(dry_runs.check(spec, &model).await?);
         Ok(())
@@ -94,9 +94,9 @@ impl fmt::Display for Checked {
             match (error, engine.zip(*weights)) {
                 (Some(failure), _) => writeln!(f, "{}", failure.to_string().replace('\n', "\n  "))?,
                 (None, Some((engine, weights))) => {
-                    let claims: Vec<_> =
+                    let pools: Vec<_> =
                         memory.iter().map(|(pool, bytes)| format!("{} on {pool}", Size(*bytes))).collect();
-                    writeln!(f, "ok; {engine}, {} of weights, about {}", Size(weights), claims.join(" and "))?;
+                    writeln!(f, "ok; {engine}, {} of weights, about {}", Size(weights), pools.join(" and "))?;
                 }
                 (None, None) => writeln!(f, "ok")?,
             }

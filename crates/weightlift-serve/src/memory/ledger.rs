@@ -26,15 +26,15 @@ pub(crate) struct MemoryHolder<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Placement {
     /// It can start now, with this memory.
-    Go(Reservation),
-    /// It must wait for this memory. The tenants at these indexes are to be evicted; there are none if that would not
+    Granted(Reservation),
+    /// It must wait for this memory. The holders at these indexes are to be evicted; there are none if that would not
     /// help, or if enough are stopping already.
     Wait(Reservation, Vec<usize>),
-    /// It needs this many bytes in this pool, which would have fewer even if every tenant left.
-    Short(Pool, u64),
+    /// It needs this many bytes in this pool, which would have fewer even if every holder left.
+    TooLarge(Pool, u64),
 }
 
-/// Chooses the GPUs and the memory for `need`.
+/// Chooses the GPUs and the memory for `need`. A *pool* is the host's memory, or one GPU's.
 ///
 /// `holders` are in order of last use, the oldest first. `promised` is set aside for models that have waited longer.
 pub(crate) fn place(
@@ -44,10 +44,10 @@ pub(crate) fn place(
     promised: &Reservation,
 ) -> Placement {
     let usable = |pool: Pool| capacities.get(&pool).map_or(0, |room| room.usable);
-    // The bytes in a pool that are promised, or held by the tenants whose indexes pass `includes`.
+    // The bytes in a pool that are promised, or held by the holders whose indexes pass `includes`.
     let held = |pool: Pool, includes: &dyn Fn(usize) -> bool| {
-        let claims = (0..holders.len()).filter(|&index| includes(index)).map(|index| holders[index].reservation);
-        claims.chain([promised]).filter_map(|reservation| reservation.get(&pool)).sum::<u64>()
+        let reservations = (0..holders.len()).filter(|&index| includes(index)).map(|index| holders[index].reservation);
+        reservations.chain([promised]).filter_map(|reservation| reservation.get(&pool)).sum::<u64>()
     };
 
     // Prefer a GPU that has room now, then one that will when its stopping models have gone, then one that would if
@@ -63,7 +63,7 @@ pub(crate) fn place(
     let mut reservation = Reservation::new();
     for (pool, amount) in gpus.into_iter().take(need.count).chain([(Pool::Host, need.host)]) {
         if amount.least > usable(pool) {
-            return Placement::Short(pool, amount.least);
+            return Placement::TooLarge(pool, amount.least);
         }
         reservation.insert(pool, amount.wanted.min(usable(pool)));
     }
@@ -77,9 +77,13 @@ pub(crate) fn place(
             |other: &Reservation| super::gpus_in(other).any(|number| reservation.contains_key(&Pool::Gpu(number)));
         let must_wait_for_start =
             holders.iter().any(|other| other.state == HolderState::Starting && shares_gpu(other.reservation));
-        return if must_wait_for_start { Placement::Wait(reservation, Vec::new()) } else { Placement::Go(reservation) };
+        return if must_wait_for_start {
+            Placement::Wait(reservation, Vec::new())
+        } else {
+            Placement::Granted(reservation)
+        };
     }
-    // Start with every tenant that may be evicted. Then keep each one whose memory is not needed, trying busy ones
+    // Start with every holder that may be evicted. Then keep each one whose memory is not needed, trying busy ones
     // before idle ones and recently used ones before others.
     let mut evictions: Vec<_> =
         (0..holders.len()).filter(|&index| holders[index].state <= HolderState::Overdue).collect();
@@ -149,22 +153,22 @@ mod tests {
     fn memory_that_was_promised_is_not_given_away() {
         let need = on_host(exactly(4));
         let reservation = Reservation::from([(Pool::Host, 4)]);
-        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Placement::Go(reservation.clone()));
+        assert_eq!(verdict(&need, &[], &[(Pool::Host, 6)]), Placement::Granted(reservation.clone()));
         assert_eq!(verdict(&need, &[], &[(Pool::Host, 7)]), Placement::Wait(reservation, Vec::new()));
     }
 
     #[test]
     fn only_what_is_certain_must_fit() {
         let guessed = on_host(Amount { least: 9, wanted: 50 });
-        assert_eq!(verdict(&guessed, &[], &[]), Placement::Go([(Pool::Host, 10)].into()));
-        assert_eq!(verdict(&on_host(exactly(11)), &[], &[]), Placement::Short(Pool::Host, 11));
+        assert_eq!(verdict(&guessed, &[], &[]), Placement::Granted([(Pool::Host, 10)].into()));
+        assert_eq!(verdict(&on_host(exactly(11)), &[], &[]), Placement::TooLarge(Pool::Host, 11));
     }
 
     #[test]
     fn a_model_takes_a_free_gpu_or_else_an_idle_one() {
         let need = MemoryNeed { host: exactly(0), gpus: [(0, exactly(6)), (1, exactly(6))].into(), count: 1 };
         let on = |pool| Reservation::from([(Pool::Host, 0), (pool, 6)]);
-        assert_eq!(verdict(&need, &[(GPU_0, 6, Idle)], &[]), Placement::Go(on(GPU_1)));
+        assert_eq!(verdict(&need, &[(GPU_0, 6, Idle)], &[]), Placement::Granted(on(GPU_1)));
         assert_eq!(verdict(&need, &[(GPU_0, 6, Busy), (GPU_1, 9, Idle)], &[]), Placement::Wait(on(GPU_1), vec![1]));
         assert_eq!(verdict(&need, &[(GPU_0, 1, Starting), (GPU_1, 9, Busy)], &[]), Placement::Wait(on(GPU_0), vec![]));
     }

@@ -29,11 +29,11 @@ pub(crate) struct HashPlan {
     pub(crate) verify: Verify,
     /// The expected hashes of the files that are hashed as they are read.
     pub(crate) hashed: ExpectedHashes,
-    /// Those of them for which the checksums of their blocks take the place of the SHA-256, by path, each with whether
-    /// all of it is read.
+    /// The paths of the hashed files that are compared with a checksum for each block, in place of their SHA-256.
+    /// The value says whether the load reads the whole file.
     by_blocks: HashMap<String, bool>,
     /// The paths of the files that need no hashing, since the same version has matched its hash before.
-    proved: HashSet<String>,
+    verified_before: HashSet<String>,
 }
 
 impl HashPlan {
@@ -46,14 +46,20 @@ impl HashPlan {
         files: Vec<(Arc<Object>, bool)>,
         verify: Verify,
     ) -> Result<Self> {
-        let mut plan =
-            Self { verify, hashed: ExpectedHashes::default(), by_blocks: HashMap::new(), proved: HashSet::new() };
+        let mut plan = Self {
+            verify,
+            hashed: ExpectedHashes::default(),
+            by_blocks: HashMap::new(),
+            verified_before: HashSet::new(),
+        };
         match verify {
             Verify::Nothing => return Ok(plan),
+            // Every file that has a hash is hashed, even if it has matched before.
             Verify::Everything => {
                 origin.check_hash_list()?;
                 plan.hashed = origin.gather_hashes(&transfer, &origin.objects()).await?;
             }
+            // The default: a file is hashed if that costs few further reads, and its version has not matched before.
             Verify::Whole => {
                 let mut hashes = origin.hashes.clone()?;
                 let whole = files.iter().filter(|(_, is_whole)| *is_whole).map(|(object, _)| Arc::clone(object));
@@ -73,9 +79,11 @@ impl HashPlan {
                     let find = move || {
                         Ok(proved::already_verified(&transfer, &origin.folder, &origin.header_checksums, &agreed))
                     };
-                    plan.proved = blocking(find).await?;
+                    plan.verified_before = blocking(find).await?;
                 }
-                for (object, is_whole) in with_hashes().filter(|(object, _)| !plan.proved.contains(&object.path)) {
+                for (object, is_whole) in
+                    with_hashes().filter(|(object, _)| !plan.verified_before.contains(&object.path))
+                {
                     let expected = hashes.of(&object.path);
                     let blocks = ExpectedBlocks::among(expected);
                     if let Some(blocks) = blocks {
@@ -122,6 +130,6 @@ impl HashPlan {
 
     /// Whether the bytes that are read from the file are known to be right once the load has ended.
     pub(crate) fn covers(&self, object: &Object) -> bool {
-        self.hashes(object) || self.proved.contains(&object.path)
+        self.hashes(object) || self.verified_before.contains(&object.path)
     }
 }

@@ -43,7 +43,7 @@ impl Room<'_> {
         let staying = self.holders.iter().filter(|holder| stays(holder));
         let staying: Vec<_> =
             staying.map(|it| MemoryHolder { reservation: &it.memory.reserved, state: HolderState::Busy }).collect();
-        matches!(place(need, &self.capacities, &staying, promised), Placement::Go(_))
+        matches!(place(need, &self.capacities, &staying, promised), Placement::Granted(_))
     }
 }
 
@@ -96,11 +96,11 @@ impl Policy {
             .collect();
 
         let (reservation, evicted) = match place(&request.need, &room.capacities, &candidates, &kept.memory) {
-            Placement::Short(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
-            Placement::Go(reservation) if gpus_in(&reservation).all(|gpu| !kept.gpus.contains(&gpu)) => {
+            Placement::TooLarge(pool, bytes) => return self.wait_out_shortage(id, pool, bytes, step),
+            Placement::Granted(reservation) if gpus_in(&reservation).all(|gpu| !kept.gpus.contains(&gpu)) => {
                 return self.grant(id, reservation, step);
             }
-            Placement::Go(reservation) => (reservation, Vec::new()),
+            Placement::Granted(reservation) => (reservation, Vec::new()),
             Placement::Wait(reservation, leaving) => {
                 (reservation, leaving.into_iter().map(|index| room.holders[index].id).collect())
             }

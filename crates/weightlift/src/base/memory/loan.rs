@@ -22,7 +22,7 @@ pub(crate) struct Window {
     observer: Option<Arc<dyn Observer>>,
 }
 
-/// Is shown the bytes that a sink puts in a window, as the file stores them, on the thread that read them.
+/// Sees the bytes that a read has put in a window, before any [`Finisher`] changes them, on the thread that read them.
 pub(crate) trait Observer: Send + Sync {
     /// `offset` is where the bytes start in their file.
     fn observe(&self, offset: u64, bytes: &[u8]);
@@ -70,8 +70,8 @@ impl Window {
         self.observer = Some(observer);
     }
 
-    /// Shows its observer a window that has been filled with the file's bytes from `offset` on.
-    pub(super) fn show(&mut self, offset: u64) {
+    /// Passes a filled window to its observer, at most once. `offset` is where its bytes start in their file.
+    pub(super) fn notify_observer(&mut self, offset: u64) {
         if let Some(observer) = self.observer.take() {
             observer.observe(offset, self.as_mut());
         }

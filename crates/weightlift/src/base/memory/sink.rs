@@ -60,7 +60,7 @@ impl Sink {
             let mut filled = part.split_to(end.min(part.end()));
             let from = &bytes[(filled.offset - offset) as usize..][..filled.window.len()];
             filled.window.as_mut().copy_from_slice(from);
-            filled.window.show(filled.offset);
+            filled.window.notify_observer(filled.offset);
             if part.window.len() == 0 {
                 parts.pop_front();
             }
@@ -73,7 +73,7 @@ impl Sink {
         let mut parts = lock(&self.parts);
         fill(parts.make_contiguous())?;
         for Part { offset, mut window } in parts.drain(..) {
-            window.show(offset);
+            window.notify_observer(offset);
             window.finish();
         }
         self.cursor.store(self.end, Ordering::Release);

@@ -27,6 +27,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// The outer error is for one that is unfinished. The inner one is for a list of hashes that cannot be read, or for one
 /// of the `indexes` whose SHA-256, given with it, does not match.
 ///
+/// `known` has the listings and lookups that were made so far, and `root` is the topmost folder to look in.
 /// Where the folder was listed, the only requests are those that read a list of hashes which is there.
 pub(super) async fn read(
     transfer: &Arc<Transfer>,
@@ -54,11 +55,12 @@ pub(super) async fn read(
     let find = |path: &String| {
         let path = path.clone();
         let short_timeout = &short_timeout;
-        // A disk lists names first and looks at the files later. A writer that began in between has left its record.
-        let is_due_again = is_local(transfer) && manifest_paths.contains(&path);
+        // A local listing is not atomic: it reads the names first, and each file's version later. An upload that began
+        // in between has marked the block manifest as unfinished, so that is looked up again.
+        let must_look_again = is_local(transfer) && manifest_paths.contains(&path);
         async move {
             let found = match known.peek(&path) {
-                _ if is_due_again => transfer.probe(&path).await.map(|found| found.map(Arc::new)),
+                _ if must_look_again => transfer.probe(&path).await.map(|found| found.map(Arc::new)),
                 Some(found) => Ok(found),
                 None if store_has_all_hashes => Ok(None),
                 None => look_up(short_timeout, &path, objects.first()).await.map(|found| found.map(Arc::new)),
@@ -160,7 +162,7 @@ pub(crate) async fn check_finished(transfer: &Arc<Transfer>, controls: Vec<Arc<O
     Err(Error::new(ErrorCode::Truncated, message, hint))
 }
 
-/// As [`Transfer::probe`], but quick with a web server that fails for every path that it does not have.
+/// Looks up a file that may be absent, and is quick with a web server that fails for every path that it does not have.
 ///
 /// A transient failure must not hide a list of hashes. So a failure means "absent" only if it repeats, and comes for a
 /// made-up name too, while the server still answers for `weights`.
@@ -185,6 +187,7 @@ async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>)
     transfer.probe(path).await
 }
 
+/// Whether a remote file has the size of one of the weight files, and so is probably that file under another name.
 fn is_same_size_as_weights(file: &Object, objects: &[Arc<Object>]) -> bool {
     !file.is_file() && objects.iter().any(|object| object.size == file.size)
 }

@@ -1,7 +1,8 @@
 //! Remembers which versions of files have matched their hashes, so that later loads need not hash them again.
 //!
-//! For a cached file, this is stored beside its bytes, and for a pulled file in its folder's pull record. Any other
-//! local file gets an empty marker file in the user's cache folder. Losing any of these only means hashing again.
+//! For a cached file, this is stored beside its bytes, and for a pulled file in the record that `pull` leaves in its
+//! folder. Any other local file gets an empty marker file in the user's cache folder. Losing any of these only means
+//! hashing again.
 
 use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, Metadata};
@@ -25,7 +26,8 @@ const MAX_MARKERS: usize = 8192;
 
 /// The paths of those `files` that have already matched the SHA-256 paired with them. It does blocking I/O.
 ///
-/// `folder` is the model's folder in the store, and `headers` has the checksums taken when the files were opened.
+/// `folder` is the model's folder in the store, and `headers` has the CRC-32 of each header as it was read when the
+/// files were opened. A cached file counts only if those were among the bytes that matched.
 pub(crate) fn already_verified(
     transfer: &Transfer,
     folder: &str,
@@ -43,7 +45,7 @@ pub(crate) fn already_verified(
     files.iter().filter(is_proved).map(|(object, _)| object.path.clone()).collect()
 }
 
-/// Remembers that the bytes which were read from `began` on have matched the file's hash.
+/// Remembers that the file has matched its hash. `began` is the time at which reading it started.
 pub(super) async fn add(transfer: &Transfer, object: &Object, proof: Proof, began: SystemTime) -> Result<()> {
     let Some(stamp) = object.stamp().cloned() else {
         transfer.add_proof(object, proof);

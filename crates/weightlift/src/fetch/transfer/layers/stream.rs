@@ -1,4 +1,4 @@
-//! Gives a layer's bytes in order to a thread, while the ranges ahead are fetched at once.
+//! Reads a registry's layer from start to end on a blocking thread, while the ranges ahead are fetched in parallel.
 
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
@@ -19,14 +19,17 @@ use crate::store::Object;
 /// How many blocks are fetched ahead of the reader.
 const READ_AHEAD: usize = 8;
 
-/// A stretch of a layer, as a range of the object that it is read by way of.
+/// Consecutive bytes of a layer: either a range of the layer's blob, or all of one file in it that the cache keeps.
 pub(super) struct Piece {
     transfer: Arc<Transfer>,
     object: Arc<Object>,
     range: Range<u64>,
 }
 
-/// Covers a layer with the given files, each at its offset and by its own transfer, and the blob itself between them.
+/// Divides a layer into pieces, in order.
+///
+/// `files` are files in the layer, each with its offset there. Those that the cache keeps are read through it, so that
+/// a later load finds them. The rest is read from the `blob`, and is not cached.
 pub(super) fn pieces(
     transfer: &Transfer,
     blob: &Arc<Object>,
@@ -48,7 +51,8 @@ pub(super) fn pieces(
     pieces
 }
 
-/// Runs `read` on a thread of its own, with the bytes of `pieces`. If this is cancelled, they end early.
+/// Runs `read` on a thread of its own, with the bytes of `pieces`. If this future is dropped, `read` sees an
+/// early end of the input.
 pub(super) async fn consume<T: Send + 'static>(
     pieces: Vec<Piece>,
     read: impl FnOnce(LayerReader) -> Result<T> + Send + 'static,

@@ -1,4 +1,5 @@
-//! Keeps what reading a layer through has given: in the cache or, without one, in temporary files that have no name.
+//! Keeps a tar layer's list of entries, and the files unpacked from it if it is compressed. They go into the cache or,
+//! without one, into unlinked temporary files.
 //!
 //! ```text
 //! models/KEY/model/
@@ -35,15 +36,18 @@ const POLL: Duration = Duration::from_millis(50);
 /// Where one layer's files go. What is unfinished is removed when it is dropped.
 pub(super) struct LayerFolder {
     cached: Option<Arc<CachedLayer>>,
+    /// Tells other processes that this one is reading the layer.
     lock: Option<File>,
+    /// The folder `partial-ID`, once it has been made.
     partial: Option<PathBuf>,
-    /// The nameless files, by offset.
+    /// The unlinked files, each with its offset in the archive.
     temporary: Vec<(u64, File)>,
 }
 
 struct CachedLayer {
     entry: FolderEntry,
-    has_files: bool,
+    /// Only then are its files kept. Those of a plain tar are read from the registry by ranges.
+    is_compressed: bool,
 }
 
 impl LayerFolder {
@@ -52,7 +56,7 @@ impl LayerFolder {
             transfer.counters.warn(Warning::of("cache_failed", &error));
             None
         });
-        let cached = entry.map(|entry| Arc::new(CachedLayer { entry, has_files: archive.compression.is_some() }));
+        let cached = entry.map(|entry| Arc::new(CachedLayer { entry, is_compressed: archive.compression.is_some() }));
         Ok(Self { cached, lock: None, partial: None, temporary: Vec::new() })
     }
 
@@ -62,6 +66,8 @@ impl LayerFolder {
     }
 
     /// As [`Self::find`], but waits while another process reads the layer, unless that writes nothing for `timeout`.
+    ///
+    /// `None` means that the caller is to read the layer.
     pub(super) async fn find_or_claim(&mut self, timeout: Duration) -> Result<Option<Contents>> {
         let Some(cached) = &self.cached else { return Ok(None) };
         let mut progress = (0, Instant::now());
@@ -92,7 +98,7 @@ impl LayerFolder {
                     if size >= BLOCK {
                         cached.entry.make_room(size)?;
                     }
-                    self.partial(&cached)?.join(range.start.to_string())
+                    self.partial_folder(&cached)?.join(range.start.to_string())
                 }
                 None => std::env::temp_dir().join(format!("weightlift-{}", unique_name())),
             };
@@ -112,7 +118,8 @@ impl LayerFolder {
         create().map_err(|error| self.failure(&error))
     }
 
-    fn partial(&mut self, cached: &CachedLayer) -> io::Result<&Path> {
+    /// Makes the folder that files are written to until the layer has matched its digest.
+    fn partial_folder(&mut self, cached: &CachedLayer) -> io::Result<&Path> {
         let folder = cached.entry.path();
         if self.partial.is_none() && self.lock.is_some() {
             // Whatever is here was left by a process that was killed, or is damaged.
@@ -131,14 +138,14 @@ impl LayerFolder {
             let unpacked = files.iter().map(|(offset, file)| (*offset, path(file))).collect();
             return Ok(Contents { entries, unpacked, guards: vec![Box::new(files)] });
         };
-        let stored = self.partial(&cached).and_then(|partial| {
+        let stored = self.partial_folder(&cached).and_then(|partial| {
             fs::write(partial.join(ENTRIES), serde_json::to_vec(&entries)?)?;
             fs::rename(partial, cached.entry.path().join(FINISHED))
         });
         // The rename fails if another process was first, whose files are as good.
         match cached.find() {
             Some(contents) => Ok(contents),
-            None if !cached.has_files => Ok(Contents { entries, ..Contents::default() }),
+            None if !cached.is_compressed => Ok(Contents { entries, ..Contents::default() }),
             None => Err(self.failure(&stored.err().unwrap_or_else(|| io::Error::other("an unpacked layer has gone")))),
         }
     }
@@ -166,7 +173,7 @@ impl CachedLayer {
         let folder = self.entry.path().join(FINISHED);
         let entries: Vec<Entry> = serde_json::from_slice(&fs::read(folder.join(ENTRIES)).ok()?).ok()?;
         let mut unpacked = HashMap::new();
-        for entry in entries.iter().filter(|_| self.has_files) {
+        for entry in entries.iter().filter(|_| self.is_compressed) {
             if let EntryKind::File { range, .. } = &entry.kind {
                 let path = folder.join(range.start.to_string());
                 path.metadata().ok().filter(|found| range.end.checked_sub(range.start) == Some(found.len()))?;
