@@ -83,6 +83,15 @@ def test_credentials_are_found(model, registry, tokens, log_in, place, tmp_path,
     assert not any("Basic" in request.headers.get("Authorization", "") for request in registry.log)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_a_script_wrote_is_read(model, registry, tokens, encoding, tmp_path, monkeypatch):
+    auth = basic("reader", PASSWORD)
+    config = {"auths": {registry.host: {"auth": f"{auth[:8]}\n{auth[8:]}\n"}}}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    assert_same(weightlift.load(model[0]), model[1])
+
+
 @pytest.mark.parametrize("key", ["credsStore", "credHelpers"])
 @pytest.mark.parametrize("login", [("reader", PASSWORD), ("<token>", TokenService.IDENTITY)])
 def test_a_helper_is_asked_about_the_registry(model, registry, tokens, log_in, helper, key, login):

@@ -12,7 +12,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
-use crate::base::text::shown;
+use crate::base::text::{decode_text, shown};
 use crate::store::source::reference::{DOCKER_HUB, Reference, canonical_registry};
 
 /// The name under which Docker keeps the credentials of Docker Hub.
@@ -76,15 +76,16 @@ async fn find_in(path: &Path, reference: &Reference) -> Result<Option<Credential
         let message = format!("cannot use {}: {why}", shown(&path.to_string_lossy()));
         Error::new(ErrorCode::AccessDenied, message, "mend that file, or set the storage option `anonymous`")
     };
-    let text = match tokio::fs::read(path).await {
+    let bytes = match tokio::fs::read(path).await {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
         outcome => outcome.map_err(|error| unusable(&error.to_string()))?,
     };
-    if text.trim_ascii().is_empty() {
+    let text = decode_text(&bytes).ok_or_else(|| unusable("it is not UTF-8 text"))?;
+    if text.trim().is_empty() {
         return Ok(None);
     }
     // The parser's own message may quote a secret.
-    let config: DockerConfig = serde_json::from_slice(&text)
+    let config: DockerConfig = serde_json::from_str(&text)
         .map_err(|error| unusable(&format!("line {} is not as Docker writes it", error.line())))?;
     let helpers = config.cred_helpers.unwrap_or_default();
     let helper = entry_for(&helpers, reference).unwrap_or(&config.creds_store);
@@ -100,7 +101,9 @@ async fn find_in(path: &Path, reference: &Reference) -> Result<Option<Credential
     } else if !login.identitytoken.is_empty() {
         Some(Credentials::IdentityToken(login.identitytoken.clone()))
     } else if !login.auth.is_empty() {
-        let pair = STANDARD.decode(login.auth.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        // The program `base64` wraps long lines, which Docker accepts.
+        let encoded: String = login.auth.split_whitespace().collect();
+        let pair = STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         let (username, password) = pair
             .as_ref()
             .and_then(|pair| pair.split_once(':'))
