@@ -10,7 +10,6 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::options::PublishOptions;
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::text::count;
 use crate::request::options::{LoadSettings, TransferSettings};
@@ -41,7 +40,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(options: &PublishOptions, settings: &LoadSettings, stop: CancellationToken) -> Self {
+    pub(super) fn new(options: &super::PublishOptions, settings: &LoadSettings, stop: CancellationToken) -> Self {
         // The rest is left for what the source and the connections hold.
         let memory_kib = (settings.memory_limit / 4 * 3 / 1024).clamp(1, 1 << 28) as u32;
         Self {
