@@ -178,7 +178,7 @@ NOT_SERVED = (
 # This is shown only in the list of a checkpoint's files.
 NOT_A_HINT = "an extra, which `extras` would load"
 # These are another program's flags.
-FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--model-loader-extra-config"}
+FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--sparse", "--model-loader-extra-config"}
 
 
 def literals(path):
