@@ -174,6 +174,7 @@ def test_without_a_config_a_hint_names_a_variable_or_says_that_it_needs_a_config
 # The library's code that only other commands, or a load to a GPU by Python's own calls, can reach.
 NOT_SERVED = (
     r"doctor|tests|fuzz|cuda/|report/|request/(cut|shard)|api/checkpoint/choose|pull/(ownership|target)|trainers"
+    r"|^publish/|api/(save|convert)/|/write|oci/upload"
 )
 # This is shown only in the list of a checkpoint's files.
 NOT_A_HINT = "an extra, which `extras` would load"
