@@ -179,6 +179,11 @@ def test_what_cannot_be_converted_is_refused(source, dest):
     assert "bfloat16" in refusal("--dtype", "int8")
     (source / "config.json").write_text('{"text_config": {"quantization_config": {"quant_method": "fp8"}}}')
     assert "quantized" in refusal("--dtype", "bf16")
+    (source / "config.json").write_text("{}")
+    for name, text in {"hf_quant_config.json": "{}", "params.json": '{"quantization": {"qformat_weight": 8}}'}.items():
+        (source / name).write_text(text)
+        assert f"its {name} shows to be quantized" in refusal("--dtype", "bf16")
+        (source / name).unlink()
 
 
 def test_memory_stays_far_below_the_size_of_a_tensor(source, dest, files, monkeypatch):

@@ -36,7 +36,9 @@ pub(super) fn with_dtype(config: &[u8], dtype: Dtype) -> Vec<u8> {
 
 /// Whether the model or one of its parts is quantized.
 pub(super) fn is_quantized(config: &[u8]) -> bool {
-    members(config).any(|member| member.key == b"quantization_config" && config.get(member.value) == Some(&b'{'))
+    // The second is the older name in compressed-tensors, and the third is MLX's and Mistral's.
+    let is_key = |key: &[u8]| matches!(key, b"quantization_config" | b"compression_config" | b"quantization");
+    members(config).any(|member| is_key(member.key) && config.get(member.value) == Some(&b'{'))
 }
 
 fn members(json: &[u8]) -> impl Iterator<Item = Member<'_>> {

@@ -30,6 +30,8 @@ use crate::request::tensor::TensorInfo;
 const PIECE_BYTES: u64 = 16 << 20;
 /// The stems of weight files that other programs look for by name. Any other weights are named `model`.
 const KEPT_STEMS: [&str; 3] = ["adapter_model", "consolidated", "diffusion_pytorch_model"];
+/// The files in which ModelOpt, GPTQ and AWQ describe a quantization, which the config then need not mention.
+const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
 /// What a push makes of the weights, which it writes as safetensors. No part of the stable interface.
 #[derive(Debug, Clone, Copy, Default)]
@@ -77,10 +79,8 @@ impl Converter {
     /// Given the files of a plain copy, returns those of the converted one. It reads no weights yet.
     async fn apply(self, mut files: Vec<OutputFile>) -> Result<Vec<OutputFile>> {
         self.check_source()?;
-        if let Some(dtype) = self.conversion.dtype
-            && let Some(file) = files.iter_mut().find(|file| file.name == "config.json")
-        {
-            *file = corrected_config(file, dtype).await?;
+        if let Some(dtype) = self.conversion.dtype {
+            correct_configs(&mut files, dtype).await?;
         }
         let mut converted = self.weights(&files)?;
         let origin = &self.checkpoint.source_files().origin;
@@ -185,14 +185,27 @@ impl Converter {
     }
 }
 
-/// Reads and verifies a model's config, and makes it name `dtype`.
-async fn corrected_config(file: &OutputFile, dtype: Dtype) -> Result<OutputFile> {
-    let size = file.content.size();
-    let text = if size == 0 { Bytes::new() } else { file.content.read(0..size).await? };
-    file.content.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
-    if config::is_quantized(&text) {
-        let message = "cannot convert a quantized model to another dtype, since that would change its scales";
-        return Err(Error::new(ErrorCode::Unsupported, message, "push it without --dtype"));
+/// Makes the model's config name `dtype`. It fails for a quantized model.
+async fn correct_configs(files: &mut [OutputFile], dtype: Dtype) -> Result<()> {
+    for file in files {
+        let is_quantized = match file.name.as_str() {
+            // The second is Mistral's.
+            "config.json" | "params.json" => {
+                let size = file.content.size();
+                let text = if size == 0 { Bytes::new() } else { file.content.read(0..size).await? };
+                file.content.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
+                *file = OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype));
+                config::is_quantized(&text)
+            }
+            name => QUANTIZATION_FILES.contains(&name),
+        };
+        if is_quantized {
+            let message = format!(
+                "cannot convert a model that its {} shows to be quantized, since that would change its scales",
+                file.name
+            );
+            return Err(Error::new(ErrorCode::Unsupported, message, "push it without --dtype"));
+        }
     }
-    Ok(OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype)))
+    Ok(())
 }
