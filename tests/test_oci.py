@@ -220,6 +220,20 @@ def test_a_layer_that_expands_without_end_is_refused(registry, tmp_path, fields,
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1 << 20
 
 
+def test_many_layers_may_expand_no_more_than_one(registry):
+    def layer(number):
+        header = tarfile.TarInfo(f"models/{number}.bin")
+        header.size = 30 << 20
+        return registry.layer(IMAGE_LAYER + "+gzip", gzip.compress(header.tobuf()) + zeros)
+
+    zeros = gzip.compress(bytes(30 << 20))
+    url = registry.artifact([layer(number) for number in range(40)], "application/vnd.oci.image.config.v1+json")
+    registry.reset()
+    with fails("too_large", "expands to more than"):
+        weightlift.load(url)
+    assert len({request.path for request in registry.log if is_blob(request)}) < 20
+
+
 @pytest.mark.parametrize(
     ("form", "damage"),
     [

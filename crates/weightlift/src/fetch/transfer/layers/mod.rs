@@ -8,6 +8,7 @@ mod decompress;
 mod frame;
 mod scan;
 mod stream;
+mod tally;
 mod unpacked;
 
 use std::collections::HashSet;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub(crate) use frame::{Frame, frames};
 use futures_util::{StreamExt, TryStreamExt};
+use tally::Tally;
 use unpacked::LayerFolder;
 
 use crate::base::error::{Error, ErrorCode, Result};
@@ -37,9 +39,11 @@ const MAX_CHECK_FOR_SMALL_FILES: u64 = 64 << 20;
 /// Finds what the registry's archives hold, so that it can be listed.
 pub(crate) async fn open(transfer: &Transfer, registry: &Registry) -> Result<()> {
     let read_all = |archives: HashSet<Archive>| async move {
+        let tally = &Tally::new(transfer.store.url(""), &archives);
         let (plain, compressed): (Vec<_>, Vec<_>) = archives.into_iter().partition(|it| it.compression.is_none());
         let read = |archives: Vec<Archive>, at_once| {
-            let reads: Vec<_> = archives.into_iter().map(|archive| contents(transfer, registry, archive)).collect();
+            let reads: Vec<_> =
+                archives.into_iter().map(|archive| contents(transfer, registry, archive, tally)).collect();
             futures_util::stream::iter(reads).buffer_unordered(at_once).try_collect::<Vec<_>>()
         };
         let (plain, compressed) = tokio::try_join!(read(plain, LISTINGS), read(compressed, STREAMS))?;
@@ -48,13 +52,19 @@ pub(crate) async fn open(transfer: &Transfer, registry: &Registry) -> Result<()>
     registry.read_archives(read_all).await
 }
 
-async fn contents(transfer: &Transfer, registry: &Registry, archive: Archive) -> Result<(Archive, Contents)> {
+async fn contents(
+    transfer: &Transfer,
+    registry: &Registry,
+    archive: Archive,
+    tally: &Tally,
+) -> Result<(Archive, Contents)> {
     let blob = registry.blob_object(&archive.blob);
     let contents = if archive.compression.is_some() {
         read_through(transfer, &archive, &blob, stream::pieces(transfer, &blob, &[])).await?
     } else {
         Contents { entries: read_headers(&transfer.uncached(), &archive, &blob).await?, ..Contents::default() }
     };
+    tally.add(&contents.entries)?;
     Ok((archive, contents))
 }
 
