@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -109,6 +110,13 @@ def on_another_node(model, temporary, **options):
     worker = UniProcExecutor(config).driver_worker.worker
     tokenizer = transformers.AutoTokenizer.from_pretrained(worker.model_config.tokenizer)
     return worker.model_config.model, tokenizer.vocab_size, float(worker.get_model().model.norm.weight.float().sum())
+
+
+def start_after(model, command, **options):
+    """Runs `command` between the reading of the model's config and the start of its worker."""
+    config = EngineArgs(model, enforce_eager=True, max_model_len=128, **options).create_engine_config()
+    subprocess.run(command, check=True)
+    UniProcExecutor(config)
 
 
 def with_default_format(model):

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 import urllib.request
 
@@ -192,6 +193,16 @@ def test_a_worker_that_gets_another_nodes_config_makes_its_own_folder(vllm, smol
     folder, vocabulary, total = vllm.on_another_node("s3://bucket/model", temporary, **OURS)
     assert folder.startswith(str(temporary)) and vocabulary == 49152
     assert total == float(load_file(bucket / "model/model.safetensors")["model.norm.weight"].float().sum())
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_weights_that_were_pushed_after_the_config_was_read_are_refused(vllm, llama, bucket, tmp_path, where):
+    push = [sys.executable, "-m", "weightlift", "push", "--overwrite"]
+    subprocess.run([*push, llama[0], folder := bucket / "model"], check=True)
+    vllm.write(tuned := tmp_path / "tuned", seed=1)
+    source = "s3://bucket/model" if where == "s3" else folder
+    with pytest.raises(Failed, match="was replaced after its config"):
+        vllm.start_after(source, [*push, str(tuned), str(folder)], skip_tokenizer_init=True, **OURS)
 
 
 def test_a_wrong_bit_is_refused_by_default(vllm, llama, bucket):

@@ -90,6 +90,11 @@ impl Checkpoint {
         self.0.source_files().versions()
     }
 
+    /// A digest that changes with each push or save to the source, whichever of its files were chosen.
+    fn published_version(&self) -> Option<String> {
+        self.0.source_files().published_version()
+    }
+
     /// The name and size of each file, whether it was chosen, and the reason.
     fn files(&self) -> Vec<(&str, u64, bool, &str)> {
         self.0.files().iter().map(|file| (&*file.name, file.size, file.chosen, &*file.reason)).collect()

@@ -45,8 +45,8 @@ def _localise(arguments: Any) -> None:
     place = Place(0, arguments.tensor_parallel_size, 0, arguments.pipeline_parallel_size)
 
     def local_folder(model: str, source: str, revision: str | None, pattern: str | None = None) -> str:
-        origin = Origin(model, source, revision, pattern)
-        folders[folder := folder_for(origin, place, settings, arguments)] = list(origin)
+        folder, origin = folder_for(Origin(model, source, revision, pattern), place, settings, arguments)
+        folders[folder] = list(origin)
         return folder
 
     arguments.model = local_folder(given, settings.source or given, arguments.revision, settings.pattern)

@@ -36,6 +36,10 @@ class Files:
     is_state: bool = False
     """Whether vLLM saved them from a worker in this place, so that they hold its parameters under their own names."""
 
+    def published_version(self) -> str | None:
+        """What changes with each push or save to the source. Files for one rank, pushed apart, have none."""
+        return None if self.is_state else self.checkpoints[0]._native.published_version()
+
     def close(self) -> None:
         for checkpoint in self.checkpoints:
             checkpoint.close()

@@ -79,6 +79,7 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights = time.perf_counter()
         _prefer_huge_pages(model)
         with closing(files := self._open(model_config, model)), ExitStack() as stack:
+            self._check_version(files, model_config, model)
             if files.is_state:
                 state.load(model, model_config, files.checkpoints, self._settings.strict)
                 logger.info(
@@ -118,6 +119,15 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
         # One replica of a data-parallel engine may be reloaded without the others.
         has_replicas = get_world_group().world_size != get_tp_group().world_size * get_pp_group().world_size
         return self._whole_tensors(parts, get_tp_group() if has_replicas else get_world_group())
+
+    def _check_version(self, files: Files, model_config: Any, model: Any) -> None:
+        """Raises if the source was pushed to between the reading of its config and the first load of its weights."""
+        origin = self._settings.folders.get(model_config.model)
+        if not origin or hasattr(model, "_weightlift_loaded") or getattr(model, "allow_patterns_overrides", None):
+            return
+        if origin.version and files.published_version() not in (None, origin.version):
+            message = f"{_options.shown(origin.source)} was replaced after its config and tokenizer had been read"
+            raise make_error("changed", message, "start vLLM again")
 
     def _parts(self, files: Files, model_config: Any, model: Any, stack: ExitStack) -> list[_ModelPart]:
         """The model's own checkpoints, and then those of any other model that it is built from."""

@@ -24,6 +24,8 @@ class Origin(NamedTuple):
     """Where the weights are."""
     revision: str | None
     pattern: str | None = None
+    version: str | None = None
+    """The source's published version when the small files were taken from it. The weights must be of the same."""
 
 
 @dataclass(frozen=True)

@@ -20,20 +20,22 @@ _live_folders: list[PrivateFolder | _native.CacheFolder] = []
 """The folders that were made. They are kept until the process ends, since vLLM reads the files again at any time."""
 
 
-def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any) -> str:
+def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any) -> tuple[str, Origin]:
     """Returns what vLLM should be given as the model: a folder of small files, or `origin.model` if that will do.
+    With it comes the origin, which now has the version of the source that those files are of.
 
     `arguments` are vLLM's engine arguments, or its model config. The source is opened in either case, which finds most
     faults before an engine starts.
     """
-    model, source, revision, pattern = origin
+    model, source, revision, pattern, _ = origin
     location = locate(source, settings.options, revision, arguments.hf_token)
     files = open_model(location, place, pattern)
+    origin = origin._replace(version=files.published_version() if model == source else None)
     try:
         if model == source and os.path.isdir(model) and not files.is_state and "subfolder" not in settings.options:
-            return model
+            return model, origin
         if model != source and not os.path.isdir(model) and "://" not in model:
-            return model
+            return model, origin
         first = files.checkpoints[0]
         in_cache = small_files_in_cache(first) if model == source else None
         folder = in_cache or _temporary_folder(origin, first, settings, arguments.hf_token)
@@ -47,14 +49,14 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any)
                 _write_header(consolidated, folder.path / "consolidated.safetensors")
         elif not files.is_state:
             _write_header(first, folder.path / "model.safetensors")
-        return str(folder.path)
+        return str(folder.path), origin
     finally:
         files.close()
 
 
 def _temporary_folder(origin: Origin, weights: Checkpoint, settings: Settings, token: Any) -> PrivateFolder:
     """Makes a private folder with the model's small files, or with links to them if they are local."""
-    model, source, revision, _ = origin
+    model, source, revision, *_ = origin
     folder = PrivateFolder(repr((model, source, revision, weights._chosen(), weights._native.versions())))
     if model == source:
         weights._pull_small_files(folder.path)

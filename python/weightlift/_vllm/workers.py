@@ -43,7 +43,7 @@ def _localise(config: Any) -> None:
     settings = Settings.read(load.model_loader_extra_config, load.download_dir)
     place = Place(0, parallel.tensor_parallel_size, 0, parallel.pipeline_parallel_size)
     local = {
-        folder: folder if os.path.isdir(folder) else folder_for(origin, place, settings, config.model_config)
+        folder: folder if os.path.isdir(folder) else folder_for(origin, place, settings, config.model_config)[0]
         for folder, origin in settings.folders.items()
     }
     models = [config.model_config, *(getattr(draft, f"{role}_model_config", None) for role in ("draft", "target"))]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::SourceFiles;
 use super::session::start_threads;
+use crate::base::digest::short_digest;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::{self, OpenMode};
@@ -61,6 +62,16 @@ impl SourceFiles {
             snapshot.file_name()?.to_str().filter(|name| is_commit(name)).map(String::from)
         };
         self.connection.get()?.store.commit().or_else(of_snapshot)
+    }
+
+    /// A digest that changes with each push or save to the source, whichever of its files were chosen, on any machine.
+    ///
+    /// It is `None` for a local folder with no block manifest, which may be a copy of one that has.
+    pub fn published_version(&self) -> Option<String> {
+        let listed: Vec<_> = self.origin.manifests.listed().collect();
+        let tagged = self.origin.commit.as_ref().filter(|_| matches!(self.source, Source::Oci(_)));
+        let is_known = !listed.is_empty() || self.local_folder().is_none();
+        is_known.then(|| short_digest(&format!("{listed:?} {tagged:?}")))
     }
 
     /// The version that the store gives each chosen file, which outside the Hub is its ETag. `None` for local files.

@@ -66,6 +66,15 @@ impl FoundManifests {
         entries.max_by_key(|(object, _)| object.path.len())
     }
 
+    /// The name and the hash of each file that the manifests list.
+    pub(crate) fn listed(&self) -> impl Iterator<Item = (&str, &str)> {
+        let complete = self.0.values().flatten().filter_map(|found| match &found.manifest {
+            Ok(BlockManifest::Complete(files)) => Some(files),
+            _ => None,
+        });
+        complete.flatten().map(|(name, file)| (name.as_str(), file.sha256.as_str()))
+    }
+
     /// Fails if `now`, a manifest that has just been looked up again, shows that a writer has been at work since.
     ///
     /// Files that were looked up together with it could otherwise belong to another model than the weights.
