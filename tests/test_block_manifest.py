@@ -198,6 +198,16 @@ def test_columns_steps_and_conversions_are_verified(big, where):
         weightlift.load(source, shard=shard)
 
 
+def test_columns_of_a_usual_width_cost_no_more_to_verify_than_to_read(big):
+    weightlift.save({"down": np.ones((1024, 14336), np.float16)}, big.folder, overwrite=True)
+    drawn = {}
+    for verify in (False, None):
+        big.server.reset()
+        _, report = load(big.url, shard=weightlift.Shard(1, 4, {"down": 1}), verify=verify)
+        drawn[report.verified] = sum(big.server.asked())
+    assert 27 * MIB < drawn[False] <= drawn[True] < drawn[False] + MIB
+
+
 def test_a_server_that_ignores_ranges_is_verified_too(model):
     def whole_file(request, reply):
         path = model.server.root / request.path[1:]
