@@ -48,5 +48,13 @@ int unlink(const char *path) {
   return unlinkat(AT_FDCWD, path, 0);
 }
 
+/* BAD_DISK_FLUSH: a file of more bytes than this cannot be flushed, which is how NFS reports a full quota. */
+int fdatasync(int fd) {
+  struct stat found;
+  const char *most = getenv("BAD_DISK_FLUSH");
+  if (most && fstat(fd, &found) == 0 && found.st_size > atol(most)) return errno = EDQUOT, -1;
+  return syscall(SYS_fdatasync, fd);
+}
+
 /* BAD_DISK_LOCKS: every lock is granted, as on a mount with `nolock`. */
 int flock(int fd, int operation) { return getenv("BAD_DISK_LOCKS") ? 0 : syscall(SYS_flock, fd, operation); }

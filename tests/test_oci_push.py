@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from registries import BlobHost, TokenService, basic, contents, digest, oras
@@ -85,6 +86,20 @@ def test_a_file_of_many_parts_streams_in_order_within_little_memory(url, tmp_pat
     tensors = {"a": noise(11 << 20)}
     save_file(tensors, tmp_path / "model.safetensors")
     push(tmp_path, url, "--memory-limit", "24MiB")
+    assert_same(weightlift.load(url), tensors)
+
+
+def test_a_slow_source_is_not_taken_for_a_stalled_registry(url, files, tmp_path):
+    """The source makes progress all the time, but takes longer than the timeout for a whole part."""
+
+    def trickle(request, reply):
+        time.sleep(0.5)
+        reply.cut_at = 1 << 20
+
+    tensors = {"a": noise(4 << 20)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    files.hook(trickle, when=lambda request: len(request.range or ()) > 1 << 20)
+    push(f"{files.url}/model.safetensors", url, "--timeout=3", "--concurrency=1")
     assert_same(weightlift.load(url), tensors)
 
 

@@ -7,6 +7,8 @@ import time
 
 import google_crc32c
 import pytest
+import tensorizer
+import torch
 from big import MIB, assert_equal, flip, write_sums
 from destinations import (
     JOURNAL,
@@ -116,6 +118,90 @@ def test_another_tools_model_leaves_nothing_that_an_engine_would_pick_up(local, 
     local.assert_holds(tmp_path / "m", others)
 
 
+def pickled_model(folder, name, config):
+    folder.mkdir()
+    torch.save({"w": torch.arange(4.0)}, folder / name)
+    (folder / "config.json").write_text(config)
+    return folder
+
+
+def test_a_model_of_another_format_leaves_no_old_weights_with_its_config(local, tmp_path):
+    make_model(tmp_path / "old", size=10)
+    push(tmp_path / "old", local.url)
+    new = pickled_model(tmp_path / "new", "consolidated.pth", "{}")
+    assert SHARD in refused("invalid_argument", new, local.url)
+    push(new, local.url, "--overwrite")
+    local.assert_holds(new)
+    assert list(load(local)) == ["w"]
+
+
+def test_a_self_contained_model_shares_a_folder_only_if_it_shares_the_config(local, tmp_path):
+    make_model(old := tmp_path / "old", size=10)
+    push(old, local.url)
+    (new := tmp_path / "new").mkdir()
+    writer = tensorizer.TensorSerializer(new / "model.tensors")
+    writer.write_state_dict({"w": torch.arange(4.0)})
+    writer.close()
+    (new / "config.json").write_text("{}")
+    result = push(new, local.url, "--overwrite")
+    assert (result["removed"], [warning["code"] for warning in result["warnings"]]) == ([], ["other_weights"])
+    (new / "config.json").write_text('{"other": true}')
+    assert SHARD in refused("invalid_argument", new, local.url)
+    push(new, local.url, "--overwrite")
+    local.assert_holds(new)
+
+
+def test_weights_that_were_pushed_beside_a_model_outlast_it(local, tmp_path):
+    torch.save({"w": torch.arange(4.0)}, tmp_path / "ema.pt")
+    push(tmp_path / "ema.pt", local.url)
+    for seed in range(2):
+        make_model(tmp_path / str(seed), seed, size=10)
+        assert push(tmp_path / str(seed), local.url, "--overwrite")["removed"] == []
+
+
+def test_a_model_with_mistrals_config_does_not_get_the_old_one(local, tmp_path):
+    make_model(tmp_path / "old", size=10)
+    push(tmp_path / "old", local.url)
+    make_model(new := tmp_path / "new", seed=1, shards=1, size=10)
+    (new / "config.json").rename(new / "params.json")
+    push(new, local.url, "--overwrite")
+    local.assert_holds(new)
+
+
+def test_a_template_that_has_left_the_source_leaves_its_mirror(local, tmp_path):
+    make_model(model := tmp_path / "m", size=10, **{"chat_template.jinja": "old"})
+    push(model, local.url)
+    (model / "chat_template.jinja").unlink()
+    local.put("merges.txt", b"mine")
+    assert push(model, local.url)["removed"] == []
+    assert push(model, local.url, "--overwrite")["removed"] == ["chat_template.jinja"]
+    local.assert_holds(model, {"merges.txt": b"mine"})
+
+
+def test_a_source_is_never_converted_in_place(place, tmp_path):
+    for name, data in files_in(pickled_model(tmp_path / "m", "pytorch_model.bin", "{}")).items():
+        place.put(name, data)
+    before = place.files()
+    for source in (place.url, f"{place.url.rstrip('/')}/pytorch_model.bin"):
+        assert "the source itself" in refused("invalid_argument", source, place.url, "--dtype=bf16", "--overwrite")
+    assert place.files() == before
+    push(place.url, f"{place.url.rstrip('/')}/bf16", "--dtype=bf16")
+    assert before.items() < place.files().items()
+
+
+def test_a_link_does_not_hide_that_the_destination_holds_the_source(tmp_path):
+    real = pickled_model(tmp_path / "real", "pytorch_model.bin", "{}")
+    (tmp_path / "alias").symlink_to(real)
+    (links := tmp_path / "links").mkdir()
+    (links / "pytorch_model.bin").symlink_to(real / "pytorch_model.bin")
+    before = files_in(real)
+    for source, destination in [(real, tmp_path / "alias"), (links, real), (links, links)]:
+        assert "the source itself" in refused("invalid_argument", source, destination, "--dtype=bf16", "--overwrite")
+    assert files_in(real) == before
+    push(pickled_model(real / "checkpoint-9", "pytorch_model.bin", "[]"), real, "--overwrite")
+    assert (real / "config.json").read_text() == (real / "checkpoint-9/config.json").read_text()
+
+
 def test_the_users_own_hashes_stay_and_a_foreign_record_is_not_replaced(local, tmp_path):
     make_model(tmp_path / "m")
     local.put("SHA256SUMS", line := b"%s  data.csv\n" % (b"0" * 64))
@@ -214,6 +300,8 @@ def test_memory_is_bounded(local, tmp_path):
         ("s3:/bucket/x", "invalid_argument", "two slashes"),
         ("s3://absent-bucket/x", "not_found", "no bucket"),
         ("m/config.json", "invalid_argument", "is not a folder"),
+        ("./out/model.safetensors", "invalid_argument", "end it with a slash"),
+        ("s3://bucket/model.pt", "invalid_argument", "named like a file"),
         ("", "invalid_argument", "the destination is empty"),
     ],
 )

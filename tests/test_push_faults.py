@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from destinations import (
-    JOURNAL,
     RECORD,
     Relay,
     digests,
@@ -133,21 +132,19 @@ def test_a_killed_writer_leaves_the_old_model_the_new_one_or_an_error(place, kil
     place.assert_holds(models["old"].folder)
 
 
-def test_a_killed_writer_of_a_local_folder_leaves_no_mixture(local, models):
-    rng, journal = random.Random(0), Path(local.url, JOURNAL)
-    push(models["old"].folder, local.url)
-    for name in ["tuned", "resharded", "old"] * 5:
-        before = journal.stat().st_mtime_ns
-        with start_push(models[name].folder, local.url, "--overwrite") as process:
-            while process.poll() is None and journal.stat().st_mtime_ns == before:
-                time.sleep(0.001)
-            time.sleep(rng.uniform(0, 0.1))
-            process.kill()
-        loaded(local, models)
+def test_a_writer_of_a_local_folder_may_be_killed_at_any_change(local, models, bad_disk):
+    seen, status, changes = set(), None, itertools.count(1)
+    while status != 0:
+        push(models["old"].folder, local.url, "--overwrite")
+        local.assert_holds(models["old"].folder)
+        assert not Path(local.url, ".weightlift-upload").exists()
+        environment = bad_disk(kill=next(changes))
+        with start_push(models["tuned"].folder, local.url, "--overwrite", environment=environment) as process:
+            status = process.wait()
+        assert status in (0, -signal.SIGKILL)
+        seen.add(loaded(local, models))
         assert_no_mixture_for_other_readers(local, models)
-    push(models["old"].folder, local.url, "--overwrite")
-    local.assert_holds(models["old"].folder)
-    assert not Path(local.url, ".weightlift-upload").exists()
+    assert seen == {"old", "unfinished", "tuned"}
 
 
 def test_a_first_upload_resumes_and_no_other_takes_its_place(s3, models, serve):
@@ -158,6 +155,24 @@ def test_a_first_upload_resumes_and_no_other_takes_its_place(s3, models, serve):
     assert "is unfinished" in refused("invalid_argument", models["tuned"].folder, s3.url)
     assert uploaded(push(old, s3.url)) == files_in(old).keys() - {done}
     s3.assert_holds(old)
+
+
+def test_resuming_a_first_upload_removes_and_replaces_nothing_of_the_users(s3, models, serve):
+    old, mine = models["old"].folder, {"chat_template.jinja": b"mine"}
+    s3.put("chat_template.jinja", b"mine")
+    push_and_kill(serve(Relay(s3)), old, s3.url, at=is_part)
+    s3.put("tokenizer.json", b"mine too")
+    assert "tokenizer.json  differs" in refused("invalid_argument", old, s3.url)
+    s3.put("tokenizer.json", (old / "tokenizer.json").read_bytes())
+    push(old, s3.url)
+    s3.assert_holds(old, mine)
+
+
+def test_a_disk_that_fails_only_when_it_is_flushed_keeps_the_old_model(local, models, bad_disk):
+    push(models["old"].folder, local.url)
+    before, environment = digests(local.files()), bad_disk(flush=1 << 20)
+    assert "free some room" in refused("io", models["tuned"].folder, local.url, "--overwrite", environment=environment)
+    assert digests(local.files()) == before
 
 
 def test_the_next_writer_aborts_what_a_killed_one_left_and_nothing_else(s3, minio, models, serve):
@@ -197,6 +212,20 @@ def test_an_interrupted_upload_leaves_nothing(s3, models, serve, number, has_mod
         assert process.wait(60) == -number
     gate.opened.set()
     assert (digests(s3.files()), s3.open_uploads()) == (before, [])
+
+
+def test_a_signal_during_the_swap_lets_it_end(s3, models, serve):
+    push(models["old"].folder, s3.url)
+    relay = serve(Relay(s3))
+    gate = Gate(relay, lambda request: request.method == "DELETE" and request.path.endswith(".safetensors"))
+    with start_push(models["tuned"].folder, s3.url, "--overwrite", environment=relay.environment) as process:
+        assert gate.reached.wait(60)
+        process.terminate()
+        time.sleep(0.5)
+        gate.opened.set()
+        process.wait(60)
+    assert loaded(s3, models) == "tuned"
+    s3.assert_holds(models["tuned"].folder)
 
 
 @BUCKETS
@@ -296,11 +325,33 @@ def test_a_writer_that_is_overtaken_fails_and_leaves_no_mixture(place, models, s
             push(models[fast].folder, place.url, "--overwrite")
             gate.opened.set()
             assert "another writer" in outcome(process)["error"]["message"]
-        # Azure cannot abort the slow writer's blocks, so it finishes a shard that the fast one's model lacks.
-        lands_late = moment is is_completion and place.url.startswith("az:")
-        assert loaded(place, models) in ([fast, "unfinished"] if lands_late else [fast]), (slow, moment)
-        if loaded(place, models) == fast:
-            place.assert_holds(models[fast].folder)
+        # Azure cannot abort the slow writer's blocks, so that finishes shards which it must then take back.
+        assert loaded(place, models) == fast, (slow, moment)
+        place.assert_holds(models[fast].folder)
+
+
+@pytest.mark.parametrize("winner_has_ended", [True, False])
+def test_a_template_that_lands_late_does_not_join_the_winners_model(s3, models, serve, winner_has_ended):
+    (models["tuned"].folder / "chat_template.jinja").write_text("the loser's")
+    relay, own = serve(Relay(s3)), serve(Relay(s3))
+    late = Gate(relay, lambda request: request.method == "PUT" and request.path.endswith(".jinja"))
+    ending = Gate(own, lambda request: request.method == "PUT" and request.path.endswith("/config.json"))
+    with start_push(models["tuned"].folder, s3.url, environment=relay.environment) as loser:
+        assert late.reached.wait(60)
+        eventually(lambda: "tokenizer.json" in s3.files())
+        with start_push(models["resharded"].folder, s3.url, "--overwrite", environment=own.environment) as winner:
+            assert ending.reached.wait(60)
+            if winner_has_ended:
+                ending.opened.set()
+                winner.wait(60)
+            late.opened.set()
+            assert "another writer" in outcome(loser)["error"]["message"]
+            ending.opened.set()
+            assert ("error" not in outcome(winner)) == winner_has_ended
+    if not winner_has_ended:
+        assert loaded(s3, models) == "unfinished"
+        push(models["resharded"].folder, s3.url)
+    s3.assert_holds(models["resharded"].folder)
 
 
 def test_two_writers_at_once_leave_one_model(s3, models):

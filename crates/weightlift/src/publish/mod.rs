@@ -7,20 +7,24 @@ mod job;
 mod options;
 mod parts;
 mod registry;
+mod sources;
 mod stored;
 
 use std::ffi::OsStr;
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use async_trait::async_trait;
 pub(crate) use content::{Content, OutputFile};
 pub(crate) use job::Job;
 pub use options::{PublishOptions, Published, PublishedFile};
+pub(crate) use sources::SourcePlaces;
 pub(crate) use stored::{StoredFile, StoredFiles};
 use tokio_util::sync::CancellationToken;
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::runtime::Threads;
+use crate::format::has_weights_suffix;
 use crate::request::report::{Progress, Report};
 use crate::store::source::Source;
 
@@ -49,14 +53,14 @@ pub(crate) async fn publish(
     let threads = Threads::start(settings.tuning.cores.min(32), || {})?;
     let total = files.iter().map(|file| file.content.size()).sum();
     let _progress = settings.progress.then(|| Progress::show_upload(&threads, Arc::clone(&job.counters), total));
-    let storage_options = options.storage_options.clone();
+    let options = options.clone();
     let (running, ended) = mpsc::channel();
     let mut task = threads.spawn(async move {
         let _running = running;
         let connect = async {
             Ok::<Box<dyn Destination>, _>(match &destination {
-                Source::Oci(reference) => Box::new(registry::Tag::connect(reference, &storage_options)?),
-                _ => Box::new(folder::Folder::connect(&destination, &storage_options, &job).await?),
+                Source::Oci(reference) => Box::new(registry::Tag::connect(reference, &options.storage_options)?),
+                _ => Box::new(folder::Folder::connect(&destination, &options, &job).await?),
             })
         };
         let mut published = job.unless_cancelled(connect).await?.write(files, &job).await?;
@@ -71,12 +75,19 @@ pub(crate) async fn publish(
 
 /// Parses a destination as a source is parsed, with messages that say which of the two is wrong.
 fn parse_destination(destination: &OsStr) -> Result<Source> {
-    Source::parse(destination).map_err(|error| {
+    let parsed = Source::parse(destination).map_err(|error| {
         let error = error.map_message(|message| {
             message.replace("the source", "the destination").replace("kind of source", "kind of destination")
         });
         if error.hint().contains("hf://") { error.with_hint(crate::store::write::FORMS_HINT) } else { error }
-    })
+    })?;
+    // A bucket can have both a file and a folder of that name, and a load would then give the file.
+    let names_file = has_weights_suffix(&destination.to_string_lossy()) && !Path::new(destination).is_dir();
+    if names_file && !matches!(parsed, Source::Oci(_)) {
+        let hint = "give the folder that the files go into; if that has such a name, end it with a slash";
+        return Err(Error::invalid("the destination is named like a file of weights", hint));
+    }
+    Ok(parsed)
 }
 
 /// Cancels an upload, and waits until its task has ended, which closes the channel.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use super::sources::SourcePlaces;
 use crate::base::error::{Result, Warning};
 use crate::request::options::{LoadOptions, LoadSettings, OpenOptions};
 
@@ -25,6 +26,8 @@ pub struct PublishOptions {
     pub progress: Option<bool>,
     /// Whether the files are all of a model, so that the config and tokenizer of a replaced one are removed with it.
     pub(crate) is_whole_model: bool,
+    /// The files that are being copied, whose own folder is refused.
+    pub(crate) sources: SourcePlaces,
 }
 
 impl PublishOptions {

@@ -8,7 +8,7 @@ use super::{Caching, Session, SourceFiles};
 use crate::base::error::Result;
 use crate::discover::resolve::Catalog;
 use crate::fetch::transfer;
-use crate::publish::{OutputFile, PublishOptions, Published, StoredFile, StoredFiles, publish};
+use crate::publish::{OutputFile, PublishOptions, Published, SourcePlaces, StoredFile, StoredFiles, publish};
 use crate::request::options::{LoadOptions, Verify};
 use crate::store::Medium;
 
@@ -20,13 +20,15 @@ pub(crate) struct PushContents {
     pub(crate) left_out: Vec<String>,
     /// The session in which the files are read.
     pub(crate) session: Session,
+    sources: SourcePlaces,
 }
 
 impl PushContents {
     /// Writes the files as a whole model, and ends the session.
     pub(crate) async fn publish(self, destination: &OsStr, write: &PublishOptions) -> Result<Published> {
-        let Self { files, left_out, session } = self;
-        let published = publish(files, destination, &PublishOptions { is_whole_model: true, ..write.clone() }).await?;
+        let Self { files, left_out, session, sources } = self;
+        let options = PublishOptions { is_whole_model: true, sources, ..write.clone() };
+        let published = publish(files, destination, &options).await?;
         session.threads.spawn(async move { session.transfer.flush_cache().await }).await?;
         session.meter.stop();
         Ok(Published { left_out, ..published })
@@ -49,6 +51,7 @@ impl SourceFiles {
             let PullContents { files: wanted, index, left_out } =
                 PullContents::choose(transfer, &origin, weights.as_deref(), verify).await?;
             let objects: Vec<_> = wanted.iter().map(|file| Arc::clone(&file.object)).collect();
+            let sources = SourcePlaces::of(&*transfer.store, &objects).await?;
             transfer.mark_in_use(&objects).await?;
             Arc::clone(transfer).revalidate(origin.unpinned(objects)).await?;
             let mut files = Vec::new();
@@ -61,9 +64,9 @@ impl SourceFiles {
                 files.push(OutputFile { name, content: Arc::new(content), sha256 });
             }
             files.extend(index.map(|index| OutputFile::from_bytes(index.name, index.text)));
-            Ok((files, left_out))
+            Ok((files, left_out, sources))
         };
         let chosen: Result<_> = session.threads.spawn(choose).await?;
-        chosen.map(|(files, left_out)| PushContents { files, left_out, session })
+        chosen.map(|(files, left_out, sources)| PushContents { files, left_out, session, sources })
     }
 }

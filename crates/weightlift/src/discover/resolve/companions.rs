@@ -1,4 +1,13 @@
-//! The files that usually lie beside a model's weights.
+//! The usual names of a model's files, by which `pull` and `push` tell what belongs to a model that they replace.
+
+/// How libraries start the names of a model's weights, their shards and their index.
+pub(crate) const USUAL_STEMS: [&str; 5] =
+    ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
+
+/// Whether the name is that of a model in itself. Several of those may share a folder.
+pub(crate) fn is_self_contained(name: &str) -> bool {
+    name.ends_with(".gguf") || name.ends_with(".tensors")
+}
 
 /// The usual names of a model's config, tokenizer and chat template.
 pub(crate) const USUAL_COMPANIONS: [&str; 25] = [

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
-pub(crate) use companions::USUAL_COMPANIONS;
+pub(crate) use companions::{USUAL_COMPANIONS, USUAL_STEMS, is_self_contained};
 pub(crate) use index::{Index, from_json, text_of};
 pub(crate) use known::{Fact, Folder, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;

@@ -18,7 +18,7 @@ use crate::publish::content::Content;
 use crate::publish::job::Job;
 use crate::publish::stored::{StoredFile, StoredFiles};
 use crate::store::write::{Condition, MultipartUpload, Payload, WritableFolder, Writer};
-use crate::store::{self, Object};
+use crate::store::{self, Object, Store};
 
 /// S3 may take minutes to join a file's parts, and GCS needs many requests to join or remove them.
 const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -32,6 +32,8 @@ pub(super) struct FolderClient {
     patience: Duration,
     /// This writer's uploads that may have parts in the store.
     open_uploads: Mutex<Vec<MultipartUpload>>,
+    /// The tag of each file that this writer has put in place, by path.
+    written: Mutex<BTreeMap<String, String>>,
     /// The changes in flight. They outlive a cancellation, since what they come to decides what must be cleaned up.
     pub(super) changes: TaskTracker,
 }
@@ -47,8 +49,17 @@ impl FolderClient {
     pub(super) fn new(WritableFolder { store, writer, path }: WritableFolder, job: &Arc<Job>) -> Arc<Self> {
         let patience = if store.local_path("").is_some() { Duration::from_secs(1 << 30) } else { job.tuning.timeout };
         let files = StoredFiles::new(Transfer::new(store, job.tuning, Arc::default(), None, false), None);
-        let (open_uploads, changes) = Default::default();
-        Arc::new(Self { job: Arc::clone(job), writer, files, path, patience, open_uploads, changes })
+        let (open_uploads, written, changes) = Default::default();
+        Arc::new(Self { job: Arc::clone(job), writer, files, path, patience, open_uploads, written, changes })
+    }
+
+    pub(super) fn store(&self) -> &dyn Store {
+        &*self.files.transfer.store
+    }
+
+    /// Whether this writer made that version of the file, even by a request whose outcome it no longer waited for.
+    pub(super) fn has_written(&self, file: &Object) -> bool {
+        file.tag().is_some_and(|tag| lock(&self.written).get(&file.path) == Some(&tag))
     }
 
     fn path_of(&self, name: &str) -> String {
@@ -109,7 +120,7 @@ impl FolderClient {
                 Err(error) if error.code() == ErrorCode::NotFound && matches!(condition, Condition::Is(_)) => {
                     Err(Error::changed(url))
                 }
-                outcome => outcome,
+                outcome => outcome.inspect(|tag| drop(lock(&this.written).insert(path.clone(), tag.clone()))),
             }
         })
         .await
@@ -175,6 +186,7 @@ impl FolderClient {
             let url = this.files.transfer.store.url(&upload.path);
             let send = |_| this.writer.complete(&upload, &receipts, &condition);
             let tag = this.job.retry_within(this.patience.max(SLOW_CALL_TIMEOUT), &url, send).await?;
+            lock(&this.written).insert(upload.path.clone(), tag.clone());
             if !this.writer.keeps_parts() {
                 lock(&this.open_uploads).retain(|open| *open != upload);
             }

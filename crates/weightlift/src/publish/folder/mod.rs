@@ -15,7 +15,7 @@ mod recovery;
 mod survey;
 mod transaction;
 
-use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -26,31 +26,43 @@ use transaction::Transaction;
 
 use super::Destination;
 use super::content::OutputFile;
-use super::job::Job;
-use super::options::Published;
-use crate::base::error::Result;
+use super::job::{CLEAN_UP_TIMEOUT, Job};
+use super::options::{PublishOptions, Published};
+use super::sources::SourcePlaces;
+use crate::base::error::{Error, Result};
 use crate::store;
 use crate::store::source::Source;
 
-pub(super) struct Folder(Arc<FolderClient>);
+pub(super) struct Folder {
+    client: Arc<FolderClient>,
+    sources: SourcePlaces,
+}
 
 impl Folder {
-    pub(super) async fn connect(
-        destination: &Source,
-        storage_options: &BTreeMap<String, String>,
-        job: &Arc<Job>,
-    ) -> Result<Self> {
-        Ok(Self(FolderClient::new(store::destination::connect(destination, storage_options).await?, job)))
+    pub(super) async fn connect(destination: &Source, options: &PublishOptions, job: &Arc<Job>) -> Result<Self> {
+        let folder = store::destination::connect(destination, &options.storage_options).await?;
+        Ok(Self { client: FolderClient::new(folder, job), sources: options.sources.clone() })
+    }
+
+    /// Fails if the folder holds a file of the source. An upload could replace that, and a failed one would leave the
+    /// source unfinished, so that it could not be pushed again.
+    async fn refuse_source(&self, survey: &Survey) -> Result<()> {
+        let Some(file) = self.sources.find(self.client.store(), survey.contents.files.values()).await? else {
+            return Ok(());
+        };
+        let message = format!("{} holds the source itself, in {file}", self.client.url(""));
+        Err(Error::invalid(message, "write to another folder"))
     }
 
     async fn write_locked(&self, files: Vec<OutputFile>, job: &Job) -> Result<Published> {
         let planning = async {
-            let survey = Survey::take(&self.0, &files).await?;
-            Ok((Plan::make(&self.0, &survey, files).await?, survey))
+            let survey = Survey::take(&self.client, &files).await?;
+            self.refuse_source(&survey).await?;
+            Ok((Plan::make(&self.client, &survey, files).await?, survey))
         };
         let (plan, survey) = job.unless_cancelled(planning).await?;
-        let transaction = Transaction::new(Arc::clone(&self.0), survey, plan)?;
-        let outcome = job.unless_cancelled(transaction.run()).await;
+        let transaction = Transaction::new(Arc::clone(&self.client), survey, plan)?;
+        let outcome = run_unless_cancelled(&transaction, job).await;
         if outcome.is_err() {
             recovery::clean_up(&transaction).await;
         }
@@ -58,12 +70,24 @@ impl Folder {
     }
 }
 
+/// Once the old model has begun to go, stopping would leave neither. So the swap gets a few seconds to end.
+async fn run_unless_cancelled(transaction: &Transaction, job: &Job) -> Result<Published> {
+    let mut run = pin!(transaction.run());
+    // The outer error is the cancellation.
+    match job.unless_cancelled(async { Ok((&mut run).await) }).await {
+        Err(stop) if transaction.is_swapping() => {
+            tokio::time::timeout(CLEAN_UP_TIMEOUT / 2, run).await.unwrap_or(Err(stop))
+        }
+        outcome => outcome?,
+    }
+}
+
 #[async_trait]
 impl Destination for Folder {
     async fn write(&self, files: Vec<OutputFile>, job: &Arc<Job>) -> Result<Published> {
-        self.0.writer.lock().await?;
+        self.client.writer.lock().await?;
         let outcome = self.write_locked(files, job).await;
-        self.0.writer.unlock();
+        self.client.writer.unlock();
         outcome
     }
 }

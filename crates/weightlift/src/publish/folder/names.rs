@@ -1,8 +1,9 @@
 //! What a file's name says about its part in a model.
 
+use crate::discover::resolve::USUAL_STEMS;
 use crate::format::has_weights_suffix;
 
-const STEMS: [&str; 5] = ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
+pub(super) const CONFIGS: [&str; 3] = ["config.json", "params.json", "adapter_config.json"];
 
 fn is_index(name: &str) -> bool {
     name.ends_with(".json") && [".safetensors.index.", ".bin.index."].iter().any(|part| name.contains(part))
@@ -14,7 +15,7 @@ pub(super) fn is_weights(name: &str) -> bool {
 
 /// Whether an engine starts from this file, and so finds no model while it is absent.
 pub(super) fn is_entry_point(name: &str) -> bool {
-    is_index(name) || ["config.json", "params.json", "adapter_config.json"].contains(&name)
+    is_index(name) || CONFIGS.contains(&name)
 }
 
 /// Whether an engine that is given the folder could load this file without being told to.
@@ -26,12 +27,7 @@ pub(super) fn is_loaded_by_default(name: &str) -> bool {
 /// Whether it is named as libraries name a model's weights, their shards, their variants or their index.
 pub(super) fn has_standard_stem(name: &str) -> bool {
     let is_shard = |rest: &str| rest.starts_with('-') && (rest.contains("-of-") || rest.starts_with("-rank-"));
-    STEMS.iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| rest.starts_with('.') || is_shard(rest))
-}
-
-/// Whether it is a model in itself. Several of those may share a folder.
-pub(super) fn is_self_contained(name: &str) -> bool {
-    name.ends_with(".gguf") || name.ends_with(".tensors")
+    USUAL_STEMS.iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| rest.starts_with('.') || is_shard(rest))
 }
 
 /// The name without its `-00001-of-00003`, which is the same for all the ways to split one file.

@@ -11,15 +11,18 @@ use super::survey::Survey;
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, Result, Warning};
 use crate::base::text::{abridged_list, rows, shown};
-use crate::discover::resolve::{USUAL_COMPANIONS, is_for_one_rank};
+use crate::discover::resolve::{USUAL_COMPANIONS, is_for_one_rank, is_self_contained};
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
+use crate::publish::job::Job;
 use crate::publish::parts;
 
 const FILES_AT_ONCE: usize = 16;
 /// How much of two files is compared before either is read whole. Two fine-tunes differ almost everywhere.
 const SAMPLE_BYTES: u64 = 64 << 10;
+/// Ends the identity of an upload that replaces files. One that resumes it inherits the leave to do so.
+const REPLACING: &str = "-replacing";
 
 pub(super) struct Plan {
     pub(super) files: Vec<PlannedFile>,
@@ -31,7 +34,7 @@ pub(super) struct Plan {
     pub(super) has_model: bool,
     /// Whether files that differ from the new ones may be replaced.
     pub(super) may_replace: bool,
-    /// A digest that is the same for each attempt at the same upload.
+    /// Starts with a digest that is the same for each attempt at the same upload.
     pub(super) identity: String,
     /// How many files may be read at once.
     pub(super) files_at_once: usize,
@@ -53,9 +56,12 @@ impl Plan {
             files.iter().map(|file| file.sha256.clone().or_else(|| file.content.version())).collect();
         let described = files.iter().zip(&versions).map(|(file, version)| (&file.name, file.content.size(), version));
         let identity = short_digest(&serde_json::json!(described.collect::<Vec<_>>()).to_string());
-        let resumes = survey.unfinished_writer().is_some_and(|writer| writer.starts_with(&identity));
+        let resumed = survey.unfinished_writer().and_then(|writer| writer.strip_prefix(&identity));
+        let resumes = resumed.is_some();
+        // Whether the folder may hold what is left of another model.
+        let continues_swap = survey.unfinished_writer().is_some() && resumed.is_none_or(|it| it.starts_with(REPLACING));
         // Without a version for each file, another model of the same shape would pass for this one.
-        let may_replace = client.job.overwrite || (resumes && versions.iter().all(Option::is_some));
+        let may_replace = client.job.overwrite || (resumes && continues_swap && versions.iter().all(Option::is_some));
         if survey.unfinished_writer().is_some() && !resumes && !may_replace {
             return Err(Error::invalid(
                 format!("an upload of another model to {} is unfinished", client.url("")),
@@ -72,19 +78,24 @@ impl Plan {
         let has_model = survey.unfinished_writer().is_none() && has_weights;
         let mut plan =
             Self { files, removed: Vec::new(), withdraws: false, has_model, may_replace, identity, files_at_once };
-        let strangers = plan.find_stale(survey, client.job.is_whole_model);
+        let takes_folder = plan.takes_folder(survey, continues_swap);
+        let strangers = plan.find_stale(survey, &client.job, continues_swap, takes_folder);
         if !may_replace {
-            plan.refuse_conflicts(client, survey, &strangers)?;
+            plan.refuse_conflicts(client, survey, if takes_folder { &strangers } else { &[] })?;
         }
         if !strangers.is_empty() {
             let (names, folder) = (abridged_list(&strangers), client.url(""));
-            let message = format!("{folder} also holds {names}, which an engine may take for part of the model");
+            let message =
+                format!("{folder} also holds {names}, which an engine may load with the new weights, or instead");
             client.job.counters.warn(Warning::new("other_weights", message));
         }
-        let changes = plan.written().count() + plan.removed.len();
-        plan.withdraws = changes > 1 && plan.replaced(survey).count() + plan.removed.len() > 0;
+        let replaces = plan.replaced(survey).count() + plan.removed.len() > 0;
+        if replaces || continues_swap {
+            plan.identity += REPLACING;
+        }
+        plan.withdraws = replaces && plan.written().count() + plan.removed.len() > 1;
         for PlannedFile { file, kept } in &mut plan.files {
-            kept.take_if(|_| plan.withdraws && names::is_entry_point(&file.name));
+            kept.take_if(|_| plan.withdraws && takes_folder && names::is_entry_point(&file.name));
         }
         Ok(plan)
     }
@@ -99,13 +110,20 @@ impl Plan {
         self.written().map(|file| &file.name).filter(|name| survey.file(name).is_some())
     }
 
+    /// Whether the new model becomes the one that an engine finds in the folder, rather than one that lies beside it.
+    fn takes_folder(&self, survey: &Survey, continues_swap: bool) -> bool {
+        let mut ours = self.files.iter().map(|planned| &planned.file.name);
+        ours.any(|name| names::is_weights(name) && !is_self_contained(name))
+            // The weights that are there would otherwise get the new model's config or tokenizer.
+            || self.replaced(survey).any(|name| !is_self_contained(name))
+            || (continues_swap && survey.journal.pending.iter().any(|name| !is_self_contained(name)))
+    }
+
     /// Fills in `removed`. It returns the weights that stay although an engine may load them, since nothing shows
     /// that they are part of the replaced model.
-    fn find_stale(&mut self, survey: &Survey, is_whole_model: bool) -> Vec<String> {
+    fn find_stale(&mut self, survey: &Survey, job: &Job, continues_swap: bool, takes_folder: bool) -> Vec<String> {
         let ours: BTreeSet<_> = self.files.iter().map(|planned| planned.file.name.as_str()).collect();
-        let is_unfinished = survey.unfinished_writer().is_some();
-        let changes_weights = is_unfinished || self.written().any(|file| names::is_weights(&file.name));
-        let has_default_weights = ours.iter().any(|name| names::is_loaded_by_default(name));
+        let changes_weights = continues_swap || self.written().any(|file| names::is_weights(&file.name));
         let has_ranks = ours.iter().any(|name| is_for_one_rank(name));
         let sets: BTreeSet<_> = ours.iter().map(|name| names::unsharded(name)).collect();
         let others = survey.contents.files.keys().filter(|name| !ours.contains(name.as_str()));
@@ -113,21 +131,29 @@ impl Plan {
 
         let mut removed = Vec::new();
         let mut strangers = Vec::new();
-        for &name in others.iter().filter(|name| changes_weights && names::is_weights(name)) {
-            let is_rival = has_default_weights && names::is_loaded_by_default(name);
+        let replaces_any = continues_swap || self.replaced(survey).next().is_some();
+        // A model that only lies beside another may change the files that they share, and keep its own weights.
+        let has_default_weights = ours.iter().any(|name| names::is_loaded_by_default(name));
+        let has_rivals = changes_weights || (replaces_any && !has_default_weights);
+        for &name in others.iter().filter(|name| has_rivals && names::is_weights(name)) {
+            let is_rival = names::is_loaded_by_default(name);
             let is_known = names::has_standard_stem(name) || survey.published.contains(name);
-            if (is_rival && is_known) || sets.contains(&names::unsharded(name)) {
+            if (takes_folder && is_rival && is_known) || sets.contains(&names::unsharded(name)) {
                 removed.push(name.clone());
             } else if is_rival {
                 strangers.push(name.clone());
             }
         }
-        // An engine would take the replaced model's template or tokenizer for this one's.
-        let replaces = is_unfinished || !removed.is_empty() || self.replaced(survey).next().is_some();
-        if replaces && is_whole_model && has_default_weights && ours.contains("config.json") {
+        // An engine would take the replaced model's template or tokenizer for this one's. So it would a file that has
+        // left the source since the same weights were last pushed.
+        let replaces = replaces_any || !removed.is_empty() || (job.overwrite && !changes_weights);
+        if replaces && job.is_whole_model && takes_folder && names::CONFIGS.iter().any(|name| ours.contains(name)) {
             let is_companion = |name: &str| match name {
-                _ if names::is_loaded_by_default(name) || names::is_self_contained(name) => false,
-                _ => survey.published.contains(name) || (changes_weights && USUAL_COMPANIONS.contains(&name)),
+                _ if USUAL_COMPANIONS.contains(&name) => changes_weights || survey.published.contains(name),
+                _ if names::is_loaded_by_default(name) || is_self_contained(name) => false,
+                // Weights such as `ema.pt` are in the way only of a model that is no more the default than they are.
+                _ if names::is_weights(name) && !name.contains('/') && has_default_weights => false,
+                _ => survey.published.contains(name),
             };
             let companions = others.into_iter().filter(|name| is_companion(name) && !removed.contains(name));
             removed.extend(companions.cloned().collect::<Vec<_>>());
@@ -153,7 +179,7 @@ impl Plan {
         let each = rows(conflicts.iter().map(|(name, why)| format!("{}  {why}", shown(name))));
         Err(Error::invalid(
             format!("{} holds another model{each}", client.url("")),
-            "write to an empty folder, or give `overwrite` (--overwrite) to replace it",
+            "write to an empty folder, or give `overwrite` (--overwrite) to replace or remove those files",
         ))
     }
 }

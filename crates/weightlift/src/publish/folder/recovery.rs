@@ -1,5 +1,6 @@
 //! Leaves a folder in order after an upload has failed or was stopped. What it cannot do is left to the next writer.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -12,6 +13,7 @@ use super::transaction::Transaction;
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::fetch::verify::blocks::{self, BlockManifest};
+use crate::fetch::verify::sums;
 use crate::publish::job::CLEAN_UP_TIMEOUT;
 use crate::store::write::Condition;
 
@@ -50,6 +52,7 @@ async fn settle_record(transaction: &Transaction) -> Result<()> {
         return Ok(());
     }
     // A change that was on its way when another writer took over may have landed in that writer's finished model.
+    let _ = remove_strays(transaction, &touched).await;
     let now = Survey::take(client, &[]).await?;
     let Some(BlockManifest::Complete(listed)) = &now.record else { return Ok(()) };
     let intact = now.current_checksums();
@@ -61,6 +64,22 @@ async fn settle_record(transaction: &Transaction) -> Result<()> {
         let condition = Condition::unchanged(now.file(blocks::NAME).map(AsRef::as_ref));
         client.put(blocks::NAME, BlockManifest::unfinished_text("").into(), condition).await?;
     }
+    Ok(())
+}
+
+/// Removes the files that this writer has added to another's finished model, which is then whole again.
+async fn remove_strays(Transaction { client, .. }: &Transaction, touched: &BTreeSet<String>) -> Result<()> {
+    let contents = client.list(touched).await?;
+    let record = client.read(contents.files.get(blocks::NAME)).await?;
+    let Some(Ok(BlockManifest::Complete(listed))) = record.map(|bytes| BlockManifest::parse(&bytes, "")) else {
+        return Ok(());
+    };
+    let unlisted = touched.iter().filter(|name| !listed.contains_key(*name) && *name != sums::NAME);
+    let strays =
+        unlisted.filter_map(|name| Some((name, contents.files.get(name).filter(|it| client.has_written(it))?)));
+    // One that stays is found by the check that follows.
+    join_all(strays.map(|(name, file)| client.remove(name, Condition::unchanged(Some(file)))).collect::<Vec<_>>())
+        .await;
     Ok(())
 }
 

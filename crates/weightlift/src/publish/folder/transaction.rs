@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::client::FolderClient;
@@ -17,6 +17,7 @@ use super::plan::{Plan, PlannedFile};
 use super::survey::Survey;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::lock;
+use crate::discover::resolve::USUAL_COMPANIONS;
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
@@ -88,6 +89,10 @@ impl Transaction {
     }
 
     pub(super) async fn run(&self) -> Result<Published> {
+        // A disk stages even these small files, of which no journal tells. What cannot be removed does no harm.
+        if self.client.store().local_path("").is_some() {
+            join_all([blocks::NAME, journal::NAME, sums::NAME].map(|name| self.client.abort_others(name))).await;
+        }
         if self.plan.written().next().is_some() || !self.plan.removed.is_empty() || !self.is_committed() {
             self.replace().await?;
         } else if self.survey.journal_bytes != Some(self.final_journal().text().into_bytes()) {
@@ -107,6 +112,11 @@ impl Transaction {
         });
         let (destination, removed) = (self.client.url(""), self.plan.removed.clone());
         Ok(Published { destination, files: files.collect(), removed, ..Published::default() })
+    }
+
+    /// Whether a model that loaded has begun to give way to files that are all in the store.
+    pub(super) fn is_swapping(&self) -> bool {
+        self.plan.has_model && !lock(&self.touched).is_empty()
     }
 
     /// Whether the record and `SHA256SUMS` say already what this writer would make them say.
@@ -246,6 +256,7 @@ impl Transaction {
                 }
             };
             let (checksums, receipts) = parts::read_in_parts(job, &file.content, part_size, put_part).await?;
+            self.client.writer.flush(&upload).await?;
             (checksums, StagedBody::Parts(upload, receipts))
         };
         parts::verify(file, &checksums.sha256).await?;
@@ -319,7 +330,9 @@ impl Transaction {
         };
         let is_intruder = |name: &String| {
             let was_there = self.survey.file(name).is_some() && !self.plan.removed.contains(name);
-            names::is_loaded_by_default(name) && !was_there && !names.contains(name)
+            // Only a writer that has been overtaken may still bring its config or its template.
+            let is_late = self.survey.unfinished_writer().is_some() && USUAL_COMPANIONS.contains(&name.as_str());
+            (names::is_loaded_by_default(name) || is_late) && !was_there && !names.contains(name)
         };
         let record = contents.files.get(blocks::NAME).and_then(|record| record.tag());
         let is_ours = record.is_none() || record.as_ref() == self.claim.get();

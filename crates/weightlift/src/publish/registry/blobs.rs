@@ -1,8 +1,8 @@
 //! Uploads the blobs that a repository lacks, with retries.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -87,11 +87,15 @@ impl<'a> BlobUploader<'a> {
             let begun = self.writer.begin(name).await?;
             lock(&self.unfinished).insert(id, begun.clone());
             let (job, counted) = (Arc::clone(self.job), Arc::clone(counted));
-            let (feeder, body) = body::ordered(move |bytes| {
+            let (activity, total) = (Arc::clone(&sent), AtomicU64::new(0));
+            let count = move |bytes| {
+                activity.fetch_add(bytes, Relaxed);
                 // An earlier attempt may have come further.
-                let total = sent.fetch_add(bytes, Relaxed) + bytes;
+                let total = total.fetch_add(bytes, Relaxed) + bytes;
                 job.advance(total.saturating_sub(counted.fetch_max(total, Relaxed)));
-            });
+            };
+            let is_starved = Arc::new(AtomicBool::new(false));
+            let (feeder, body) = body::ordered(count, Arc::clone(&is_starved));
             let feed = move |offset, bytes| feeder.clone().feed(offset, bytes);
             let read = parts::read_in_parts(self.job, content, MIN_PART_BYTES, feed);
             let send = async {
@@ -101,7 +105,11 @@ impl<'a> BlobUploader<'a> {
                 }
             };
             // A failed read also breaks the request, so its error must come first.
-            let ((checksums, _), upload) = tokio::try_join!(biased; read, send)?;
+            let both = async { tokio::try_join!(biased; read, send) };
+            let ((checksums, _), upload) = tokio::select! {
+                outcome = both => outcome?,
+                () = self.excuse_waits(&is_starved, &sent) => unreachable!("it never ends"),
+            };
             lock(&self.unfinished).insert(id, upload.clone());
             Ok((id, upload, checksums))
         };
@@ -114,6 +122,14 @@ impl<'a> BlobUploader<'a> {
             _ => lock(&self.unfinished).remove(&id),
         };
         Ok(checksums)
+    }
+
+    /// Keeps a request that waits for its source, which has a timeout of its own, from counting as stalled.
+    async fn excuse_waits(&self, is_starved: &AtomicBool, activity: &AtomicU64) {
+        loop {
+            tokio::time::sleep(self.job.tuning.timeout / 8).await;
+            activity.fetch_add(is_starved.load(Relaxed).into(), Relaxed);
+        }
     }
 
     /// A failure is not reported, since a registry removes abandoned uploads by itself in time.

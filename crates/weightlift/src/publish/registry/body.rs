@@ -2,6 +2,9 @@
 
 use std::convert::Infallible;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -9,15 +12,16 @@ use http_body::{Body, Frame};
 use tokio::sync::{mpsc, watch};
 
 use crate::base::error::Result;
-
-/// Small enough that the count moves on a slow link, and large enough to cost few system calls.
-const FRAME_BYTES: usize = 256 << 10;
+use crate::store::write::FRAME_BYTES;
 
 /// Returns the two ends of a body, which ends when every feeder has been dropped. `count` is told of the bytes that the
-/// connection takes.
-pub(super) fn ordered(count: impl Fn(u64) + Send + Sync + Unpin + 'static) -> (Feeder, reqwest::Body) {
+/// connection takes, and `is_starved` is set while it waits for more.
+pub(super) fn ordered(
+    count: impl Fn(u64) + Send + Sync + Unpin + 'static,
+    is_starved: Arc<AtomicBool>,
+) -> (Feeder, reqwest::Body) {
     let (sender, frames) = mpsc::channel(4);
-    (Feeder { sender, next_offset: watch::Sender::new(0) }, reqwest::Body::wrap(Frames { frames, count }))
+    (Feeder { sender, next_offset: watch::Sender::new(0) }, reqwest::Body::wrap(Frames { frames, count, is_starved }))
 }
 
 #[derive(Clone)]
@@ -45,6 +49,7 @@ impl Feeder {
 struct Frames<F> {
     frames: mpsc::Receiver<Bytes>,
     count: F,
+    is_starved: Arc<AtomicBool>,
 }
 
 impl<F: Fn(u64) + Unpin> Body for Frames<F> {
@@ -55,7 +60,9 @@ impl<F: Fn(u64) + Unpin> Body for Frames<F> {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let bytes = ready!(self.frames.poll_recv(context));
+        let next = self.frames.poll_recv(context);
+        self.is_starved.store(next.is_pending(), Relaxed);
+        let bytes = ready!(next);
         Poll::Ready(bytes.inspect(|bytes| (self.count)(bytes.len() as u64)).map(|bytes| Ok(Frame::data(bytes))))
     }
 }

@@ -1,15 +1,17 @@
 //! Writes to a local folder. Files are made in a hidden folder inside it, flushed, and renamed into place.
 
+use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use async_trait::async_trait;
 
 use super::{FileVersion, Local, name_of};
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::store::write::{
     Condition, MultipartUpload, Payload, STAGING, WritableFolder, Writer, random_id, staging_prefix,
@@ -19,7 +21,7 @@ pub(in crate::store) fn connect(path: &Path) -> Result<WritableFolder> {
     let hint = "write a URL with two slashes, as in s3://bucket/prefix; in Python, give it as a str rather than a Path";
     crate::base::env::refuse_url("the folder to write to", path).map_err(|error| error.with_hint(hint))?;
     let root: PathBuf = std::path::absolute(path).map_err(|error| write_error(path, &error))?.components().collect();
-    let writer = Arc::new(LocalFolder { root: root.clone(), lock: OnceLock::new() });
+    let writer = Arc::new(LocalFolder { root: root.clone(), lock: OnceLock::new(), unflushed: Mutex::default() });
     Ok(WritableFolder { store: Arc::new(Local::new(root)), writer: Arc::new(writer), path: String::new() })
 }
 
@@ -28,6 +30,8 @@ struct LocalFolder {
     root: PathBuf,
     /// The locked folder, and whether this writer made it.
     lock: OnceLock<(File, bool)>,
+    /// By upload. Each stays open until it is flushed, since NFS may report a failed write only to that descriptor.
+    unflushed: Mutex<HashMap<String, Arc<File>>>,
 }
 
 impl LocalFolder {
@@ -122,28 +126,34 @@ impl Writer for Arc<LocalFolder> {
     async fn begin(&self, path: &str) -> Result<MultipartUpload> {
         let upload = MultipartUpload { path: path.into(), id: staging_prefix(path) + &random_id()? };
         let (this, path, staged) = (Arc::clone(self), path.to_owned(), self.staged(&upload));
-        blocking(move || {
+        let file = blocking(move || {
             this.target(&format!("{STAGING}/"), &Condition::Always)?;
             let target = this.target(&path, &Condition::Always)?;
             let made = fs::create_dir_all(this.root.join(STAGING)).and_then(|()| File::create_new(staged));
             made.map_err(|error| write_error(&target, &error))
         })
         .await?;
+        lock(&self.unflushed).insert(upload.id.clone(), Arc::new(file));
         Ok(upload)
     }
 
     async fn put_part(&self, upload: &MultipartUpload, _: u64, offset: u64, payload: Payload) -> Result<String> {
-        let staged = self.staged(upload);
-        let write = move || File::options().write(true).open(staged)?.write_all_at(&payload.bytes, offset);
+        let file = lock(&self.unflushed).get(&upload.id).cloned();
+        let write = move || file.ok_or(ErrorKind::NotFound)?.write_all_at(&payload.bytes, offset);
         run(self.root.join(&upload.path), write).await.map(|()| String::new())
     }
 
+    async fn flush(&self, upload: &MultipartUpload) -> Result<()> {
+        let Some(file) = lock(&self.unflushed).remove(&upload.id) else { return Ok(()) };
+        run(self.root.join(&upload.path), move || file.sync_data()).await
+    }
+
     async fn complete(&self, upload: &MultipartUpload, _: &[String], condition: &Condition) -> Result<String> {
+        self.flush(upload).await?;
         let (this, upload, condition) = (Arc::clone(self), upload.clone(), condition.clone());
         blocking(move || {
             let target = this.target(&upload.path, &condition)?;
             let place = || {
-                File::open(this.staged(&upload))?.sync_data()?;
                 target.parent().map(fs::create_dir_all).transpose()?;
                 fs::rename(this.staged(&upload), &target)?;
                 flush_parent(&target);
@@ -155,8 +165,12 @@ impl Writer for Arc<LocalFolder> {
     }
 
     async fn abort(&self, upload: &MultipartUpload) -> Result<()> {
-        let staged = self.staged(upload);
-        run(staged.clone(), move || fs::remove_file(staged)).await
+        let (file, staged) = (lock(&self.unflushed).remove(&upload.id), self.staged(upload));
+        run(staged.clone(), move || {
+            drop(file);
+            fs::remove_file(staged)
+        })
+        .await
     }
 
     async fn unfinished(&self, path: &str) -> Result<Vec<MultipartUpload>> {

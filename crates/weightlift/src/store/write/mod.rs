@@ -5,7 +5,7 @@ mod payload;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub(crate) use payload::Payload;
+pub(crate) use payload::{FRAME_BYTES, Payload};
 
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
@@ -92,6 +92,11 @@ pub(crate) trait Writer: Send + Sync {
 
     /// Uploads the part at `offset`, which is the file's `index`th from 0, and returns a receipt for `complete`.
     async fn put_part(&self, upload: &MultipartUpload, index: u64, offset: u64, payload: Payload) -> Result<String>;
+
+    /// Fails unless the parts are safely stored. It is called before the file that they will replace is removed.
+    async fn flush(&self, _upload: &MultipartUpload) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes the parts, whose receipts are in order, into the file.
     async fn complete(&self, upload: &MultipartUpload, receipts: &[String], condition: &Condition) -> Result<String>;

@@ -12,7 +12,7 @@ use reqwest::Request;
 use reqwest::header::CONTENT_LENGTH;
 
 /// Small enough that the count moves on a slow link, and large enough to cost few system calls.
-const FRAME_BYTES: usize = 256 << 10;
+pub(crate) const FRAME_BYTES: usize = 256 << 10;
 
 /// Bytes to send. Cloning it copies none of them.
 #[derive(Clone, Default)]

@@ -19,7 +19,7 @@ use crate::base::digest::hex;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
-use crate::discover::resolve::is_for_one_rank;
+use crate::discover::resolve::{USUAL_STEMS, is_for_one_rank, is_self_contained};
 use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
@@ -33,11 +33,6 @@ fn is_loaded_by_default(name: &str) -> bool {
     is_weights && !name.starts_with('.') && !name.contains('/')
 }
 
-/// Whether the name is that of a self-contained model. Several of those may share a folder.
-fn is_self_contained(name: &str) -> bool {
-    [".gguf", ".tensors"].iter().any(|suffix| name.ends_with(suffix))
-}
-
 /// Whether the name is that of a model's weights or their index, rather than a config, a projector or the like.
 fn is_weights(name: &str) -> bool {
     let is_at_top = has_weights_suffix(name) && !name.contains('/');
@@ -46,11 +41,10 @@ fn is_weights(name: &str) -> bool {
 
 /// Whether the name is a generic one for weights, their shards or their index, such as `model.safetensors`.
 fn has_generic_name(name: &str) -> bool {
-    const STEMS: [&str; 5] = ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
     let is_shard = name.contains("-of-") || is_for_one_rank(name);
     let is_plain = |word: &str| match word {
         "safetensors" | "bin" | "index" | "json" | "of" | "rank" | "part" => true,
-        _ => STEMS.contains(&word) || (is_shard && word.parse::<u32>().is_ok()),
+        _ => USUAL_STEMS.contains(&word) || (is_shard && word.parse::<u32>().is_ok()),
     };
     name.split(['-', '.']).all(is_plain)
 }
