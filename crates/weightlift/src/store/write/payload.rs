@@ -24,6 +24,7 @@ pub(crate) struct Payload {
 
 impl Payload {
     /// Makes this the body of `request`.
+    #[cfg_attr(not(any(feature = "s3", feature = "gcs", feature = "azure")), expect(dead_code))]
     pub(crate) fn attach(&self, request: &mut Request) {
         request.headers_mut().insert(CONTENT_LENGTH, self.bytes.len().into());
         *request.body_mut() = Some(reqwest::Body::wrap(self.clone()));
