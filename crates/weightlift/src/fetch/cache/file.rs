@@ -13,7 +13,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use super::eviction::discard;
 use super::layout::{Area, BLOCK, EntryDescription, EntryId, link_atomically, private_file};
@@ -30,6 +30,9 @@ pub(crate) struct CachedFile {
     pub(super) about: EntryDescription,
     pub(super) lease: Arc<Lease>,
     folder: PathBuf,
+    /// Held while a block is written. The kernel lets one buffered write at a time into a file, and threads that
+    /// contend for that spin, and each seem to have a slow disk.
+    pub(super) write_turn: Mutex<()>,
     leased: Once,
     legacy: OnceLock<Option<LegacyFile>>,
     proof: OnceLock<Option<Proof>>,
@@ -42,6 +45,7 @@ impl CachedFile {
             key,
             about,
             lease: Arc::clone(lease),
+            write_turn: Mutex::default(),
             leased: Once::new(),
             legacy: OnceLock::new(),
             proof: OnceLock::new(),

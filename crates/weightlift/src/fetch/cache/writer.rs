@@ -237,6 +237,7 @@ impl WriteState {
             allowance.take(&self.lease, block.len(), oversized, wait_for_writes)?;
             self.writing.read()
         };
+        let _turn = lock(&block.file.write_turn);
         let began = Instant::now();
         // `copy_out` cannot fail here: a read that takes its memory back before `give_back` leaves a copy behind.
         let write = || block.write(&fetched.checksums, |offset, piece| _ = fetched.copy_out(offset, piece));
