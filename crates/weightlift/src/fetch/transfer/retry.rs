@@ -352,7 +352,7 @@ impl Transfer {
         let left = attempt.size().saturating_sub(attempt.received);
         // Only requests that ended while it ran are compared with it, so nothing lags on a link that is slow for all.
         match self.latencies.pace(Some(attempt.began), 3) {
-            Some(pace) if age > GRACE_PERIOD.max(pace.expected(attempt.size()).mul_f64(1.5)) => {
+            Some(pace) if age > GRACE_PERIOD.max(pace.expected(attempt.size())) => {
                 let restart_time = pace.expected(left);
                 let active_time = age.saturating_sub(forgiven);
                 let is_too_slow = active_time.as_secs_f64() * left as f64
