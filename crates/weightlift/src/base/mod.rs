@@ -7,5 +7,6 @@ pub(crate) mod limits;
 pub(crate) mod machine;
 pub(crate) mod memory;
 pub(crate) mod runtime;
+pub(crate) mod sequencer;
 pub(crate) mod setting;
 pub(crate) mod text;

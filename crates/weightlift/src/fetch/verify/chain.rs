@@ -1,7 +1,7 @@
 //! Hashes a file from front to back in the memory that its reads fill, although those reads finish in any order.
 //!
-//! The file is cut into segments. Each waits for its own bytes and for the hash state of the segment before it, hashes
-//! its bytes, and passes the state on. All of a segment is read before any of it is hashed.
+//! The file is cut into segments. Each is hashed once its own bytes are there and the segment before it has been
+//! hashed.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ring::digest::{Context, SHA256};
-use tokio::sync::oneshot;
 
 use super::blocks::{BlockHasher, ExpectedBlocks};
 use super::expected::{ExpectedHash, compare};
@@ -17,9 +16,10 @@ use super::gaps::GapMemory;
 use super::header::damaged_header;
 use super::proved;
 use crate::base::digest::hex;
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::memory::{Loan, Part};
-use crate::base::runtime::{Task, blocking, spawn};
+use crate::base::runtime::{Task, spawn};
+use crate::base::sequencer::Sequencer;
 use crate::fetch::cache::{BLOCK, Proof};
 use crate::fetch::transfer::{self, HeaderChecksums, Reads, Transfer};
 use crate::store::{Medium, Object};
@@ -34,14 +34,13 @@ pub(crate) struct FileVerifier {
     hashes: Vec<ExpectedHash>,
     /// The offset up to which reads have been started.
     offset: u64,
-    /// Receives the hash state once everything before `offset` has been hashed.
-    previous_state: oneshot::Receiver<Result<HashState>>,
+    state: Sequencer<HashState>,
     gap_memory: GapMemory,
     /// When reading began. A local file that was changed at about this time or later is not remembered as verified.
     began: SystemTime,
 }
 
-/// The running hashes of the bytes before `offset`, which each segment passes to the next.
+/// The running hashes of the bytes before `offset`.
 struct HashState {
     offset: u64,
     sha256: Context,
@@ -74,18 +73,16 @@ impl FileVerifier {
             hasher: crc32fast::Hasher::new(),
         });
         let headers = headers.collect();
-        let (send_state, previous_state) = oneshot::channel();
         let blocks = transfer.caches(object).then(Vec::new);
         let listed_blocks = ExpectedBlocks::among(hashes).map(|it| BlockHasher::new(Arc::clone(&it.file.layout)));
         let mut sha256 = Context::new(&SHA256);
         hashes.iter().flat_map(|hash| &hash.frame).for_each(|frame| sha256.update(&frame.before));
-        let _ = send_state.send(Ok(HashState { offset: 0, sha256, headers, blocks, listed_blocks }));
         Self {
             transfer: Arc::clone(transfer),
             object: Arc::clone(object),
             hashes: hashes.to_vec(),
             offset: 0,
-            previous_state,
+            state: Sequencer::new(HashState { offset: 0, sha256, headers, blocks, listed_blocks }),
             gap_memory: GapMemory::new(memory),
             began: SystemTime::now(),
         }
@@ -105,9 +102,9 @@ impl FileVerifier {
     /// that this version of the file is verified.
     pub(crate) async fn finish(mut self, medium: Medium) -> Result<Reads> {
         let mut reads = self.read_up_to(self.object.size, VecDeque::new(), medium).await?;
-        let Self { transfer, object, hashes, previous_state, began, .. } = self;
+        let Self { transfer, object, hashes, state, began, .. } = self;
         reads.push(spawn(async move {
-            let proof = receive(previous_state).await?.compare(&transfer, &object, &hashes).await?;
+            let proof = state.finish().await?.compare(&transfer, &object, &hashes).await?;
             if hashes.is_empty() { Ok(()) } else { proved::add(&transfer, &object, proof, began).await }
         }));
         Ok(reads)
@@ -157,34 +154,19 @@ impl FileVerifier {
         };
         let (loans, parts): (Vec<_>, Vec<_>) = parts.into_iter().map(lend).unzip();
         let reads = self.transfer.start(&self.object, parts, medium, self.object.size - self.offset).await;
-        let (send_state, next) = oneshot::channel();
-        let previous_state = std::mem::replace(&mut self.previous_state, next);
+        let turn = self.state.reserve();
         let counters = Arc::clone(&self.transfer.counters);
-        let hash = async move {
-            let ((), mut state) = tokio::try_join!(transfer::finish(reads), receive(previous_state))?;
-            blocking(move || {
-                let _lap = counters.hashing.lap();
-                for loan in loans {
-                    let mut window = loan.reclaim()?;
-                    state.update(window.as_mut());
-                }
-                drop(permit);
-                Ok(state)
-            })
-            .await
+        let hash = move |state: &mut HashState, ()| {
+            let _lap = counters.hashing.lap();
+            for loan in loans {
+                let mut window = loan.reclaim()?;
+                state.update(window.as_mut());
+            }
+            drop(permit);
+            Ok(())
         };
-        Ok(spawn(async move {
-            let state = hash.await;
-            let outcome = state.as_ref().map(drop).map_err(Error::clone);
-            let _ = send_state.send(state);
-            outcome
-        }))
+        Ok(spawn(async move { turn.run(transfer::finish(reads).await, hash).await }))
     }
-}
-
-/// Waits for the hash state of the previous segment, which counts as cancelled if its task was dropped.
-async fn receive(previous_state: oneshot::Receiver<Result<HashState>>) -> Result<HashState> {
-    previous_state.await.unwrap_or_else(|_| Err(Error::cancelled()))
 }
 
 impl HashState {
