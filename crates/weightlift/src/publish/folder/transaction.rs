@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio_util::sync::CancellationToken;
 
 use super::client::FolderClient;
 use super::journal::{self, Journal, Note};
@@ -50,6 +51,8 @@ pub(super) struct Transaction {
     /// The files that this writer has tried to write or to remove.
     pub(super) touched: Mutex<BTreeSet<String>>,
     held_bytes: AtomicU64,
+    /// Used as a one-time signal that [`Self::prepare`] has succeeded. Nothing is cancelled.
+    prepared: CancellationToken,
 }
 
 /// A file that has been read and verified, and that is not in place yet.
@@ -85,6 +88,7 @@ impl Transaction {
             journal_tag: Mutex::default(),
             touched: Mutex::default(),
             held_bytes: AtomicU64::new(0),
+            prepared: CancellationToken::new(),
         })
     }
 
@@ -127,6 +131,26 @@ impl Transaction {
 
     async fn replace(&self) -> Result<()> {
         let stages_all = self.plan.has_model;
+        let staging = async {
+            tokio::select! {
+                staged = self.stage_all() => Ok(staged),
+                () = self.keep_journal() => unreachable!("it never ends"),
+            }
+        };
+        // Files are read and hashed during the preparation, which a failed read must not cut short.
+        let staged = tokio::try_join!(self.prepare(stages_all), staging)?.1?;
+        if stages_all {
+            self.take_record().await?;
+            self.withdraw().await?;
+        }
+        let (entry_points, others) = staged.into_iter().partition(|staged| names::is_entry_point(&staged.file.name));
+        self.place_all(others).await?;
+        self.place_last(entry_points).await?;
+        self.commit().await
+    }
+
+    /// Does what must come before the first part is sent.
+    async fn prepare(&self, stages_all: bool) -> Result<()> {
         if !stages_all {
             self.take_record().await?;
         }
@@ -137,18 +161,8 @@ impl Transaction {
         if !stages_all {
             self.withdraw().await?;
         }
-        let staged = tokio::select! {
-            staged = self.stage_all() => staged?,
-            () = self.keep_journal() => unreachable!("it never ends"),
-        };
-        if stages_all {
-            self.take_record().await?;
-            self.withdraw().await?;
-        }
-        let (entry_points, others) = staged.into_iter().partition(|staged| names::is_entry_point(&staged.file.name));
-        self.place_all(others).await?;
-        self.place_last(entry_points).await?;
-        self.commit().await
+        self.prepared.cancel();
+        Ok(())
     }
 
     /// Replaces the record that the survey found by this writer's own.
@@ -243,19 +257,25 @@ impl Transaction {
             job.advance(size);
             (checksums, StagedBody::Held(parts.concat().into()))
         } else {
-            let upload = self.client.begin(&file.name).await?;
-            let shared = Arc::new((Arc::clone(&self.client), upload.clone()));
+            let (client, prepared, name) = (Arc::clone(&self.client), self.prepared.clone(), file.name.clone());
+            let begin = async move {
+                prepared.cancelled().await;
+                client.begin(&name).await
+            };
+            let begun = begin.boxed().shared();
+            let shared = (Arc::clone(&self.client), begun.clone());
             let put_part = move |offset, bytes: Bytes| {
-                let shared = Arc::clone(&shared);
+                let (client, begun) = shared.clone();
                 async move {
-                    let ((client, upload), len) = (&*shared, bytes.len() as u64);
-                    match client.put_part(upload, offset / part_size, offset, bytes).await {
+                    let len = bytes.len() as u64;
+                    match client.put_part(&begun.await?, offset / part_size, offset, bytes).await {
                         Err(error) if error.code() == ErrorCode::NotFound => Err(client.lost_race()),
                         outcome => outcome.inspect(|_| client.job.advance(len)),
                     }
                 }
             };
-            let (checksums, receipts) = parts::read_in_parts(job, &file.content, part_size, put_part).await?;
+            let (upload, (checksums, receipts)) =
+                tokio::try_join!(begun, parts::read_in_parts(job, &file.content, part_size, put_part))?;
             self.client.writer.flush(&upload).await?;
             (checksums, StagedBody::Parts(upload, receipts))
         };
@@ -392,6 +412,7 @@ impl Transaction {
 
     /// Stores the journal as files are placed, so that an upload which resumes need not read them. It never ends.
     async fn keep_journal(&self) {
+        self.prepared.cancelled().await;
         let mut stored = lock(&self.journal).clone();
         loop {
             tokio::time::sleep(JOURNAL_INTERVAL).await;
