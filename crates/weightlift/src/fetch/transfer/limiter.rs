@@ -7,7 +7,8 @@ use tokio::time::Instant;
 
 use crate::base::memory::lock;
 use crate::request::options::TransferSettings;
-use crate::store::Medium;
+use crate::store::oci::Registry;
+use crate::store::{Medium, Store};
 
 const MIB: u64 = 1 << 20;
 /// The size of the semaphore. A request takes this many permits divided by its medium's limit, so that limits can
@@ -16,6 +17,9 @@ const TOTAL_PERMITS: u32 = 1 << 24;
 /// The network's starting limit. It is enough for 25 Gbit/s from S3, where one connection gives about 90 MB/s after 40
 /// ms.
 const INITIAL_CONNECTIONS: f64 = 64.0;
+/// The same for a registry that sends blobs itself. It is one process, which keeps a buffer of 4 MiB for each request,
+/// and sends less in all when it has many.
+const INITIAL_REGISTRY_CONNECTIONS: f64 = 12.0;
 
 /// Limits the requests in flight. The network's limit adapts to throughput and throttling, and the others are fixed.
 pub(super) struct ConcurrencyLimiter {
@@ -56,10 +60,12 @@ impl Round {
 }
 
 impl ConcurrencyLimiter {
-    pub(super) fn new(tuning: TransferSettings) -> Self {
+    pub(super) fn new(tuning: TransferSettings, store: &dyn Store) -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
         let default_max = (tuning.cores as u64 * 32).clamp(64, 512).min(descriptors / 4).max(1) as f64;
-        let initial = tuning.concurrency.map_or(INITIAL_CONNECTIONS.min(default_max), |n| n as f64);
+        let is_registry = store.registry().is_some_and(Registry::sends_blobs_itself);
+        let default = if is_registry { INITIAL_REGISTRY_CONNECTIONS } else { INITIAL_CONNECTIONS };
+        let initial = tuning.concurrency.map_or(default.min(default_max), |n| n as f64);
         let max_ceiling = tuning.concurrency.map_or(default_max, |n| n as f64);
         let network =
             NetworkLimit { limit: initial, ceiling: initial, max_ceiling, best_rate: 0.0, round: Round::new() };

@@ -64,10 +64,10 @@ impl Transfer {
         reached: bool,
     ) -> Arc<Self> {
         Arc::new(Self {
+            limiter: ConcurrencyLimiter::new(tuning, &*store),
             store,
             counters,
             tuning,
-            limiter: ConcurrencyLimiter::new(tuning),
             latencies: RecentLatencies::default(),
             pauses: RecentPauses::default(),
             cache,

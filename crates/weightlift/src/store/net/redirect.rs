@@ -36,6 +36,11 @@ impl Redirects {
         Self { client, authorization, targets: Mutex::default() }
     }
 
+    /// Whether any GET has been redirected.
+    pub(crate) fn has_followed_any(&self) -> bool {
+        !lock(&self.targets).is_empty()
+    }
+
     /// Sends a request, and returns the reply at the end of its redirects, whatever its status.
     pub(crate) async fn send(&self, method: Method, url: &Url, headers: HeaderMap) -> Result<Response> {
         self.send_as(self.authorization.as_ref(), method, url, headers).await

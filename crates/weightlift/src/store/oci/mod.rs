@@ -16,6 +16,8 @@ mod version;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use archive::Entry;
@@ -45,6 +47,7 @@ pub(super) fn connect(reference: &Reference, options: &StorageOptions) -> Result
         tree: OnceCell::new(),
         blobs: Mutex::default(),
         checked: Mutex::default(),
+        has_read: false.into(),
     }))
 }
 
@@ -62,12 +65,19 @@ pub(crate) struct Registry {
     blobs: Mutex<HashMap<Blob, Arc<Object>>>,
     /// The entries of the plain tar layers that have matched their digests.
     checked: Mutex<HashMap<Archive, Arc<[Entry]>>>,
+    /// Whether a read of a blob has succeeded.
+    has_read: AtomicBool,
 }
 
 impl Registry {
     /// Makes this store show the version that another has opened, wherever the tag points by now.
     pub(crate) fn pin(&self, digest: &str) {
         self.pinned.get_or_init(|| digest.into());
+    }
+
+    /// Whether it is known to send blobs itself. Most public registries redirect to a bucket or a CDN instead.
+    pub(crate) fn sends_blobs_itself(&self) -> bool {
+        self.has_read.load(Relaxed) && !self.remote.service.redirects.has_followed_any()
     }
 
     async fn layers(&self) -> Result<&[Layer]> {
@@ -159,11 +169,13 @@ impl Store for Registry {
     async fn read(&self, object: &Arc<Object>, feed: Arc<Feed>) -> Result<()> {
         match &object.version {
             Version::Blob(BlobVersion { blob, member: Some(member) }) => {
-                self.remote.read_from(&self.blob_object(blob), member.offset, feed).await
+                self.remote.read_from(&self.blob_object(blob), member.offset, feed).await?;
             }
-            Version::Blob(_) => self.remote.read(object, feed).await,
-            _ => self.unpacked.read(object, feed).await,
+            Version::Blob(_) => self.remote.read(object, feed).await?,
+            _ => return self.unpacked.read(object, feed).await,
         }
+        self.has_read.store(true, Relaxed);
+        Ok(())
     }
 
     async fn medium(&self, object: &Arc<Object>, range: Range<u64>) -> Medium {

@@ -23,7 +23,7 @@ pub(super) struct Repository {
     pub(super) reference: Reference,
     pub(super) client: Client,
     pub(super) authorizer: Authorizer,
-    redirects: Redirects,
+    pub(super) redirects: Redirects,
     /// The repository's URL in the API. On loopback, it is unset until a reply shows whether the server uses TLS.
     base: OnceLock<Url>,
     with_tls: Url,
