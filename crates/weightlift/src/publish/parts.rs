@@ -4,45 +4,56 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use ring::digest::{Context, SHA256};
+use tokio::sync::watch;
 
 use super::content::{Content, OutputFile};
 use super::job::Job;
 use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::spawn;
-use crate::base::sequencer::Sequencer;
+use crate::base::sequencer::{Sequencer, Turn};
 use crate::base::text::shown;
 use crate::fetch::verify::blocks::{BlockHasher, FileChecksums};
 use crate::store::write::MIN_PART_BYTES;
 
-/// Small enough to still be in the CPU's cache for the second hash.
-const HASH_STEP_BYTES: usize = 256 << 10;
-
-/// Reads all of `content`, gives each part to `consume` with its offset, and returns the checksums and the results.
+/// How far the parts that are consumed may be ahead of the SHA-256.
 ///
-/// A part is hashed before it is consumed. The hash is the slowest step and cannot be spread over cores, so uploads that
-/// ran ahead would only take the processor from it. A part counts against the job's memory until it has been consumed.
+/// With no lead, the processor would idle while the last parts are on their way. With a long one, uploads would take it
+/// from the hash, which cannot be spread over cores and would be left to finish alone.
+const MAX_LEAD_BYTES: u64 = 256 << 20;
+
+/// One part of a file, in memory.
+pub(crate) struct FilePart {
+    pub(crate) offset: u64,
+    pub(crate) bytes: Bytes,
+    pub(crate) crc32: u32,
+}
+
+/// Reads all of `content`, gives each part to `consume`, and returns the checksums and the results.
+///
+/// A part counts against the job's memory until it has been both hashed and consumed.
 pub(crate) async fn read_in_parts<T, F>(
     job: &Job,
     content: &Arc<dyn Content>,
     part_size: u64,
-    consume: impl Fn(u64, Bytes) -> F + Send + Sync + 'static,
+    consume: impl Fn(FilePart) -> F + Send + Sync + 'static,
 ) -> Result<(Arc<FileChecksums>, Vec<T>)>
 where
     T: Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let size = content.size();
-    let blocks = Arc::new(BlockHasher::new(content.layout()));
-    let consume = Arc::new(consume);
+    let offsets: Vec<_> = (0..size).step_by(part_size as usize).collect();
+    let blocks = BlockHasher::with_cuts(content.layout(), offsets.clone());
+    let reader = Arc::new(PartReader { blocks, hashed: watch::Sender::new(0), consume });
     let mut sha256 = Sequencer::new(Context::new(&SHA256));
     let mut parts = Vec::new();
-    for offset in (0..size).step_by(part_size as usize) {
+    for offset in offsets {
         let range = offset..size.min(offset + part_size);
         let turn = sha256.reserve();
-        let (content, blocks, consume) = (Arc::clone(content), Arc::clone(&blocks), Arc::clone(&consume));
+        let (content, reader) = (Arc::clone(content), Arc::clone(&reader));
         let kib = (range.end - offset).div_ceil(1024).min(job.memory_kib.into()) as u32;
         let memory = Arc::clone(&job.memory);
         parts.push(async move {
@@ -51,8 +62,11 @@ where
             let part = spawn(async move {
                 let _memory = memory;
                 let bytes = if let Some(bytes) = early { Ok(bytes) } else { read(&*content, range).await };
-                turn.run(bytes.clone(), move |sha256, bytes| hash(sha256, &blocks, offset, &bytes)).await?;
-                Ok::<_, Error>((offset, consume(offset, bytes?).await?))
+                let hashing = reader.hash(turn, bytes.clone());
+                let consuming = async { reader.consume(offset, bytes?).await };
+                // The hash is not dropped when the consumer fails, or the other parts would fail with a vaguer error.
+                let ((), result) = tokio::try_join!(biased; hashing, consuming.map(Ok))?;
+                Ok::<_, Error>((offset, result?))
             });
             Ok(async move { part.await? })
         });
@@ -62,7 +76,7 @@ where
     let mut results: Vec<_> = running.try_collect().await?;
     results.sort_unstable_by_key(|(offset, _)| *offset);
     let sha256 = hex(sha256.finish().await?.finish());
-    Ok((Arc::new(blocks.finish(sha256)?), results.into_iter().map(|(_, result)| result).collect()))
+    Ok((Arc::new(reader.blocks.finish(sha256)?), results.into_iter().map(|(_, result)| result).collect()))
 }
 
 async fn read(content: &dyn Content, range: Range<u64>) -> Result<Bytes> {
@@ -73,17 +87,40 @@ async fn read(content: &dyn Content, range: Range<u64>) -> Result<Bytes> {
     Ok(bytes)
 }
 
-fn hash(sha256: &mut Context, blocks: &BlockHasher, offset: u64, bytes: &[u8]) -> Result<()> {
-    for (offset, step) in (offset..).step_by(HASH_STEP_BYTES).zip(bytes.chunks(HASH_STEP_BYTES)) {
-        sha256.update(step);
-        blocks.update(offset, step);
+/// What the parts of one file share.
+struct PartReader<C> {
+    blocks: BlockHasher,
+    /// How many bytes the SHA-256 has had.
+    hashed: watch::Sender<u64>,
+    consume: C,
+}
+
+impl<C> PartReader<C> {
+    async fn hash(&self, turn: Turn<Context>, bytes: Result<Bytes>) -> Result<()> {
+        let hashed = self.hashed.clone();
+        let step = move |sha256: &mut Context, bytes: Bytes| {
+            sha256.update(&bytes);
+            hashed.send_modify(|hashed| *hashed += bytes.len() as u64);
+            Ok(())
+        };
+        turn.run(bytes, step).await
     }
-    Ok(())
+
+    async fn consume<T, F: Future<Output = Result<T>>>(&self, offset: u64, bytes: Bytes) -> Result<T>
+    where
+        C: Fn(FilePart) -> F,
+    {
+        drop(self.hashed.subscribe().wait_for(|hashed| offset < hashed + MAX_LEAD_BYTES).await);
+        self.blocks.update(offset, &bytes);
+        let crc32 = self.blocks.checksum(offset..offset + bytes.len() as u64);
+        let crc32 = crc32.ok_or_else(|| Error::bug("a part has no checksum"))?;
+        (self.consume)(FilePart { offset, bytes, crc32 }).await
+    }
 }
 
 /// Reads all of `content` for its checksums alone.
 pub(crate) async fn checksums(job: &Job, content: &Arc<dyn Content>) -> Result<Arc<FileChecksums>> {
-    Ok(read_in_parts(job, content, MIN_PART_BYTES, |_, _| async { Ok(()) }).await?.0)
+    Ok(read_in_parts(job, content, MIN_PART_BYTES, |_| async { Ok(()) }).await?.0)
 }
 
 /// Fails unless `sha256`, the hash of the bytes that were read, is what the file must have.

@@ -16,6 +16,7 @@ use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::blocks::BlockLayout;
 use crate::publish::content::Content;
 use crate::publish::job::Job;
+use crate::publish::parts::FilePart;
 use crate::publish::stored::{StoredFile, StoredFiles};
 use crate::store::write::{Condition, MultipartUpload, Payload, WritableFolder, Writer};
 use crate::store::{self, Object, Store};
@@ -114,7 +115,7 @@ impl FolderClient {
     pub(super) async fn put(self: &Arc<Self>, name: &str, bytes: Bytes, condition: Condition) -> Result<String> {
         let (this, path, url) = (Arc::clone(self), self.path_of(name), self.url(name));
         self.track(async move {
-            let send = |sent| this.writer.put(&path, Payload { bytes: bytes.clone(), sent }, &condition);
+            let send = |sent| this.writer.put(&path, Payload { bytes: bytes.clone(), sent, crc32: None }, &condition);
             match this.job.retry_within(this.patience, &url, send).await {
                 // S3 answers so if the file that a condition names has been removed.
                 Err(error) if error.code() == ErrorCode::NotFound && matches!(condition, Condition::Is(_)) => {
@@ -163,14 +164,9 @@ impl FolderClient {
         .await
     }
 
-    pub(super) async fn put_part(
-        &self,
-        upload: &MultipartUpload,
-        index: u64,
-        offset: u64,
-        bytes: Bytes,
-    ) -> Result<String> {
-        let send = |sent| self.writer.put_part(upload, index, offset, Payload { bytes: bytes.clone(), sent });
+    pub(super) async fn put_part(&self, upload: &MultipartUpload, index: u64, part: FilePart) -> Result<String> {
+        let payload = |sent| Payload { bytes: part.bytes.clone(), sent, crc32: Some(part.crc32) };
+        let send = |sent| self.writer.put_part(upload, index, part.offset, payload(sent));
         self.job.retry_within(self.patience, &self.files.transfer.store.url(&upload.path), send).await
     }
 

@@ -23,7 +23,7 @@ use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
 use crate::publish::options::{Published, PublishedFile};
-use crate::publish::parts;
+use crate::publish::parts::{self, FilePart};
 use crate::store::write::{self, Condition, MultipartUpload};
 
 /// A file up to this size waits in memory and is written in one request, as long as all of them stay within the total.
@@ -253,7 +253,7 @@ impl Transaction {
         let part_size = write::part_size(&file.name, size, self.client.writer.min_part_bytes())?;
         let (checksums, body) = if is_held {
             let (checksums, parts) =
-                parts::read_in_parts(job, &file.content, part_size, |_, bytes| async { Ok(bytes) }).await?;
+                parts::read_in_parts(job, &file.content, part_size, |part| async { Ok(part.bytes) }).await?;
             job.advance(size);
             (checksums, StagedBody::Held(parts.concat().into()))
         } else {
@@ -264,11 +264,11 @@ impl Transaction {
             };
             let begun = begin.boxed().shared();
             let shared = (Arc::clone(&self.client), begun.clone());
-            let put_part = move |offset, bytes: Bytes| {
+            let put_part = move |part: FilePart| {
                 let (client, begun) = shared.clone();
                 async move {
-                    let len = bytes.len() as u64;
-                    match client.put_part(&begun.await?, offset / part_size, offset, bytes).await {
+                    let len = part.bytes.len() as u64;
+                    match client.put_part(&begun.await?, part.offset / part_size, part).await {
                         Err(error) if error.code() == ErrorCode::NotFound => Err(client.lost_race()),
                         outcome => outcome.inspect(|_| client.job.advance(len)),
                     }

@@ -14,7 +14,7 @@ use crate::base::memory::lock;
 use crate::fetch::verify::blocks::FileChecksums;
 use crate::publish::content::OutputFile;
 use crate::publish::job::{CLEAN_UP_TIMEOUT, Job};
-use crate::publish::parts;
+use crate::publish::parts::{self, FilePart};
 use crate::store::oci::Blob;
 use crate::store::oci::upload::{BlobUpload, RegistryWriter};
 use crate::store::write::MIN_PART_BYTES;
@@ -96,7 +96,7 @@ impl<'a> BlobUploader<'a> {
             };
             let is_starved = Arc::new(AtomicBool::new(false));
             let (feeder, body) = body::ordered(count, Arc::clone(&is_starved));
-            let feed = move |offset, bytes| feeder.clone().feed(offset, bytes);
+            let feed = move |part: FilePart| feeder.clone().feed(part.offset, part.bytes);
             let read = parts::read_in_parts(self.job, content, MIN_PART_BYTES, feed);
             let send = async {
                 match content.size() {

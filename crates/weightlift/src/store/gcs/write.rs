@@ -112,7 +112,7 @@ impl Writer for GcsWriter {
         let query = [("name", path), ("uploadType", "multipart"), generation_match(condition)];
         let kind = format!("multipart/related; boundary={boundary}");
         Ok(self
-            .post(self.upload_url(), &query, path, &kind, Payload { bytes, ..payload })
+            .post(self.upload_url(), &query, path, &kind, Payload { bytes, crc32: None, ..payload })
             .await?
             .generation
             .to_string())

@@ -5,10 +5,10 @@ use base64::engine::general_purpose::STANDARD;
 
 use crate::base::error::{Error, Fault};
 
-/// For S3's `x-amz-checksum-crc32`.
+/// For S3's `x-amz-checksum-crc32`. The bytes are read only if their CRC-32 is not `known`.
 #[cfg(feature = "s3")]
-pub(crate) fn crc32(bytes: &[u8]) -> String {
-    STANDARD.encode(crc32fast::hash(bytes).to_be_bytes())
+pub(crate) fn crc32(bytes: &[u8], known: Option<u32>) -> String {
+    STANDARD.encode(known.unwrap_or_else(|| crc32fast::hash(bytes)).to_be_bytes())
 }
 
 /// For the `crc32c` of an object in GCS.

@@ -114,7 +114,7 @@ impl Writer for S3Writer {
     }
 
     async fn put(&self, path: &str, payload: Payload, condition: &Condition) -> Result<String> {
-        let checksum = self.checksum(CHECKSUM, &checksum::crc32(&payload.bytes));
+        let checksum = self.checksum(CHECKSUM, &checksum::crc32(&payload.bytes, payload.crc32));
         let optional = [(&self.conditional_writes, condition.headers()), checksum];
         let response = self.call(Method::PUT, path, None, &optional, Some(&payload)).await?;
         self.etag(path, net::header(&response, "etag"))
@@ -139,7 +139,7 @@ impl Writer for S3Writer {
     /// The receipt is the part's entry in the request that completes the upload.
     async fn put_part(&self, upload: &MultipartUpload, index: u64, _: u64, payload: Payload) -> Result<String> {
         let number = index + 1;
-        let crc32 = checksum::crc32(&payload.bytes);
+        let crc32 = checksum::crc32(&payload.bytes, payload.crc32);
         let query = format!("partNumber={number}&{}", upload_query(upload));
         let optional = [self.checksum(CHECKSUM, &crc32)];
         let response = self.call(Method::PUT, &upload.path, Some(&query), &optional, Some(&payload)).await?;

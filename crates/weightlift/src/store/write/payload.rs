@@ -20,6 +20,8 @@ pub(crate) struct Payload {
     pub(crate) bytes: Bytes,
     /// Grows as the bytes are sent, which tells a slow upload from a stalled one.
     pub(crate) sent: Arc<AtomicU64>,
+    /// The CRC-32 of the bytes, if it is known already.
+    pub(crate) crc32: Option<u32>,
 }
 
 impl Payload {
@@ -33,7 +35,7 @@ impl Payload {
 
 impl From<String> for Payload {
     fn from(text: String) -> Self {
-        Self { bytes: text.into(), sent: Arc::default() }
+        Self { bytes: text.into(), ..Self::default() }
     }
 }
 

@@ -34,7 +34,7 @@ impl BlockHasher {
     }
 
     /// A hasher whose [`Self::checksum`] also knows ranges that start or end at one of `cuts`.
-    pub(super) fn with_cuts(layout: Arc<BlockLayout>, mut cuts: Vec<u64>) -> Self {
+    pub(crate) fn with_cuts(layout: Arc<BlockLayout>, mut cuts: Vec<u64>) -> Self {
         cuts.sort_unstable();
         Self { layout, cuts, pieces: Mutex::default(), hashed_bytes: 0.into() }
     }
@@ -96,7 +96,7 @@ impl BlockHasher {
     }
 
     /// The CRC-32 of a range that starts and ends where blocks do, or at cuts. `None` until all of it has been hashed.
-    pub(super) fn checksum(&self, range: Range<u64>) -> Option<u32> {
+    pub(crate) fn checksum(&self, range: Range<u64>) -> Option<u32> {
         let pieces = lock(&self.pieces);
         let mut offset = range.start;
         let mut crc32 = 0;
