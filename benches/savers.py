@@ -20,10 +20,10 @@ def merged(shards: list[Tensors]) -> Tensors:
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def weightlift(shards: list[Tensors], destination: str, scratch: Path, max_shard_size: str | None) -> Callable[[], str]:
+def weightlift(shards: list[Tensors], destination: str, scratch: Path) -> Callable[[], str]:
     import weightlift
 
-    return partial(weightlift.save, merged(shards), destination, max_shard_size=max_shard_size)
+    return partial(weightlift.save, merged(shards), destination)
 
 
 def floor(shards: list[Tensors], destination: str, scratch: Path) -> Callable[[], object]:
@@ -70,8 +70,7 @@ def tensorizer(shards: list[Tensors], destination: str, scratch: Path) -> Callab
 
 
 SAVERS: dict[str, Saver] = {
-    "weightlift": partial(weightlift, max_shard_size="0.6GiB"),
-    "weightlift, default shards": partial(weightlift, max_shard_size=None),
+    "weightlift": weightlift,
     "floor": floor,
     "safetensors, then boto3": safetensors_and_boto3,
     "tensorizer": tensorizer,

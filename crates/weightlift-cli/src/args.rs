@@ -229,7 +229,7 @@ pub(crate) struct PushArgs {
     /// Convert floats to float32, float16 or bfloat16, and write safetensors
     #[arg(long)]
     dtype: Option<String>,
-    /// Write safetensors, with at most this much in each file, such as 2GB [default: 5GB]
+    /// Write safetensors, with at most this much in each file, such as 2GB [default: 1GB]
     #[arg(long, value_name = "SIZE")]
     max_shard_size: Option<String>,
     #[command(flatten)]

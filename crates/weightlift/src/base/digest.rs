@@ -1,8 +1,8 @@
 //! Formats and recognises hashes as hex text.
 
-use ring::digest::{Digest, SHA256, digest};
+use ring::digest::{SHA256, digest};
 
-pub(crate) fn hex(digest: Digest) -> String {
+pub(crate) fn hex(digest: impl AsRef<[u8]>) -> String {
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

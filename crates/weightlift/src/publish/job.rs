@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::hash_pairs::HashPairs;
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::text::count;
 use crate::request::options::{LoadSettings, TransferSettings};
@@ -33,6 +34,7 @@ pub(crate) struct Job {
     /// Has a permit for each KiB that parts may hold.
     pub(super) memory: Arc<Semaphore>,
     pub(super) memory_kib: u32,
+    pub(super) hash_pairs: Arc<HashPairs>,
     requests: Semaphore,
     /// Grows whenever a request succeeds.
     successes: AtomicU64,
@@ -50,6 +52,7 @@ impl Job {
             counters: Arc::default(),
             memory: Arc::new(Semaphore::new(memory_kib as usize)),
             memory_kib,
+            hash_pairs: HashPairs::new(settings.tuning.cores),
             requests: Semaphore::new(settings.tuning.concurrency.unwrap_or(DEFAULT_CONCURRENCY)),
             successes: AtomicU64::new(0),
             cancellation: stop,

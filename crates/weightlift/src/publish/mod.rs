@@ -3,6 +3,7 @@
 mod content;
 mod file_names;
 mod folder;
+mod hash_pairs;
 mod job;
 mod options;
 mod parts;

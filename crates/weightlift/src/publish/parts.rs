@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use ring::digest::{Context, SHA256};
 use tokio::sync::watch;
 
 use super::content::{Content, OutputFile};
+use super::hash_pairs::FileHasher;
 use super::job::Job;
 use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
@@ -48,7 +48,7 @@ where
     let offsets: Vec<_> = (0..size).step_by(part_size as usize).collect();
     let blocks = BlockHasher::with_cuts(content.layout(), offsets.clone());
     let reader = Arc::new(PartReader { blocks, hashed: watch::Sender::new(0), consume });
-    let mut sha256 = Sequencer::new(Context::new(&SHA256));
+    let mut sha256 = Sequencer::new(FileHasher::new(&job.hash_pairs));
     let mut parts = Vec::new();
     for offset in offsets {
         let range = offset..size.min(offset + part_size);
@@ -96,9 +96,9 @@ struct PartReader<C> {
 }
 
 impl<C> PartReader<C> {
-    async fn hash(&self, turn: Turn<Context>, bytes: Result<Bytes>) -> Result<()> {
+    async fn hash(&self, turn: Turn<FileHasher>, bytes: Result<Bytes>) -> Result<()> {
         let hashed = self.hashed.clone();
-        let step = move |sha256: &mut Context, bytes: Bytes| {
+        let step = move |sha256: &mut FileHasher, bytes: Bytes| {
             sha256.update(&bytes);
             hashed.send_modify(|hashed| *hashed += bytes.len() as u64);
             Ok(())

@@ -38,7 +38,7 @@ const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.
 pub struct Conversion {
     /// F32, F16 or BF16, to which floats of 16 bits or more are converted.
     pub dtype: Option<Dtype>,
-    /// The most bytes of tensors in one file. The default is 5 GB.
+    /// The most bytes of tensors in one file. The default is 1 GB.
     pub max_shard_size: Option<u64>,
 }
 

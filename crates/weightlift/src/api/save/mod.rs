@@ -21,7 +21,7 @@ use crate::publish::{OutputFile, PublishOptions, Published, publish};
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct SaveOptions {
-    /// The most bytes of tensors in one file. A larger tensor gets a file of its own. The default is 5 GB.
+    /// The most bytes of tensors in one file. A larger tensor gets a file of its own. The default is 1 GB.
     pub max_shard_size: Option<u64>,
     /// The text in each file's header. `format` is `pt` unless it is given.
     pub metadata: BTreeMap<String, String>,

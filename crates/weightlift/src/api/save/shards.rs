@@ -19,7 +19,7 @@ use crate::format::dtype::Dtype;
 use crate::publish::{Content, OutputFile};
 
 /// The default limit on the tensors of one shard. Each file is hashed by one thread, so several are faster than one.
-pub const MAX_SHARD_SIZE: u64 = 5_000_000_000;
+pub const MAX_SHARD_SIZE: u64 = 1_000_000_000;
 /// The longest header that the safetensors library reads.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 

@@ -1,0 +1,120 @@
+//! Lets the threads that hash an upload's files pair up, since one core hashes two streams nearly as fast as one.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+
+use bytes::Bytes;
+use weightlift_sha256::Sha256;
+
+use crate::base::memory::lock;
+
+/// How long a thread waits for a partner before it hashes alone. It is about the time that a part takes.
+const PARTNER_TIMEOUT: Duration = Duration::from_millis(6);
+/// Fewer bytes than this are not worth the wait.
+const MIN_PAIRED_BYTES: usize = 1 << 20;
+
+/// Where the threads of one upload meet.
+pub(super) struct HashPairs {
+    cores: usize,
+    /// How many files are being hashed.
+    files: AtomicUsize,
+    offer: Mutex<Option<Offer>>,
+}
+
+/// Work that a waiting thread leaves for the next one that comes.
+struct Offer {
+    thread: ThreadId,
+    sha256: Sha256,
+    bytes: Bytes,
+    reply: mpsc::Sender<Sha256>,
+}
+
+/// The SHA-256 of one of the upload's files.
+pub(super) struct FileHasher {
+    pairs: Arc<HashPairs>,
+    sha256: Sha256,
+}
+
+impl HashPairs {
+    pub(super) fn new(cores: usize) -> Arc<Self> {
+        Arc::new(Self { cores, files: AtomicUsize::new(0), offer: Mutex::default() })
+    }
+
+    /// A paired stream is a little slower, so files pair up only if they lack a core to hash and a core to send each.
+    fn are_cores_scarce(&self) -> bool {
+        let files = self.files.load(Relaxed);
+        files > 1 && 2 * files > self.cores
+    }
+}
+
+impl FileHasher {
+    pub(super) fn new(pairs: &Arc<HashPairs>) -> Self {
+        pairs.files.fetch_add(1, Relaxed);
+        Self { pairs: Arc::clone(pairs), sha256: Sha256::default() }
+    }
+
+    /// Adds the file's next bytes. It blocks.
+    pub(super) fn update(&mut self, bytes: &Bytes) {
+        let should_pair = bytes.len() >= MIN_PAIRED_BYTES && self.sha256.gains_from_pairs();
+        if !(should_pair && self.pairs.are_cores_scarce() && self.update_with_partner(bytes)) {
+            self.sha256.update(bytes);
+        }
+    }
+
+    /// Returns false, having added nothing, if no partner came.
+    fn update_with_partner(&mut self, bytes: &Bytes) -> bool {
+        let mut slot = lock(&self.pairs.offer);
+        if let Some(mut partner) = slot.take() {
+            drop(slot);
+            self.sha256.update_pair(bytes, &mut partner.sha256, &partner.bytes);
+            let _ = partner.reply.send(partner.sha256);
+            return true;
+        }
+        let (thread, (reply, replies)) = (thread::current().id(), mpsc::channel());
+        *slot = Some(Offer { thread, sha256: self.sha256.clone(), bytes: bytes.clone(), reply });
+        drop(slot);
+        let updated = replies.recv_timeout(PARTNER_TIMEOUT).or_else(|_| {
+            // Withdrawing the offer closes the channel. If a partner has taken it, its reply is still to come.
+            lock(&self.pairs.offer).take_if(|offer| offer.thread == thread);
+            replies.recv()
+        });
+        updated.map(|sha256| self.sha256 = sha256).is_ok()
+    }
+
+    pub(super) fn finish(self) -> Vec<u8> {
+        self.sha256.clone().finish()
+    }
+}
+
+impl Drop for FileHasher {
+    fn drop(&mut self) {
+        self.pairs.files.fetch_sub(1, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ring::digest::{SHA256, digest};
+
+    use super::*;
+
+    #[test]
+    fn each_file_gets_its_own_hash_whether_or_not_it_finds_partners() {
+        let pairs = HashPairs::new(1);
+        let hashers = [1, 4, 4, 7, 20].map(|parts| (parts, FileHasher::new(&pairs)));
+        thread::scope(|scope| {
+            for (number, (parts, mut hasher)) in (0..).zip(hashers) {
+                scope.spawn(move || {
+                    let part = |index| Bytes::from(vec![number * 32 + index; MIN_PAIRED_BYTES + usize::from(index)]);
+                    let parts: Vec<_> = (0..parts).map(part).collect();
+                    parts.iter().for_each(|part| hasher.update(part));
+                    assert_eq!(hasher.finish(), digest(&SHA256, &parts.concat()).as_ref());
+                });
+            }
+        });
+        assert_eq!(pairs.files.load(Relaxed), 0);
+    }
+}
