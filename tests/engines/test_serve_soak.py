@@ -142,7 +142,7 @@ def test_there_are_only_right_answers_and_explained_errors_and_nothing_leaks(man
     print(f"troubles {dict(done)}\nanswers {dict(answers)}\nKiB and descriptors: {early} early, {late} late")
 
     assert [answer for answer in answers if not isinstance(answer, str)] == []
-    assert late[0] < 1.25 * early[0] + 8192 and late[1] <= early[1] + 8
+    assert late[0] < 1.1 * early[0] + 4096 and late[1] <= early[1] + 8
     assert all(manager.act(name, "load").status == 200 for name in ("fixed", "moving"))
     assert text(client, "fixed") == texts[0]
     eventually(lambda: len(engines(manager)) == 2)
