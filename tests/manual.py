@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 KINDS = {
     "release": r"^(pip|cargo) install |^scripts/",
     "deploy": r"^(docker|helm) ",
+    "values": r"^# values\.yaml",
     "vllm": r"^vllm ",
     "transformers": r"weightlift\.transformers",
     "serve": r"^(\w+=\S+ )*weightlift (serve|ovms|runpod)\b",
@@ -29,7 +30,7 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Example:
-    """A block of Python or TOML, or one command with the `export` lines before it."""
+    """A block of Python, TOML or the chart's values, or one command with the `export` lines before it."""
 
     language: str
     text: str
@@ -58,7 +59,7 @@ class Example:
 
 def _split(language, block):
     if language != "sh":
-        assert language in ("python", "toml"), f"no test runs {language}"
+        assert language in ("python", "toml") or re.match(KINDS["values"], block), f"no test runs {language}"
         yield Example(language, block)
         return
     exports = ""

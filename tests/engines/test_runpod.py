@@ -82,11 +82,17 @@ print(json.dumps({flag: action.nargs for action in actions for flag in action.op
                 assert (f"--no-{name}" in flags) == (kind == "Switch"), name
 
 
-def test_the_charts_command_for_plain_vllm(manager, tmp_path, monkeypatch):
+def test_the_charts_command_for_plain_vllm_serves_and_drains(manager, tmp_path, monkeypatch):
     values = {"source": "s3://models/chat", "args": ["--enforce-eager", "--max-model-len", 1024]}
-    _, (program, *words), variables = as_process(render(vllm=values, gpus=0, host="127.0.0.1"), tmp_path)
+    objects = render(vllm=values, gpus=0, host="127.0.0.1", terminationGracePeriodSeconds=600)
+    _, (program, *words), variables = as_process(objects, tmp_path)
     for name, value in (variables | VLLM).items():
         monkeypatch.setenv(name, value)
-    with alone(ENGINES / "vllm/bin" / program, *words) as client:
-        reply = client.completions.create(model=values["source"], prompt=COUNT["prompt"], **COUNT["sampling_params"])
+    ask, started = {"model": values["source"], "prompt": COUNT["prompt"]}, []
+    with alone(ENGINES / "vllm/bin" / program, *words, on_start=started.append) as client:
+        reply = client.completions.create(**ask, **COUNT["sampling_params"])
+        stream = client.completions.create(**ask, max_tokens=64, stream=True, extra_body={"ignore_eos": True})
+        next(stream)
+        started[0].terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
     assert reply.choices[0].text == TEXT and any((tmp_path / "cache/weightlift").iterdir())

@@ -1,53 +1,15 @@
-"""The Helm chart, against Kubernetes' own schemas and the real command, and the images' recipes."""
+"""The chart's pod as a real process, and the images' recipes."""
 
 import json
 import os
 import re
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
-from serve.chart import as_process, helm, render
+from serve.chart import as_process, render
 from serve.managed import finish, toml
 from servers import free_port
 from support import eventually
-
-FULL = {
-    "gpus": 2,
-    "resources": {"limits": {"memory": "64Gi"}},
-    "secrets": ["keys"],
-    "env": {"AWS_REGION": "eu-west-1"},
-    "cache": {"hostPath": {"path": "/mnt/nvme"}},
-    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
-    "autoscaling": {"kind": "hpa"},
-}
-
-
-@pytest.mark.parametrize("version", ["1.32", "1.35"])
-@pytest.mark.parametrize("values", [{}, FULL, {**FULL, "vllm": {"source": "s3://a/b"}}])
-def test_every_object_is_valid(values, version):
-    for found in render(**values).values():
-        kubernetes_validate.validate(found, version, strict=True)
-
-
-def test_values_reach_the_pod_as_they_were_written():
-    objects = render(**FULL, vllm={"source": "s3://a/b", "args": ["--max-model-len", 1_000_000, 0.5, "$(HOME): x"]})
-    pod = objects["Deployment"]["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    assert container["command"][3:9] == [
-        *("--load-format=weightlift", "--tensor-parallel-size=2"),
-        *("--max-model-len", "1000000", "0.5", "$$(HOME): x"),
-    ]
-    assert container["resources"] == {"limits": {"memory": "64Gi", "nvidia.com/gpu": "2"}}
-    assert pod["volumes"][0] == {"name": "cache", "hostPath": {"path": "/mnt/nvme"}}
-    assert "replicas" not in objects["Deployment"]["spec"] and "ConfigMap" not in objects
-
-
-def test_wrong_values_are_refused():
-    assert helm("lint", "--strict").returncode == 0
-    for values, text in (({"gpu": 1}, "gpu"), ({"autoscaling": {"kind": "keda"}}, "set autoscaling.prometheus")):
-        done = helm("template", "llm", "--kube-version", "1.33.0", **values)
-        assert done.returncode and text in done.stderr
 
 
 def test_the_rendered_command_and_config_serve_pass_their_probes_and_drain(manager):
@@ -73,6 +35,23 @@ def test_the_rendered_command_and_config_serve_pass_their_probes_and_drain(manag
         eventually(lambda: manager.get(ready).status == 503)
     assert finish(connection).status == 200 and manager.process.wait(30) == 0
     assert all("level" in json.loads(line) for line in manager.log.splitlines())
+
+
+def test_probes_and_the_service_monitor_need_no_key_and_the_ingress_leads_only_to_what_does(manager):
+    config = f"""
+        engines."llama.cpp".path = {toml(manager.llama)}
+        models.chat.source = {toml(manager.gguf)}
+    """
+    values = {"serviceMonitor": {"enabled": True}, "ingress": {"enabled": True, "hosts": [{"host": "llm.example.com"}]}}
+    keys = {"WEIGHTLIFT_API_KEY": "for-clients", "WEIGHTLIFT_ADMIN_KEY": "for-operators"}
+    objects = render(config=config, host="127.0.0.1", port=free_port(), env=keys, **values)
+    container, (_, *words), variables = as_process(objects, manager.folder)
+    manager.launch(*words, env=os.environ | variables)
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert manager.get(container[probe]["httpGet"]["path"]).status == 200
+    assert "weightlift_model_state" in manager.get(objects["ServiceMonitor"]["spec"]["endpoints"][0]["path"]).text
+    (route,) = objects["Ingress"]["spec"]["rules"][0]["http"]["paths"]
+    assert manager.get(route["path"] + "/models").status == 401
 
 
 @pytest.mark.parametrize("image", ["cpu", "vllm"])

@@ -1,8 +1,8 @@
-{{- if not .Values.vllm.source }}
+{{- if not (or .Values.vllm.source .Values.existingConfigMap) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "weightlift.metadata" . | nindent 2 }}
+  {{- include "weightlift.metadata" (dict "root" .) | nindent 2 }}
 data:
   weightlift.toml: {{ toJson .Values.config }}
 {{- end }}

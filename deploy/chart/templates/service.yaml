@@ -1,10 +1,20 @@
+{{- with .Values.service }}
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "weightlift.metadata" . | nindent 2 }}
+  {{- include "weightlift.metadata" (dict "root" $ "labels" .labels "annotations" .annotations) | nindent 2 }}
 spec:
-  type: {{ .Values.service.type | quote }}
-  selector:
-    {{- include "weightlift.selector" . | nindent 4 }}
+  {{- range $field, $value := omit . "port" "nodePort" "labels" "annotations" }}
+  {{- if $value }}
+  {{ $field }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
+  selector: {{ include "weightlift.selector" $ }}
   ports:
-    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+    - name: http
+      port: {{ int .port }}
+      targetPort: http
+      {{- with .nodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
+{{- end }}

@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "weightlift.metadata" . | nindent 2 }}
+  annotations: {{ toJson .Values.serviceAccountAnnotations }}
