@@ -106,7 +106,7 @@ mod tests {
         let pairs = HashPairs::new(1);
         let hashers = [1, 4, 4, 7, 20].map(|parts| (parts, FileHasher::new(&pairs)));
         thread::scope(|scope| {
-            for (number, (parts, mut hasher)) in (0..).zip(hashers) {
+            for (number, (parts, mut hasher)) in (0u8..).zip(hashers) {
                 scope.spawn(move || {
                     let part = |index| Bytes::from(vec![number * 32 + index; MIN_PAIRED_BYTES + usize::from(index)]);
                     let parts: Vec<_> = (0..parts).map(part).collect();
