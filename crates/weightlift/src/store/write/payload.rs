@@ -21,6 +21,7 @@ pub(crate) struct Payload {
     /// Grows as the bytes are sent, which tells a slow upload from a stalled one.
     pub(crate) sent: Arc<AtomicU64>,
     /// The CRC-32 of the bytes, if it is known already.
+    #[cfg_attr(not(feature = "s3"), expect(dead_code))]
     pub(crate) crc32: Option<u32>,
 }
 
