@@ -62,6 +62,7 @@ impl Manager {
         let setup = config_reader()?;
         raise_file_limit();
         crate::model::make_private(&setup.server.cache_dir)?;
+        setup.server.shared_cache.as_deref().map(weightlift::internal::SharedCache::check_location).transpose()?;
         crate::process::remove_abandoned();
         let signals = receive_signals()?;
         let mut listeners = Vec::new();

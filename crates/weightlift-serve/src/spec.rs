@@ -26,6 +26,8 @@ pub(crate) struct Server {
     pub(crate) cache_dir: PathBuf,
     /// The most bytes that the cache may hold. `None` leaves that to the environment, or else to the library's default.
     pub(crate) cache_limit: Option<u64>,
+    /// The cache that machines share: a URL, or a folder's absolute path.
+    pub(crate) shared_cache: Option<String>,
     /// The most host memory for all engines together.
     pub(crate) memory: Option<u64>,
     pub(crate) api_keys: Vec<String>,
@@ -62,6 +64,7 @@ impl Server {
             port: 8000,
             cache_dir,
             cache_limit: None,
+            shared_cache: None,
             memory: None,
             api_keys: Vec::new(),
             admin_key: None,

@@ -54,6 +54,7 @@ pub mod internal {
     pub use crate::api::files::check::CheckedFile;
     pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
     pub use crate::api::save::{MAX_SHARD_SIZE, PieceRequest, Staging, WeightsFile, save_files};
+    pub use crate::api::shared_cache::SharedCache;
     pub use crate::base::digest::short_digest;
     pub use crate::base::env::{expand_home, is_standard_variable, refuse_url, user_cache};
     pub use crate::base::machine::memory;

@@ -27,6 +27,7 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
 pub(super) struct LeasedCache {
     dir: PathBuf,
     limit: Option<u64>,
+    shared: Option<String>,
     pub(super) lease: Arc<Lease>,
 }
 
@@ -36,7 +37,8 @@ impl LeasedCache {
         options.cache_dir = Some(server.cache_dir.clone());
         options.cache_limit = server.cache_limit;
         let lease = unblock(move || Lease::new(&options)).await?;
-        Ok(Self { dir: server.cache_dir.clone(), limit: server.cache_limit, lease: Arc::new(lease) })
+        let shared = server.shared_cache.clone();
+        Ok(Self { dir: server.cache_dir.clone(), limit: server.cache_limit, shared, lease: Arc::new(lease) })
     }
 
     pub(super) async fn hold_compile_cache(&self, engine: Engine) -> Result<()> {
@@ -53,12 +55,13 @@ impl LeasedCache {
         let mut options = source.open_options();
         options.cache_dir = Some(self.dir.clone());
         options.cache_limit = self.limit;
+        options.shared_cache = self.shared.clone();
         options
     }
 
-    /// The same source, for an engine whose loader must keep to this cache's limit too.
+    /// The same source, for an engine whose loader must keep to this cache's limit, and use the same shared cache.
     pub(super) fn with_limit(&self, source: &Source) -> Source {
-        Source { cache_limit: self.limit, ..source.clone() }
+        Source { cache_limit: self.limit, shared_cache: self.shared.clone(), ..source.clone() }
     }
 
     /// A folder with the config, the tokenizer and whatever else lies beside the weights.

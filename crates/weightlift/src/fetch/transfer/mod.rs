@@ -10,6 +10,7 @@ mod retry;
 mod split;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -22,6 +23,7 @@ use latencies::{RecentLatencies, RecentPauses};
 use limiter::{ConcurrencyLimiter, RequestPermit};
 use retry::Job;
 use tokio::sync::Semaphore;
+pub(crate) use writes::WriteRetrier;
 
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
@@ -231,6 +233,19 @@ impl Transfer {
             reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), None, permit).await }));
         }
         reads
+    }
+
+    /// Fills `buffer`, which is as long as `range`, in one request to the store itself.
+    pub(crate) async fn read_from_store<B>(&self, object: &Arc<Object>, range: Range<u64>, buffer: B) -> Result<B>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        readable(object)?;
+        let (loan, window) = Loan::new(buffer);
+        let parts = Vec::from_iter((!range.is_empty()).then_some(Part { offset: range.start, window }));
+        let permit = self.limiter.acquire(object.usual_medium()).await;
+        self.fetch(object, Arc::new(Sink::new(parts)), None, permit).await?;
+        loan.reclaim()
     }
 
     /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.

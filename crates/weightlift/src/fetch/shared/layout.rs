@@ -1,0 +1,44 @@
+//! The names in a shared cache. Any change to them, or to what the files hold, needs a new version.
+//!
+//! ```text
+//! weightlift-shared-v1/
+//!   units/KEY/about.json
+//!   units/KEY/data          see `units.rs`
+//! ```
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+pub(super) const ROOT: &str = "weightlift-shared-v1";
+pub(super) const UNITS: &str = "units";
+
+/// The folder of one unit, from the root.
+pub(super) fn unit_folder(key: &str) -> String {
+    format!("{UNITS}/{key}")
+}
+
+pub(super) fn about_path(entry: &str) -> String {
+    format!("{entry}/about.json")
+}
+
+/// What `cache list` shows of an entry. No read depends on it, and it holds no secret.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct About {
+    /// What the entry is listed under.
+    pub(super) model: String,
+    /// Where a file came from, or what a unit is.
+    pub(super) url: String,
+    pub(super) size: u64,
+    /// Its last use in seconds since 1970, by the clock of that machine. It only decides what is pruned first.
+    pub(super) used: u64,
+}
+
+impl About {
+    /// The file's text, with now as the last use.
+    pub(super) fn used_now(self) -> Vec<u8> {
+        let used = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        serde_json::to_vec(&Self { used, ..self }).unwrap_or_default()
+    }
+}
