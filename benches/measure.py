@@ -36,6 +36,7 @@ COLUMNS = {
     "spread": ("highest peak ÷ lowest", 1, ".2f"),
     "handed": ("a rank's bytes ÷ model", 1, ".3f"),
     "sent": ("bytes sent ÷ model", 1, ".3f"),
+    "requests": ("shared cache's requests ÷ blocks", 1, ".1f"),
 }
 
 # Each process is forked from one that has imported torch and nothing else.

@@ -26,6 +26,7 @@ from . import (
     registries,
     savers,
     serving,
+    shared_cache,
     store,
     uploads,
     vllm_ranks,
@@ -370,6 +371,22 @@ def vllm_shared(bench: Bench) -> None:
         race("s3, vLLM with weightlift", entrants, bench.runs)
 
 
+def machines(bench: Bench) -> None:
+    """Eight machines that load one model at once from a slow origin, through a shared cache, and then a ninth."""
+    folder = bench.model()
+    for limit in shared_cache.ORIGINS:
+
+        def run(count: int, shared: str, seed: int, limit: str = limit) -> Outcome:
+            return shared_cache.run(folder, bench.scratch(), limit, count, shared, seed)
+
+        entrants: dict[str, Callable[[int], Outcome]] = {
+            "one, no shared cache": partial(run, 1, "off"),
+            "eight at once": partial(run, 8, "empty"),
+            "a ninth": partial(run, 1, "full"),
+        }
+        race(f"{folder.name}, an origin with {limit}", entrants, bench.runs)
+
+
 def transformers(bench: Bench) -> None:
     """From the page cache to the first logits in transformers."""
     for shape in bench.shapes:
@@ -452,4 +469,4 @@ def batching(bench: Bench) -> None:
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
 _WRITES = (push, save)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, *_WRITES, *_ENGINES)}
+SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, *_ENGINES)}

@@ -35,6 +35,9 @@ pub(crate) struct ServeArgs {
     /// The port to listen on; 0 takes a free one [default: 8000]
     #[arg(long)]
     port: Option<u16>,
+    /// A bucket prefix or a shared folder, through which several machines share what they fetch and compile
+    #[arg(long, value_name = "PLACE")]
+    shared_cache: Option<String>,
     /// Check the config, the files, the engines, their arguments and the memory, and load nothing
     #[arg(long)]
     check: bool,
@@ -45,9 +48,22 @@ pub(crate) struct ServeArgs {
 
 /// Runs the command, and returns the exit status.
 pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
-    let ServeArgs { source, config, name, variant, engine, engine_path, host, port, check, engine_args: args } = args;
+    let ServeArgs {
+        source,
+        config,
+        name,
+        variant,
+        engine,
+        engine_path,
+        host,
+        port,
+        shared_cache,
+        check,
+        engine_args: args,
+    } = args;
     let single = SingleModel { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
-    let options = Options { models: config.map_or(Models::Single(single), Models::File), host, port, json };
+    let options =
+        Options { models: config.map_or(Models::Single(single), Models::File), host, port, shared_cache, json };
     if check {
         let checked = weightlift_serve::check(options);
         let failed = checked.as_ref().is_ok_and(Checked::has_errors);

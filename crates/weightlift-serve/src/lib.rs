@@ -55,6 +55,8 @@ pub struct Options {
     pub host: Option<String>,
     /// The port to listen on, in place of the config's.
     pub port: Option<u16>,
+    /// The cache that machines share, in place of the config's.
+    pub shared_cache: Option<String>,
     /// Whether to log one JSON object for each line.
     pub json: bool,
 }
@@ -62,7 +64,10 @@ pub struct Options {
 impl Options {
     /// A function that reads the config as it is now, and applies the command line's overrides.
     fn config_reader(self) -> Result<ConfigReader> {
-        let Self { models, host, port, .. } = self;
+        let Self { models, host, port, shared_cache, .. } = self;
+        shared_cache.as_deref().map(weightlift::internal::SharedCache::check_location).transpose()?;
+        let here = std::env::current_dir().unwrap_or_default();
+        let shared_cache = shared_cache.map(|place| config::resolve_shared_cache(&place, &here));
         if matches!(models, Models::File(_)) {
             hints::set_has_config_file();
         }
@@ -76,6 +81,7 @@ impl Options {
             let mut setup = read()?;
             setup.server.host = host.clone().unwrap_or(setup.server.host);
             setup.server.port = port.unwrap_or(setup.server.port);
+            setup.server.shared_cache = shared_cache.clone().or(setup.server.shared_cache);
             Ok(setup)
         }))
     }

@@ -4,8 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weightlift::internal::{Lease, ModelFolder, SourceFiles, refuse_url};
-use weightlift::{Checkpoint, LoadOptions, OpenOptions};
+use weightlift::internal::{Lease, ModelFolder, Size, SourceFiles, refuse_url};
+use weightlift::{Checkpoint, LoadOptions, OpenOptions, Report, Warning};
 
 use crate::engines::{Engine, Source};
 use crate::failure::Result;
@@ -91,10 +91,26 @@ pub(super) async fn complete(
     options: &LoadOptions,
     model_name: &str,
 ) -> Result<()> {
-    for warning in checkpoint.source_files().complete_folder(folder, options).await? {
+    let warnings = checkpoint.source_files().complete_folder(folder, options).await?;
+    for warning in warnings.iter().filter(|warning| !is_about_sharing(warning)) {
         log::warn(model_name, hints::reword(warning.message()));
     }
     Ok(())
+}
+
+fn is_about_sharing(warning: &Warning) -> bool {
+    warning.code().starts_with("shared_cache_")
+}
+
+/// Logs what the shared cache has done for a fetch of weights, or why it has not.
+pub(super) fn log_sharing(report: &Report, model_name: &str) {
+    for warning in report.warnings.iter().filter(|warning| is_about_sharing(warning)) {
+        log::warn(model_name, hints::reword(warning.message()));
+    }
+    if report.bytes_from_shared + report.bytes_to_shared > 0 {
+        let [from, to] = [report.bytes_from_shared, report.bytes_to_shared].map(Size);
+        log::info(model_name, format!("{from} of the weights came from the shared cache, and {to} were added to it"));
+    }
 }
 
 pub(super) struct ConfigFolder {

@@ -168,7 +168,7 @@ impl OpenedModel {
     /// How many bytes of the weights `fetch` has dealt with so far. It may be called while that runs.
     pub(crate) fn fetched_bytes(&self) -> u64 {
         let [opening, now] = [self.checkpoint.reporter().report(), self.reporter.report()]
-            .map(|report| report.bytes_read + report.bytes_cached);
+            .map(|report| report.bytes_read + report.bytes_cached + report.bytes_from_shared);
         now.saturating_sub(opening) + self.read_ahead.load(Relaxed)
     }
 
@@ -204,6 +204,7 @@ impl OpenedModel {
     /// `name` is the model's, for the log.
     pub(crate) async fn fetch(&self, name: &str) -> Result<()> {
         self.deliver(name).await?;
+        cache::log_sharing(&self.reporter.report(), name);
         self.cache.enforce_limit_in_background(name);
         Ok(())
     }

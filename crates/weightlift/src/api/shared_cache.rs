@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::base::error::Result;
 use crate::base::runtime::Threads;
-use crate::fetch::shared::{Client, Location};
+use crate::fetch::cache::{Prune, Removed};
+use crate::fetch::shared::{Client, Location, SharedUsage};
 use crate::request::options::OpenOptions;
 
 /// A client of the cache that machines share. No part of the stable interface.
@@ -34,6 +35,26 @@ impl SharedCache {
     /// Its name for messages, which holds no secret.
     pub fn url(&self) -> String {
         self.client.url("")
+    }
+
+    /// What it holds.
+    pub async fn usage(&self) -> Result<SharedUsage> {
+        let client = Arc::clone(&self.client);
+        self.threads.spawn(async move { client.usage().await }).await?
+    }
+
+    /// Returns what it has removed, and what is left. `limit` is that of [`Prune::ToLimit`].
+    ///
+    /// It fails if it is asked for a model that is not there.
+    pub async fn prune(&self, what: Prune, limit: u64) -> Result<(Removed, SharedUsage)> {
+        let client = Arc::clone(&self.client);
+        self.threads.spawn(async move { client.prune(&what, limit).await }).await?
+    }
+
+    /// See [`Client::examine`].
+    pub(crate) async fn examine(&self) -> Result<Result<bool>> {
+        let client = Arc::clone(&self.client);
+        self.threads.spawn(async move { client.examine().await }).await?
     }
 
     /// Whether a unit has been published under `key`, which may be any text. Only its digest is stored.

@@ -1,16 +1,18 @@
 //! Makes the requests for a shared cache's files, by their paths from its root, with retries.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 
-use super::layout::{About, about_path};
+use super::layout::{About, HOLDERS, about_path, heartbeat_path};
 use crate::base::error::{ErrorCode, Result};
-use crate::fetch::transfer::{Transfer, WriteRetrier};
+use crate::fetch::transfer::{Transfer, WriteRetrier, readable};
 use crate::request::options::TransferSettings;
-use crate::store::write::{Condition, Payload, WritableFolder, Writer};
-use crate::store::{Object, join};
+use crate::store::write::{Condition, Payload, WritableFolder, Writer, random_id};
+use crate::store::{Listing, Object, join};
 
 /// No description or claim is larger, unless it is damaged.
 const MAX_SMALL_FILE: u64 = 64 << 10;
@@ -38,8 +40,28 @@ impl Client {
         self.transfer.store.url(&join(&self.root, path))
     }
 
-    pub(super) async fn stat(&self, path: &str) -> Result<Option<Arc<Object>>> {
-        Ok(self.transfer.stat(&join(&self.root, path)).await?.map(Arc::new))
+    pub(super) fn local_path(&self, path: &str) -> Option<PathBuf> {
+        self.transfer.store.local_path(&join(&self.root, path))
+    }
+
+    /// A folder that is yet to be made is empty. The listing's own paths are the store's, and not from the root.
+    ///
+    /// The future is boxed since its type would contain itself: a transfer reads files to list a registry's.
+    pub(super) fn list<'a>(&'a self, folder: &'a str) -> BoxFuture<'a, Result<Listing>> {
+        Box::pin(async move {
+            let mut listing = match self.transfer.list(&join(&self.root, folder)).await {
+                Err(error) if error.code() == ErrorCode::NotFound && self.local_path("").is_some() => None,
+                outcome => outcome?,
+            };
+            // These were removed during the listing.
+            listing.iter_mut().for_each(|listing| listing.files.retain(|file| readable(file).is_ok()));
+            Ok(listing.unwrap_or_default())
+        })
+    }
+
+    /// Boxed as [`Self::list`] is.
+    pub(super) fn stat<'a>(&'a self, path: &'a str) -> BoxFuture<'a, Result<Option<Arc<Object>>>> {
+        Box::pin(async move { Ok(self.transfer.stat(&join(&self.root, path)).await?.map(Arc::new)) })
     }
 
     /// Reads a description or a claim. One that has been replaced or removed, or is far too large, gives `None`.
@@ -55,9 +77,8 @@ impl Client {
 
     /// Writes a whole file, and returns whether the condition held.
     pub(super) async fn put(&self, path: &str, bytes: Bytes, condition: Condition) -> Result<bool> {
-        // A disk's progress cannot be seen, so a large file gets a second for each MiB.
-        let is_folder = self.transfer.store.local_path("").is_some();
-        let unseen = Duration::from_secs(if is_folder { bytes.len() as u64 >> 20 } else { 0 });
+        // The progress of a disk, or of a server that has been sent all, cannot be seen. So each MiB gets a second.
+        let unseen = Duration::from_secs((bytes.len() as u64 >> 20).min(60));
         let full_path = join(&self.root, path);
         let send = |sent| self.writer.put(&full_path, Payload { bytes: bytes.clone(), sent }, &condition);
         match self.writes.run(self.transfer.timeout() + unseen, &self.url(path), send).await {
@@ -74,6 +95,19 @@ impl Client {
             Err(error) if matches!(error.code(), ErrorCode::Changed | ErrorCode::NotFound) => Ok(()),
             outcome => outcome,
         }
+    }
+
+    /// Lists and writes as a load would. It fails if it cannot list. Otherwise it returns the outcome of the writes:
+    /// whether the store keeps a second writer from creating the same file.
+    pub(crate) async fn examine(&self) -> Result<Result<bool>> {
+        self.list(HOLDERS).await?;
+        let path = heartbeat_path(&random_id()?);
+        let write = async {
+            self.put(&path, "0".into(), Condition::Absent).await?;
+            let is_created_twice = self.put(&path, "1".into(), Condition::Absent).await?;
+            self.remove(&path, Condition::Always).await.map(|()| !is_created_twice)
+        };
+        Ok(write.await)
     }
 
     /// An entry's description, unless that is absent or damaged.

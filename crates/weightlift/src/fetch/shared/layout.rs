@@ -2,8 +2,12 @@
 //!
 //! ```text
 //! weightlift-shared-v1/
+//!   files/KEY/about.json         KEY is the file's in the node cache
+//!   files/KEY/GROUP/N.block      see `block.rs`
+//!   files/KEY/GROUP/N.claim-G    see `claims.rs`
+//!   holders/ID                   a load's heartbeat
 //!   units/KEY/about.json
-//!   units/KEY/data          see `units.rs`
+//!   units/KEY/data               see `units.rs`
 //! ```
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -12,6 +16,37 @@ use serde::{Deserialize, Serialize};
 
 pub(super) const ROOT: &str = "weightlift-shared-v1";
 pub(super) const UNITS: &str = "units";
+pub(super) const FILES: &str = "files";
+pub(super) const HOLDERS: &str = "holders";
+/// A folder has this many blocks, so that they and their claims fit in one short page of a listing.
+const GROUP_BLOCKS: u64 = 128;
+
+/// The folder of one version of a remote file, from the root.
+pub(super) fn file_folder(key: &str) -> String {
+    format!("{FILES}/{key}")
+}
+
+pub(super) fn group_folder(key: &str, index: u64) -> String {
+    format!("{}/{}", file_folder(key), index / GROUP_BLOCKS)
+}
+
+pub(super) fn block_name(index: u64) -> String {
+    format!("{index}.block")
+}
+
+pub(super) fn claim_name(index: u64, generation: u32) -> String {
+    format!("{index}.claim-{generation}")
+}
+
+/// The index and the generation in a claim's name.
+pub(super) fn parse_claim_name(name: &str) -> Option<(u64, u32)> {
+    let (index, generation) = name.split_once(".claim-")?;
+    Some((index.parse().ok()?, generation.parse().ok()?))
+}
+
+pub(super) fn heartbeat_path(holder: &str) -> String {
+    format!("{HOLDERS}/{holder}")
+}
 
 /// The folder of one unit, from the root.
 pub(super) fn unit_folder(key: &str) -> String {

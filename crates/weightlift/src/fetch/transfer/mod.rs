@@ -7,6 +7,7 @@ mod latencies;
 pub(crate) mod layers;
 mod limiter;
 mod retry;
+mod shared;
 mod split;
 #[cfg(test)]
 mod tests;
@@ -15,14 +16,16 @@ mod writes;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use latencies::{RecentLatencies, RecentPauses};
-use limiter::{ConcurrencyLimiter, RequestPermit};
+use limiter::ConcurrencyLimiter;
+pub(crate) use limiter::RequestPermit;
 use retry::Job;
 use tokio::sync::Semaphore;
+use tokio_util::sync::DropGuard;
 pub(crate) use writes::WriteRetrier;
 
 use crate::base::error::{Error, ErrorCode, Result};
@@ -31,6 +34,7 @@ use crate::base::memory::{Loan, Part, Sink, headroom, lock};
 use crate::base::runtime::{Task, spawn};
 use crate::base::text::Size;
 use crate::fetch::cache::Cache;
+use crate::fetch::shared::Tier;
 use crate::request::options::TransferSettings;
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
@@ -49,7 +53,9 @@ pub(crate) struct Transfer {
     latencies: RecentLatencies,
     pauses: RecentPauses,
     cache: Option<Cache>,
-    /// Limits how many reads go through the cache at once.
+    /// The shared cache, with the guard that stops its work when this is dropped.
+    shared: OnceLock<(Arc<Tier>, DropGuard)>,
+    /// Limits how many reads go through a cache at once.
     cached_reads: Arc<Semaphore>,
     header_checksums: Mutex<HeaderChecksums>,
     /// Whether the store has ever answered. Until it has, a refused connection more likely means a wrong address.
@@ -73,6 +79,7 @@ impl Transfer {
             latencies: RecentLatencies::default(),
             pauses: RecentPauses::default(),
             cache,
+            shared: OnceLock::new(),
             cached_reads: Arc::new(Semaphore::new(cached::MAX_CACHED_READS)),
             header_checksums: Mutex::default(),
             reached: reached.into(),
@@ -225,6 +232,9 @@ impl Transfer {
         if let Some(file) = self.cached_file(object) {
             return self.start_cached(object, &file, cache_bounds, parts, medium).await;
         }
+        if medium == Medium::Network && self.shared_file(object).is_some() {
+            return self.start_shared(object, parts).await;
+        }
         let mut reads = Vec::new();
         for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
             let this = Arc::clone(self);
@@ -248,8 +258,13 @@ impl Transfer {
         loan.reclaim()
     }
 
+    /// Waits until one more request to `medium` may be made.
+    pub(crate) async fn permit(&self, medium: Medium) -> RequestPermit {
+        self.limiter.acquire(medium).await
+    }
+
     /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.
-    async fn fetch(
+    pub(crate) async fn fetch(
         &self,
         object: &Arc<Object>,
         sink: Arc<Sink>,

@@ -37,7 +37,12 @@ impl WriteRetrier {
     ///
     /// `send` makes one attempt, and adds the bytes that it sends to the counter that it is given, as a
     /// `store::write::Payload` does. `what` names the file in errors.
-    pub(crate) async fn run<T, F>(&self, patience: Duration, what: &str, send: impl Fn(Arc<AtomicU64>) -> F) -> Result<T>
+    pub(crate) async fn run<T, F>(
+        &self,
+        patience: Duration,
+        what: &str,
+        send: impl Fn(Arc<AtomicU64>) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
