@@ -64,7 +64,7 @@ pub mod internal {
     pub use crate::fetch::cache::{
         FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
     };
-    pub use crate::fetch::shared::SharedUsage;
+    pub use crate::fetch::transfer::shared::SharedUsage;
     pub use crate::format::Format;
     pub use crate::load::cuda::Upload;
     pub use crate::load::pipeline::StreamInto;

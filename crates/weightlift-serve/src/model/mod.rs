@@ -146,7 +146,9 @@ impl OpenedModel {
         let is_cacheable = self.delivery == WeightDelivery::Cache && self.version().is_some();
         if is_cacheable && !self.is_prefetched.load(Relaxed) {
             let checkpoint = Arc::clone(&self.checkpoint);
-            completion::complete_in_background(name, checkpoint, self.source.load_options(), Arc::downgrade(lease));
+            let mut options = self.source.load_options();
+            options.reporter = Some(self.reporter.clone());
+            completion::complete_in_background(name, checkpoint, options, Arc::downgrade(lease));
         }
     }
 

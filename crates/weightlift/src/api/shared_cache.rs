@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::base::error::Result;
 use crate::base::runtime::Threads;
 use crate::fetch::cache::{Prune, Removed};
-use crate::fetch::shared::{Client, Location, SharedUsage};
+use crate::fetch::transfer::shared::{Client, Location, SharedUsage};
 use crate::request::options::OpenOptions;
 
 /// A client of the cache that machines share. No part of the stable interface.

@@ -24,7 +24,7 @@ use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
 use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
-use crate::fetch::shared::Location;
+use crate::fetch::transfer::shared::Location;
 use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};

@@ -277,7 +277,7 @@ impl Transfer {
     }
 
     /// Fills the sink from the store itself, once there is room for another request.
-    pub(crate) async fn fetch_when_free(
+    pub(super) async fn fetch_when_free(
         &self,
         object: &Arc<Object>,
         sink: Arc<Sink>,

@@ -29,7 +29,7 @@ pub(super) struct ConcurrencyLimiter {
 }
 
 /// Permission to have one request in flight, which is released when dropped.
-pub(crate) struct RequestPermit {
+pub(super) struct RequestPermit {
     pub(super) medium: Medium,
     _permit: Option<OwnedSemaphorePermit>,
 }

@@ -7,7 +7,7 @@ mod latencies;
 pub(crate) mod layers;
 mod limiter;
 mod retry;
-mod shared;
+pub(crate) mod shared;
 mod split;
 #[cfg(test)]
 mod tests;
@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use latencies::{RecentLatencies, RecentPauses};
-use limiter::ConcurrencyLimiter;
-pub(crate) use limiter::RequestPermit;
+use limiter::{ConcurrencyLimiter, RequestPermit};
 use retry::Job;
+use shared::Tier;
 use tokio::sync::Semaphore;
 use tokio_util::sync::DropGuard;
 pub(crate) use writes::WriteRetrier;
@@ -34,7 +34,6 @@ use crate::base::memory::{Loan, Part, Sink, headroom, lock};
 use crate::base::runtime::{Task, spawn};
 use crate::base::text::Size;
 use crate::fetch::cache::Cache;
-use crate::fetch::shared::Tier;
 use crate::request::options::TransferSettings;
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
@@ -246,7 +245,7 @@ impl Transfer {
     }
 
     /// Fills `buffer`, which is as long as `range`, in one request to the store itself.
-    pub(crate) async fn read_from_store<B>(&self, object: &Arc<Object>, range: Range<u64>, buffer: B) -> Result<B>
+    async fn read_from_store<B>(&self, object: &Arc<Object>, range: Range<u64>, buffer: B) -> Result<B>
     where
         B: AsMut<[u8]> + Send + 'static,
     {
@@ -259,12 +258,12 @@ impl Transfer {
     }
 
     /// Waits until one more request to `medium` may be made.
-    pub(crate) async fn permit(&self, medium: Medium) -> RequestPermit {
+    async fn permit(&self, medium: Medium) -> RequestPermit {
         self.limiter.acquire(medium).await
     }
 
     /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.
-    pub(crate) async fn fetch(
+    async fn fetch(
         &self,
         object: &Arc<Object>,
         sink: Arc<Sink>,

@@ -19,11 +19,12 @@ mod location;
 mod patience;
 mod plan;
 mod read;
+mod routing;
 mod tier;
 mod units;
 mod usage;
 
-pub(crate) use block::{SharedBlock, SharedFile};
+use block::{SharedBlock, SharedFile};
 pub(crate) use client::Client;
 pub(crate) use connection::SharedConnection;
 pub(crate) use location::Location;

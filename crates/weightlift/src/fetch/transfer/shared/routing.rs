@@ -1,4 +1,4 @@
-//! Reads by way of the shared cache, which lies between the node cache and the store.
+//! Sends a transfer's reads to the shared cache, which lies between the node cache and the store.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Reads, Transfer, finish};
+use super::{SharedBlock, SharedConnection, SharedFile, Tier};
 use crate::base::error::{Error, Result, Warning};
 use crate::base::memory::{Part, Sink};
 use crate::base::runtime::{blocking, spawn};
 use crate::fetch::cache::{BLOCK, CacheBlock};
-use crate::fetch::shared::{SharedBlock, SharedConnection, SharedFile, Tier};
+use crate::fetch::transfer::{Reads, Transfer, finish};
 use crate::store::chunks::ChunkHasher;
 use crate::store::{Medium, Object};
 
@@ -38,18 +38,18 @@ impl Transfer {
         self.shared.get().is_some()
     }
 
-    pub(super) fn shared_tier(&self) -> Option<&Arc<Tier>> {
+    pub(crate) fn shared_tier(&self) -> Option<&Arc<Tier>> {
         self.shared.get().map(|(tier, _)| tier)
     }
 
     /// The file's place in the shared cache, if its reads go there.
-    pub(super) fn shared_file(&self, object: &Arc<Object>) -> Option<(&Arc<Tier>, Arc<SharedFile>)> {
+    pub(crate) fn shared_file(&self, object: &Arc<Object>) -> Option<(&Arc<Tier>, Arc<SharedFile>)> {
         let tier = self.shared_tier().filter(|tier| tier.is_on())?;
         Some((tier, tier.file(object)?))
     }
 
     /// Fills a sink that lies within one block, from the shared cache or else from the store.
-    pub(super) async fn fetch_past_node_cache(
+    pub(crate) async fn fetch_past_node_cache(
         &self,
         object: &Arc<Object>,
         sink: Arc<Sink>,
@@ -63,7 +63,7 @@ impl Transfer {
     }
 
     /// Starts one read for each block that the parts touch, for a file that the node cache does not keep.
-    pub(super) async fn start_shared(self: &Arc<Self>, object: &Arc<Object>, parts: Vec<Part>) -> Reads {
+    pub(crate) async fn start_shared(self: &Arc<Self>, object: &Arc<Object>, parts: Vec<Part>) -> Reads {
         let mut blocks: Vec<Vec<Part>> = Vec::new();
         for mut part in parts {
             while part.window.len() > 0 {
