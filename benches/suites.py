@@ -20,6 +20,7 @@ from . import (
     engines,
     gpu_races,
     loaders,
+    machines,
     measure,
     models,
     ranks,
@@ -441,6 +442,11 @@ def start_compiled(bench: Bench) -> None:
     starts(bench, "vllm", "vLLM, compiled", *VLLM)
 
 
+def new_machine(bench: Bench) -> None:
+    """From launch to first token with vLLM's default flags: alone, and on machines that share a cache."""
+    machines.new_machines(bench.chat_model(), bench.runs)
+
+
 def start_transformers(bench: Bench) -> None:
     """The same in `transformers serve`."""
     starts(bench, "transformers", "transformers")
@@ -469,4 +475,4 @@ def batching(bench: Bench) -> None:
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
 _WRITES = (push, save)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, *_ENGINES)}
+SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, new_machine, *_ENGINES)}

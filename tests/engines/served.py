@@ -112,7 +112,7 @@ def write_lora(source, folder, as_gguf):
 
 
 @contextlib.contextmanager
-def alone(*words, offline=True, on_start=lambda process: None):
+def alone(*words, offline=True, on_start=lambda process: None, patience=500):
     """Runs an engine's own server, and yields a client of it."""
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -126,7 +126,7 @@ def alone(*words, offline=True, on_start=lambda process: None):
     with subprocess.Popen(words, env=os.environ | loopback, start_new_session=True) as process:
         try:
             on_start(process)
-            eventually(is_up, 500)
+            eventually(is_up, patience)
             yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
         finally:
             process.terminate()

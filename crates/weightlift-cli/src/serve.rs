@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use weightlift_serve::{Checked, Models, Options, SingleModel, engine_names};
+use weightlift_serve::{Checked, Compiled, Models, Options, SingleModel, engine_names};
 
 use crate::output;
 
@@ -41,6 +41,9 @@ pub(crate) struct ServeArgs {
     /// Check the config, the files, the engines, their arguments and the memory, and load nothing
     #[arg(long)]
     check: bool,
+    /// Start each model once, store what its engine compiles, and exit
+    #[arg(long, conflicts_with = "check")]
+    compile: bool,
     /// Passed to the engine
     #[arg(last = true)]
     engine_args: Vec<String>,
@@ -59,6 +62,7 @@ pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
         port,
         shared_cache,
         check,
+        compile,
         engine_args: args,
     } = args;
     let single = SingleModel { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
@@ -69,5 +73,14 @@ pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
         let failed = checked.as_ref().is_ok_and(Checked::has_errors);
         return output::finish(checked, json).max(failed.into());
     }
+    if compile {
+        return finish_compile(weightlift_serve::compile(options), json);
+    }
     output::finish_server(weightlift_serve::serve(options), json)
+}
+
+/// Prints how each model's start went, and returns the exit status.
+pub(crate) fn finish_compile(compiled: weightlift::Result<Compiled>, json: bool) -> u8 {
+    let failed = compiled.as_ref().is_ok_and(Compiled::has_errors);
+    output::finish(compiled, json).max(failed.into())
 }

@@ -7,6 +7,7 @@
 
 mod check;
 mod compat;
+mod compile;
 mod config;
 mod diagnosis;
 mod engines;
@@ -32,7 +33,8 @@ use std::sync::Arc;
 
 pub use check::Checked;
 pub use compat::ovms::{OvmsFlags, ovms};
-pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_config};
+pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_compile, runpod_config};
+pub use compile::Compiled;
 pub use config::SingleModel;
 pub use env::{ADMIN_KEY, API_KEY, cache_dir, text as variable};
 use reload::ConfigReader;
@@ -92,6 +94,12 @@ pub fn serve(options: Options) -> Result<()> {
     log::start(options.json, log::Level::Info, None)?;
     let frontend = server::Frontend { routes: Box::new(http::routes), poll: Some(std::time::Duration::from_secs(1)) };
     block_on(server::serve(options.config_reader()?, frontend))?
+}
+
+/// Starts each model once, so that what its engine compiles is stored. A model's own failure is part of the result.
+pub fn compile(options: Options) -> Result<Compiled> {
+    log::start(options.json, log::Level::Info, None)?;
+    block_on(compile::compile(options.config_reader()?()?))?
 }
 
 /// The engines' names as alternatives, for the command's help.

@@ -61,6 +61,11 @@ pub(crate) trait Driver: Sync {
         None
     }
 
+    /// Whether it keeps what it compiles in the shared cache. Its module must then have a `prefetch`.
+    fn shares_compile_caches(&self, _launch: &Launch) -> bool {
+        false
+    }
+
     /// Whether this installation of it runs on NVIDIA GPUs where there are any.
     fn uses_gpus(&self, install: &Install) -> bool;
 

@@ -27,7 +27,7 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
 pub(super) struct LeasedCache {
     dir: PathBuf,
     limit: Option<u64>,
-    shared: Option<String>,
+    pub(super) shared: Option<String>,
     pub(super) lease: Arc<Lease>,
 }
 

@@ -364,6 +364,7 @@ impl OpenedModel {
                 format: self.source.format.clone(),
                 // The manager has verified the files, if that was wanted.
                 verify: self.source.verify.filter(|verify| !verify),
+                shared_cache: self.cache.shared.clone(),
                 ..Source::default()
             },
             None => {

@@ -141,6 +141,11 @@ impl Process {
         self.spawn_python(install, environment, "plain")
     }
 
+    /// Starts a Python engine's launcher to fetch the compile caches for a job, and to do nothing else.
+    pub(crate) fn begin_prefetch(&mut self, install: &Install, environment: &Environment) -> io::Result<()> {
+        self.spawn_python(install, environment, "prefetch")
+    }
+
     /// Starts a Python engine as a child of `standby`, which has done the imports already.
     pub(crate) fn fork(&mut self, standby: Arc<Standby>) -> io::Result<()> {
         let (channel, child_end) = LauncherChannel::new()?;

@@ -9,7 +9,8 @@ use tokio_util::sync::CancellationToken;
 use weightlift::ErrorCode;
 
 use super::progress::Progress;
-use super::{liveness, readiness};
+use super::reports::Reports;
+use super::{liveness, prefetch, readiness};
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
 use crate::engines::{Engine, Environment, Install, Model, StartContext};
 use crate::failure::{Failure, Phase};
@@ -109,6 +110,17 @@ impl Attempt<'_> {
         phase: &mut Phase,
     ) -> Result<(), StartError> {
         let install = &self.model.install;
+        let context = StartContext {
+            name: &self.handle.spec.name,
+            launch: &self.handle.spec.launch,
+            model: self.model,
+            cache: &self.handle.server.cache_dir,
+            socket: &endpoint.socket,
+            gpu_share: self.gpu_share,
+            is_on_host: self.is_on_host,
+            kv_cache: self.kv_cache,
+        };
+        let _prefetch = prefetch::begin(&context, &self.environment);
         if install.engine.is_python() {
             self.import(process, standby).await?;
         }
@@ -123,20 +135,11 @@ impl Attempt<'_> {
 
         *phase = Phase::Load;
         let loading = self.handle.begin_phase(Phase::Load);
-        let context = StartContext {
-            name: &self.handle.spec.name,
-            launch: &self.handle.spec.launch,
-            model: self.model,
-            cache: &self.handle.server.cache_dir,
-            socket: &endpoint.socket,
-            gpu_share: self.gpu_share,
-            is_on_host: self.is_on_host,
-            kv_cache: self.kv_cache,
-        };
-        let job = install.engine.job(&context).map_err(StartError::NotStarted)?;
+        let mut job = install.engine.job(&context).map_err(StartError::NotStarted)?;
+        let reports = Reports::listen(&endpoint.socket, &mut job);
         process.run(&install.program, &self.environment, &job).await.map_err(|error| cannot_run(install, &error))?;
         let probe = async {
-            readiness::listening(endpoint).await;
+            reports.during(self.handle, readiness::listening(endpoint)).await;
             drop(loading);
             *phase = Phase::FirstToken;
             let _first_token = self.handle.begin_phase(Phase::FirstToken);

@@ -6,8 +6,10 @@ mod attempt;
 mod gpu_memory;
 mod liveness;
 mod open;
+mod prefetch;
 mod progress;
 mod readiness;
+mod reports;
 mod standby;
 
 use std::sync::Arc;

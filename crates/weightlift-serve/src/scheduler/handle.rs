@@ -8,7 +8,7 @@ use super::policy::{AdapterStatus, Files, Input, RunId, RunReport};
 use super::shell::RunLink;
 use super::standby::StandbySlot;
 use super::view::FetchProgress;
-use super::{RunCommand, Scheduler};
+use super::{CompileCache, RunCommand, Scheduler};
 use crate::engines::{Engine, Environment, Install};
 use crate::failure::{Failure, Phase, Result};
 use crate::log;
@@ -74,6 +74,11 @@ impl RunHandle {
     pub(crate) fn begin_phase(&self, phase: Phase) -> PhaseGuard<'_> {
         self.report(RunReport::PhaseBegan(phase));
         PhaseGuard { handle: self, phase }
+    }
+
+    /// Reports where one of the engine's workers found its compiled code.
+    pub(crate) fn found_compile_cache(&self, found: CompileCache) {
+        self.report(RunReport::CompileCache(found));
     }
 
     /// Does `work` as a phase of the start, and marks its failure with that phase.

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use super::files::Files;
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
-use crate::memory::{GpuMemory, MemoryNeed, Reservation};
+use crate::memory::{MemoryNeed, Reservation};
 use crate::scheduler::Refusal;
 use crate::scheduler::ids::{RequestId, RunId, Time};
 use crate::scheduler::view::FetchProgress;
+use crate::scheduler::{CompileCache, Refusal};
 use crate::spec::{ModelSpec, Server};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,6 +108,7 @@ pub(crate) enum Input {
 pub(crate) enum RunReport {
     PhaseBegan(Phase),
     PhaseEnded(Phase),
+    CompileCache(CompileCache),
     Opened {
         engine: Engine,
         files: Files,

@@ -29,6 +29,7 @@ impl ManagedModel {
         match (report, &run.state) {
             (RunReport::PhaseBegan(phase), _) => self.starts.begin_phase(id, phase, now),
             (RunReport::PhaseEnded(phase), _) => self.starts.end_phase(id, phase, now),
+            (RunReport::CompileCache(found), _) => self.starts.note_compile_cache(id, found),
             (RunReport::Fetching(progress), _) => run.fetch = Some(progress),
             (RunReport::Fetched, _) => {
                 run.fetch = None;
