@@ -29,6 +29,7 @@ from . import (
     serving,
     shared_cache,
     store,
+    switching,
     uploads,
     vllm_ranks,
 )
@@ -447,6 +448,29 @@ def new_machine(bench: Bench) -> None:
     machines.new_machines(bench.chat_model(), bench.runs)
 
 
+def switches(bench: Bench, title: str, *args: str) -> None:
+    base = bench.chat_model()
+    tuned = models.once(base.with_name("chat-tuned"), partial(switching.write_fine_tune, base))
+    task = Task(base, "s3")
+    switch = partial(switching.switch, (task.source, Task(tuned, "s3").source), list(args), bench.root / "switch")
+    ways = {"restart from a standby": partial(switch, False), "weight swap": partial(switch, True)}
+    race(
+        f"{title}, a switch, first token",
+        {name: partial(served, task, run=run) for name, run in ways.items()},
+        bench.runs,
+    )
+
+
+def switch_vllm(bench: Bench) -> None:
+    """From a request for a fine-tune that does not fit beside its running sibling to its first token, in vLLM."""
+    switches(bench, "vLLM, eager", *VLLM, "--enforce-eager")
+
+
+def switch_compiled(bench: Bench) -> None:
+    """The same with vLLM's compiler on, and its caches full."""
+    switches(bench, "vLLM, compiled", *VLLM)
+
+
 def start_transformers(bench: Bench) -> None:
     """The same in `transformers serve`."""
     starts(bench, "transformers", "transformers")
@@ -474,5 +498,8 @@ def batching(bench: Bench) -> None:
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
+_SWITCHES = (switch_vllm, switch_compiled)
 _WRITES = (push, save)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, new_machine, *_ENGINES)}
+SUITES = {
+    suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, new_machine, *_ENGINES, *_SWITCHES)
+}

@@ -86,14 +86,14 @@ def export_to_openvino(source, folder, task):
     subprocess.run([*words, "--model", source, folder], check=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
 
 
-def write_lora(source, folder, as_gguf):
+def write_lora(source, folder, as_gguf, layers=8):
     """An adapter of random numbers, strong enough to change the text."""
     hidden, generator = (
         json.loads((source / "config.json").read_text())["hidden_size"],
         torch.Generator().manual_seed(0),
     )
     shapes = {"A": (LORA_RANK, hidden), "B": (hidden, LORA_RANK)}
-    parts = {(n, side): torch.randn(shapes[side], generator=generator) / 4 for n in range(8) for side in shapes}
+    parts = {(n, side): torch.randn(shapes[side], generator=generator) / 4 for n in range(layers) for side in shapes}
 
     def fill(writer):
         writer.add_type("adapter")

@@ -21,7 +21,7 @@ use crate::spec::{MAX_CONNECTIONS, Server, Setup};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];
-const SERVER_KEYS: [&str; 19] = [
+const SERVER_KEYS: [&str; 20] = [
     "host",
     "port",
     "cache_dir",
@@ -39,6 +39,7 @@ const SERVER_KEYS: [&str; 19] = [
     "max_queue",
     "max_wait",
     "swap_grace",
+    "swap_weights",
     "stall_timeout",
     "drain_timeout",
 ];
@@ -136,6 +137,7 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             "max_queue" => server.max_queue = entry.number(1, 1_000_000)? as usize,
             "max_wait" => server.max_wait = above_zero(entry)?,
             "swap_grace" => server.swap_grace = entry.duration()?,
+            "swap_weights" => server.swap_weights = entry.boolean()?,
             "stall_timeout" => server.stall_timeout = above_zero(entry)?,
             "drain_timeout" => {
                 server.drain_timeout = entry.duration()?;

@@ -25,7 +25,7 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
 /// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is gone.
 #[derive(Clone)]
 pub(super) struct LeasedCache {
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     limit: Option<u64>,
     pub(super) shared: Option<String>,
     pub(super) lease: Arc<Lease>,
@@ -48,6 +48,12 @@ impl LeasedCache {
             Ok(())
         })
         .await
+    }
+
+    /// Returns a lease of its own on a folder that `config_folder` has made, and on nothing else.
+    pub(super) async fn lease_folder(&self, folder: &Path) -> Result<Lease> {
+        let (options, folder) = (self.open_options(&Source::default()), folder.to_owned());
+        unblock(move || Lease::new(&options).inspect(|lease| lease.hold_model_folder(&folder))).await
     }
 
     /// The options that open `source` through this cache.

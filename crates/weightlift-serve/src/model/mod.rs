@@ -7,6 +7,7 @@ mod label;
 mod open;
 mod read_ahead;
 mod shape;
+mod swap_key;
 mod versions;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +21,7 @@ use open::Weights;
 pub(crate) use open::choose_engine;
 use versions::CachedVersion;
 pub(crate) use versions::{Access, SourceVersions, is_refusal};
-use weightlift::internal::{Handover, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
+use weightlift::internal::{Handover, Lease, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
 use weightlift::{Checkpoint, ErrorCode, Reporter};
 
 use crate::engines::{Engine, Install, Launch, Model, Source};
@@ -174,6 +175,11 @@ impl OpenedModel {
         now.saturating_sub(opening) + self.read_ahead.load(Relaxed)
     }
 
+    /// Keeps the model's config and tokenizer in the cache for an engine that outlives this run, and not its weights.
+    pub(crate) async fn lease_config(&self, model: &Model) -> Result<Lease> {
+        self.cache.lease_folder(&model.config_folder).await
+    }
+
     pub(crate) fn adapter_fetcher(&self) -> AdapterFetcher {
         self.adapters.clone()
     }
@@ -208,6 +214,15 @@ impl OpenedModel {
         self.deliver(name).await?;
         cache::log_sharing(&self.reporter.report(), name);
         self.cache.enforce_limit_in_background(name);
+        Ok(())
+    }
+
+    /// Checks local weights against their hashes, which `fetch` leaves to the engine's loader.
+    pub(crate) async fn verify_in_place(&self) -> Result<()> {
+        let options = self.source.load_options();
+        if self.delivery == WeightDelivery::InPlace && self.checkpoint.needs_verifying(&options).await? {
+            self.checkpoint.source_files().verify_files(&options).await?;
+        }
         Ok(())
     }
 

@@ -29,6 +29,7 @@ pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+use weightlift::internal::Lease;
 
 use crate::engines::{Environment, Install, Job};
 use crate::secrets::Secrets;
@@ -87,6 +88,8 @@ pub(crate) struct Process {
     status: Option<ExitStatus>,
     /// The parent of a forked engine, which must outlive it to say how it ended.
     standby: Option<Arc<Standby>>,
+    /// Keeps the config and the tokenizer with which the engine was started, if it may go on to serve other models.
+    pub(crate) config_lease: Option<Lease>,
 }
 
 impl Process {
@@ -108,6 +111,7 @@ impl Process {
             pid: None,
             status: None,
             standby: None,
+            config_lease: None,
         })
     }
 

@@ -84,14 +84,7 @@ impl Attempt<'_> {
         let diagnosis = match outcome {
             Ok(()) => {
                 process.note_shared_memory().await;
-                let _lease = Arc::clone(&self.model.lease);
-                return Ok(ReadyEngine {
-                    endpoint: Arc::new(endpoint),
-                    embeds: self.model.shape.embeds,
-                    cause_of_death,
-                    earlier_oom_kills,
-                    _lease,
-                });
+                return Ok(ReadyEngine::new(endpoint, cause_of_death, self.model, earlier_oom_kills));
             }
             Err(StartError::NotStarted(failure)) => known(failure),
             Err(StartError::Ended(ending)) => {
@@ -167,6 +160,16 @@ impl Attempt<'_> {
 }
 
 impl ReadyEngine {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        cause_of_death: watch::Sender<Option<Failure>>,
+        model: &Model,
+        earlier_oom_kills: u64,
+    ) -> Self {
+        let (endpoint, _lease) = (Arc::new(endpoint), Arc::clone(&model.lease));
+        Self { endpoint, embeds: model.shape.embeds, cause_of_death, earlier_oom_kills, _lease }
+    }
+
     /// Returns only if the engine dies or stops answering, and then with the cause.
     pub(super) async fn watch(&self, handle: &RunHandle, process: &mut Process) -> Failure {
         let ready_at = Instant::now();

@@ -25,6 +25,8 @@ pub(crate) struct Timeline {
     pub(crate) outcome: Option<&'static str>,
     /// Whether the engine was forked from a standby.
     standby: bool,
+    /// Whether the weights were swapped into an engine that was running.
+    weight_swap: bool,
     /// The version of the files, once the start has succeeded.
     #[serde(skip_serializing_if = "Option::is_none")]
     version: Option<String>,
@@ -76,6 +78,7 @@ impl StartHistory {
             seconds: 0.0,
             outcome: None,
             standby: false,
+            weight_swap: false,
             version: None,
             previous_version: None,
             compile_cache: None,
@@ -111,6 +114,12 @@ impl StartHistory {
     pub(super) fn note_compile_cache(&mut self, run: RunId, found: CompileCache) {
         if let Some(timeline) = self.unfinished(run) {
             timeline.compile_cache = timeline.compile_cache.max(Some(found));
+        }
+    }
+
+    pub(super) fn set_weight_swap(&mut self, run: RunId, is_swap: bool) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.weight_swap = is_swap;
         }
     }
 

@@ -10,7 +10,7 @@ use crate::engines::environment::compile_cache;
 use crate::engines::{
     AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job,
     KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape,
-    StartContext,
+    StartContext, WeightSwap,
 };
 use crate::failure::{Failure, Result};
 
@@ -31,6 +31,8 @@ const PARALLEL_SIZES: [[&str; 2]; 4] = [
 const MAX_LORA_RANK: &str = "--max-lora-rank";
 /// Turns on the routes that load and unload adapters.
 const RUNTIME_LORA: &str = "VLLM_ALLOW_RUNTIME_LORA_UPDATING";
+/// The middleware that has the routes for weight swaps.
+const CONTROL_ROUTES: &str = "weightlift._vllm.control.ControlRoutes";
 /// The values that `--max-lora-rank` accepts, from its default on.
 const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 
@@ -116,6 +118,17 @@ impl Driver for Vllm {
             },
             unload: |name| ControlRequest { route: "/v1/unload_lora_adapter", body: json!({"lora_name": name}) },
             max_rank: if has_own_limit { u64::MAX } else { max_lora_rank(model).unwrap_or(LORA_RANKS[0]) },
+        })
+    }
+
+    fn weight_swap(&self, name: &str, launch: &Launch, model: &Model, cache: &Path) -> Option<WeightSwap> {
+        let mut loader_config = model.source.loader_options(cache);
+        loader_config.extend(user_loader_config(launch).ok()?);
+        let body = json!({"name": name, "loader_config": loader_config, "handover": model.handover});
+        may_swap_weights(launch).then(|| WeightSwap {
+            settings: format!("{:?}", self.runtime_adapters(launch, model).map(|adapters| adapters.max_rank)),
+            check: ControlRequest { route: "/weightlift/check_swap", body: json!({}) },
+            swap: ControlRequest { route: "/weightlift/swap", body },
         })
     }
 
@@ -216,6 +229,9 @@ impl Driver for Vllm {
         if let Some(max_rank) = max_lora_rank(model).filter(|_| !args.has(&[MAX_LORA_RANK])) {
             job.add(MAX_LORA_RANK, max_rank);
         }
+        if may_swap_weights(launch) {
+            job.add("--middleware", CONTROL_ROUTES);
+        }
         job.add("--uds", context.socket.display());
         Ok(job)
     }
@@ -306,6 +322,14 @@ fn loads_adapters_at_runtime(launch: &Launch) -> bool {
     (!launch.adapters.is_empty() || args.has(&["--enable-lora"]))
         && api_servers.is_none_or(|count| count == 1)
         && launch.variable(RUNTIME_LORA).is_none_or(is_on)
+}
+
+/// False where the config alone rules a swap out. The engine itself is asked about the rest, since it knows its model
+/// and has read every spelling of its arguments.
+fn may_swap_weights(launch: &Launch) -> bool {
+    ENGINE.uses_loader(launch)
+        && (launch.adapters.is_empty() || loads_adapters_at_runtime(launch))
+        && !Args(&launch.args).has(&["--omni"])
 }
 
 /// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.

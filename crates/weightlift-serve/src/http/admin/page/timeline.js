@@ -28,6 +28,7 @@ function timeline(start, seconds, scale) {
     `${outcome} ${seconds.toFixed(2)} s`,
     start.standby && ", from a standby",
     COMPILE_CACHE[start.compile_cache],
+    start.weight_swap && ", by a weight swap",
     start.previous_version && `, with ${start.version} in place of ${start.previous_version}`,
   ];
   const rows = start.phases.map((span) => {
