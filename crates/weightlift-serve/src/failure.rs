@@ -19,10 +19,6 @@ pub(crate) enum Phase {
     Memory,
     Imports,
     Load,
-    /// This and the next two are parts of `Load`, for an engine that reports them.
-    Weights,
-    Compile,
-    WarmUp,
     FirstToken,
     Serving,
 }
@@ -35,9 +31,6 @@ impl From<Phase> for &str {
             Phase::Memory => "memory",
             Phase::Imports => "imports",
             Phase::Load => "load",
-            Phase::Weights => "weights",
-            Phase::Compile => "compile",
-            Phase::WarmUp => "warm_up",
             Phase::FirstToken => "first_token",
             Phase::Serving => "serving",
         }

@@ -5,4 +5,3 @@ pub(crate) mod convert;
 pub(crate) mod doctor;
 pub(crate) mod files;
 pub(crate) mod save;
-pub(crate) mod shared_cache;

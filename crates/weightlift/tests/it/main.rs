@@ -4,6 +4,5 @@ mod api;
 mod conformance;
 mod cuda;
 mod save;
-mod shared_cache;
 mod stores;
 mod support;

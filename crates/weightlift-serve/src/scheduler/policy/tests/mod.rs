@@ -11,7 +11,6 @@ mod requests;
 mod rollouts;
 mod script;
 mod simulation;
-mod weight_swaps;
 
 use std::time::{Duration, Instant};
 
