@@ -25,7 +25,7 @@ from ._requests import SliceRequest
 __all__ = ["from_pretrained", "save_pretrained", "tokenizer"]
 
 _CONVERSION_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
-_NON_TOKENIZER_FILES = {"config.json", "generation_config.json", "SHA256SUMS"}
+_NON_TOKENIZER_FILES = {"config.json", "generation_config.json", "SHA256SUMS", "weightlift.json"}
 _SAVE_PRETRAINED_OPTIONS = ("is_main_process", "state_dict", "variant", "save_peft_format", "save_original_format")
 
 
