@@ -328,8 +328,11 @@ def test_a_bucket_gets_the_same_files_as_a_folder(minio, bucket, folder):
         assert minio.client().get_object(Bucket=bucket, Key=f"model/{path.name}")["Body"].read() == path.read_bytes()
 
 
-def test_ctrl_c_stops_a_save_and_aborts_its_upload(minio, bucket):
+def test_ctrl_c_stops_a_save_and_aborts_its_upload(minio, bucket, request):
     s3 = minio.client()
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
 
     def interrupt():
         """It runs only if the save has released the GIL."""
