@@ -11,7 +11,7 @@ use crate::fetch::verify::{blocks, sums};
 pub(super) fn is_plain_name(name: &str) -> bool {
     let top = name.split('/').next().unwrap_or_default();
     let is_reserved = top.starts_with(".weightlift-") || [sums::NAME, blocks::NAME].contains(&top);
-    !is_reserved && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+    !is_reserved && crate::store::stays_inside_folder(name)
 }
 
 /// Fails for a name that is not plain, that is repeated, or that uses another file as a folder.

@@ -289,6 +289,11 @@ pub(crate) fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() || name.is_empty() { format!("{folder}{name}") } else { format!("{folder}/{name}") }
 }
 
+/// Whether `name`, joined to a folder, is a path inside it, with no part that is empty, `.` or `..`.
+pub(crate) fn stays_inside_folder(name: &str) -> bool {
+    !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+}
+
 /// Splits a path into its folder and its last part.
 pub(crate) fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))

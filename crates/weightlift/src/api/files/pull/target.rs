@@ -70,7 +70,7 @@ pub(super) struct TargetFolder {
 pub(super) fn is_plain_name(name: &str) -> bool {
     let is_ours = [STAGING, SET_ASIDE, pull_record::NAME, sums::NAME, blocks::NAME]
         .contains(&name.split('/').next().unwrap_or_default());
-    !is_ours && !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
+    !is_ours && crate::store::stays_inside_folder(name)
 }
 
 /// Fails for a name that is not plain (see [`is_plain_name`]), or that uses one of `all` the files as a folder.
