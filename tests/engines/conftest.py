@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import served
+from forks import Forks, program
 from huggingface_hub import snapshot_download
 from serve.managed import Manager
 from servers import FileServer, point_aws_at
@@ -69,3 +70,10 @@ def manager(tmp_path, serve, real_model, monkeypatch):
     yield manager
     manager.stop()
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def transformers(tmp_path_factory):
+    forks = Forks(program("transformers"), "engines/inside_transformers.py", tmp_path_factory.mktemp("home"))
+    yield forks
+    forks.close()

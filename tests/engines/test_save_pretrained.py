@@ -16,13 +16,6 @@ T5 = {"auto": "AutoModelForSeq2SeqLM", "d_model": 64, "d_ff": 96, "num_layers": 
 pytestmark = pytest.mark.timeout(900)
 
 
-@pytest.fixture(scope="module")
-def transformers(tmp_path_factory):
-    forks = Forks(program("transformers"), "engines/inside_transformers.py", tmp_path_factory.mktemp("home"))
-    yield forks
-    forks.close()
-
-
 @pytest.fixture
 def source(tmp_path):
     return tmp_path / "source"

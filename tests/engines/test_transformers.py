@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from big import flip, write_sums
-from forks import Failed, Forks, program
+from forks import Failed, program
 from huggingface_hub import snapshot_download
 from registries import contents
 from safetensors.torch import load_file, save_file
@@ -17,13 +17,6 @@ SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 T5 = {"auto": "AutoModelForSeq2SeqLM", "d_model": 64, "d_ff": 96, "num_layers": 2, "vocab_size": 4000}
 MOE = {**SMALL, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SOURCE = "s3://bucket/model"
-
-
-@pytest.fixture(scope="module")
-def transformers(tmp_path_factory):
-    forks = Forks(program("transformers"), "engines/inside_transformers.py", tmp_path_factory.mktemp("home"))
-    yield forks
-    forks.close()
 
 
 @pytest.fixture
