@@ -30,12 +30,16 @@ COLUMNS = {
     "seconds": ("seconds", 1, ".2f"),
     "latency": ("milliseconds", 1e-3, ".3f"),
     "imports": ("of which imports", 1, ".2f"),
+    "weights": ("weights", 1, ".2f"),
+    "compile": ("compile", 1, ".2f"),
+    "warm_up": ("warm-up", 1, ".2f"),
     "standby": ("standby, GB", 1e9, ".2f"),
     "cpu": ("CPU seconds", 1, ".2f"),
     "peak": ("peak, GB", 1e9, ".2f"),
     "spread": ("highest peak ÷ lowest", 1, ".2f"),
     "handed": ("a rank's bytes ÷ model", 1, ".3f"),
     "sent": ("bytes sent ÷ model", 1, ".3f"),
+    "requests": ("shared cache's requests ÷ blocks", 1, ".1f"),
 }
 
 # Each process is forked from one that has imported torch and nothing else.

@@ -58,6 +58,8 @@ PROFILES = {
     "s3, uncached": replace(S3, uncached=True),
     "tail": replace(S3, slow=0.02),
     "flaky": replace(S3, faults=0.05),
+    "a link of 25 MB/s": replace(S3, link=25e6),
+    "0.5 MB/s for each connection": replace(S3, per_connection=0.5e6),
 }
 
 

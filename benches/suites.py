@@ -20,13 +20,16 @@ from . import (
     engines,
     gpu_races,
     loaders,
+    machines,
     measure,
     models,
     ranks,
     registries,
     savers,
     serving,
+    shared_cache,
     store,
+    switching,
     uploads,
     vllm_ranks,
 )
@@ -370,6 +373,22 @@ def vllm_shared(bench: Bench) -> None:
         race("s3, vLLM with weightlift", entrants, bench.runs)
 
 
+def machines(bench: Bench) -> None:
+    """Eight machines that load one model at once from a slow origin, through a shared cache, and then a ninth."""
+    folder = bench.model()
+    for limit in shared_cache.ORIGINS:
+
+        def run(count: int, shared: str, seed: int, limit: str = limit) -> Outcome:
+            return shared_cache.run(folder, bench.scratch(), limit, count, shared, seed)
+
+        entrants: dict[str, Callable[[int], Outcome]] = {
+            "one, no shared cache": partial(run, 1, "off"),
+            "eight at once": partial(run, 8, "empty"),
+            "a ninth": partial(run, 1, "full"),
+        }
+        race(f"{folder.name}, an origin with {limit}", entrants, bench.runs)
+
+
 def transformers(bench: Bench) -> None:
     """From the page cache to the first logits in transformers."""
     for shape in bench.shapes:
@@ -424,6 +443,34 @@ def start_compiled(bench: Bench) -> None:
     starts(bench, "vllm", "vLLM, compiled", *VLLM)
 
 
+def new_machine(bench: Bench) -> None:
+    """From launch to first token with vLLM's default flags: alone, and on machines that share a cache."""
+    machines.new_machines(bench.chat_model(), bench.runs)
+
+
+def switches(bench: Bench, title: str, *args: str) -> None:
+    base = bench.chat_model()
+    tuned = models.once(base.with_name("chat-tuned"), partial(switching.write_fine_tune, base))
+    task = Task(base, "s3")
+    switch = partial(switching.switch, (task.source, Task(tuned, "s3").source), list(args), bench.root / "switch")
+    ways = {"restart from a standby": partial(switch, False), "weight swap": partial(switch, True)}
+    race(
+        f"{title}, a switch, first token",
+        {name: partial(served, task, run=run) for name, run in ways.items()},
+        bench.runs,
+    )
+
+
+def switch_vllm(bench: Bench) -> None:
+    """From a request for a fine-tune that does not fit beside its running sibling to its first token, in vLLM."""
+    switches(bench, "vLLM, eager", *VLLM, "--enforce-eager")
+
+
+def switch_compiled(bench: Bench) -> None:
+    """The same with vLLM's compiler on, and its caches full."""
+    switches(bench, "vLLM, compiled", *VLLM)
+
+
 def start_transformers(bench: Bench) -> None:
     """The same in `transformers serve`."""
     starts(bench, "transformers", "transformers")
@@ -451,5 +498,8 @@ def batching(bench: Bench) -> None:
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
 _ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
+_SWITCHES = (switch_vllm, switch_compiled)
 _WRITES = (push, save)
-SUITES = {suite.__name__: suite for suite in (*_LOADS, registry, *_WRITES, *_ENGINES)}
+SUITES = {
+    suite.__name__: suite for suite in (*_LOADS, registry, machines, *_WRITES, new_machine, *_ENGINES, *_SWITCHES)
+}

@@ -50,6 +50,7 @@ def encrypt(folder, secret):
 @manual.each("plain")
 def test_an_example_runs(example, folder, files, tmp_path, monkeypatch, request):
     places = {"/models": folder.parent, "/var/cache": tmp_path, "http://minio:9000": files.url, "SOURCE": folder}
+    places["/mnt/shared"] = tmp_path / "shared"
     names = {"source": folder, "model": llama(), "rank": 1, "world_size": 2, "device": "cpu", "secret": "sesame"}
     with contextlib.ExitStack() as stack:
         if "gs://" in example.text:

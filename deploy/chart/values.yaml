@@ -60,6 +60,13 @@ serviceAccountAnnotations: {}
 
 # The volume of the node cache. One that outlives the pod, such as a hostPath, must be writable by the user 10001.
 cache: {}
+# A cache of weights and compiled code that all pods share, and that outlives them. Whoever can write there is trusted
+# with code. Give one of the two.
+sharedCache:
+  # A bucket's prefix, such as s3://bucket/weightlift. The pods use their own credentials for it.
+  url: ""
+  # A volume that all nodes can mount, such as {persistentVolumeClaim: {claimName: shared}}, writable by the user 10001.
+  volume: {}
 sharedMemory: 8Gi
 extraVolumes: []
 extraVolumeMounts: []

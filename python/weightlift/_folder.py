@@ -35,7 +35,7 @@ def small_files_in_cache(checkpoint: Checkpoint) -> _native.CacheFolder | None:
 class PrivateFolder:
     """A temporary folder that only this user can read, and that is removed with the last object that holds it.
 
-    Its path is derived from `key`, since vLLM's compile cache is keyed by the model's path. Processes that give the
+    Its path is derived from `key`, since vLLM's own compile cache is keyed by the model's path. Processes that give the
     same key share it. A folder left by a killed process is removed when the next one is made.
     """
 

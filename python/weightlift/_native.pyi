@@ -12,6 +12,7 @@ __all__ = [
     "CacheFolder",
     "Checkpoint",
     "Reporter",
+    "SharedCache",
     "Stream",
     "StreamInto",
     "Upload",
@@ -50,6 +51,15 @@ class CacheFolder:
     def path(self) -> Path: ...
     @staticmethod
     def of(checkpoint: Checkpoint) -> CacheFolder | None: ...
+
+@final
+class SharedCache:
+    @staticmethod
+    def open(request: OpenRequest, seconds: int) -> SharedCache | None: ...
+    def url(self) -> str: ...
+    def has_unit(self, key: str, seconds: int) -> bool: ...
+    def get_unit(self, key: str, seconds: int) -> bytes | None: ...
+    def put_unit(self, key: str, description: str, bytes: bytes, seconds: int) -> bool: ...
 
 @final
 class Stream:

@@ -28,6 +28,7 @@ class SourceOptions(TypedDict, total=False):
     timeout: float | str | None
     cache_dir: Source | None
     cache_limit: int | str | None
+    shared_cache: Source | None
     storage_options: Mapping[str, object] | None
 
 
@@ -202,6 +203,7 @@ def open_request(options: Mapping[str, object], file: str | None = None) -> Open
         concurrency=_concurrency(options),
         cache_dir=_text(_get(options, "cache_dir", (str, os.PathLike), "a folder")),
         cache_limit=_size(options, "cache_limit"),
+        shared_cache=_text(_get(options, "shared_cache", (str, os.PathLike), "a folder or a URL")),
         storage_options=_storage_options(options),
     )
 

@@ -39,6 +39,10 @@ class Report:
     """What was read from the source, headers and repeats included."""
     bytes_cached: int
     """What was read from the node cache instead."""
+    bytes_from_shared: int
+    """What was read from the shared cache instead."""
+    bytes_to_shared: int
+    """What was added to the shared cache."""
     bytes_gds: int
     """Those of the bytes read that went to a GPU by GPUDirect Storage."""
     requests: int

@@ -63,6 +63,7 @@ class OpenRequest:
     concurrency: int | None
     cache_dir: str | None
     cache_limit: str | None
+    shared_cache: str | None
     storage_options: Mapping[str, str] = field(repr=False)
 
 

@@ -10,6 +10,7 @@ import re
 import tempfile
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
@@ -25,7 +26,7 @@ from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from weightlift._vllm import coverage
+from weightlift._vllm import coverage, swap
 from weightlift._vllm import loader as our_loader
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
@@ -60,9 +61,9 @@ def _skip_the_choice_of_kernels():
 _skip_the_choice_of_kernels()
 
 
-def write(folder, kind, quantisation=None, **config):
+def write(folder, kind, quantisation=None, seed=0, **config):
     """A tiny model in which every value is random, as transformers saves it. Returns its tensors' names."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     settings = {name: value for name, value in (SIZES | config).items() if value is not None}
     config = transformers.AutoConfig.for_model(kind, **settings)
     auto = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
@@ -86,10 +87,22 @@ def _rewrite(folder, tensors, **config):
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
 
 
+def add_head(folder, equal):
+    """Stores a head in a checkpoint whose config ties it to the embeddings, as some trainers do."""
+    tensors = _read(folder)
+    _rewrite(folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] * (1 if equal else 2)})
+
+
 def edit(folder, without=(), added=None, strip="", **config):
     """`added` maps names to shapes, and `strip` is a prefix to take off the names."""
     tensors = {name.removeprefix(strip): tensor for name, tensor in _read(folder).items() if name not in without}
     _rewrite(folder, tensors | {name: torch.randn(shape).bfloat16() for name, shape in (added or {}).items()}, **config)
+
+
+def _join_ranks(parallel, place):
+    if not torch.distributed.is_initialized():
+        init_distributed_environment(parallel.world_size, place[0], f"file://{place[1]}/ranks", place[0], "gloo")
+        ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
 
 
 def _load(model, load_format, place, draft, arguments):
@@ -105,9 +118,7 @@ def _load(model, load_format, place, draft, arguments):
         parallel.enable_eplb, parallel.eplb_config.num_redundant_experts = True, redundant_experts
     our_loader._log_read = lambda _, nbytes: taken.append(nbytes)
     with set_current_vllm_config(config):
-        if not torch.distributed.is_initialized():
-            init_distributed_environment(parallel.world_size, place[0], f"file://{place[1]}/ranks", place[0], "gloo")
-            ensure_model_parallel_initialized(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+        _join_ranks(parallel, place)
         model_config = config.speculative_config.draft_model_config if draft else config.model_config
         loader = get_model_loader(config.load_config)
         with set_default_torch_dtype(model_config.dtype):
@@ -137,6 +148,50 @@ def refusal_of_stacked_experts(folder, parts):
     return "\n".join(problems)
 
 
+def _state(model):
+    """The digest of each tensor, and of what each layer that has repacked its weights makes of one input."""
+    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers()])
+    for name, layer in model.named_modules():
+        if hasattr(layer, "cpu_linear"):
+            width = getattr(layer, "input_size_per_partition", None) or layer.weight.shape[-1]
+            given = torch.linspace(-1, 1, width, dtype=torch.bfloat16)[None]
+            tensors[f"{name}()"] = layer.cpu_linear(given, layer.weight, None)
+    as_bytes = ((name, each.detach().contiguous().view(-1).view(torch.uint8).numpy()) for name, each in tensors.items())
+    return {name: hashlib.sha256(data).hexdigest() for name, data in as_bytes}
+
+
+def swap_between(first, *others, **arguments):
+    """Why a model that has loaded `first` cannot swap, or else how it differs from a new one after each of `others`.
+
+    Every rank must come to the same.
+    """
+    outcome, *rest = _on_each_rank(arguments, lambda place: _swap_between(first, others, place, arguments))
+    assert rest == [outcome] * len(rest), [outcome, *rest]
+    return outcome
+
+
+def _swap_between(first, others, place, arguments):
+    def start(folder):
+        options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 128, **arguments}
+        config = EngineArgs(model=folder, load_format="weightlift", **options).create_engine_config()
+        with set_current_vllm_config(config):
+            _join_ranks(config.parallel_config, place)
+            model = get_model_loader(config.load_config).load_model(config, config.model_config)
+        return SimpleNamespace(vllm_config=config, get_model=lambda: model)
+
+    worker = start(first)
+    outcomes = []
+    for folder in others:
+        if obstacle := swap._obstacle(worker):
+            return obstacle
+        before, expected = _state(worker.get_model()), _state(start(folder).get_model())
+        assert before != expected
+        swap._swap(worker, {"source": folder}, None)
+        found = _state(worker.get_model())
+        outcomes.append([name for name in expected.keys() | found.keys() if found.get(name) != expected.get(name)])
+    return outcomes
+
+
 def _compare(folder, source, broken, place, draft, arguments):
     expected, _ = _load(folder, "auto", place, draft, arguments)
     found, taken = _load(source or folder, "weightlift", place, draft, arguments)
@@ -152,6 +207,11 @@ def _compare(folder, source, broken, place, draft, arguments):
 
 def compare(folder, source=None, broken=None, draft=False, **arguments):
     """For each rank: the tensors on which the loaders differ, the bytes taken from `source`, and why `broken` fails."""
+    return _on_each_rank(arguments, lambda place: _compare(folder, source, broken, place, draft, arguments))
+
+
+def _on_each_rank(arguments, work):
+    """What `work` returns in a process for each rank. It is given the rank, and a folder in which the ranks meet."""
     ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
     with tempfile.TemporaryDirectory() as scratch:
         children = []
@@ -160,7 +220,7 @@ def compare(folder, source=None, broken=None, draft=False, **arguments):
                 # Ranks that differ in this do not set up shared memory.
                 os.environ["VLLM_DIST_IDENT"] = str(rank)
                 try:
-                    outcome = _compare(folder, source, broken, (rank, scratch), draft, arguments)
+                    outcome = [work((rank, scratch))]
                 except BaseException:
                     outcome = traceback.format_exc()
                 Path(scratch, str(rank)).write_text(json.dumps(outcome))
@@ -170,4 +230,4 @@ def compare(folder, source=None, broken=None, draft=False, **arguments):
             os.waitpid(child, 0)
         outcomes = [json.loads(Path(scratch, str(rank)).read_text()) for rank in range(ranks)]
     assert not (failures := [each for each in outcomes if isinstance(each, str)]), "\n".join(failures)
-    return outcomes
+    return [outcome for (outcome,) in outcomes]

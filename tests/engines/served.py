@@ -86,14 +86,14 @@ def export_to_openvino(source, folder, task):
     subprocess.run([*words, "--model", source, folder], check=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
 
 
-def write_lora(source, folder, as_gguf):
+def write_lora(source, folder, as_gguf, layers=8):
     """An adapter of random numbers, strong enough to change the text."""
     hidden, generator = (
         json.loads((source / "config.json").read_text())["hidden_size"],
         torch.Generator().manual_seed(0),
     )
     shapes = {"A": (LORA_RANK, hidden), "B": (hidden, LORA_RANK)}
-    parts = {(n, side): torch.randn(shapes[side], generator=generator) / 4 for n in range(8) for side in shapes}
+    parts = {(n, side): torch.randn(shapes[side], generator=generator) / 4 for n in range(layers) for side in shapes}
 
     def fill(writer):
         writer.add_type("adapter")
@@ -112,7 +112,7 @@ def write_lora(source, folder, as_gguf):
 
 
 @contextlib.contextmanager
-def alone(*words, offline=True, on_start=lambda process: None):
+def alone(*words, offline=True, on_start=lambda process: None, patience=500):
     """Runs an engine's own server, and yields a client of it."""
     port, direct = free_port(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -126,7 +126,7 @@ def alone(*words, offline=True, on_start=lambda process: None):
     with subprocess.Popen(words, env=os.environ | loopback, start_new_session=True) as process:
         try:
             on_start(process)
-            eventually(is_up, 500)
+            eventually(is_up, patience)
             yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
         finally:
             process.terminate()

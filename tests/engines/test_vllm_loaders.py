@@ -219,3 +219,61 @@ def test_whole_tensors_are_handed_over_when_asked(vllm, folder, files, source):
     outcomes = vllm.compare(folder, source, model_loader_extra_config={"whole_tensors": True}, **TWO)
     assert all(not each["differing"] and each["taken"] > 0.99 * size(folder) for each in outcomes)
     assert files.bytes_sent <= 1.1 * size(folder)
+
+
+SWAPPED = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "glm4",
+    "gemma2",
+    "gemma3_text",
+    "gemma4_text",
+    "phi3",
+    "gpt2",
+    "mamba2",
+]
+
+
+@pytest.mark.parametrize("kind", SWAPPED)
+def test_a_swap_leaves_a_dense_model_as_a_new_one_would_be(vllm, tmp_path, kind):
+    for seed in range(2):
+        vllm.write(tmp_path / str(seed), kind, seed=seed, **ARCHITECTURES[kind])
+    assert vllm.swap_between(tmp_path / "0", tmp_path / "1", tmp_path / "0") == [[], []]
+
+
+@pytest.mark.parametrize("ranks", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_each_of_two_ranks_swaps_its_own_share(vllm, tmp_path, ranks):
+    for seed in range(2):
+        vllm.write(tmp_path / str(seed), "llama", seed=seed, tie_word_embeddings=True)
+    assert vllm.swap_between(tmp_path / "0", tmp_path / "1", **{ranks: 2}) == [[]]
+
+
+def test_a_swap_follows_a_stored_head_that_is_equal_to_the_embeddings_or_not(vllm, tmp_path):
+    folders = [tmp_path / str(seed) for seed in range(3)]
+    for seed, folder in enumerate(folders):
+        vllm.write(folder, "llama", seed=seed, tie_word_embeddings=True)
+        vllm.add_head(folder, equal=seed < 2)
+    assert vllm.swap_between(*folders, folders[0]) == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "obstacle"),
+    [
+        ("llama", {"quantisation": "fp8"}, "is quantised"),
+        ("mixtral", LOCAL, "prepares its weights for a kernel"),
+        ("deepseek_v2", {**LATENT, "first_k_dense_replace": 2}, "derives `W_U"),
+    ],
+)
+def test_a_model_with_state_that_a_swap_would_leave_stale_is_refused(vllm, folder, kind, config, obstacle):
+    vllm.write(folder, kind, **config)
+    assert obstacle in vllm.swap_between(folder, folder)
+
+
+def test_a_swap_is_refused_a_checkpoint_with_other_tensors(vllm, tmp_path):
+    for seed in range(2):
+        vllm.write(tmp_path / str(seed), "llama", seed=seed)
+    vllm.edit(tmp_path / "1", added={"model.layers.0.self_attn.rotary_emb.inv_freq": [32]})
+    with pytest.raises(Failed, match=r"differ in the presence, shape or type of .*inv_freq"):
+        vllm.swap_between(tmp_path / "0", tmp_path / "1")

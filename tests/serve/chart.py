@@ -87,6 +87,7 @@ EVERYTHING = {
     "extraEnvFrom": [{"configMapRef": {"name": "proxy"}}],
     "serviceAccount": {"name": "reader", "annotations": {"azure.workload.identity/client-id": "id"}},
     "cache": {"persistentVolumeClaim": {"claimName": "nvme"}},
+    "sharedCache": {"volume": {"persistentVolumeClaim": {"claimName": "shared"}}},
     "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
     "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
     "gpus": 2,

@@ -151,7 +151,7 @@ class Scripted(Manager):
 
     @contextlib.contextmanager
     def holding(self, point):
-        """While this is open, engines pause at `import`, `start`, `token`, `reply` or `stream`."""
+        """While this is open, engines pause at `import`, `start`, `swap`, `token`, `reply` or `stream`."""
         (self.folder / f"hold-{point}").touch()
         try:
             yield

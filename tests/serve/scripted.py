@@ -28,6 +28,14 @@ def is_held(point):
     return Path(os.environ["SCRIPT"], f"hold-{point}").exists()
 
 
+def read_weights(options):
+    """Returns the first value of the weights, by which answers tell them from others. Negative ones are bad."""
+    arrays = __import__("weightlift").load(options.pop("source"), framework="numpy", **options)
+    if (first := int(arrays[min(arrays)].flat[0])) < 0:
+        raise ValueError("these weights make no sense")
+    return first
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -66,6 +74,23 @@ class Handler(BaseHTTPRequestHandler):
         note(self.path.rpartition("/")[2], **body)
         self.reply(200, {})
 
+    def swap(self, body):
+        """Takes other weights if it has `--swaps`. The file `swap-fault` may hold code to run before it does."""
+        global NAME, WEIGHTS
+        if "--swaps" not in sys.argv:
+            return self.reply(409, {"error": {"message": "it is not in the script"}})
+        if self.path == "/weightlift/swap":
+            note("swap", to=body["name"])
+            self.wait("swap")
+            try:
+                exec(fault.read_text() if (fault := Path(os.environ["SCRIPT"], "swap-fault")).exists() else "")
+                os.environ["_WEIGHTLIFT_HANDOVER"] = body["handover"] or ""
+                NAME, WEIGHTS = body["name"], read_weights(body["loader_config"])
+            except Exception as error:
+                return self.reply(500, {"error": {"message": os.path.expandvars(str(error))}})
+            print(f"now I am {NAME}", flush=True)
+        self.reply(200, {})
+
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         if "?raw" in self.path:
@@ -73,6 +98,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(raw) if self.headers["Content-Type"] == "application/json" else {}
         if self.path.endswith("_lora_adapter"):
             return self.change_adapter(body)
+        if self.path.startswith("/weightlift/"):
+            return self.swap(body)
         if body.get("prompt") == "Hello":
             note("probed")
             self.wait("token")
@@ -90,7 +117,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wait("reply")
         time.sleep(body.get("pause", 0))
         seen = {"path": self.path, "headers": {name.lower(): text for name, text in self.headers.items()}}
-        seen["model_size"] = MODEL_SIZE
+        seen |= {"model_size": MODEL_SIZE, "weights": WEIGHTS}
         choices = [{"index": 0, "message": {"role": "assistant", "content": f"{NAME} to {body.get('user')}"}}]
         usage = {"prompt_tokens": 3, "completion_tokens": 2}
         self.reply(
@@ -113,7 +140,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main():
-    global NAME, MODEL_SIZE
+    global NAME, MODEL_SIZE, WEIGHTS
     MODEL_SIZE = os.path.getsize(value("--model")) if os.path.isfile(value("--model") or "") else None
     NAME = value("--alias", "--served-model-name") or sys.argv[2]
     if "--version" in sys.argv:
@@ -144,6 +171,7 @@ def main():
         options = json.loads(value("--model-loader-extra-config"))
         arrays = __import__("weightlift").load(options.pop("source"), framework="numpy", **options)
         note("loaded", sums={name: __import__("zlib").crc32(array) for name, array in arrays.items()})
+    WEIGHTS = read_weights(json.loads(value("--model-loader-extra-config"))) if "--swaps" in sys.argv else None
     if status := value("--exit"):
         sys.exit(int(status))
     ThreadingUnixStreamServer.request_queue_size, ThreadingUnixStreamServer.daemon_threads = 1024, True

@@ -96,6 +96,18 @@ def test_each_value_has_its_effect(mode):
     assert endpoint["port"] == objects["Service"]["spec"]["ports"][0]["name"]
 
 
+@each_mode
+def test_the_shared_cache_is_a_bucket_or_a_volume_and_is_off_unless_named(mode):
+    def location(pod):
+        return {it["name"]: it["value"] for it in pod["containers"][0]["env"]}.get("WEIGHTLIFT_SHARED_CACHE")
+
+    assert location(pod_of(render(**mode))) is None
+    assert location(pod_of(render(**mode, sharedCache={"url": "s3://bucket/shared"}))) == "s3://bucket/shared"
+    pod = pod_of(render(**mode, sharedCache=EVERYTHING["sharedCache"]))
+    (mount,) = (it for it in pod["containers"][0]["volumeMounts"] if it["mountPath"] == location(pod))
+    assert {"name": mount["name"], **EVERYTHING["sharedCache"]["volume"]} in pod["volumes"]
+
+
 def test_what_exists_already_is_used_and_not_made():
     objects = render(serviceAccount={"create": False, "name": "mine"}, existingConfigMap="models")
     assert set(objects) == {"Deployment", "Service"} and pod_of(objects)["serviceAccountName"] == "mine"
@@ -238,6 +250,8 @@ def test_the_schema_and_the_defaults_have_the_same_values():
         ({"podLabels": {"app.kubernetes.io/name": "other"}}, "take it out of podLabels"),
         ({"serviceAccount": {"create": False}, "serviceAccountAnnotations": {"a": "b"}}, "annotate yours"),
         ({"podDisruptionBudget": {"enabled": True, "minAvailable": 1, "maxUnavailable": 0}}, "set only one of"),
+        ({"sharedCache": {"url": "/not/mounted"}}, "sharedCache"),
+        ({"sharedCache": {"url": "s3://a/b", **EVERYTHING["sharedCache"]}}, "set only one of sharedCache"),
         ({"shutdownDelaySeconds": 60}, "set terminationGracePeriodSeconds to 95"),
     ],
 )

@@ -242,3 +242,27 @@ def test_what_an_earlier_release_left_is_removed_and_the_rest_is_private(manager
     eventually(lambda: not (cache / "serve").exists())
     (root,) = cache.iterdir()
     assert stat.S_IMODE(root.stat().st_mode) == 0o700 and given.resolve().is_relative_to(root)
+
+
+def test_a_second_manager_gets_its_weights_from_the_shared_cache(manager, bucket, cache):
+    source = gguf(manager, "a")
+    models = {"a": {"source": "s3://bucket/a.gguf", "timeout": 150}}
+    for node_cache, line in [("first", "10.0 MiB were added to it"), ("second", "10.0 MiB of the weights came from")]:
+        bucket.reset()
+        manager.serve(models, cache_dir=manager.folder / node_cache, shared_cache="shared")
+        assert start(manager, "a").read_bytes() == source.read_bytes()
+        manager.stop()
+        assert line in manager.log
+    assert not any(map(is_data, bucket.log))
+
+
+def test_vllms_loader_is_given_the_shared_cache_and_a_broken_one_is_logged(manager, bucket):
+    manager.install("vllm", "1.0+cpu")
+    save_big(manager.folder / "bucket/model")
+    (manager.folder / "broken").touch()
+    manager.serve({"a": {"source": "s3://bucket/model"}}, shared_cache="broken")
+    assert manager.chat("a").status == 200
+    args = manager.wait_event("start")["args"]
+    extra = json.loads(args[args.index("--model-loader-extra-config") + 1])
+    assert extra["shared_cache"] == str(manager.folder / "broken")
+    eventually(lambda: "nothing is added to the shared cache" in manager.log)

@@ -52,6 +52,9 @@ def test_a_command_serves(example, places, manager, monkeypatch):
     if re.search("--check|--print-config", example.text):
         assert "vllm" in example.at(places).run()
         return
+    if re.search(r"\bcompile\b", example.text):
+        assert "it started" in example.at(places | {"s3://caches/prod": manager.folder / "shared"}).run()
+        return
     monkeypatch.setenv("PORT", str(free_port()))
     on_loopback = {
         "weightlift serve": "weightlift serve --port 0",

@@ -40,7 +40,7 @@ pub(crate) enum Command {
     ///
     /// With `--format safetensors`, a PyTorch or tensorizer checkpoint is converted on the way.
     Push(PushArgs),
-    /// Look after the node cache
+    /// Look after the node cache, or a shared one
     #[command(subcommand)]
     Cache(CacheCommand),
     /// Show what this machine, and a source, offer a load, and what to change
@@ -74,6 +74,9 @@ pub(crate) enum CacheCommand {
 pub(crate) struct ListArgs {
     #[command(flatten)]
     pub(crate) cache: CacheArgs,
+    /// Show this shared cache, and not the node cache
+    #[arg(long, value_name = "PLACE", conflicts_with = "cache_dir")]
+    pub(crate) shared_cache: Option<String>,
     /// Show a row for each file instead
     #[arg(long)]
     pub(crate) files: bool,
@@ -85,6 +88,9 @@ pub(crate) struct PruneArgs {
     pub(crate) source: Option<OsString>,
     #[command(flatten)]
     pub(crate) cache: CacheArgs,
+    /// Prune this shared cache, and not the node cache
+    #[arg(long, value_name = "PLACE", conflicts_with = "cache_dir")]
+    pub(crate) shared_cache: Option<String>,
     /// Remove everything that is not in use
     #[arg(long, conflicts_with = "source")]
     pub(crate) all: bool,
@@ -129,6 +135,9 @@ pub(crate) struct OpenArgs {
     storage_option: Vec<String>,
     #[command(flatten)]
     cache: CacheArgs,
+    /// A bucket prefix or a shared folder, through which several machines share one fetch
+    #[arg(long, value_name = "PLACE")]
+    shared_cache: Option<String>,
 }
 
 #[derive(Args)]
@@ -281,6 +290,7 @@ impl OpenArgs {
         options.concurrency = self.concurrency;
         options.timeout = self.timeout.as_deref().map(|text| parse_duration("--timeout", text)).transpose()?;
         options.storage_options = parse_storage_options(&self.storage_option)?;
+        options.shared_cache = self.shared_cache.clone();
         self.cache.add_to(options)
     }
 }

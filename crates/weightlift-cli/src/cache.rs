@@ -5,8 +5,10 @@ use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Serialize, Serializer};
-use weightlift::internal::{FileUsage, ModelUsage, Prune, Size, SourceFiles, Usage, block_on, count, printable};
-use weightlift::{OpenOptions, Result};
+use weightlift::internal::{
+    FileUsage, ModelUsage, Prune, SharedCache, SharedUsage, Size, SourceFiles, Usage, block_on, count, printable,
+};
+use weightlift::{Error, ErrorCode, OpenOptions, Result};
 
 use crate::args::{CacheArgs, FillArgs, ListArgs, PruneArgs};
 use crate::report::Figures;
@@ -15,7 +17,8 @@ use crate::report::Figures;
 #[derive(Serialize)]
 pub(crate) struct CacheListing {
     folder: String,
-    limit: u64,
+    /// A shared cache has none.
+    limit: Option<u64>,
     bytes: u64,
     models: Vec<ModelRow>,
     files: Vec<FileRow>,
@@ -61,8 +64,21 @@ fn usage(args: &CacheArgs) -> Result<Usage> {
     Usage::of(&options)
 }
 
+/// Only the flag names it, so that a variable which is set for loads cannot turn a prune on what all machines use.
+fn shared_cache(place: Option<&str>) -> Result<Option<SharedCache>> {
+    let Some(place) = place else { return Ok(None) };
+    SharedCache::check_location(place)?;
+    let mut options = OpenOptions::default();
+    options.shared_cache = Some(place.into());
+    block_on(SharedCache::open(&options))
+}
+
 pub(crate) fn list(args: &ListArgs) -> Result<CacheListing> {
-    Ok(CacheListing { shows_files: args.files, ..CacheListing::new(&usage(&args.cache)?) })
+    let listing = match shared_cache(args.shared_cache.as_deref())? {
+        Some(cache) => CacheListing::of_shared(&cache, &block_on(cache.usage())?),
+        None => CacheListing::new(&usage(&args.cache)?),
+    };
+    Ok(CacheListing { shows_files: args.files, ..listing })
 }
 
 pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
@@ -71,10 +87,20 @@ pub(crate) fn prune(args: &PruneArgs) -> Result<Pruned> {
         None if args.all => Prune::All,
         None => Prune::ToLimit,
     };
-    let mut usage = usage(&args.cache)?;
-    let removed = usage.prune(&what)?;
+    let (removed, left) = if let Some(cache) = shared_cache(args.shared_cache.as_deref())? {
+        let limit = args.cache.add_to(OpenOptions::default())?.cache_limit;
+        if matches!(what, Prune::ToLimit) && limit.is_none() {
+            let hint = "give a model, --all, or a size to prune it to with --cache-limit";
+            return Err(Error::new(ErrorCode::InvalidArgument, "a shared cache has no limit of its own", hint));
+        }
+        let (removed, usage) = block_on(cache.prune(what, limit.unwrap_or(u64::MAX)))?;
+        (removed, CacheListing::of_shared(&cache, &usage))
+    } else {
+        let mut usage = usage(&args.cache)?;
+        (usage.prune(&what)?, CacheListing::new(&usage))
+    };
     Ok(Pruned {
-        left: CacheListing::new(&usage),
+        left,
         removed: removed.files.into_iter().map(FileRow::from).collect(),
         removed_models: removed.models.into_iter().map(ModelRow::from).collect(),
         in_use: removed.spared,
@@ -96,7 +122,18 @@ impl CacheListing {
     fn new(usage: &Usage) -> Self {
         Self {
             folder: usage.folder.to_string_lossy().into(),
-            limit: usage.limit,
+            limit: Some(usage.limit),
+            bytes: usage.stored(),
+            models: usage.models().into_iter().map(ModelRow::from).collect(),
+            files: usage.files().into_iter().map(FileRow::from).collect(),
+            shows_files: false,
+        }
+    }
+
+    fn of_shared(cache: &SharedCache, usage: &SharedUsage) -> Self {
+        Self {
+            folder: cache.url(),
+            limit: None,
             bytes: usage.stored(),
             models: usage.models().into_iter().map(ModelRow::from).collect(),
             files: usage.files().into_iter().map(FileRow::from).collect(),
@@ -105,7 +142,8 @@ impl CacheListing {
     }
 
     fn write_total(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} holds {} of at most {}", printable(&self.folder), Size(self.bytes), Size(self.limit))
+        let limit = self.limit.map(|limit| format!(" of at most {}", Size(limit))).unwrap_or_default();
+        writeln!(f, "{} holds {}{limit}", printable(&self.folder), Size(self.bytes))
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) struct Figures {
     pub(crate) phases: Phases,
     pub(crate) bytes_read: u64,
     pub(crate) bytes_cached: u64,
+    bytes_from_shared: u64,
+    bytes_to_shared: u64,
     requests: u64,
     retries: u64,
     hedges: u64,
@@ -45,6 +47,8 @@ impl Figures {
             phases: Phases { resolve, headers, read },
             bytes_read: report.bytes_read,
             bytes_cached: report.bytes_cached,
+            bytes_from_shared: report.bytes_from_shared,
+            bytes_to_shared: report.bytes_to_shared,
             requests: report.requests,
             retries: report.retries,
             hedges: report.hedges,
@@ -61,6 +65,10 @@ impl fmt::Display for Figures {
         writeln!(f, "  {} in {requests}: {} retried, {} hedged", Size(self.bytes_read), self.retries, self.hedges)?;
         if self.cache_hits > 0 {
             writeln!(f, "  {} from the cache in {}", Size(self.bytes_cached), count(self.cache_hits as usize, "read"))?;
+        }
+        if self.bytes_from_shared + self.bytes_to_shared > 0 {
+            let [from, to] = [self.bytes_from_shared, self.bytes_to_shared].map(Size);
+            writeln!(f, "  {from} from the shared cache, and {to} added to it")?;
         }
         Ok(())
     }

@@ -30,12 +30,15 @@ enum Command {
         #[arg(long, default_value = "/models")]
         dir: PathBuf,
     },
+    /// Start the model once, store what vLLM compiles for it, and exit
+    Compile,
 }
 
 /// Runs the command, and returns the exit status.
 pub(crate) fn run(RunpodArgs { command, print_config, host, sdk_args }: RunpodArgs, json: bool) -> u8 {
     match command {
         Some(Command::Bake { dir }) => output::finish(weightlift_serve::runpod_bake(&dir), json),
+        Some(Command::Compile) => crate::serve::finish_compile(weightlift_serve::runpod_compile(json), json),
         None if print_config => output::finish(weightlift_serve::runpod_config(!sdk_args.is_empty()), json),
         None => output::finish_server(weightlift_serve::runpod(host, sdk_args, json), json),
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use weightlift_serve::{Checked, Models, Options, SingleModel, engine_names};
+use weightlift_serve::{Checked, Compiled, Models, Options, SingleModel, engine_names};
 
 use crate::output;
 
@@ -35,9 +35,15 @@ pub(crate) struct ServeArgs {
     /// The port to listen on; 0 takes a free one [default: 8000]
     #[arg(long)]
     port: Option<u16>,
+    /// A bucket prefix or a shared folder, through which several machines share what they fetch and compile
+    #[arg(long, value_name = "PLACE")]
+    shared_cache: Option<String>,
     /// Check the config, the files, the engines, their arguments and the memory, and load nothing
     #[arg(long)]
     check: bool,
+    /// Start each model once, store what its engine compiles, and exit
+    #[arg(long, conflicts_with = "check")]
+    compile: bool,
     /// Passed to the engine
     #[arg(last = true)]
     engine_args: Vec<String>,
@@ -45,13 +51,36 @@ pub(crate) struct ServeArgs {
 
 /// Runs the command, and returns the exit status.
 pub(crate) fn run(args: ServeArgs, json: bool) -> u8 {
-    let ServeArgs { source, config, name, variant, engine, engine_path, host, port, check, engine_args: args } = args;
+    let ServeArgs {
+        source,
+        config,
+        name,
+        variant,
+        engine,
+        engine_path,
+        host,
+        port,
+        shared_cache,
+        check,
+        compile,
+        engine_args: args,
+    } = args;
     let single = SingleModel { source: source.unwrap_or_default(), name, variant, engine, engine_path, args };
-    let options = Options { models: config.map_or(Models::Single(single), Models::File), host, port, json };
+    let options =
+        Options { models: config.map_or(Models::Single(single), Models::File), host, port, shared_cache, json };
     if check {
         let checked = weightlift_serve::check(options);
         let failed = checked.as_ref().is_ok_and(Checked::has_errors);
         return output::finish(checked, json).max(failed.into());
     }
+    if compile {
+        return finish_compile(weightlift_serve::compile(options), json);
+    }
     output::finish_server(weightlift_serve::serve(options), json)
+}
+
+/// Prints how each model's start went, and returns the exit status.
+pub(crate) fn finish_compile(compiled: weightlift::Result<Compiled>, json: bool) -> u8 {
+    let failed = compiled.as_ref().is_ok_and(Compiled::has_errors);
+    output::finish(compiled, json).max(failed.into())
 }

@@ -12,6 +12,7 @@ mod readable;
 mod report;
 mod request;
 mod save;
+mod shared_cache;
 mod source;
 mod stream;
 mod stream_into;
@@ -28,8 +29,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,
-        report::Reporter, save::save, save::shard_size, source::is_on_hub, source::names, source::without_secrets,
-        stream::Stream, stream_into::StreamInto, upload::Upload,
+        report::Reporter, save::save, save::shard_size, shared_cache::SharedCache, source::is_on_hub, source::names,
+        source::without_secrets, stream::Stream, stream_into::StreamInto, upload::Upload,
     };
 
     #[pymodule_export]

@@ -21,6 +21,8 @@ impl Reporter {
         fields.set_item("bytes", report.bytes)?;
         fields.set_item("bytes_read", report.bytes_read)?;
         fields.set_item("bytes_cached", report.bytes_cached)?;
+        fields.set_item("bytes_from_shared", report.bytes_from_shared)?;
+        fields.set_item("bytes_to_shared", report.bytes_to_shared)?;
         fields.set_item("bytes_gds", report.bytes_gds)?;
         fields.set_item("requests", report.requests)?;
         fields.set_item("retries", report.retries)?;

@@ -30,6 +30,7 @@ pub(crate) struct OpenRequest {
     concurrency: Option<usize>,
     cache_dir: Option<PathBuf>,
     cache_limit: Option<String>,
+    shared_cache: Option<String>,
     storage_options: BTreeMap<String, String>,
 }
 
@@ -48,6 +49,7 @@ impl OpenRequest {
         options.timeout = self.timeout.map(|text| parse_duration("timeout", &text)).transpose()?;
         options.concurrency = self.concurrency;
         options.cache_dir = self.cache_dir;
+        options.shared_cache = self.shared_cache;
         options.cache_limit = self.cache_limit.map(|text| parse_size("cache_limit", &text)).transpose()?;
         options.storage_options = self.storage_options;
         Ok(options)

@@ -15,6 +15,11 @@ pub const ADMIN_KEY: &str = "WEIGHTLIFT_ADMIN_KEY";
 pub(crate) const OVMS_API_KEY: &str = "API_KEY";
 /// The Python package's command sets this to its own interpreter, which is the first place to look for an engine.
 pub(crate) const PYTHON: &str = "_WEIGHTLIFT_PYTHON";
+/// Where a Python engine reports the phases of its start.
+pub(crate) const REPORTS: &str = "_WEIGHTLIFT_REPORTS";
+/// Makes an engine store what it has compiled before it listens, and fail if it cannot.
+pub(crate) const COMPILE_AHEAD: &str = "_WEIGHTLIFT_COMPILE_AHEAD";
+pub(crate) const SHARED_CACHE: &str = "WEIGHTLIFT_SHARED_CACHE";
 pub(crate) const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 
 /// The variables that hold a model's secrets. One stays here when its model leaves the config, since it stays in the

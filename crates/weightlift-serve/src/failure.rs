@@ -19,6 +19,10 @@ pub(crate) enum Phase {
     Memory,
     Imports,
     Load,
+    /// This and the next two are parts of `Load`, for an engine that reports them.
+    Weights,
+    Compile,
+    WarmUp,
     FirstToken,
     Serving,
 }
@@ -31,6 +35,9 @@ impl From<Phase> for &str {
             Phase::Memory => "memory",
             Phase::Imports => "imports",
             Phase::Load => "load",
+            Phase::Weights => "weights",
+            Phase::Compile => "compile",
+            Phase::WarmUp => "warm_up",
             Phase::FirstToken => "first_token",
             Phase::Serving => "serving",
         }

@@ -32,6 +32,7 @@ const KEYS: &[(&str, Option<&str>)] = &[
     ("cache_dir", Some("WEIGHTLIFT_CACHE_DIR")),
     ("cache_limit", Some("WEIGHTLIFT_CACHE_LIMIT")),
     ("concurrency", Some("WEIGHTLIFT_CONCURRENCY")),
+    ("shared_cache", Some("WEIGHTLIFT_SHARED_CACHE")),
     ("timeout", Some("WEIGHTLIFT_TIMEOUT")),
     ("verify", Some("WEIGHTLIFT_VERIFY")),
     ("devices", None),

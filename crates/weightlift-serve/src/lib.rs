@@ -7,6 +7,7 @@
 
 mod check;
 mod compat;
+mod compile;
 mod config;
 mod diagnosis;
 mod engines;
@@ -32,7 +33,8 @@ use std::sync::Arc;
 
 pub use check::Checked;
 pub use compat::ovms::{OvmsFlags, ovms};
-pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_config};
+pub use compat::runpod::{Baked, PlanSummary, runpod, runpod_bake, runpod_compile, runpod_config};
+pub use compile::Compiled;
 pub use config::SingleModel;
 pub use env::{ADMIN_KEY, API_KEY, cache_dir, text as variable};
 use reload::ConfigReader;
@@ -55,6 +57,8 @@ pub struct Options {
     pub host: Option<String>,
     /// The port to listen on, in place of the config's.
     pub port: Option<u16>,
+    /// The cache that machines share, in place of the config's.
+    pub shared_cache: Option<String>,
     /// Whether to log one JSON object for each line.
     pub json: bool,
 }
@@ -62,7 +66,10 @@ pub struct Options {
 impl Options {
     /// A function that reads the config as it is now, and applies the command line's overrides.
     fn config_reader(self) -> Result<ConfigReader> {
-        let Self { models, host, port, .. } = self;
+        let Self { models, host, port, shared_cache, .. } = self;
+        shared_cache.as_deref().map(weightlift::internal::SharedCache::check_location).transpose()?;
+        let here = std::env::current_dir().unwrap_or_default();
+        let shared_cache = shared_cache.map(|place| config::resolve_shared_cache(&place, &here));
         if matches!(models, Models::File(_)) {
             hints::set_has_config_file();
         }
@@ -76,6 +83,7 @@ impl Options {
             let mut setup = read()?;
             setup.server.host = host.clone().unwrap_or(setup.server.host);
             setup.server.port = port.unwrap_or(setup.server.port);
+            setup.server.shared_cache = shared_cache.clone().or(setup.server.shared_cache);
             Ok(setup)
         }))
     }
@@ -86,6 +94,12 @@ pub fn serve(options: Options) -> Result<()> {
     log::start(options.json, log::Level::Info, None)?;
     let frontend = server::Frontend { routes: Box::new(http::routes), poll: Some(std::time::Duration::from_secs(1)) };
     block_on(server::serve(options.config_reader()?, frontend))?
+}
+
+/// Starts each model once, so that what its engine compiles is stored. A model's own failure is part of the result.
+pub fn compile(options: Options) -> Result<Compiled> {
+    log::start(options.json, log::Level::Info, None)?;
+    block_on(compile::compile(options.config_reader()?()?))?
 }
 
 /// The engines' names as alternatives, for the command's help.

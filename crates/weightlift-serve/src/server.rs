@@ -22,7 +22,7 @@ use crate::{env, log, memory, run};
 /// Each request takes two file descriptors, and the usual limit is only 1024.
 const WANTED_FILE_LIMIT: u64 = 65_536;
 /// How long a shutdown waits for the engines to exit. Any that are left are killed as the runtime drops their tasks.
-const ENGINE_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const ENGINE_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it then waits for the last replies to be sent.
 const LAST_REPLIES_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -60,9 +60,7 @@ pub(crate) async fn until_stopped(mut manager: Manager) -> Result<()> {
 impl Manager {
     pub(crate) async fn start(config_reader: ConfigReader, frontend: Frontend) -> Result<Self> {
         let setup = config_reader()?;
-        raise_file_limit();
-        crate::model::make_private(&setup.server.cache_dir)?;
-        crate::process::remove_abandoned();
+        prepare(&setup)?;
         let signals = receive_signals()?;
         let mut listeners = Vec::new();
         let mut addresses = Vec::new();
@@ -117,7 +115,16 @@ impl Drop for Manager {
     }
 }
 
-fn receive_signals() -> Result<mpsc::UnboundedReceiver<i32>> {
+/// Readies this process and its folders for running engines.
+pub(crate) fn prepare(setup: &Setup) -> Result<()> {
+    raise_file_limit();
+    crate::model::make_private(&setup.server.cache_dir)?;
+    setup.server.shared_cache.as_deref().map(weightlift::internal::SharedCache::check_location).transpose()?;
+    crate::process::remove_abandoned();
+    Ok(())
+}
+
+pub(crate) fn receive_signals() -> Result<mpsc::UnboundedReceiver<i32>> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(|error| os_failure("take signals", &error))?;
     let (sender, receiver) = mpsc::unbounded_channel();
     std::thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));

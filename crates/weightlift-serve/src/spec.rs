@@ -26,6 +26,8 @@ pub(crate) struct Server {
     pub(crate) cache_dir: PathBuf,
     /// The most bytes that the cache may hold. `None` leaves that to the environment, or else to the library's default.
     pub(crate) cache_limit: Option<u64>,
+    /// The cache that machines share: a URL, or a folder's absolute path.
+    pub(crate) shared_cache: Option<String>,
     /// The most host memory for all engines together.
     pub(crate) memory: Option<u64>,
     pub(crate) api_keys: Vec<String>,
@@ -47,6 +49,8 @@ pub(crate) struct Server {
     pub(crate) max_wait: Duration,
     /// How long a busy model goes on taking requests while another needs its memory.
     pub(crate) swap_grace: Duration,
+    /// Whether a model may take over the engine of one that would be stopped for it.
+    pub(crate) swap_weights: bool,
     /// How long a start may show no progress, or a running engine give no answer, before it fails.
     pub(crate) stall_timeout: Duration,
     /// How long an engine that is replaced, evicted or unloaded has for the requests under way.
@@ -62,6 +66,7 @@ impl Server {
             port: 8000,
             cache_dir,
             cache_limit: None,
+            shared_cache: None,
             memory: None,
             api_keys: Vec::new(),
             admin_key: None,
@@ -75,6 +80,7 @@ impl Server {
             max_queue: 256,
             max_wait: Duration::from_secs(600),
             swap_grace: Duration::from_secs(5),
+            swap_weights: true,
             stall_timeout: Duration::from_secs(120),
             drain_timeout: Duration::from_secs(300),
             // Kubernetes kills a pod 30 s after SIGTERM.

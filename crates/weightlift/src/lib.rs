@@ -54,7 +54,8 @@ pub mod internal {
     pub use crate::api::files::check::CheckedFile;
     pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
     pub use crate::api::save::{MAX_SHARD_SIZE, PieceRequest, Staging, WeightsFile, save_files};
-    pub use crate::base::digest::short_digest;
+    pub use crate::api::shared_cache::SharedCache;
+    pub use crate::base::digest::{digest_of_bytes, short_digest};
     pub use crate::base::env::{expand_home, is_standard_variable, refuse_url, user_cache};
     pub use crate::base::machine::memory;
     pub use crate::base::memory::prefer_huge_pages;
@@ -63,7 +64,8 @@ pub mod internal {
     pub use crate::fetch::cache::{
         FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
     };
-    pub use crate::format::Format;
+    pub use crate::fetch::transfer::shared::SharedUsage;
+    pub use crate::format::{Format, has_weights_suffix};
     pub use crate::load::cuda::Upload;
     pub use crate::load::pipeline::StreamInto;
     pub use crate::request::handover::Handover;

@@ -37,6 +37,9 @@ volumeMounts:
   {{- if not .Values.vllm.source }}
   - {name: config, mountPath: /etc/weightlift, readOnly: true}
   {{- end }}
+  {{- if (.Values.sharedCache).volume }}
+  - {name: shared-cache, mountPath: /shared-cache}
+  {{- end }}
   {{- range .Values.extraVolumeMounts }}
   - {{ toJson . }}
   {{- end }}
@@ -76,6 +79,13 @@ volumeMounts:
 {{- if .Values.vllm.source }}
 {{- /* As long as the manager's. After vLLM's own 5 s, it would close connections that a proxy is about to use. */}}
 {{- $_ := set $own "VLLM_HTTP_TIMEOUT_KEEP_ALIVE" "65" }}
+{{- end }}
+{{- with .Values.sharedCache }}
+{{- if and .url .volume }}
+{{- fail "set only one of sharedCache.url and sharedCache.volume" }}
+{{- else if or .url .volume }}
+{{- $_ := set $own "WEIGHTLIFT_SHARED_CACHE" (.url | default "/shared-cache") }}
+{{- end }}
 {{- end }}
 {{- $variables := include "weightlift.merged" (list $own .Values.env) | fromJson }}
 {{- range .Values.extraEnv }}

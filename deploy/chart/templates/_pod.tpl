@@ -56,6 +56,9 @@ volumes:
   {{- if not .Values.vllm.source }}
   - {name: config, configMap: {name: {{ .Values.existingConfigMap | default (include "weightlift.fullname" .) | quote }}}}
   {{- end }}
+  {{- with (.Values.sharedCache).volume }}
+  - {{ merge (dict "name" "shared-cache") . | toJson }}
+  {{- end }}
   {{- range .Values.extraVolumes }}
   - {{ toJson . }}
   {{- end }}

@@ -4,13 +4,14 @@ The manager gives it a socket as standard input, over which each message is a li
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
 import socket
 import sys
-from collections.abc import Iterable
-from typing import Protocol, cast
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, cast
 
 import weightlift
 
@@ -42,9 +43,31 @@ def import_any(names: Iterable[str]) -> None:
             importlib.import_module(name)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keeps the garbage collector away from what is imported meanwhile, then and later.
+
+    Nearly all of that lives as long as the process. A collection would visit it again and again, and would write to
+    each object, which copies a standby's shared pages into its children.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _announce(channel: socket.socket) -> None:
     """Tells the manager that the imports are done, and this process's id."""
     channel.sendall(json.dumps({"imported": os.getpid()}).encode() + b"\n")
+
+
+def _prefetch(adapter: Any, channel: socket.socket) -> None:
+    """Calls `prefetch(args)`, which an adapter has if its driver `shares_compile_caches`. It imports no engine."""
+    with channel, channel.makefile("rb") as lines:
+        if line := lines.readline():
+            adapter.prefetch(json.loads(line)["args"])
 
 
 def _launch(mode: str, engine: str, version: str) -> None:
@@ -57,9 +80,13 @@ def _launch(mode: str, engine: str, version: str) -> None:
         raise weightlift.Error("engine_missing", message, f"install weightlift=={version} there")
 
     adapter = cast(Adapter, importlib.import_module(f"{__package__}.{engine}"))
-    adapter.load()
+    if mode == "prefetch":
+        return _prefetch(adapter, channel)
+    with _without_collections():
+        adapter.load()
+        if mode == "standby":
+            adapter.preload()
     if mode == "standby":
-        adapter.preload()
         standby.prepare()
         _announce(channel)
         channel = standby.fork_on_request(channel)

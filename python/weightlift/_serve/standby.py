@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import json
 import os
 import selectors
@@ -41,9 +40,6 @@ def prepare() -> None:
         sys.exit(f"the imports have opened {device}, which a forked process could not use")
     if others := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
         sys.exit(f"the imports have started threads, which a fork would lose: {', '.join(others)}")
-    # A collection writes to every object that it visits, which would copy the shared pages into each child.
-    gc.collect()
-    gc.freeze()
 
 
 def fork_on_request(control: socket.socket) -> socket.socket:

@@ -119,6 +119,12 @@ def check(args: list[str]) -> None:
         run(args)
 
 
+def prefetch(args: list[str]) -> None:
+    from .._vllm.prefetch import for_command
+
+    for_command(args)
+
+
 def run(args: list[str]) -> None:
     sys.argv = ["vllm", *args]
     sys.modules[_COMMAND].main()

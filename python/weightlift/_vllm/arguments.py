@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _options
-from . import FORMAT
+from . import FORMAT, prefetch
 from .files import Place
 from .settings import FOLDERS, Origin, Settings
 from .small_files import folder_for
@@ -63,3 +63,4 @@ def _localise(arguments: Any) -> None:
         elif "://" in model:
             arguments.speculative_config = {**draft, "model": local_folder(model, model, draft.get("revision"))}
     arguments.model_loader_extra_config = {**(arguments.model_loader_extra_config or {}), FOLDERS: folders}
+    prefetch.begin(arguments.model, settings)

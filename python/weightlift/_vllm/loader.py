@@ -22,7 +22,7 @@ from .._checkpoint import Checkpoint
 from .._deferred import recorder
 from .._deferred.reads import CollectiveReader
 from .._errors import make_error
-from . import coverage, lora, state, whole_tensors
+from . import coverage, lora, state, swap, whole_tensors
 from .files import Files, Location, Place, locate, open_matching, open_model
 from .settings import Settings
 
@@ -73,13 +73,21 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if vllm_config.lora_config:
             lora.install(lambda source: locate(source, self._settings.for_other_sources(), None, model_config.hf_token))
-        return super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        swap.install()
+        model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        if built := getattr(model, "_weightlift_built", None):
+            built.note_loaded()
+        return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         self.counter_before_loading_weights = time.perf_counter()
         _prefer_huge_pages(model)
         with closing(files := self._open(model_config, model)), ExitStack() as stack:
             self._check_version(files, model_config, model)
+            if built := getattr(model, "_weightlift_built", None):
+                built.check_tensors(files)
+            elif not files.is_state:
+                model._weightlift_built = swap.BuiltModel(model, model_config, files)
             if files.is_state:
                 state.load(model, model_config, files.checkpoints, self._settings.strict)
                 logger.info(

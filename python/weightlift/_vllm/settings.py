@@ -1,6 +1,7 @@
 """What `--model-loader-extra-config` may hold."""
 
 import difflib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ FOLDERS = "_folders"
 """The key under which the workers learn the `Origin` of each folder of small files."""
 
 _OPEN_OPTIONS = _options.IntoOptions.__optional_keys__ - {"select", "shard", "decryption_key"}
-_PLUGIN_OPTIONS = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile"}
+_PLUGIN_OPTIONS = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile", "compile_cache"}
 
 
 class Origin(NamedTuple):
@@ -40,6 +41,7 @@ class Settings:
     strict: bool
     whole_tensors: bool
     pattern: str | None
+    compile_cache: bool
 
     @staticmethod
     def read(extra: Any, download_dir: str | None) -> "Settings":
@@ -72,7 +74,12 @@ class Settings:
         distributed = _boolean(extra, "distributed")
         strict = _boolean(extra, "strict") is not False
         folders = {folder: Origin(*origin) for folder, origin in extra.get(FOLDERS, {}).items()}
-        return Settings(options, source, folders, distributed, strict, bool(_boolean(extra, "whole_tensors")), pattern)
+        whole_tensors = bool(_boolean(extra, "whole_tensors"))
+        compile_cache = _boolean(extra, "compile_cache") is not False
+        return Settings(options, source, folders, distributed, strict, whole_tensors, pattern, compile_cache)
+
+    def has_shared_cache(self) -> bool:
+        return bool(self.options.get("shared_cache", os.environ.get("WEIGHTLIFT_SHARED_CACHE")))
 
     def for_other_sources(self) -> dict[str, Any]:
         """The options, less those that choose among the served model's files."""

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from .._serve import reports
 from . import FORMAT
 from .files import Place
 from .settings import FOLDERS, Settings
@@ -17,7 +18,7 @@ _PATH_ATTRIBUTES = ("model", "tokenizer", "model_weights", "_name_or_path")
 
 
 def install() -> None:
-    """Patches the workers' constructor, once, to call `_localise` first.
+    """Patches the workers' constructor, once, to call `_localise` first and to follow the start.
 
     vLLM loads its plugins in a worker's process just before it makes the worker, and perhaps earlier too.
     """
@@ -27,9 +28,15 @@ def install() -> None:
 
     @functools.wraps(original)
     def localising(worker: Any, vllm_config: Any, *arguments: Any, **options: Any) -> None:
-        if str(vllm_config.load_config.load_format).lower() == FORMAT:
+        load = vllm_config.load_config
+        if uses_plugin := str(load.load_format).lower() == FORMAT:
             _localise(vllm_config)
         original(worker, vllm_config, *arguments, **options)
+        if uses_plugin or reports.has_manager():
+            from . import startup
+
+            settings = Settings.read(load.model_loader_extra_config, load.download_dir) if uses_plugin else None
+            startup.follow(worker, vllm_config, settings)
 
     localising.localises = True  # type: ignore[attr-defined]
     module.WorkerBase.__init__ = localising

@@ -13,7 +13,7 @@ pub(crate) use document::Document;
 use document::TomlEntry;
 pub use single::SingleModel;
 pub(crate) use single::default_name;
-use weightlift::internal::{Size, decode_text, expand_home, refuse_url};
+use weightlift::internal::{SharedCache, Size, decode_text, expand_home, refuse_url};
 use weightlift::{Error, ErrorCode, Result};
 
 use crate::env;
@@ -21,11 +21,12 @@ use crate::spec::{MAX_CONNECTIONS, Server, Setup};
 
 const MAX_FILE_SIZE: u64 = 4 << 20;
 const TABLES: [&str; 3] = ["server", "engines", "models"];
-const SERVER_KEYS: [&str; 18] = [
+const SERVER_KEYS: [&str; 20] = [
     "host",
     "port",
     "cache_dir",
     "cache_limit",
+    "shared_cache",
     "memory",
     "api_keys",
     "admin_key",
@@ -38,6 +39,7 @@ const SERVER_KEYS: [&str; 18] = [
     "max_queue",
     "max_wait",
     "swap_grace",
+    "swap_weights",
     "stall_timeout",
     "drain_timeout",
 ];
@@ -46,7 +48,9 @@ const SERVER_KEYS: [&str; 18] = [
 pub(crate) fn default_server() -> Server {
     let api_keys = env::text(env::API_KEY).into_iter().collect();
     let admin_key = env::text(env::ADMIN_KEY);
-    Server { api_keys, admin_key, ..Server::new(env::cache_dir()) }
+    let here = std::env::current_dir().unwrap_or_default();
+    let shared_cache = env::text(env::SHARED_CACHE).map(|text| resolve_shared_cache(&text, &here));
+    Server { api_keys, admin_key, shared_cache, ..Server::new(env::cache_dir()) }
 }
 
 /// Reads a config file of any syntax as text, with `\n` for each line end.
@@ -112,6 +116,11 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
                 server.cache_dir = resolve_path(entry.text()?, folder);
             }
             "cache_limit" => server.cache_limit = Some(entry.size()?),
+            "shared_cache" => {
+                let is_valid = SharedCache::check_location(entry.text()?);
+                is_valid.map_err(|error| entry.value_error(error.message(), error.hint()))?;
+                server.shared_cache = Some(resolve_shared_cache(entry.text()?, folder));
+            }
             "memory" => server.memory = Some(entry.size()?),
             "api_keys" => {
                 for key in entry.list("[\"one key\", \"another\"]")? {
@@ -128,6 +137,7 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             "max_queue" => server.max_queue = entry.number(1, 1_000_000)? as usize,
             "max_wait" => server.max_wait = above_zero(entry)?,
             "swap_grace" => server.swap_grace = entry.duration()?,
+            "swap_weights" => server.swap_weights = entry.boolean()?,
             "stall_timeout" => server.stall_timeout = above_zero(entry)?,
             "drain_timeout" => {
                 server.drain_timeout = entry.duration()?;
@@ -147,6 +157,12 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
 /// Expands `~` in a path, and takes a relative one from `folder`.
 pub(crate) fn resolve_path(text: &str, folder: &Path) -> PathBuf {
     folder.join(expand_home(text.into())).components().collect()
+}
+
+/// Makes a shared folder's path absolute, since an engine may run in another folder. A URL is left as it is.
+pub(crate) fn resolve_shared_cache(text: &str, folder: &Path) -> String {
+    let is_url = refuse_url("", Path::new(text)).is_err();
+    if is_url { text.into() } else { resolve_path(text, folder).to_string_lossy().into() }
 }
 
 /// Makes a local source absolute, since an engine may run in another folder. URLs and Hub ids are left as they are.

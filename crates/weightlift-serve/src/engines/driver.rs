@@ -61,6 +61,17 @@ pub(crate) trait Driver: Sync {
         None
     }
 
+    /// Whether it keeps what it compiles in the shared cache. Its module must then have a `prefetch`.
+    fn shares_compile_caches(&self, _launch: &Launch) -> bool {
+        false
+    }
+
+    /// How to give it these weights in place of those that it serves, if it is worth asking when it is started for
+    /// `model`. The manager does so only between models that agree in their settings, small files and tensors.
+    fn weight_swap(&self, _name: &str, _launch: &Launch, _model: &Model, _cache: &Path) -> Option<WeightSwap> {
+        None
+    }
+
     /// Whether this installation of it runs on NVIDIA GPUs where there are any.
     fn uses_gpus(&self, install: &Install) -> bool;
 
@@ -174,6 +185,18 @@ pub(crate) struct RuntimeAdapters {
     pub(crate) unload: fn(&str) -> ControlRequest,
     /// An adapter of a higher rank needs an engine that was started for it.
     pub(crate) max_rank: u64,
+}
+
+/// The requests that put a model's weights into an engine that is running.
+pub(crate) struct WeightSwap {
+    /// What the driver adds to the engine's command for this model, apart from its name, its source and its memory.
+    /// It too must be the same for both models.
+    pub(crate) settings: String,
+    /// Succeeds if the engine, as it has loaded, can take other weights. It changes nothing.
+    pub(crate) check: ControlRequest,
+    /// Makes an engine with no requests what a new one for this model would be: it has the weights and the name, and
+    /// no adapter or cached result. After an error the engine is ended.
+    pub(crate) swap: ControlRequest,
 }
 
 /// A POST from the manager to a route that clients cannot reach.

@@ -23,6 +23,11 @@ impl Environment {
         Self(variables, env::withheld())
     }
 
+    /// Text that differs whenever two environments do. It may hold secrets.
+    pub(crate) fn describe(&self) -> String {
+        format!("{:?} {:?}", self.0, self.1)
+    }
+
     /// Sets these variables for `command`, and removes those that an engine must not see.
     pub(crate) fn apply(&self, command: &mut tokio::process::Command) {
         // Container images often set this, and without bytecode every start compiles torch's source again.

@@ -52,6 +52,8 @@ pub(crate) struct Source {
     pub(crate) verify: Option<bool>,
     /// The server's `cache_limit`, in a source that an engine's loader is given.
     pub(crate) cache_limit: Option<u64>,
+    /// The same for its `shared_cache`.
+    pub(crate) shared_cache: Option<String>,
 }
 
 impl Source {
@@ -63,6 +65,7 @@ impl Source {
         let options = [("source", Some(uri)), ("cache_dir", Some(cache))].into_iter().chain(chosen);
         let settings = [
             ("cache_limit", self.cache_limit.map(Value::from)),
+            ("shared_cache", self.shared_cache.clone().map(Value::from)),
             ("timeout", self.timeout.map(|timeout| timeout.as_secs_f64().into())),
             ("concurrency", self.concurrency.map(Value::from)),
             ("verify", self.verify.map(Value::from)),

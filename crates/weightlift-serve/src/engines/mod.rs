@@ -15,7 +15,9 @@ use std::fmt;
 
 pub(crate) use args::{Args, check_argument};
 use driver::{AdapterSupport, Api, Driver, Flags, ManagedSetting, PythonPackage, RequestField};
-pub(crate) use driver::{ControlRequest, GpuAllocation, Job, Preallocation, Runtime, RuntimeAdapters, StartContext};
+pub(crate) use driver::{
+    ControlRequest, GpuAllocation, Job, Preallocation, Runtime, RuntimeAdapters, StartContext, WeightSwap,
+};
 pub(crate) use environment::{Environment, environment};
 pub(crate) use known_error::{Cause, KnownError};
 pub(crate) use launch::{EngineSettings, Launch, Source};

@@ -37,6 +37,12 @@ pub(crate) async fn metrics(State(App { scheduler, front, .. }): State<App>) -> 
     out.per_model("evictions_total", COUNTER, "Stops to make room for another model.", |view| {
         single(view.counts.evictions as f64)
     });
+    out.per_model("weight_swaps_total", COUNTER, "Starts that took over a running engine.", |view| {
+        single(view.counts.weight_swaps as f64)
+    });
+    out.per_model("weight_swap_failures_total", COUNTER, "Weight swaps that gave way to a new engine.", |view| {
+        single(view.counts.weight_swap_failures as f64)
+    });
     out.per_model("failures_total", COUNTER, "Failed starts and crashes, by error code.", |view| {
         counts("code", &view.counts.failures)
     });

@@ -4,8 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use weightlift::internal::{Lease, ModelFolder, SourceFiles, refuse_url};
-use weightlift::{Checkpoint, LoadOptions, OpenOptions};
+use weightlift::internal::{Lease, ModelFolder, Size, SourceFiles, refuse_url};
+use weightlift::{Checkpoint, LoadOptions, OpenOptions, Report, Warning};
 
 use crate::engines::{Engine, Source};
 use crate::failure::Result;
@@ -25,8 +25,9 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
 /// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is gone.
 #[derive(Clone)]
 pub(super) struct LeasedCache {
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     limit: Option<u64>,
+    pub(super) shared: Option<String>,
     pub(super) lease: Arc<Lease>,
 }
 
@@ -36,7 +37,8 @@ impl LeasedCache {
         options.cache_dir = Some(server.cache_dir.clone());
         options.cache_limit = server.cache_limit;
         let lease = unblock(move || Lease::new(&options)).await?;
-        Ok(Self { dir: server.cache_dir.clone(), limit: server.cache_limit, lease: Arc::new(lease) })
+        let shared = server.shared_cache.clone();
+        Ok(Self { dir: server.cache_dir.clone(), limit: server.cache_limit, shared, lease: Arc::new(lease) })
     }
 
     pub(super) async fn hold_compile_cache(&self, engine: Engine) -> Result<()> {
@@ -48,17 +50,24 @@ impl LeasedCache {
         .await
     }
 
+    /// Returns a lease of its own on a folder that `config_folder` has made, and on nothing else.
+    pub(super) async fn lease_folder(&self, folder: &Path) -> Result<Lease> {
+        let (options, folder) = (self.open_options(&Source::default()), folder.to_owned());
+        unblock(move || Lease::new(&options).inspect(|lease| lease.hold_model_folder(&folder))).await
+    }
+
     /// The options that open `source` through this cache.
     pub(super) fn open_options(&self, source: &Source) -> OpenOptions {
         let mut options = source.open_options();
         options.cache_dir = Some(self.dir.clone());
         options.cache_limit = self.limit;
+        options.shared_cache = self.shared.clone();
         options
     }
 
-    /// The same source, for an engine whose loader must keep to this cache's limit too.
+    /// The same source, for an engine whose loader must keep to this cache's limit, and use the same shared cache.
     pub(super) fn with_limit(&self, source: &Source) -> Source {
-        Source { cache_limit: self.limit, ..source.clone() }
+        Source { cache_limit: self.limit, shared_cache: self.shared.clone(), ..source.clone() }
     }
 
     /// A folder with the config, the tokenizer and whatever else lies beside the weights.
@@ -88,10 +97,26 @@ pub(super) async fn complete(
     options: &LoadOptions,
     model_name: &str,
 ) -> Result<()> {
-    for warning in checkpoint.source_files().complete_folder(folder, options).await? {
+    let warnings = checkpoint.source_files().complete_folder(folder, options).await?;
+    for warning in warnings.iter().filter(|warning| !is_about_sharing(warning)) {
         log::warn(model_name, hints::reword(warning.message()));
     }
     Ok(())
+}
+
+fn is_about_sharing(warning: &Warning) -> bool {
+    warning.code().starts_with("shared_cache_")
+}
+
+/// Logs what the shared cache has done for a fetch of weights, or why it has not.
+pub(super) fn log_sharing(report: &Report, model_name: &str) {
+    for warning in report.warnings.iter().filter(|warning| is_about_sharing(warning)) {
+        log::warn(model_name, hints::reword(warning.message()));
+    }
+    if report.bytes_from_shared + report.bytes_to_shared > 0 {
+        let [from, to] = [report.bytes_from_shared, report.bytes_to_shared].map(Size);
+        log::info(model_name, format!("{from} of the weights came from the shared cache, and {to} were added to it"));
+    }
 }
 
 pub(super) struct ConfigFolder {

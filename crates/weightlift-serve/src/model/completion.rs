@@ -8,6 +8,7 @@ use std::time::Duration;
 use weightlift::internal::Lease;
 use weightlift::{Checkpoint, LoadOptions};
 
+use super::cache;
 use crate::log;
 
 /// The pause before each attempt. Room in the cache may come only when the version before has drained.
@@ -26,7 +27,9 @@ pub(super) fn complete_in_background(
         let mut cause = String::new();
         for pause in PAUSES {
             tokio::time::sleep(pause).await;
-            let Err(error) = checkpoint.source_files().prefetch(&options).await else { return };
+            let Err(error) = checkpoint.source_files().prefetch(&options).await else {
+                return options.reporter.iter().for_each(|reporter| cache::log_sharing(&reporter.report(), &name));
+            };
             cause = error.message().into();
         }
         log::warn(&name, format!("it cannot start during an outage, since the cache has only a part of it: {cause}"));

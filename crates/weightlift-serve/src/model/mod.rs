@@ -7,6 +7,7 @@ mod label;
 mod open;
 mod read_ahead;
 mod shape;
+mod swap_key;
 mod versions;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +21,7 @@ use open::Weights;
 pub(crate) use open::choose_engine;
 use versions::CachedVersion;
 pub(crate) use versions::{Access, SourceVersions, is_refusal};
-use weightlift::internal::{Handover, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
+use weightlift::internal::{Handover, Lease, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
 use weightlift::{Checkpoint, ErrorCode, Reporter};
 
 use crate::engines::{Engine, Install, Launch, Model, Source};
@@ -146,7 +147,9 @@ impl OpenedModel {
         let is_cacheable = self.delivery == WeightDelivery::Cache && self.version().is_some();
         if is_cacheable && !self.is_prefetched.load(Relaxed) {
             let checkpoint = Arc::clone(&self.checkpoint);
-            completion::complete_in_background(name, checkpoint, self.source.load_options(), Arc::downgrade(lease));
+            let mut options = self.source.load_options();
+            options.reporter = Some(self.reporter.clone());
+            completion::complete_in_background(name, checkpoint, options, Arc::downgrade(lease));
         }
     }
 
@@ -168,8 +171,13 @@ impl OpenedModel {
     /// How many bytes of the weights `fetch` has dealt with so far. It may be called while that runs.
     pub(crate) fn fetched_bytes(&self) -> u64 {
         let [opening, now] = [self.checkpoint.reporter().report(), self.reporter.report()]
-            .map(|report| report.bytes_read + report.bytes_cached);
+            .map(|report| report.bytes_read + report.bytes_cached + report.bytes_from_shared);
         now.saturating_sub(opening) + self.read_ahead.load(Relaxed)
+    }
+
+    /// Keeps the model's config and tokenizer in the cache for an engine that outlives this run, and not its weights.
+    pub(crate) async fn lease_config(&self, model: &Model) -> Result<Lease> {
+        self.cache.lease_folder(&model.config_folder).await
     }
 
     pub(crate) fn adapter_fetcher(&self) -> AdapterFetcher {
@@ -204,7 +212,17 @@ impl OpenedModel {
     /// `name` is the model's, for the log.
     pub(crate) async fn fetch(&self, name: &str) -> Result<()> {
         self.deliver(name).await?;
+        cache::log_sharing(&self.reporter.report(), name);
         self.cache.enforce_limit_in_background(name);
+        Ok(())
+    }
+
+    /// Checks local weights against their hashes, which `fetch` leaves to the engine's loader.
+    pub(crate) async fn verify_in_place(&self) -> Result<()> {
+        let options = self.source.load_options();
+        if self.delivery == WeightDelivery::InPlace && self.checkpoint.needs_verifying(&options).await? {
+            self.checkpoint.source_files().verify_files(&options).await?;
+        }
         Ok(())
     }
 
@@ -361,6 +379,7 @@ impl OpenedModel {
                 format: self.source.format.clone(),
                 // The manager has verified the files, if that was wanted.
                 verify: self.source.verify.filter(|verify| !verify),
+                shared_cache: self.cache.shared.clone(),
                 ..Source::default()
             },
             None => {

@@ -29,6 +29,7 @@ pub(crate) use table::{GroupId, members, oom_kills, physical_memory};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+use weightlift::internal::Lease;
 
 use crate::engines::{Environment, Install, Job};
 use crate::secrets::Secrets;
@@ -87,6 +88,8 @@ pub(crate) struct Process {
     status: Option<ExitStatus>,
     /// The parent of a forked engine, which must outlive it to say how it ended.
     standby: Option<Arc<Standby>>,
+    /// Keeps the config and the tokenizer with which the engine was started, if it may go on to serve other models.
+    pub(crate) config_lease: Option<Lease>,
 }
 
 impl Process {
@@ -108,6 +111,7 @@ impl Process {
             pid: None,
             status: None,
             standby: None,
+            config_lease: None,
         })
     }
 
@@ -139,6 +143,11 @@ impl Process {
     /// Starts a Python engine on its imports, which need no model.
     pub(crate) fn begin(&mut self, install: &Install, environment: &Environment) -> io::Result<()> {
         self.spawn_python(install, environment, "plain")
+    }
+
+    /// Starts a Python engine's launcher to fetch the compile caches for a job, and to do nothing else.
+    pub(crate) fn begin_prefetch(&mut self, install: &Install, environment: &Environment) -> io::Result<()> {
+        self.spawn_python(install, environment, "prefetch")
     }
 
     /// Starts a Python engine as a child of `standby`, which has done the imports already.

@@ -32,6 +32,7 @@ static REQUEST: LazyLock<Regex> =
 type RecentLines = Mutex<VecDeque<(Instant, String)>>;
 
 pub(crate) struct EngineOutput {
+    name: Arc<Mutex<String>>,
     lines: Arc<RecentLines>,
     clock: OutputClock,
     reader: Option<AbortOnDropHandle<()>>,
@@ -54,9 +55,15 @@ impl EngineOutput {
         let (reader, writer) = io::pipe()?;
         let lines = Arc::default();
         let clock = OutputClock::default();
-        let reading =
-            read(Receiver::from_owned_fd(reader.into())?, name.into(), secrets, Arc::clone(&lines), clock.clone());
-        Ok((Self { lines, clock, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
+        let name = Arc::new(Mutex::new(name.into()));
+        let pipe = Receiver::from_owned_fd(reader.into())?;
+        let reading = read(pipe, Arc::clone(&name), secrets, Arc::clone(&lines), clock.clone());
+        Ok((Self { name, lines, clock, reader: Some(AbortOnDropHandle::new(tokio::spawn(reading))) }, writer))
+    }
+
+    /// Logs the lines that follow under `name`.
+    pub(crate) fn rename(&self, name: &str) {
+        *lock(&self.name) = name.into();
     }
 
     pub(crate) fn clock(&self) -> OutputClock {
@@ -76,7 +83,13 @@ impl EngineOutput {
     }
 }
 
-async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Arc<RecentLines>, clock: OutputClock) {
+async fn read(
+    mut pipe: Receiver,
+    name: Arc<Mutex<String>>,
+    secrets: Arc<Secrets>,
+    lines: Arc<RecentLines>,
+    clock: OutputClock,
+) {
     let note_progress = |text: &str| {
         if !text.trim().is_empty() && !REQUEST.is_match(text) {
             *lock(&clock.0) = Some(Instant::now());
@@ -89,6 +102,7 @@ async fn read(mut pipe: Receiver, name: String, secrets: Arc<Secrets>, lines: Ar
         let line = printable(&line[..line.floor_char_boundary(MAX_KEPT_LINE_BYTES)].replace('\t', "    "));
         note_progress(&line);
         if !line.is_empty() && !MONITORING.is_match(&line) {
+            let name = lock(&name).clone();
             log::engine(&name, &line);
             let mut lines = lock(&lines);
             if lines.len() == MAX_KEPT_LINES {

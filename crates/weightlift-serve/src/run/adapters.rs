@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use axum::http::Method;
 use weightlift::ErrorCode;
 
-use super::readiness::request;
+use super::readiness;
 use crate::engines::{Adapter, ControlRequest, Launch, Model, RuntimeAdapters};
 use crate::failure::{Failure, Phase};
 use crate::model::AdapterFetcher;
@@ -95,14 +94,11 @@ impl EngineAdapters {
 
 /// Sends a request about the adapter `name`, and describes the engine's refusal.
 async fn send(control: ControlRequest, name: &str, endpoint: &Endpoint) -> Result<(), Failure> {
-    let reply = match request(endpoint, Method::POST, control.route, control.body.to_string()).await {
-        Some((status, _)) if status.is_success() => return Ok(()),
-        Some((_, reply)) => endpoint.secrets.hide_in_reply(&reply),
+    let reason = match readiness::control(endpoint, &control).await {
+        Some(Ok(())) => return Ok(()),
+        Some(Err(reason)) => reason,
         None => return Err(endpoint.why_broken().await),
     };
-    let error = serde_json::from_str::<serde_json::Value>(&reply).unwrap_or_default();
-    let reason = error["error"]["message"].as_str().unwrap_or(&reply);
-    let reason = &reason[..reason.floor_char_boundary(500)];
     let message = format!("{} cannot load the adapter `{name}`: {reason}", endpoint.engine);
     let hint = "give an adapter that was trained for this model, and reload";
     Err(Failure::new(ErrorCode::EngineFailed, message, hint).during(Phase::Load))

@@ -9,7 +9,8 @@ use tokio_util::sync::CancellationToken;
 use weightlift::ErrorCode;
 
 use super::progress::Progress;
-use super::{liveness, readiness};
+use super::reports::Reports;
+use super::{liveness, prefetch, readiness};
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
 use crate::engines::{Engine, Environment, Install, Model, StartContext};
 use crate::failure::{Failure, Phase};
@@ -83,14 +84,7 @@ impl Attempt<'_> {
         let diagnosis = match outcome {
             Ok(()) => {
                 process.note_shared_memory().await;
-                let _lease = Arc::clone(&self.model.lease);
-                return Ok(ReadyEngine {
-                    endpoint: Arc::new(endpoint),
-                    embeds: self.model.shape.embeds,
-                    cause_of_death,
-                    earlier_oom_kills,
-                    _lease,
-                });
+                return Ok(ReadyEngine::new(endpoint, cause_of_death, self.model, earlier_oom_kills));
             }
             Err(StartError::NotStarted(failure)) => known(failure),
             Err(StartError::Ended(ending)) => {
@@ -109,6 +103,17 @@ impl Attempt<'_> {
         phase: &mut Phase,
     ) -> Result<(), StartError> {
         let install = &self.model.install;
+        let context = StartContext {
+            name: &self.handle.spec.name,
+            launch: &self.handle.spec.launch,
+            model: self.model,
+            cache: &self.handle.server.cache_dir,
+            socket: &endpoint.socket,
+            gpu_share: self.gpu_share,
+            is_on_host: self.is_on_host,
+            kv_cache: self.kv_cache,
+        };
+        let _prefetch = prefetch::begin(&context, &self.environment);
         if install.engine.is_python() {
             self.import(process, standby).await?;
         }
@@ -123,20 +128,11 @@ impl Attempt<'_> {
 
         *phase = Phase::Load;
         let loading = self.handle.begin_phase(Phase::Load);
-        let context = StartContext {
-            name: &self.handle.spec.name,
-            launch: &self.handle.spec.launch,
-            model: self.model,
-            cache: &self.handle.server.cache_dir,
-            socket: &endpoint.socket,
-            gpu_share: self.gpu_share,
-            is_on_host: self.is_on_host,
-            kv_cache: self.kv_cache,
-        };
-        let job = install.engine.job(&context).map_err(StartError::NotStarted)?;
+        let mut job = install.engine.job(&context).map_err(StartError::NotStarted)?;
+        let reports = Reports::listen(&endpoint.socket, &mut job);
         process.run(&install.program, &self.environment, &job).await.map_err(|error| cannot_run(install, &error))?;
         let probe = async {
-            readiness::listening(endpoint).await;
+            reports.during(self.handle, readiness::listening(endpoint)).await;
             drop(loading);
             *phase = Phase::FirstToken;
             let _first_token = self.handle.begin_phase(Phase::FirstToken);
@@ -164,6 +160,16 @@ impl Attempt<'_> {
 }
 
 impl ReadyEngine {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        cause_of_death: watch::Sender<Option<Failure>>,
+        model: &Model,
+        earlier_oom_kills: u64,
+    ) -> Self {
+        let (endpoint, _lease) = (Arc::new(endpoint), Arc::clone(&model.lease));
+        Self { endpoint, embeds: model.shape.embeds, cause_of_death, earlier_oom_kills, _lease }
+    }
+
     /// Returns only if the engine dies or stops answering, and then with the cause.
     pub(super) async fn watch(&self, handle: &RunHandle, process: &mut Process) -> Failure {
         let ready_at = Instant::now();

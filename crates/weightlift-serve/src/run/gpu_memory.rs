@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::engines::{GpuAllocation, Install};
 use crate::memory::{self, GpuMemory, Pool, Reservation};
-use crate::process::physical_memory;
+use crate::process::{Process, physical_memory};
 use crate::scheduler::RunHandle;
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,8 +31,15 @@ pub(super) fn share(handle: &RunHandle, install: &Install, reservation: &Reserva
     })
 }
 
+/// Ends the engine's processes, which get `grace` to end by themselves, and waits for the GPU memory that they `held`.
+pub(super) async fn end_and_await_release(process: &mut Process, grace: Duration, held: &Reservation) {
+    let free_before = free_bytes(held).await;
+    process.end(grace).await;
+    wait_for_release(held, free_before).await;
+}
+
 /// Returns the free bytes of the reserved GPUs together, or `None` if there are none or the driver does not answer.
-pub(super) async fn free_bytes(reservation: &Reservation) -> Option<u64> {
+async fn free_bytes(reservation: &Reservation) -> Option<u64> {
     if reservation.is_empty() {
         return None;
     }
@@ -47,7 +54,7 @@ pub(super) async fn free_bytes(reservation: &Reservation) -> Option<u64> {
 /// Waits until the free memory of the reserved GPUs has moved from `free_before` and has then stopped changing.
 ///
 /// A driver frees a process's memory some time after the process has gone.
-pub(super) async fn wait_for_release(reservation: &Reservation, free_before: Option<u64>) {
+async fn wait_for_release(reservation: &Reservation, free_before: Option<u64>) {
     let wait = async {
         let mut previous = free_before;
         while let Some(free) = free_bytes(reservation).await {

@@ -1,14 +1,17 @@
 //! Carries out one run of a model: opens its files, gets memory, starts its engine, and ends the engine's processes
-//! when it fails or the scheduler says so.
+//! when it fails or the scheduler says so. A run may instead be given the engine of another, or pass its own on.
 
 mod adapters;
 mod attempt;
 mod gpu_memory;
 mod liveness;
 mod open;
+mod prefetch;
 mod progress;
 mod readiness;
+mod reports;
 mod standby;
+mod weight_swap;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,13 +23,13 @@ pub(crate) use standby::wants_standby;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::engines::{Model, environment};
+use crate::engines::{Model, WeightSwap, environment};
 use crate::failure::{Failure, Phase, Result};
 use crate::log;
 use crate::memory::{self, Reservation};
 use crate::model::OpenedModel;
 use crate::process::Process;
-use crate::scheduler::{RunCommand, RunCommands, RunHandle, Runner};
+use crate::scheduler::{Grant, RunCommand, RunCommands, RunHandle, Runner};
 use crate::spec::ModelSpec;
 
 /// How long an engine has between SIGTERM and SIGKILL. It has no requests left by then, so it needs little time.
@@ -41,12 +44,14 @@ pub(crate) const RUNNER: Runner = Runner {
 async fn run(handle: RunHandle, mut commands: RunCommands) {
     let mut process = None;
     let (request_sync, syncs) = mpsc::unbounded_channel();
+    // This gives the GPU memory to wait for once the engine has been ended, or `None` if the engine is to live on.
     let stop_command = async {
         loop {
             match commands.recv().await {
-                Some(RunCommand::Stop { gpu_memory_to_await }) => return gpu_memory_to_await,
+                Some(RunCommand::Stop { gpu_memory_to_await }) => return Some(gpu_memory_to_await),
+                Some(RunCommand::HandOver) => return None,
                 Some(RunCommand::SyncAdapters(spec)) => drop(request_sync.send(spec)),
-                None => return Reservation::new(),
+                None => return Some(Reservation::new()),
             }
         }
     };
@@ -55,13 +60,13 @@ async fn run(handle: RunHandle, mut commands: RunCommands) {
         gpu_memory_to_await = stop_command => gpu_memory_to_await,
         failure = serve(&handle, &mut process, syncs) => {
             handle.failed(failure);
-            Reservation::new()
+            Some(Reservation::new())
         }
     };
-    if let Some(process) = &mut process {
-        let free_before = gpu_memory::free_bytes(&gpu_memory_to_await).await;
-        process.end(EXIT_GRACE).await;
-        gpu_memory::wait_for_release(&gpu_memory_to_await, free_before).await;
+    let Some(gpu_memory_to_await) = gpu_memory_to_await else { return handle.hand_over(process) };
+    // A run that is stopped just as it is given an engine must still end that.
+    if let Some(mut process) = process.or(handle.donated_engine().await) {
+        gpu_memory::end_and_await_release(&mut process, EXIT_GRACE, &gpu_memory_to_await).await;
     }
 }
 
@@ -75,15 +80,22 @@ async fn serve(
 ) -> Failure {
     let started = async {
         let (opened, model) = open::open(handle).await?;
-        let engine = start(handle, &opened, &model, process).await?;
-        Ok((opened, model, engine))
+        let swap = weight_swap::prepare(handle, &opened, &model).await;
+        let engine = start(handle, &opened, &model, swap.as_ref(), process).await?;
+        if let Some(process) = process.as_mut().filter(|process| swap.is_some() && process.config_lease.is_none()) {
+            process.config_lease = Some(opened.lease_config(&model).await?);
+        }
+        Ok((opened, model, swap, engine))
     };
-    let (opened, model, engine) = match started.await {
+    let (opened, model, swap, engine) = match started.await {
         Ok(started) => started,
         Err(failure) => return failure,
     };
     let take_requests = async {
         let endpoint = &engine.endpoint;
+        if let Some(swap) = &swap {
+            weight_swap::offer(handle, swap, endpoint).await;
+        }
         let (mut adapters, status) =
             EngineAdapters::load_first(opened.adapter_fetcher(), &handle.spec.launch, &model, endpoint).await;
         handle.ready(Arc::clone(endpoint), status).await;
@@ -107,6 +119,7 @@ async fn start(
     handle: &RunHandle,
     opened: &OpenedModel,
     model: &Model,
+    swap: Option<&WeightSwap>,
     process: &mut Option<Process>,
 ) -> Result<ReadyEngine> {
     let launch = &handle.spec.launch;
@@ -120,15 +133,27 @@ async fn start(
         std::future::pending().await
     };
     let start_engine = async {
-        let granted = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
-        let gpus: Vec<_> = memory::gpus_in(&granted.reservation).collect();
+        let (mut grant, kv_cache) = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
+        let reservation = loop {
+            let swap = match grant {
+                Grant::Memory(reservation) => break reservation,
+                Grant::Engine => swap.expect("only a run with a swap key is given an engine"),
+            };
+            let reason = match weight_swap::swap_in(handle, swap, model, &fetched, process).await {
+                Ok(engine) => return Ok(engine),
+                Err(reason) => reason,
+            };
+            let _waiting = handle.begin_phase(Phase::Memory);
+            grant = handle.swap_failed(reason).await;
+        };
+        let gpus: Vec<_> = memory::gpus_in(&reservation).collect();
         let attempt = Attempt {
             handle,
             model,
             environment: environment(&model.install, launch, cache, handle.scheduler.visible_gpus(launch, &gpus)),
-            gpu_share: gpu_memory::share(handle, &model.install, &granted.reservation),
+            gpu_share: gpu_memory::share(handle, &model.install, &reservation),
             is_on_host: gpus.is_empty(),
-            kv_cache: granted.kv_cache,
+            kv_cache,
             fetched: &fetched,
             waits_for_fetch: opened.must_fetch_first(),
         };
@@ -148,25 +173,23 @@ async fn fetch_with_progress(handle: &RunHandle, opened: &OpenedModel) -> Result
             handle.fetching(opened.fetched_bytes(), opened.weights());
         }
     };
+    let fetch = async {
+        opened.fetch(&handle.spec.name).await?;
+        // A damaged file must be found before it has cost an engine that is serving.
+        if handle.may_swap() { opened.verify_in_place().await } else { Ok(()) }
+    };
     tokio::select! {
-        outcome = opened.fetch(&handle.spec.name) => outcome,
+        outcome = fetch => outcome,
         never = report => never,
     }
 }
 
-struct GrantedMemory {
-    reservation: Reservation,
-    /// How many of its bytes are meant for the KV cache.
-    kv_cache: u64,
-}
-
-/// Estimates the model's memory, and waits until the scheduler grants it.
-async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<GrantedMemory> {
+/// Estimates the model's memory, and waits until the scheduler grants it. Also returns the KV cache's bytes.
+async fn reserve_memory(handle: &RunHandle, model: &Model) -> Result<(Grant, u64)> {
     let capacities = handle.scheduler.capacities();
     let estimate =
         memory::estimate(model, &handle.spec.launch, &capacities, handle.is_only_model(), &handle.peak_memory())?;
-    let reservation = handle.reserve_memory(estimate.need, estimate.floor).await;
-    Ok(GrantedMemory { reservation, kv_cache: estimate.kv_cache })
+    Ok((handle.reserve_memory(estimate.need, estimate.floor).await, estimate.kv_cache))
 }
 
 /// Forks the engine from a standby if there is one. If that start fails with no known cause, the fork may be to

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Limited};
 use serde_json::json;
 
 use crate::diagnosis::Ending;
+use crate::engines::ControlRequest;
 use crate::process::Endpoint;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -27,6 +28,18 @@ pub(super) async fn request(
     let (head, body) = endpoint.send(method, path, headers, body.into()).await?.into_parts();
     let body = Limited::new(body, 4 << 20).collect().await.ok()?.to_bytes();
     Some((head.status, String::from_utf8_lossy(&body).into()))
+}
+
+/// Returns the engine's reason if it refuses, or `None` if the connection failed.
+pub(super) async fn control(endpoint: &Endpoint, control: &ControlRequest) -> Option<Result<(), String>> {
+    let (status, reply) = request(endpoint, Method::POST, control.route, control.body.to_string()).await?;
+    if status.is_success() {
+        return Some(Ok(()));
+    }
+    let reply = endpoint.secrets.hide_in_reply(&reply);
+    let error = serde_json::from_str::<serde_json::Value>(&reply).unwrap_or_default();
+    let reason = error["error"]["message"].as_str().unwrap_or(&reply);
+    Some(Err(reason[..reason.floor_char_boundary(500)].into()))
 }
 
 /// Waits until the engine's HTTP server is up.

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::policy::{AdapterStatus, Files, Input, RunId, RunReport};
+use super::policy::{AdapterStatus, Files, Input, RunId, RunReport, SwapKey};
 use super::shell::RunLink;
 use super::standby::StandbySlot;
 use super::view::FetchProgress;
-use super::{RunCommand, Scheduler};
+use super::{CompileCache, RunCommand, Scheduler};
 use crate::engines::{Engine, Environment, Install};
 use crate::failure::{Failure, Phase, Result};
 use crate::log;
 use crate::memory::{MemoryNeed, Reservation};
-use crate::process::{Endpoint, GroupId, Standby};
+use crate::process::{Endpoint, GroupId, Process, Standby};
 use crate::spec::{ModelSpec, Server};
 use crate::support::lock;
 
@@ -32,6 +32,14 @@ pub(crate) struct RunHandle {
     pub(crate) server: Arc<Server>,
     /// The fingerprint of the files to serve, if the run brings an earlier version back.
     pub(crate) restores: Option<String>,
+}
+
+/// The answer to a run that has asked for memory.
+pub(crate) enum Grant {
+    /// Start an engine in this.
+    Memory(Reservation),
+    /// Swap the weights into [`RunHandle::donated_engine`].
+    Engine,
 }
 
 /// A phase on the start's timeline, which ends when this is dropped.
@@ -74,6 +82,11 @@ impl RunHandle {
     pub(crate) fn begin_phase(&self, phase: Phase) -> PhaseGuard<'_> {
         self.report(RunReport::PhaseBegan(phase));
         PhaseGuard { handle: self, phase }
+    }
+
+    /// Reports where one of the engine's workers found its compiled code.
+    pub(crate) fn found_compile_cache(&self, found: CompileCache) {
+        self.report(RunReport::CompileCache(found));
     }
 
     /// Does `work` as a phase of the start, and marks its failure with that phase.
@@ -133,13 +146,59 @@ impl RunHandle {
     /// Waits for memory, and returns what was granted. The run is told to stop instead if it is to get none.
     ///
     /// `floor` is what stays reserved even if the engine is measured at less.
-    pub(crate) async fn reserve_memory(&self, need: MemoryNeed, floor: Reservation) -> Reservation {
+    pub(crate) async fn reserve_memory(&self, need: MemoryNeed, floor: Reservation) -> Grant {
+        self.await_grant(RunReport::NeedsMemory { need, floor }).await
+    }
+
+    /// Reports that the engine that the run was given has failed to take its weights and has exited, and waits as
+    /// `reserve_memory` does.
+    pub(crate) async fn swap_failed(&self, reason: String) -> Grant {
+        self.await_grant(RunReport::SwapFailed(reason)).await
+    }
+
+    async fn await_grant(&self, report: RunReport) -> Grant {
         let (grant, granted) = oneshot::channel();
-        self.report_with(RunReport::NeedsMemory { need, floor }, |link| link.grant = Some(grant));
+        self.report_with(report, |link| (link.grant, link.group) = (Some(grant), None));
         match granted.await {
-            Ok(reservation) => reservation,
+            Ok(grant) => grant,
             Err(_) => std::future::pending().await,
         }
+    }
+
+    /// Returns the memory that is reserved for the run.
+    pub(crate) fn reservation(&self) -> Reservation {
+        lock(&self.scheduler.shell).policy.reservation_of(self.id)
+    }
+
+    /// Reports which engines the run could take over, before it asks for memory.
+    pub(crate) fn has_swap_key(&self, key: SwapKey) {
+        self.report(RunReport::HasSwapKey(key));
+    }
+
+    /// Whether the run has no memory yet, and might be given an engine with it.
+    pub(crate) fn may_swap(&self) -> bool {
+        lock(&self.scheduler.shell).policy.may_swap(self.id)
+    }
+
+    /// Reports that the run's engine can take the weights of another with the same key.
+    pub(crate) fn accepts_swaps(&self) {
+        self.report(RunReport::AcceptsSwaps);
+    }
+
+    /// Ends the run, and leaves its engine to the one that was given it.
+    pub(crate) fn hand_over(self, engine: Option<Process>) {
+        let shell = &mut *lock(&self.scheduler.shell);
+        if let Some(heir) = shell.runs.values_mut().find(|link| link.donor == Some(self.id)) {
+            heir.donated = engine;
+        }
+    }
+
+    /// Takes the engine that the run was given, once its donor has ended. It is `None` if the run was given none, has
+    /// taken it already, or if the engine died first. Nothing is lost if this is cancelled.
+    pub(crate) async fn donated_engine(&self) -> Option<Process> {
+        let donor = lock(&self.scheduler.shell).runs.get(&self.id)?.donor?;
+        self.scheduler.wait_until(|shell| !shell.runs.contains_key(&donor)).await;
+        lock(&self.scheduler.shell).runs.get_mut(&self.id)?.donated.take()
     }
 
     /// Returns the standby to fork this start from, and keeps it alive for the model's later starts.

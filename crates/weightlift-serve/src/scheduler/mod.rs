@@ -18,12 +18,13 @@ mod view;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub(crate) use handle::{RunCommands, RunHandle};
+pub(crate) use handle::{Grant, PhaseGuard, RunCommands, RunHandle};
 use policy::Input;
-pub(crate) use policy::{AdapterStatus, Files, RunCommand};
+pub(crate) use policy::{AdapterStatus, Files, RunCommand, SwapKey};
 pub(crate) use refusal::Refusal;
 use shell::Shell;
 pub(crate) use ticket::{CLIENT_CLOSED_REQUEST, Ticket};
+pub(crate) use timeline::CompileCache;
 use tokio::sync::{Notify, broadcast};
 pub(crate) use view::{ModelState, ModelView, RolloutState, ServerSentEvent};
 use weightlift::ErrorCode;

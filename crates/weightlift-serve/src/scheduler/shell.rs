@@ -9,11 +9,10 @@ use tokio::sync::{broadcast, mpsc, oneshot};
 use super::policy::{Action, Input, LogEntry, NOTICEABLE_BYTES, Policy, RequestCounts, RequestId, RunId, Time};
 use super::standby::StandbySlot;
 use super::view::StandbyView;
-use super::{ModelView, Refusal, RunCommand, RunHandle, Scheduler, ServerSentEvent};
+use super::{Grant, ModelView, Refusal, RunCommand, RunHandle, Scheduler, ServerSentEvent};
 use crate::histograms::Histograms;
 use crate::log;
-use crate::memory::Reservation;
-use crate::process::{Endpoint, GroupId};
+use crate::process::{Endpoint, GroupId, Process};
 use crate::spec::Server;
 use crate::support::lock;
 
@@ -36,11 +35,15 @@ pub(super) struct Shell {
 pub(super) struct RunLink {
     commands: mpsc::UnboundedSender<RunCommand>,
     /// This is set while the run waits for memory.
-    pub(super) grant: Option<oneshot::Sender<Reservation>>,
+    pub(super) grant: Option<oneshot::Sender<Grant>>,
     /// The engine's processes, once they have been started.
     pub(super) group: Option<GroupId>,
     /// The engine's server, once it is ready.
     pub(super) endpoint: Option<Arc<Endpoint>>,
+    /// The run whose engine this one was given.
+    pub(super) donor: Option<RunId>,
+    /// That engine, from when the donor lets go of it until this run takes it.
+    pub(super) donated: Option<Process>,
 }
 
 /// The figures of a model that change too often for an event each time, and are published once a tick instead.
@@ -91,7 +94,8 @@ impl Scheduler {
         match action {
             Action::StartRun { run, spec, restores } => {
                 let (commands, receiver) = mpsc::unbounded_channel();
-                shell.runs.insert(run, RunLink { commands, grant: None, group: None, endpoint: None });
+                let link = RunLink { commands, grant: None, group: None, endpoint: None, donor: None, donated: None };
+                shell.runs.insert(run, link);
                 let scheduler = Arc::clone(self);
                 let server = Arc::clone(shell.policy.server());
                 return Some(Box::new(move || {
@@ -107,7 +111,15 @@ impl Scheduler {
                 shell.standbys.remove(&name);
             }
             Action::GrantMemory { run, reservation } => {
-                let _ = shell.runs.get_mut(&run)?.grant.take()?.send(reservation);
+                let _ = shell.runs.get_mut(&run)?.grant.take()?.send(Grant::Memory(reservation));
+            }
+            Action::HandOverEngine { from, to } => {
+                let donor = shell.runs.get_mut(&from)?;
+                let _ = donor.commands.send(RunCommand::HandOver);
+                let group = donor.group.take();
+                let heir = shell.runs.get_mut(&to)?;
+                (heir.group, heir.donor) = (group, Some(from));
+                let _ = heir.grant.take()?.send(Grant::Engine);
             }
             Action::Command(run, command) => {
                 let _ = shell.runs.get(&run)?.commands.send(command);

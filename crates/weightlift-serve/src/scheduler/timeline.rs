@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Instant;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::ids::{RunId, Time};
 use crate::failure::Phase;
@@ -25,13 +25,27 @@ pub(crate) struct Timeline {
     pub(crate) outcome: Option<&'static str>,
     /// Whether the engine was forked from a standby.
     standby: bool,
+    /// Whether the weights were swapped into an engine that was running.
+    weight_swap: bool,
     /// The version of the files, once the start has succeeded.
     #[serde(skip_serializing_if = "Option::is_none")]
     version: Option<String>,
     /// The version that served before, if that was another.
     #[serde(skip_serializing_if = "Option::is_none")]
     previous_version: Option<String>,
+    /// Where the engine's compiled code came from, if it has said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) compile_cache: Option<CompileCache>,
     phases: Vec<PhaseTimes>,
+}
+
+/// Where a worker found its compiled code. The later of two is the slower, which is the one that a start shows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum CompileCache {
+    Local,
+    Shared,
+    Miss,
 }
 
 /// Both times are in seconds since the start began.
@@ -64,8 +78,10 @@ impl StartHistory {
             seconds: 0.0,
             outcome: None,
             standby: false,
+            weight_swap: false,
             version: None,
             previous_version: None,
+            compile_cache: None,
             phases: Vec::new(),
         };
         self.0.insert(run, timeline);
@@ -92,6 +108,18 @@ impl StartHistory {
     pub(super) fn set_from_standby(&mut self, run: RunId, from_standby: bool) {
         if let Some(timeline) = self.unfinished(run) {
             timeline.standby = from_standby;
+        }
+    }
+
+    pub(super) fn note_compile_cache(&mut self, run: RunId, found: CompileCache) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.compile_cache = timeline.compile_cache.max(Some(found));
+        }
+    }
+
+    pub(super) fn set_weight_swap(&mut self, run: RunId, is_swap: bool) {
+        if let Some(timeline) = self.unfinished(run) {
+            timeline.weight_swap = is_swap;
         }
     }
 
@@ -139,9 +167,17 @@ impl Timeline {
         now.saturating_duration_since(self.origin).as_millis() as f64 / 1000.0
     }
 
-    /// Returns the name of each phase that has ended, with the seconds that it took.
+    /// Returns the name of each phase that has ended, with the seconds that it took over all its spans.
     pub(crate) fn phases(&self) -> impl Iterator<Item = (&'static str, f64)> {
-        self.phases.iter().filter_map(|times| Some((times.phase.into(), times.end? - times.start)))
+        let mut totals: Vec<(Phase, f64)> = Vec::new();
+        for times in &self.phases {
+            let Some(seconds) = times.end.map(|end| end - times.start) else { continue };
+            match totals.iter_mut().find(|(phase, _)| *phase == times.phase) {
+                Some((_, total)) => *total += seconds,
+                None => totals.push((times.phase, seconds)),
+            }
+        }
+        totals.into_iter().map(|(phase, seconds)| (phase.into(), seconds))
     }
 }
 

@@ -146,6 +146,9 @@ pub(crate) struct Counts {
     /// The engine processes that were started.
     pub(crate) starts: u64,
     pub(crate) evictions: u64,
+    /// The starts that took over a running engine, and those that tried to and then needed a new one.
+    pub(crate) weight_swaps: u64,
+    pub(crate) weight_swap_failures: u64,
     /// The times that a new version took over from one that was serving.
     pub(crate) rollouts: u64,
     /// The new versions that failed, by error code.

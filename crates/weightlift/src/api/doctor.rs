@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::api::checkpoint::Checkpoint;
+use crate::api::shared_cache::SharedCache;
 use crate::base::env::{Variable, expand_home};
 use crate::base::error::{Error, Result};
 use crate::base::machine;
@@ -53,6 +54,7 @@ pub fn diagnose(source: Option<&OsStr>, options: &OpenOptions) -> Vec<Finding> {
         descriptors(),
         direct_io(local_path.as_deref().unwrap_or(Path::new("."))),
         cache(options),
+        shared_cache(options, source.is_some()),
         credentials(),
     ];
     match options.tuning().and_then(|tuning| LoadOptions::default().settings(tuning)) {
@@ -137,6 +139,28 @@ fn cache(options: &OpenOptions) -> Finding {
     ok("cache", format!("{} of {} used in {folder}", Size(usage.stored()), Size(usage.limit)))
 }
 
+/// It is tried only if `may_ask`, since without a source no request is made.
+fn shared_cache(options: &OpenOptions, may_ask: bool) -> Finding {
+    const TOPIC: &str = "shared cache";
+    let cache = match pollster::block_on(SharedCache::open(options)) {
+        Ok(Some(cache)) => cache,
+        Ok(None) => return ok(TOPIC, "off; with WEIGHTLIFT_SHARED_CACHE set, several machines share one fetch"),
+        Err(error) => return failure(TOPIC, &error),
+    };
+    let url = cache.url();
+    match may_ask.then(|| pollster::block_on(cache.examine())) {
+        None => ok(TOPIC, format!("{url}; give a source to try it")),
+        Some(Ok(Ok(true))) => ok(TOPIC, format!("{url} can be read and written")),
+        Some(Ok(Ok(false))) => warning(
+            TOPIC,
+            format!("{url} has no conditional writes, so machines that start together may each fetch a block"),
+            "use a store that honours `If-None-Match`, or run `weightlift cache fill` before they start",
+        ),
+        Some(Ok(Err(error))) => warning(TOPIC, format!("it can only be read: {}", error.message()), error.hint()),
+        Some(Err(error)) => failure(TOPIC, &error),
+    }
+}
+
 /// Lists the variables and files that hold credentials. A cloud machine's own role shows only when a source is opened.
 fn credentials() -> Finding {
     const VARIABLES: [&str; 16] = [
@@ -175,7 +199,9 @@ fn credentials() -> Finding {
 
 /// Opens the source and reads from it briefly, adding findings on its contents, its warnings and its speed.
 fn examine(source: &OsStr, options: &OpenOptions, findings: &mut Vec<Finding>) -> Result<()> {
-    let checkpoint = Checkpoint::open(source, options)?;
+    // A read that is cut short would leave claims for other machines to wait for.
+    let options = OpenOptions { shared_cache: Some(String::new()), ..options.clone() };
+    let checkpoint = Checkpoint::open(source, &options)?;
     let opening = checkpoint.report();
     let files = checkpoint.files().iter().filter(|file| file.chosen).count();
     let bytes = checkpoint.tensors().iter().map(|tensor| tensor.nbytes()).fold(0, u64::saturating_add);

@@ -5,3 +5,4 @@ pub(crate) mod convert;
 pub(crate) mod doctor;
 pub(crate) mod files;
 pub(crate) mod save;
+pub(crate) mod shared_cache;

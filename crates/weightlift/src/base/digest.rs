@@ -17,5 +17,10 @@ pub(crate) fn is_sha256(text: &str) -> bool {
 
 /// The first 32 hex digits of the SHA-256 of `text`, which identify it in a file name without revealing it.
 pub fn short_digest(text: &str) -> String {
-    hex(digest(&SHA256, text.as_bytes()))[..32].into()
+    digest_of_bytes(text.as_bytes())
+}
+
+/// As [`short_digest`], for bytes that need not be text.
+pub fn digest_of_bytes(bytes: &[u8]) -> String {
+    hex(digest(&SHA256, bytes))[..32].into()
 }

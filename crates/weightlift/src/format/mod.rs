@@ -222,7 +222,7 @@ fn nbytes(name: &str, dtype: Dtype, shape: &[u64]) -> Parsed<u64> {
 }
 
 /// Whether a file's name has one of the extensions of weight files, in any letter case.
-pub(crate) fn has_weights_suffix(name: &str) -> bool {
+pub fn has_weights_suffix(name: &str) -> bool {
     const SUFFIXES: [&str; 9] =
         [".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".tensors", ".gguf"];
     let name = name.to_ascii_lowercase();

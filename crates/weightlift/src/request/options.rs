@@ -45,6 +45,8 @@ pub struct OpenOptions {
     pub cache_dir: Option<PathBuf>,
     /// The most bytes that the cache may hold. The default is half of the room on its disk.
     pub cache_limit: Option<u64>,
+    /// A bucket prefix or a folder through which machines share one fetch of remote files. The default is none.
+    pub shared_cache: Option<String>,
     /// Endpoints and credentials, by the names in docs/sources.md.
     pub storage_options: BTreeMap<String, String>,
     /// Whether to record a manifest, or to open one.
@@ -212,6 +214,11 @@ impl OpenOptions {
             concurrency: resolve_concurrency(self.concurrency)?,
             cores: machine::cores(),
         })
+    }
+
+    /// Resolves `shared_cache` from the option, then the environment. An empty option turns the variable's off.
+    pub(crate) fn shared_cache(&self) -> Option<String> {
+        self.shared_cache.clone().or_else(|| env::WEIGHTLIFT_SHARED_CACHE.text()).filter(|text| !text.trim().is_empty())
     }
 
     /// Resolves the cache's settings from the options, then the environment. `None` means that no cache is used.

@@ -107,6 +107,11 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
+    /// Text that two object stores have in common if one is as near and as cheap to read as the other.
+    fn site(&self) -> Option<String> {
+        None
+    }
+
     /// The Hub's commit or the registry's digest that every file is read from, once the store has been asked for a file.
     fn commit(&self) -> Option<String> {
         None

@@ -4,5 +4,6 @@ mod api;
 mod conformance;
 mod cuda;
 mod save;
+mod shared_cache;
 mod stores;
 mod support;

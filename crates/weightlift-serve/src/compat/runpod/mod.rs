@@ -16,8 +16,11 @@ use plan::Plan;
 pub use summary::PlanSummary;
 use weightlift::Result;
 
+use crate::compile::{Compiled, compile};
+use crate::config::default_server;
 use crate::log::{self, Level};
 use crate::server::block_on;
+use crate::spec::{Server, Setup};
 
 /// Serves until SIGTERM or SIGINT. `sdk_args` are for RunPod's SDK, and `host` is the load balancer's address.
 pub fn runpod(host: String, sdk_args: Vec<String>, json: bool) -> Result<()> {
@@ -26,6 +29,16 @@ pub fn runpod(host: String, sdk_args: Vec<String>, json: bool) -> Result<()> {
         let plan = Plan::new(!sdk_args.is_empty()).await?;
         PlanSummary::of(&plan)?.to_string().lines().for_each(|line| log::info("", line));
         worker::run(plan, host, sdk_args).await
+    })?
+}
+
+/// Starts the model once as [`runpod`] would, so that what vLLM compiles is stored.
+pub fn runpod_compile(json: bool) -> Result<Compiled> {
+    log::start(json, Level::Info, None)?;
+    block_on(async {
+        let Plan { model, cache_dir, .. } = Plan::new(false).await?;
+        let server = Server { cache_dir, ..default_server() };
+        compile(Setup { server, models: vec![model], warnings: Vec::new() }).await
     })?
 }
 

@@ -28,7 +28,7 @@ const LOAD_FORMATS: [(&str, Option<&str>); 12] = [
 ];
 /// The keys of MODEL_LOADER_EXTRA_CONFIG that weightlift's plugin understands, divided by spaces.
 const PLUGIN_OPTIONS: &str = "cache_limit concurrency distributed encryption_keyfile extras gds memory_limit \
-                              pattern progress strict timeout verify";
+                              pattern progress shared_cache strict timeout verify";
 /// For each S3 credential: tensorizer's variable, tensorizer's option, and weightlift's storage option.
 const TENSORIZER_CREDENTIALS: [(&str, &str, &str); 3] = [
     ("S3_ACCESS_KEY_ID", "s3_access_key_id", "access_key_id"),

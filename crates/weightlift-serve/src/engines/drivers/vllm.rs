@@ -10,7 +10,7 @@ use crate::engines::environment::compile_cache;
 use crate::engines::{
     AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job,
     KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape,
-    StartContext,
+    StartContext, WeightSwap,
 };
 use crate::failure::{Failure, Result};
 
@@ -31,6 +31,8 @@ const PARALLEL_SIZES: [[&str; 2]; 4] = [
 const MAX_LORA_RANK: &str = "--max-lora-rank";
 /// Turns on the routes that load and unload adapters.
 const RUNTIME_LORA: &str = "VLLM_ALLOW_RUNTIME_LORA_UPDATING";
+/// The middleware that has the routes for weight swaps.
+const CONTROL_ROUTES: &str = "weightlift._vllm.control.ControlRoutes";
 /// The values that `--max-lora-rank` accepts, from its default on.
 const LORA_RANKS: [u64; 7] = [16, 32, 64, 128, 256, 320, 512];
 
@@ -119,8 +121,23 @@ impl Driver for Vllm {
         })
     }
 
+    fn weight_swap(&self, name: &str, launch: &Launch, model: &Model, cache: &Path) -> Option<WeightSwap> {
+        let mut loader_config = model.source.loader_options(cache);
+        loader_config.extend(user_loader_config(launch).ok()?);
+        let body = json!({"name": name, "loader_config": loader_config, "handover": model.handover});
+        may_swap_weights(launch).then(|| WeightSwap {
+            settings: format!("{:?}", self.runtime_adapters(launch, model).map(|adapters| adapters.max_rank)),
+            check: ControlRequest { route: "/weightlift/check_swap", body: json!({}) },
+            swap: ControlRequest { route: "/weightlift/swap", body },
+        })
+    }
+
     fn metrics_route(&self) -> Option<&'static str> {
         Some("/metrics")
+    }
+
+    fn shares_compile_caches(&self, launch: &Launch) -> bool {
+        uses_plugin(launch)
     }
 
     fn uses_gpus(&self, install: &Install) -> bool {
@@ -170,8 +187,8 @@ impl Driver for Vllm {
 
     fn default_variables(&self, install: &Install, launch: &Launch, cache: &Path) -> Vec<(&'static str, String)> {
         let mut variables = vec![("VLLM_CACHE_ROOT", compile_cache(cache, ENGINE, "vllm"))];
-        if !self.uses_gpus(install) {
-            // On a CPU, vLLM reuses its compiled graphs only if ahead-of-time compilation is off.
+        if !self.uses_gpus(install) && !uses_plugin(launch) {
+            // On a CPU and without the plugin, vLLM reuses its compiled graphs only if ahead-of-time compilation is off.
             variables.push(("VLLM_USE_AOT_COMPILE", "0".into()));
         }
         if loads_adapters_at_runtime(launch) {
@@ -211,6 +228,9 @@ impl Driver for Vllm {
 
         if let Some(max_rank) = max_lora_rank(model).filter(|_| !args.has(&[MAX_LORA_RANK])) {
             job.add(MAX_LORA_RANK, max_rank);
+        }
+        if may_swap_weights(launch) {
+            job.add("--middleware", CONTROL_ROUTES);
         }
         job.add("--uds", context.socket.display());
         Ok(job)
@@ -302,6 +322,14 @@ fn loads_adapters_at_runtime(launch: &Launch) -> bool {
     (!launch.adapters.is_empty() || args.has(&["--enable-lora"]))
         && api_servers.is_none_or(|count| count == 1)
         && launch.variable(RUNTIME_LORA).is_none_or(is_on)
+}
+
+/// False where the config alone rules a swap out. The engine itself is asked about the rest, since it knows its model
+/// and has read every spelling of its arguments.
+fn may_swap_weights(launch: &Launch) -> bool {
+    ENGINE.uses_loader(launch)
+        && (launch.adapters.is_empty() || loads_adapters_at_runtime(launch))
+        && !Args(&launch.args).has(&["--omni"])
 }
 
 /// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.

@@ -59,8 +59,11 @@ impl Policy {
     }
 
     fn allocate_to(&mut self, id: RunId, kept: &mut KeptForEarlierRuns, step: &mut Step) {
-        let Some(run) = self.all_runs().find(|run| run.id == id) else { return };
+        let Some(run) = self.run(id) else { return };
         let Some(request) = run.memory_request() else { return };
+        if self.donor_of(run).is_some() {
+            return self.hand_over_engine(id, &mut kept.gpus, step);
+        }
         let spec = Arc::clone(&run.spec);
 
         let model = &self.models[&spec.name];
@@ -76,7 +79,11 @@ impl Policy {
         }
         // A rollout makes room at the cost of idle models only. If that is not enough, it swaps with the run that it
         // replaces, once its weights are here, so that requests wait for no more than the engine's start.
-        let state_of = |holder: &Run| self.holder_state(holder, request, step.now());
+        let donors = self.donors();
+        let state_of = |holder: &Run| match donors.contains(&holder.id) {
+            true => HolderState::Busy,
+            false => self.holder_state(holder, request, step.now()),
+        };
         let is_in_use = |holder: &Run| {
             Some(holder.id) == replaced || !matches!(state_of(holder), HolderState::Idle | HolderState::Leaving)
         };
@@ -105,6 +112,17 @@ impl Policy {
                 (reservation, leaving.into_iter().map(|index| room.holders[index].id).collect())
             }
         };
+        let donor = self.choose_donor(run, &evicted);
+        if let Some(request) = self.memory_request_mut(id) {
+            request.short_since = None;
+        }
+        // A donor's memory is enough for the same model with other weights, so no other run has to leave.
+        if let Some(donor) = donor {
+            if self.claim_engine(id, donor, step) {
+                self.hand_over_engine(id, &mut kept.gpus, step);
+            }
+            return;
+        }
 
         // A run whose memory is free already waits only for its turn to start.
         let is_free =
@@ -115,16 +133,14 @@ impl Policy {
         for (pool, bytes) in reservation {
             *kept.memory.entry(pool).or_default() += bytes;
         }
-        if let Some(request) = self.memory_request_mut(id) {
-            request.short_since = None;
-        }
         for run in evicted {
             let Some(model) = self.model_with_run(run) else { continue };
             if Some(run) == replaced {
                 model.supersede(run, StopReason::Swapped, step);
                 model.runs.entry(id).and_modify(|run| run.has_displaced_live_run = true);
             } else {
-                model.evict(run, &spec.name, step);
+                model.record_eviction(run);
+                model.drain(run, StopReason::EvictedFor(&spec.name), step);
             }
         }
     }
@@ -175,7 +191,7 @@ impl Policy {
     }
 
     fn grant(&mut self, id: RunId, reservation: Reservation, step: &mut Step) {
-        let Some(run) = self.model_with_run(id).and_then(|model| model.runs.get_mut(&id)) else { return };
+        let Some(run) = self.run_mut(id) else { return };
         run.state = RunState::Launching;
         run.memory.reserved = reservation.clone();
         step.act(Action::GrantMemory { run: id, reservation });
@@ -227,12 +243,20 @@ impl Policy {
         self.models.values().flat_map(|model| model.runs.values())
     }
 
-    fn model_with_run(&mut self, id: RunId) -> Option<&mut ManagedModel> {
+    pub(super) fn run(&self, id: RunId) -> Option<&Run> {
+        self.models.values().find_map(|model| model.runs.get(&id))
+    }
+
+    pub(super) fn run_mut(&mut self, id: RunId) -> Option<&mut Run> {
+        self.model_with_run(id)?.runs.get_mut(&id)
+    }
+
+    pub(super) fn model_with_run(&mut self, id: RunId) -> Option<&mut ManagedModel> {
         self.models.values_mut().find(|model| model.runs.contains_key(&id))
     }
 
     fn memory_request_mut(&mut self, id: RunId) -> Option<&mut MemoryRequest> {
-        match &mut self.model_with_run(id)?.runs.get_mut(&id)?.state {
+        match &mut self.run_mut(id)?.state {
             RunState::WaitingForMemory(request) => Some(request),
             _ => None,
         }
@@ -240,18 +264,17 @@ impl Policy {
 }
 
 impl ManagedModel {
-    /// Drains a run whose memory the model `needed_by` is to have.
-    fn evict(&mut self, id: RunId, needed_by: &str, step: &mut Step) {
+    /// Notes that another model is to have this run's memory.
+    pub(super) fn record_eviction(&mut self, id: RunId) {
         self.counts.evictions += 1;
         if self.spec.preload {
             self.need_to_return = self.runs[&id].memory.need.clone();
         }
-        self.drain(id, StopReason::EvictedFor(needed_by), step);
     }
 }
 
 impl Run {
-    fn memory_request(&self) -> Option<&MemoryRequest> {
+    pub(super) fn memory_request(&self) -> Option<&MemoryRequest> {
         match &self.state {
             RunState::WaitingForMemory(request) => Some(request),
             _ => None,

@@ -1,5 +1,6 @@
 //! Starts, drains and stops runs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ impl Policy {
         let returning = self.model_with_room_to_return();
         // A shutdown has a deadline of its own.
         let drain_timeout = Some(self.server.drain_timeout).filter(|_| !self.is_closing);
+        let donors = self.donors();
         for model in self.models.values_mut() {
             model.sync_adapters(step);
             model.postpone_orphaned_rollout(step);
@@ -28,7 +30,7 @@ impl Policy {
             if self.is_closing && model.queue.is_empty() {
                 model.drain_all(StopReason::Shutdown, step);
             }
-            while let Some((run, reason)) = model.finished_run(drain_timeout, step.now()) {
+            while let Some((run, reason)) = model.finished_run(drain_timeout, &donors, step.now()) {
                 model.stop(run, reason, step);
             }
         }
@@ -70,8 +72,13 @@ impl ManagedModel {
 
     /// Returns a run that is to get no more requests, and has none left or no time left for them.
     ///
-    /// `drain_timeout` is `None` during a shutdown.
-    fn finished_run(&self, drain_timeout: Option<Duration>, now: Instant) -> Option<(RunId, StopReason<'static>)> {
+    /// `drain_timeout` is `None` during a shutdown. The `donors` keep their engines for other runs.
+    fn finished_run(
+        &self,
+        drain_timeout: Option<Duration>,
+        donors: &BTreeSet<RunId>,
+        now: Instant,
+    ) -> Option<(RunId, StopReason<'static>)> {
         let is_idle = |run: &Run| {
             self.spec.idle.is_some_and(|idle| has_elapsed(idle, run.last_used, now))
                 && self.queue.is_empty()
@@ -82,6 +89,7 @@ impl ManagedModel {
                 RunState::Draining { since, .. } if run.requests > 0 => {
                     has_elapsed(drain_timeout?, since, now).then_some(StopReason::DrainTimedOut(run.requests))?
                 }
+                RunState::Draining { .. } if donors.contains(&run.id) => return None,
                 RunState::Draining { .. } if drain_timeout.is_none() && self.queue.is_empty() => StopReason::Shutdown,
                 RunState::Draining { .. } => StopReason::Drained,
                 RunState::Ready { .. } if run.requests == 0 && is_idle(run) => StopReason::Idle,
@@ -93,17 +101,22 @@ impl ManagedModel {
 
     /// Admits no more requests to a run, and stops it when it has none. A start is called off at once.
     pub(super) fn drain(&mut self, id: RunId, reason: StopReason<'_>, step: &mut Step) {
-        let Some(run) = self.runs.get_mut(&id) else { return };
+        let Some(run) = self.runs.get(&id) else { return };
         match run.state {
-            RunState::Ready { since } if run.requests > 0 => {
-                run.state = RunState::Draining { ready_since: since, since: step.now() };
-                self.record_stop(reason, step);
-                step.log(&self.spec.name, LogEntry::Info(format!("draining: {reason}")));
-                step.model_changed(&self.spec.name);
-            }
+            RunState::Ready { .. } if run.requests > 0 => self.begin_drain(id, reason, step),
             RunState::Draining { .. } => {}
             _ => self.stop(id, reason, step),
         }
+    }
+
+    /// Admits no more requests to a run that is ready, and leaves its engine running.
+    pub(super) fn begin_drain(&mut self, id: RunId, reason: StopReason<'_>, step: &mut Step) {
+        let Some(run) = self.runs.get_mut(&id) else { return };
+        let RunState::Ready { since } = run.state else { return };
+        run.state = RunState::Draining { ready_since: since, since: step.now() };
+        self.record_stop(reason, step);
+        step.log(&self.spec.name, LogEntry::Info(format!("draining: {reason}")));
+        step.model_changed(&self.spec.name);
     }
 
     /// Drains a run whose version is no longer wanted. The model's next run need not wait for its end.

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::files::Files;
+use super::weight_swap::SwapKey;
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
-use crate::memory::{GpuMemory, MemoryNeed, Reservation};
+use crate::memory::{MemoryNeed, Reservation};
 use crate::scheduler::Refusal;
 use crate::scheduler::ids::{RequestId, RunId, Time};
 use crate::scheduler::view::FetchProgress;
+use crate::scheduler::{CompileCache, Refusal};
 use crate::spec::{ModelSpec, Server};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,10 +105,11 @@ pub(crate) enum Input {
 /// What a run tells the policy about itself.
 ///
 /// A start that succeeds reports `Opened`, `NeedsMemory`, `Launched`, `Adapters` and `Ready`, in that order. `Failed`
-/// can come at any point, and `Ended` always comes last.
+/// can come at any point, and `Ended` always comes last. A run that is given another's engine leaves out `Launched`.
 pub(crate) enum RunReport {
     PhaseBegan(Phase),
     PhaseEnded(Phase),
+    CompileCache(CompileCache),
     Opened {
         engine: Engine,
         files: Files,
@@ -114,7 +117,10 @@ pub(crate) enum RunReport {
     Fetching(FetchProgress),
     /// The weights are on this machine and have been checked, as far as that can be done without the engine.
     Fetched,
-    /// The run waits for `GrantMemory`. `floor` is what stays reserved even if the engine is measured at less.
+    /// Which engines the run could take over. It comes before `NeedsMemory`, if at all.
+    HasSwapKey(SwapKey),
+    /// The run waits for `GrantMemory` or `HandOverEngine`. `floor` is what stays reserved even if the engine is
+    /// measured at less.
     NeedsMemory {
         need: MemoryNeed,
         floor: Reservation,
@@ -123,6 +129,10 @@ pub(crate) enum RunReport {
     Launched {
         from_standby: bool,
     },
+    /// The engine that the run was given did not take its weights, and has exited. The run waits for `GrantMemory`.
+    SwapFailed(String),
+    /// The engine can take the weights of another run with the same key. It comes before `Ready`, if at all.
+    AcceptsSwaps,
     /// The engine has these adapters. This also answers `SyncAdapters`.
     Adapters(AdapterStatus),
     /// Answers `SyncAdapters` with the reason why that takes a new engine.
@@ -149,6 +159,11 @@ pub(crate) enum Action {
     GrantMemory {
         run: RunId,
         reservation: Reservation,
+    },
+    /// Answers the `NeedsMemory` of `to` with the engine of `from`, which has no requests and is to end without it.
+    HandOverEngine {
+        from: RunId,
+        to: RunId,
     },
     Command(RunId, RunCommand),
     /// Forward the request to this run's engine.
@@ -194,6 +209,8 @@ pub(crate) enum RunCommand {
     },
     /// Fetch this config's adapters, and have the running engine serve those and no others.
     SyncAdapters(Arc<ModelSpec>),
+    /// End, and leave the engine running for another run. The shell sends this for `HandOverEngine`.
+    HandOver,
 }
 
 pub(crate) enum LogEntry {

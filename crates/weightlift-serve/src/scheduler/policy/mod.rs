@@ -22,6 +22,7 @@ mod run;
 #[cfg(test)]
 mod tests;
 mod view;
+mod weight_swap;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,6 +35,7 @@ use messages::Step;
 pub(super) use messages::{Action, Input, LogEntry, Measurement, RequestKind, Route, RunReport};
 pub(crate) use messages::{AdapterStatus, RunCommand};
 use model::{Goal, ManagedModel};
+pub(crate) use weight_swap::SwapKey;
 
 use super::Refusal;
 pub(super) use super::ids::{RequestId, RunId, Time};
@@ -261,6 +263,10 @@ impl Policy {
     /// Returns the most memory at which the model was measured since its config last changed.
     pub(super) fn peak_memory_of(&self, name: &str) -> Reservation {
         self.models.get(name).map(|model| model.peak_memory.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn reservation_of(&self, run: RunId) -> Reservation {
+        self.run(run).map(|run| run.memory.reserved.clone()).unwrap_or_default()
     }
 
     /// Returns each model's name with its numbers of queued and admitted requests.

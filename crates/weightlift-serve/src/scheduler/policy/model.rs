@@ -28,6 +28,8 @@ pub(super) struct ManagedModel {
     pub(super) last_good: Option<GoodVersion>,
     /// Whether the live run is to look at its adapters' files again.
     pub(super) must_sync_adapters: bool,
+    /// Set when it has started in a new engine after a weight swap had failed. A reload or a new config clears it.
+    pub(super) avoids_swaps: bool,
     /// Whether an operator has disabled it. The config may have, too.
     is_disabled_by_operator: bool,
     /// Set while a preloaded model that was evicted waits for this much memory to be free.
@@ -75,6 +77,7 @@ impl ManagedModel {
             rollout: Rollout::default(),
             last_good: None,
             must_sync_adapters: false,
+            avoids_swaps: false,
             is_disabled_by_operator: false,
             need_to_return: None,
             last_stop: None,
@@ -160,6 +163,7 @@ impl ManagedModel {
             self.forget_previous_launch(&spec, step);
         }
         if has_changed {
+            self.avoids_swaps = false;
             self.rollout = Rollout::default();
             if !self.health.has_served() {
                 self.health = Health::default();

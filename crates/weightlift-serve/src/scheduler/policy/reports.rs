@@ -13,7 +13,8 @@ use crate::scheduler::view::StopView;
 impl Policy {
     pub(super) fn record_report(&mut self, id: RunId, report: RunReport, step: &mut Step) {
         let Some(model) = self.models.values_mut().find(|model| model.runs.contains_key(&id)) else { return };
-        if matches!(report, RunReport::Ended) && !model.runs[&id].memory.reserved.is_empty() {
+        let frees_memory = matches!(report, RunReport::Ended | RunReport::SwapFailed(_));
+        if frees_memory && !model.runs[&id].memory.reserved.is_empty() {
             self.capacity.record_release(step.now());
         }
         model.record_report(id, report, step);
@@ -29,6 +30,7 @@ impl ManagedModel {
         match (report, &run.state) {
             (RunReport::PhaseBegan(phase), _) => self.starts.begin_phase(id, phase, now),
             (RunReport::PhaseEnded(phase), _) => self.starts.end_phase(id, phase, now),
+            (RunReport::CompileCache(found), _) => self.starts.note_compile_cache(id, found),
             (RunReport::Fetching(progress), _) => run.fetch = Some(progress),
             (RunReport::Fetched, _) => {
                 run.fetch = None;
@@ -38,6 +40,9 @@ impl ManagedModel {
                 run.engine = Some(engine);
                 self.record_opened(id, files, step);
             }
+            (RunReport::HasSwapKey(key), _) => run.swap.key = Some(key),
+            (RunReport::AcceptsSwaps, _) => run.swap.can_donate = true,
+            (RunReport::SwapFailed(reason), RunState::Launching) => self.record_swap_failure(id, &reason, step),
             (RunReport::NeedsMemory { need, floor }, RunState::Opening) => {
                 run.memory.floor = floor;
                 run.memory.need = Some(need.clone());
@@ -78,6 +83,7 @@ impl ManagedModel {
                 RunReport::Opened { .. }
                 | RunReport::NeedsMemory { .. }
                 | RunReport::Launched { .. }
+                | RunReport::SwapFailed(_)
                 | RunReport::Adapters(_)
                 | RunReport::Ready
                 | RunReport::Crashed,
@@ -117,6 +123,7 @@ impl ManagedModel {
         self.last_stop = None;
         self.need_to_return = None;
         self.health.record_ready();
+        self.record_swap_outcome(id, step);
         self.switch_to(id, step);
         if let Some(timeline) = self.starts.finish(id, Outcome::Ready, now) {
             step.log(&self.spec.name, LogEntry::Info(format!("ready in {timeline}")));

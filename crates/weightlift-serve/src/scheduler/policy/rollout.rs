@@ -2,7 +2,7 @@
 //!
 //! A *version* is a config together with the files that it named when they were opened. A rollout is a run that starts
 //! beside the live one, and takes over its new requests once it has made a token. If both do not fit in memory,
-//! `allocation` stops the live one first.
+//! `allocation` stops the live one first, or has it hand over its engine.
 
 use std::sync::Arc;
 
@@ -93,6 +93,7 @@ impl ManagedModel {
 
     /// Looks at the files again, as an operator's reload asks.
     pub(super) fn recheck(&mut self, step: &mut Step) {
+        self.avoids_swaps = false;
         if self.runs.is_empty() {
             self.rollout = Rollout::default();
             if self.spec.preload {

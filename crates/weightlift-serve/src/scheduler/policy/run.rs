@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::files::Files;
 use super::messages::{Action, AdapterStatus, LogEntry, RunCommand, Step};
+use super::weight_swap::WeightSwap;
 use crate::engines::Engine;
 use crate::memory::{MemoryNeed, Pool, Reservation};
 use crate::scheduler::ids::RunId;
@@ -24,6 +25,7 @@ pub(super) struct Run {
     pub(super) fetch: Option<FetchProgress>,
     pub(super) is_fetched: bool,
     pub(super) adapters: RunAdapters,
+    pub(super) swap: WeightSwap,
     /// Whether its version is no longer wanted, so that it only finishes its requests.
     pub(super) is_superseded: bool,
     /// Whether the model's live run was stopped to make room for this one.
@@ -64,7 +66,8 @@ pub(super) struct RunAdapters {
     pub(super) syncing_to: Option<Arc<ModelSpec>>,
 }
 
-/// A run passes through these in order, and may skip some. It is forgotten when it reports that it has ended.
+/// A run passes through these in order, and may skip some. Only a failed weight swap leads back, to
+/// `WaitingForMemory`. The run is forgotten when it reports that it has ended.
 pub(super) enum RunState {
     /// It opens the model's files, and estimates the memory that it needs.
     Opening,
@@ -173,6 +176,7 @@ impl Run {
             fetch: None,
             is_fetched: false,
             adapters: RunAdapters::default(),
+            swap: WeightSwap::default(),
             is_superseded: false,
             has_displaced_live_run: false,
             is_returning: false,
@@ -190,7 +194,8 @@ impl Run {
     pub(super) fn command_stop(&mut self, reason: StopReason<'_>, step: &mut Step) {
         // An engine that never became ready may not have taken its memory, so there may be no release to wait for.
         // After a shutdown no engine follows.
-        let awaits_gpus = self.state.serving_since().is_some() && !matches!(reason, StopReason::Shutdown);
+        let holds_memory = self.state.serving_since().is_some() || self.has_received_engine();
+        let awaits_gpus = holds_memory && !matches!(reason, StopReason::Shutdown);
         let mut gpu_memory_to_await = self.memory.reserved.clone();
         gpu_memory_to_await.retain(|pool, _| awaits_gpus && *pool != Pool::Host);
 

@@ -16,6 +16,7 @@ use crate::fetch::cache::{self, Lease};
 use crate::fetch::transfer::Transfer;
 use crate::request::options::{LoadOptions, LoadSettings};
 use crate::request::report::{Progress, Report};
+use crate::store::Medium;
 
 /// How many times a model's files are fetched and checked before the cache's disk is taken to be faulty.
 const MAX_FILL_ATTEMPTS: usize = 3;
@@ -56,18 +57,7 @@ impl SourceFiles {
         if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
             return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
         }
-        let uncacheable: Vec<_> = self.origin.files.iter().filter(|file| !transfer.caches(&file.object)).collect();
-        if uncacheable.iter().any(|file| file.object.usual_medium() == crate::store::Medium::Network) {
-            let message = format!(
-                "the server gives no strong ETag for {}",
-                abridged_list(uncacheable.iter().map(|file| &file.name))
-            );
-            return Err(Error::new(
-                ErrorCode::Unsupported,
-                message,
-                "only versioned files are cached; use `weightlift pull`",
-            ));
-        }
+        self.refuse_unversioned(&transfer)?;
         let total = self.origin.files.iter().map(|file| file.object.size).sum();
         let _progress =
             session.settings.progress.then(|| Progress::show(&session.threads, Arc::clone(&transfer.counters), total));
@@ -77,17 +67,68 @@ impl SourceFiles {
         outcome
     }
 
-    /// Brings the weights into the node cache with all else that an engine needs, and records that they are there.
-    ///
-    /// The model can then be served while its store is unavailable.
+    fn refuse_unversioned(&self, transfer: &Transfer) -> Result<()> {
+        let unversioned = self.origin.files.iter().filter(|file| transfer.store.identity(&file.object).is_none());
+        let unversioned: Vec<_> = unversioned.filter(|file| file.object.usual_medium() == Medium::Network).collect();
+        if unversioned.is_empty() {
+            return Ok(());
+        }
+        let names = abridged_list(unversioned.iter().map(|file| &file.name));
+        let message = format!("the server gives no strong ETag for {names}");
+        Err(Error::new(ErrorCode::Unsupported, message, "only versioned files are cached; use `weightlift pull`"))
+    }
+
+    /// Fills the node cache and the shared cache, whichever are set. Unlike a load, it fails if it cannot.
     pub async fn fill(&self, options: &LoadOptions) -> Result<()> {
         let mut options = options.clone();
         options.reporter.get_or_insert_with(|| self.reporter());
-        self.prefetch(&options).await?;
+        if self.cache.is_some() || self.shared_cache.is_none() {
+            self.fill_node_cache(&options).await?;
+        }
+        if self.shared_cache.is_some() && self.local_folder().is_none() {
+            self.fill_shared_cache(&options).await?;
+        }
+        Ok(())
+    }
+
+    async fn fill_shared_cache(&self, options: &LoadOptions) -> Result<()> {
+        let Session { threads, transfer, settings, meter } = self.session(options, Caching::Required).await?;
+        let warnings = if transfer.has_shared_cache() { Vec::new() } else { self.report().warnings };
+        if let Some(warning) = warnings.iter().find(|warning| warning.code() == "shared_cache_failed") {
+            return Err(Error::new(ErrorCode::Io, warning.message(), "check `shared_cache`, and its credentials"));
+        }
+        self.refuse_unversioned(&transfer)?;
+        let origin = Arc::clone(&self.origin);
+        let total = origin.files.iter().map(|file| file.object.size).sum();
+        let is_read_already = self.cache.is_some();
+        let _progress = (settings.progress && !is_read_already)
+            .then(|| Progress::show(&threads, Arc::clone(&transfer.counters), total));
+        let fill = async move {
+            let objects = origin.objects();
+            if !is_read_already {
+                // Reading them as a load does shares the work with other machines, and verifies what is there.
+                transfer.expect_whole(&objects).await?;
+                let plan = plan_whole_files(&transfer, &origin, settings.verify).await?;
+                let errors = Box::pin(check::read(&transfer, &origin, &objects, &plan.hashed, &settings)).await;
+                transfer.flush_cache().await;
+                errors.into_iter().next().map_or(Ok(()), Err)?;
+            }
+            Box::pin(transfer.complete_shared(&objects)).await
+        };
+        let outcome = threads.spawn(fill).await?;
+        meter.stop();
+        outcome
+    }
+
+    /// Brings the weights into the node cache with all else that an engine needs, and records that they are there.
+    ///
+    /// The model can then be served while its store is unavailable.
+    async fn fill_node_cache(&self, options: &LoadOptions) -> Result<()> {
+        self.prefetch(options).await?;
         if self.local_folder().is_some() {
             return Ok(());
         }
-        let Session { threads, transfer, meter, .. } = self.session(&options, Caching::Required).await?;
+        let Session { threads, transfer, meter, .. } = self.session(options, Caching::Required).await?;
         let origin = Arc::clone(&self.origin);
         let fill_the_rest = async move {
             let (files, _) = check::files(&transfer, &origin).await?;
@@ -163,6 +204,7 @@ impl SourceFiles {
 /// Brings the origin's remote files into the cache, and hashes the files that a whole load would hash.
 async fn fill_cache(transfer: Arc<Transfer>, origin: Arc<Origin>, settings: LoadSettings) -> Result<()> {
     transfer.mark_in_use(&origin.objects()).await?;
+    transfer.expect_whole(&origin.objects()).await?;
     let plan = plan_whole_files(&transfer, &origin, settings.verify).await?;
     // Hashing a file reads it through the cache, so only the others need a fetch of their own.
     let unhashed: Vec<_> = origin.objects().into_iter().filter(|object| !plan.hashes(object)).collect();

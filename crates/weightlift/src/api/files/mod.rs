@@ -24,6 +24,7 @@ use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
 use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
+use crate::fetch::transfer::shared::Location;
 use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
@@ -38,6 +39,7 @@ pub struct SourceFiles {
     source: Source,
     tuning: TransferSettings,
     cache: Option<CacheSettings>,
+    shared_cache: Option<Location>,
     /// The report on finding the files and reading their headers.
     opening: Report,
     /// The reporter of the session that was started last.
@@ -56,6 +58,7 @@ impl SourceFiles {
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
         let cache = options.cache()?;
+        let shared_cache = Location::of(&options)?;
         let threads = start_threads(&source, tuning, None)?;
         let opening = open::open(source, options.clone(), mode, tuning.with_max_timeout(options.max_timeout));
         let Opened { source, store, catalog, origin, report } = threads.spawn(opening).await??;
@@ -68,10 +71,11 @@ impl SourceFiles {
         let files = Self {
             origin: Arc::new(origin),
             options,
-            connection: ProcessBound::new(Connection { store, threads }),
+            connection: ProcessBound::new(Connection::new(store, threads, shared_cache.clone())),
             source,
             tuning,
             cache,
+            shared_cache,
             opening: report,
             last_load: Mutex::default(),
         };

@@ -8,6 +8,7 @@ use crate::base::memory::lock;
 use crate::base::runtime::Threads;
 use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::Transfer;
+use crate::fetch::transfer::shared::{Location, SharedConnection};
 use crate::load::cuda::NumaNode;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::{LoadOptions, LoadSettings, TransferSettings};
@@ -21,6 +22,13 @@ use crate::store::{self, Object, Store};
 pub(crate) struct Connection {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) threads: Arc<Threads>,
+    shared: Option<Arc<SharedConnection>>,
+}
+
+impl Connection {
+    pub(super) fn new(store: Arc<dyn Store>, threads: Arc<Threads>, shared_cache: Option<Location>) -> Self {
+        Self { store, threads, shared: shared_cache.map(|location| Arc::new(SharedConnection::new(location))) }
+    }
 }
 
 /// The threads, transfer, settings and meter of one operation, such as a load or a pull.
@@ -31,7 +39,7 @@ pub(crate) struct Session {
     pub(crate) meter: Arc<Meter>,
 }
 
-/// How a session uses the node cache.
+/// How a session uses the node cache. Unless that is off, it uses the shared cache too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caching {
     Off,
@@ -61,7 +69,7 @@ impl SourceFiles {
         caching: Caching,
     ) -> Result<Session> {
         let settings = options.settings(self.tuning)?;
-        let Connection { store, threads } = connection;
+        let Connection { store, threads, shared } = connection;
         let meter = Meter::start(settings.tuning.cores, settings.memory_limit);
         let reporter = options.reporter.clone().unwrap_or_else(|| self.reporter());
         reporter.add(Arc::clone(&meter));
@@ -75,7 +83,15 @@ impl SourceFiles {
             always_waits: caching == Caching::Required,
         };
         let cache = self.cache.clone().filter(|_| caching != Caching::Off);
-        let transfer = threads.spawn(Transfer::with_cache(store, tuning, counters, cache, policy, true));
+        let shared = shared.filter(|_| caching != Caching::Off);
+        let transfer = threads.spawn(async move {
+            let (model, memory) = (policy.model.clone(), policy.memory);
+            let transfer = Transfer::with_cache(store, tuning, counters, cache, policy, true).await;
+            if let Some(shared) = shared {
+                transfer.use_shared_cache(shared, model, memory).await;
+            }
+            transfer
+        });
         Ok(Session { transfer: transfer.await?, threads, settings, meter })
     }
 
@@ -100,7 +116,7 @@ impl SourceFiles {
             Some((manifest, offline)) => Arc::new(Replay::new(store, manifest, offline)),
             None => store,
         };
-        Ok(Connection { store, threads })
+        Ok(Connection::new(store, threads, self.shared_cache.clone()))
     }
 }
 

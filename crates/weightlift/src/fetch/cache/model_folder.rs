@@ -52,6 +52,17 @@ impl Lease {
         Ok(FolderEntry::create(self, description)?.path())
     }
 
+    /// Leases a model's folder that another lease holds now. A path that is no such folder is ignored.
+    pub fn hold_model_folder(&self, folder: &Path) {
+        let Some((entry, name)) = folder.parent().and_then(|entry| Some((entry, entry.file_name()?.to_str()?))) else {
+            return;
+        };
+        let id = EntryId::new(Area::Models, name);
+        if self.root.entry(&id) == entry {
+            self.hold(&id);
+        }
+    }
+
     /// Evicts what is not in use until the cache is within its limit, and all that earlier releases' managers left.
     ///
     /// Returns a warning's text if what is in use passes the limit by itself.

@@ -251,7 +251,7 @@ impl Transfer {
         let sink = Arc::new(Sink::new(parts));
         let asked = block.clone();
         if blocking(move || Ok(asked.proved_checksum())).await?.is_none() {
-            return self.fetch_when_free(object, sink, None).await;
+            return self.fetch_past_node_cache(object, sink, None).await;
         }
         let (loan, window) = Loan::new(vec![0; block.len() as usize]);
         self.fetch_checked(object, block, vec![Part { offset: block.range.start, window }]).await?;
@@ -264,7 +264,7 @@ impl Transfer {
     /// It fails if the bytes differ from those with which the file matched its hash.
     async fn fetch_checked(&self, object: &Arc<Object>, block: &CacheBlock, parts: Vec<Part>) -> Result<Vec<u32>> {
         let hasher = Arc::new(Mutex::new(ChunkHasher::new(block.range.clone())));
-        self.fetch_when_free(object, Arc::new(Sink::new(parts)), Some(&hasher)).await?;
+        self.fetch_past_node_cache(object, Arc::new(Sink::new(parts)), Some(&hasher)).await?;
         let checksums = lock(&hasher).checksums().to_vec();
         let asked = block.clone();
         if let Some(checksums) = blocking(move || Ok(asked.agrees_with_proof(&checksums).then_some(checksums))).await? {
@@ -276,7 +276,8 @@ impl Transfer {
         Err(Error::new(ErrorCode::Corrupt, message, "load it again, and check any proxy on the way"))
     }
 
-    async fn fetch_when_free(
+    /// Fills the sink from the store itself, once there is room for another request.
+    pub(super) async fn fetch_when_free(
         &self,
         object: &Arc<Object>,
         sink: Arc<Sink>,
@@ -349,7 +350,12 @@ impl Transfer {
     }
 
     /// Waits for the queued blocks to reach the disk, and then stores the proofs. Fails if any block was left out.
+    ///
+    /// It also waits for the uploads to the shared cache, whose failures are only warnings.
     pub(crate) async fn try_flush_cache(&self) -> Result<()> {
+        if let Some(tier) = self.shared_tier() {
+            tier.flush().await;
+        }
         let Some(cache) = &self.cache else { return Ok(()) };
         cache.writer.flush().await?;
         cache.store_proofs().await
@@ -373,6 +379,9 @@ impl Transfer {
             self.open_cache().discard(file).await;
         } else if let Some(unpacked) = object.stamp().filter(|_| self.store.registry().is_some()) {
             let _ = tokio::fs::remove_file(unpacked.path()).await;
+        }
+        if let Some(tier) = self.shared_tier() {
+            Box::pin(tier.discard(object)).await;
         }
     }
 

@@ -7,21 +7,26 @@ mod latencies;
 pub(crate) mod layers;
 mod limiter;
 mod retry;
+pub(crate) mod shared;
 mod split;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use latencies::{RecentLatencies, RecentPauses};
 use limiter::{ConcurrencyLimiter, RequestPermit};
 use retry::Job;
+use shared::Tier;
 use tokio::sync::Semaphore;
+use tokio_util::sync::DropGuard;
+pub(crate) use writes::WriteRetrier;
 
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
@@ -47,7 +52,9 @@ pub(crate) struct Transfer {
     latencies: RecentLatencies,
     pauses: RecentPauses,
     cache: Option<Cache>,
-    /// Limits how many reads go through the cache at once.
+    /// The shared cache, with the guard that stops its work when this is dropped.
+    shared: OnceLock<(Arc<Tier>, DropGuard)>,
+    /// Limits how many reads go through a cache at once.
     cached_reads: Arc<Semaphore>,
     header_checksums: Mutex<HeaderChecksums>,
     /// Whether the store has ever answered. Until it has, a refused connection more likely means a wrong address.
@@ -71,6 +78,7 @@ impl Transfer {
             latencies: RecentLatencies::default(),
             pauses: RecentPauses::default(),
             cache,
+            shared: OnceLock::new(),
             cached_reads: Arc::new(Semaphore::new(cached::MAX_CACHED_READS)),
             header_checksums: Mutex::default(),
             reached: reached.into(),
@@ -223,6 +231,9 @@ impl Transfer {
         if let Some(file) = self.cached_file(object) {
             return self.start_cached(object, &file, cache_bounds, parts, medium).await;
         }
+        if medium == Medium::Network && self.shared_file(object).is_some() {
+            return self.start_shared(object, parts).await;
+        }
         let mut reads = Vec::new();
         for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
             let this = Arc::clone(self);
@@ -231,6 +242,24 @@ impl Transfer {
             reads.push(spawn(async move { this.fetch(&object, Arc::new(Sink::new(parts)), None, permit).await }));
         }
         reads
+    }
+
+    /// Fills `buffer`, which is as long as `range`, in one request to the store itself.
+    async fn read_from_store<B>(&self, object: &Arc<Object>, range: Range<u64>, buffer: B) -> Result<B>
+    where
+        B: AsMut<[u8]> + Send + 'static,
+    {
+        readable(object)?;
+        let (loan, window) = Loan::new(buffer);
+        let parts = Vec::from_iter((!range.is_empty()).then_some(Part { offset: range.start, window }));
+        let permit = self.limiter.acquire(object.usual_medium()).await;
+        self.fetch(object, Arc::new(Sink::new(parts)), None, permit).await?;
+        loan.reclaim()
+    }
+
+    /// Waits until one more request to `medium` may be made.
+    async fn permit(&self, medium: Medium) -> RequestPermit {
+        self.limiter.acquire(medium).await
     }
 
     /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.

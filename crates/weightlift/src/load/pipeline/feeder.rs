@@ -61,6 +61,13 @@ impl Feeder {
         self.queue(0, async { transfer::finish(revalidation).await.map(|()| Vec::new()) });
 
         let transfer = Arc::clone(&self.reader.transfer);
+        if transfer.has_shared_cache() {
+            let mut ranges = Vec::new();
+            for span in &spans {
+                ranges.extend(span.extents.iter().map(|extent| (Arc::clone(&span.object), extent.range.clone())));
+            }
+            transfer.expect(ranges).await?;
+        }
         let probe = |span: Span| {
             let transfer = Arc::clone(&transfer);
             spawn(async move { (transfer.medium(&span.object, span.range.clone()).await, span) })

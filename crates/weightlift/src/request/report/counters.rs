@@ -15,6 +15,8 @@ use crate::store::Medium;
 pub(crate) struct Counters {
     /// The bytes received from the store, not counting those served by the cache.
     pub(crate) bytes: Arc<AtomicU64>,
+    pub(crate) bytes_from_shared: AtomicU64,
+    pub(crate) bytes_to_shared: AtomicU64,
     pub(crate) requests: AtomicU64,
     pub(crate) retries: AtomicU64,
     pub(crate) hedges: AtomicU64,
@@ -32,9 +34,9 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    /// The bytes that have arrived, from the store or the cache.
+    /// The bytes that have arrived, from the store or a cache.
     pub(crate) fn arrived(&self) -> u64 {
-        self.bytes.load(Relaxed) + self.bytes_cached.load(Relaxed)
+        self.bytes.load(Relaxed) + self.bytes_cached.load(Relaxed) + self.bytes_from_shared.load(Relaxed)
     }
 
     /// Records a read that the cache served.
@@ -88,6 +90,8 @@ impl Counters {
         report.hedges += self.hedges.load(Relaxed);
         report.cache_hits += self.cache_hits.load(Relaxed);
         report.bytes_cached += self.bytes_cached.load(Relaxed);
+        report.bytes_from_shared += self.bytes_from_shared.load(Relaxed);
+        report.bytes_to_shared += self.bytes_to_shared.load(Relaxed);
         report.bytes_gds += self.bytes_gds.load(Relaxed);
         for warning in lock(&self.warnings).iter() {
             add_warning(&mut report.warnings, warning.clone());

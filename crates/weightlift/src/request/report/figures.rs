@@ -16,6 +16,10 @@ pub struct Report {
     pub bytes_read: u64,
     /// Bytes read from the node cache instead.
     pub bytes_cached: u64,
+    /// Bytes read from the shared cache instead.
+    pub bytes_from_shared: u64,
+    /// Bytes added to the shared cache.
+    pub bytes_to_shared: u64,
     /// Those of the bytes read that went to a GPU by GPUDirect Storage.
     pub bytes_gds: u64,
     /// Listings, lookups and reads, repeats included.

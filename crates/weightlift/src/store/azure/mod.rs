@@ -170,6 +170,11 @@ impl Service for Azure {
         shown(&super::join(&self.root, path))
     }
 
+    fn site(&self) -> Option<String> {
+        // An account is in one region.
+        Some(self.container.join(".").ok()?.into())
+    }
+
     fn address(&self, path: &str) -> Option<String> {
         Some(net::append_path(&self.container, path).into())
     }

@@ -241,6 +241,11 @@ impl Service for Gcs {
         shown(&super::join(&format!("gs://{}", self.bucket), path))
     }
 
+    fn site(&self) -> Option<String> {
+        // A bucket's location is not told to those who may only use its objects.
+        Some(self.locate("storage/v1", None).into())
+    }
+
     fn address(&self, path: &str) -> Option<String> {
         Some(self.locate("storage/v1", Some(path)).into())
     }

@@ -67,6 +67,18 @@ fn flush_parent(file: &Path) {
     let _ = file.parent().map(|folder| File::open(folder)?.sync_all());
 }
 
+/// Renames a file unless `target` exists, and returns whether it has. Of writers that race without the lock, one wins.
+///
+/// A hard link does that on NFS too, which `RENAME_NOREPLACE` does not. A mount without links gets a plain rename.
+fn rename_if_absent(file: &Path, target: &Path) -> io::Result<bool> {
+    match fs::hard_link(file, target) {
+        Ok(()) => fs::remove_file(file).map(|()| true),
+        // A link that leads nowhere counts as absent.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && !target.is_symlink() => Ok(false),
+        Err(_) => fs::rename(file, target).map(|()| true),
+    }
+}
+
 #[async_trait]
 impl Writer for Arc<LocalFolder> {
     async fn lock(&self) -> Result<()> {
@@ -153,13 +165,18 @@ impl Writer for Arc<LocalFolder> {
         let (this, upload, condition) = (Arc::clone(self), upload.clone(), condition.clone());
         blocking(move || {
             let target = this.target(&upload.path, &condition)?;
-            let place = || {
+            let staged = this.staged(&upload);
+            let place = || -> io::Result<Option<String>> {
                 target.parent().map(fs::create_dir_all).transpose()?;
-                fs::rename(this.staged(&upload), &target)?;
+                if condition != Condition::Absent {
+                    fs::rename(&staged, &target)?;
+                } else if !rename_if_absent(&staged, &target)? {
+                    return Ok(None);
+                }
                 flush_parent(&target);
-                Ok(FileVersion::of(&fs::metadata(&target)?).tag())
+                Ok(Some(FileVersion::of(&fs::metadata(&target)?).tag()))
             };
-            place().map_err(|error| write_error(&target, &error))
+            place().map_err(|error| write_error(&target, &error))?.ok_or_else(|| Error::changed(name_of(&target)))
         })
         .await
     }

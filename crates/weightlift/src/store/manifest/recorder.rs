@@ -85,6 +85,10 @@ impl Store for Recorder {
         self.store.sha256(object).await
     }
 
+    fn site(&self) -> Option<String> {
+        self.store.site()
+    }
+
     fn commit(&self) -> Option<String> {
         self.store.commit()
     }

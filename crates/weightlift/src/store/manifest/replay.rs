@@ -123,6 +123,10 @@ impl Store for Replay {
         self.store.sha256(object).await
     }
 
+    fn site(&self) -> Option<String> {
+        self.store.site()
+    }
+
     fn commit(&self) -> Option<String> {
         self.manifest.commit.clone()
     }

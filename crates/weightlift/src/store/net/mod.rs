@@ -41,6 +41,11 @@ pub(super) trait Service: Send + Sync {
         None
     }
 
+    /// See [`super::Store::site`].
+    fn site(&self) -> Option<String> {
+        None
+    }
+
     /// See [`super::Store::list`].
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>>;
 

@@ -359,6 +359,10 @@ impl<S: Service> Store for Remote<S> {
         Some(FileIdentity::new(&self.service.address(&object.path)?, object.size, version))
     }
 
+    fn site(&self) -> Option<String> {
+        self.service.site()
+    }
+
     fn address(&self, path: &str) -> Option<String> {
         self.service.address(path)
     }

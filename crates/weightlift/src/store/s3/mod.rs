@@ -174,6 +174,10 @@ impl Service for S3 {
         shown(&super::join(&format!("s3://{}", self.bucket), path))
     }
 
+    fn site(&self) -> Option<String> {
+        Some(format!("s3\n{}\n{}", self.settings.server(), lock(&self.region)))
+    }
+
     fn address(&self, path: &str) -> Option<String> {
         Some(format!("{}\n{}/{path}", self.settings.server(), self.bucket))
     }

@@ -6,6 +6,11 @@ import { snapshotAge } from "./status.js";
 
 /** The older starts are folded away. */
 const STARTS_SHOWN = 2;
+const COMPILE_CACHE = {
+  local: ", compiled earlier",
+  shared: ", compiled on another machine",
+  miss: ", with no compile cache",
+};
 
 export function timelines(starts) {
   const seconds = (start) => start.seconds + (start.outcome ? 0 : snapshotAge());
@@ -22,6 +27,8 @@ function timeline(start, seconds, scale) {
     `${dateAndTime(start.began)}: `,
     `${outcome} ${seconds.toFixed(2)} s`,
     start.standby && ", from a standby",
+    COMPILE_CACHE[start.compile_cache],
+    start.weight_swap && ", by a weight swap",
     start.previous_version && `, with ${start.version} in place of ${start.previous_version}`,
   ];
   const rows = start.phases.map((span) => {

@@ -11,6 +11,7 @@ mod requests;
 mod rollouts;
 mod script;
 mod simulation;
+mod weight_swaps;
 
 use std::time::{Duration, Instant};
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::simulation::{
-    Conditions, Findings, LONGEST_EXIT, LONGEST_GRACE, LONGEST_LAUNCH, LONGEST_OPEN, LONGEST_REQUEST, MOST_MODELS,
-    Millis, TICK, simulate,
+    Conditions, Findings, LONGEST_EXIT, LONGEST_GRACE, LONGEST_LAUNCH, LONGEST_OPEN, LONGEST_REQUEST, LONGEST_SWAP,
+    MOST_MODELS, Millis, TICK, simulate,
 };
 
 const SEEDS: u64 = 40;
@@ -33,7 +33,8 @@ impl Drop for ReportSeed {
     }
 }
 
-/// Checks the world of each seed, and that each thing in `must_happen` happened in at least one of them.
+/// Checks the world of each seed, and that each thing in `must_happen`, and each kind of weight swap, happened in at
+/// least one of them.
 fn check_worlds(seeds: Range<u64>, conditions: Conditions, must_happen: &[&str], check: impl Fn(&Findings)) {
     let mut counts = BTreeMap::<_, u64>::new();
     for seed in seeds {
@@ -44,7 +45,8 @@ fn check_worlds(seeds: Range<u64>, conditions: Conditions, must_happen: &[&str],
             *counts.entry(what).or_default() += count;
         }
     }
-    for what in must_happen {
+    let swaps = ["swap between models", "swap in a rollout", "good swap", "failed swap", "hung swap"];
+    for what in must_happen.iter().chain(&swaps) {
         assert!(counts.get(what).is_some_and(|count| *count > 0), "no world had any {what}: {counts:?}");
     }
 }
@@ -59,9 +61,10 @@ fn check_memory(seeds: Range<u64>) {
 }
 
 fn check_fairness(seeds: Range<u64>) {
-    /// The longest that one model can keep the memory from another: it starts, serves for the grace period, finishes
-    /// its requests and exits.
-    const TURN: Millis = LONGEST_OPEN + LONGEST_LAUNCH + LONGEST_GRACE + TICK + LONGEST_REQUEST + LONGEST_EXIT;
+    /// The longest that one model can keep the memory from another: it fetches, tries a swap, starts, serves for the
+    /// grace period, finishes its requests and exits.
+    const TURN: Millis =
+        2 * LONGEST_OPEN + LONGEST_SWAP + LONGEST_LAUNCH + LONGEST_GRACE + TICK + LONGEST_REQUEST + LONGEST_EXIT;
     // A request waits for the end of its own model's last turn, for one turn of each other model, and for its start.
     let longest_fair_wait = (MOST_MODELS as u64 + 1) * TURN;
     // The traffic lasts much longer than that, and no request times out, so that one that starves is seen.
@@ -108,9 +111,20 @@ fn check_rollouts(seeds: Range<u64>) {
     check_worlds(seeds, conditions, &["rollout", "bad version", "restore", "eviction"], |findings| {
         assert_eq!(findings.refusals_after_service, [""; 0]);
         assert_eq!(findings.stale_admissions, [""; 0]);
+        assert_eq!(findings.wrong_weights, [""; 0]);
         assert_eq!(findings.overcommitments, [""; 0]);
         assert_eq!(findings.unfinished, [""; 0]);
     });
+}
+
+fn check_weights(seeds: Range<u64>) {
+    let must_happen = ["admission", "crash", "cancelled start", "change of adapters", "unload"];
+    check_worlds(seeds, CHAOS, &must_happen, |findings| assert_eq!(findings.wrong_weights, [""; 0]));
+}
+
+#[test]
+fn no_request_is_answered_by_another_models_weights() {
+    check_weights(0..SEEDS);
 }
 
 #[test]
@@ -140,5 +154,6 @@ fn the_properties_hold_for_many_more_seeds() {
     check_memory(seeds.clone());
     check_fairness(seeds.clone());
     check_rollouts(seeds.clone());
+    check_weights(seeds.clone());
     check_endings(seeds);
 }

@@ -19,6 +19,8 @@ pub(super) struct Script {
     started: Vec<(RunId, Arc<ModelSpec>, Option<String>)>,
     granted: BTreeMap<RunId, Reservation>,
     pub(super) told_to_stop: Vec<RunId>,
+    /// Each run that gave its engine to another, with that other.
+    pub(super) handovers: Vec<(RunId, RunId)>,
     /// How often a run was told to sync its adapters.
     pub(super) syncs: usize,
     /// The model of each request.
@@ -39,6 +41,7 @@ impl Script {
             started: Vec::new(),
             granted: BTreeMap::new(),
             told_to_stop: Vec::new(),
+            handovers: Vec::new(),
             syncs: 0,
             requests: BTreeMap::new(),
             answers: BTreeMap::new(),
@@ -53,6 +56,7 @@ impl Script {
             match action {
                 Action::StartRun { run, spec, restores } => self.started.push((run, spec, restores)),
                 Action::GrantMemory { run, reservation } => assert!(self.granted.insert(run, reservation).is_none()),
+                Action::HandOverEngine { from, to } => self.handovers.push((from, to)),
                 Action::Command(run, RunCommand::Stop { .. }) => self.told_to_stop.push(run),
                 Action::Command(_, RunCommand::SyncAdapters(_)) => self.syncs += 1,
                 Action::Admit { request, run } => assert!(self.answers.insert(request, Ok(run)).is_none()),

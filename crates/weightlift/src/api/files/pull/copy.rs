@@ -38,6 +38,7 @@ pub(super) async fn copy(
             .await?;
     let (mut partial, mut digest) = opened.map_err(|error| failure(&error))?;
     let from = partial.len;
+    transfer.expect(vec![(Arc::clone(object), from..size)]).await?;
     let (queue, mut queued) = mpsc::channel((window / CHUNK).max(1) as usize);
     let read = async move {
         let mut arena = Arena::new(window.min(size - from));

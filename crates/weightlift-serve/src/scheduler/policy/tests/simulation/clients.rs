@@ -48,6 +48,10 @@ impl World {
         if Some(version) != newest {
             self.findings.stale_admissions.push(format!("at {} ms, {version:?} and not {newest:?}", self.now));
         }
+        let weights = self.runs[&run].weights;
+        if weights != Some((self.requests[&request].model, version)) {
+            self.findings.wrong_weights.push(format!("at {} ms, {run:?} had those of {weights:?}", self.now));
+        }
         self.answer(request, Answer::Admitted(run));
         self.count("admission");
         self.plan(0..=LONGEST_REQUEST, Occurrence::RequestEnds(request));

@@ -6,7 +6,7 @@ use super::clients::Answer;
 use super::{LONGEST_EXIT, LONGEST_LAUNCH, LONGEST_OPEN, Millis, Occurrence, World};
 use crate::memory::{Pool, Reservation, gpus_in};
 use crate::scheduler::policy::tests::{any_engine, files, permanent_failure, retryable_failure};
-use crate::scheduler::policy::{AdapterStatus, Input, RunId, RunReport};
+use crate::scheduler::policy::{AdapterStatus, Input, RunId, RunReport, SwapKey};
 use crate::spec::ModelSpec;
 
 /// The policy's longest pause before it restarts an engine that has crashed.
@@ -19,9 +19,14 @@ pub(super) struct SimulatedRun {
     files: Option<usize>,
     pub(super) stage: RunStage,
     /// What the engine holds when it has loaded. This is never more than it was granted.
-    full_size: Reservation,
+    pub(super) full_size: Reservation,
     /// What it holds now.
     pub(super) held: Reservation,
+    pub(super) is_fetched: bool,
+    pub(super) swap_key: Option<SwapKey>,
+    pub(super) accepts_swaps: bool,
+    /// The model and the version whose weights its engine has, if it has whole ones.
+    pub(super) weights: Option<(usize, (usize, usize))>,
 }
 
 /// A run only ever moves down this list.
@@ -29,6 +34,12 @@ pub(super) struct SimulatedRun {
 pub(super) enum RunStage {
     Opening,
     WaitingForMemory,
+    /// It has another run's engine, which still has that run's weights.
+    Swapping,
+    /// That engine has read the new weights, well or badly.
+    Swapped,
+    /// That engine has exited, and the run waits for memory again.
+    SwapFailed,
     Launching,
     /// The engine has taken its memory, but is not ready.
     Loaded,
@@ -63,6 +74,10 @@ impl World {
             stage: RunStage::Opening,
             full_size: Reservation::new(),
             held: Reservation::new(),
+            is_fetched: false,
+            swap_key: None,
+            accepts_swaps: false,
+            weights: None,
         };
         if run.files.is_some() {
             self.count("restore");
@@ -73,12 +88,9 @@ impl World {
     }
 
     pub(super) fn launch_run(&mut self, id: RunId, mut reservation: Reservation) {
-        assert_eq!(self.runs[&id].stage, RunStage::WaitingForMemory, "memory was granted to a run that asked for none");
-        let is_starting = |run: &&SimulatedRun| matches!(run.stage, RunStage::Launching | RunStage::Loaded);
-        for other in self.runs.values().filter(is_starting) {
-            let shares_gpu = gpus_in(&reservation).any(|gpu| other.full_size.contains_key(&Pool::Gpu(gpu)));
-            assert!(!shares_gpu, "two engines start on one GPU at the same time");
-        }
+        let is_waiting = matches!(self.runs[&id].stage, RunStage::WaitingForMemory | RunStage::SwapFailed);
+        assert!(is_waiting, "memory was granted to a run that asked for none");
+        self.check_turn_on_gpus(&reservation);
         // Estimates are often too high. The policy can find that out only where it sees the engine's processes.
         for (pool, bytes) in &mut reservation {
             if *pool == Pool::Host || self.machine.shows_gpu_processes {
@@ -89,6 +101,13 @@ impl World {
         self.check_memory(id);
         self.plan(0..=0, Occurrence::RunAdvances(id, RunStage::Launching));
         self.count("grant");
+    }
+
+    pub(super) fn check_turn_on_gpus(&self, reservation: &Reservation) {
+        for other in self.runs.values().filter(|run| run.stage < RunStage::Serving) {
+            let shares_gpu = gpus_in(reservation).any(|gpu| other.full_size.contains_key(&Pool::Gpu(gpu)));
+            assert!(!shares_gpu, "two engines start on one GPU at the same time");
+        }
     }
 
     /// Records an overcommitment if the engines that have been granted memory would not fit once they had all loaded.
@@ -122,8 +141,10 @@ impl World {
             self.count("cancelled start");
         }
         // The run may get further with its start before it sees the command.
-        if previous == RunStage::Loaded && self.rng.bool() {
+        if matches!(previous, RunStage::Swapped | RunStage::Loaded) && self.rng.bool() {
             self.plan(0..=0, Occurrence::LateReport(id, RunReport::Ready));
+        } else if previous == RunStage::Swapped {
+            self.plan(0..=0, Occurrence::LateReport(id, RunReport::SwapFailed("why".into())));
         }
         self.plan(0..=LONGEST_EXIT / 2, Occurrence::RunAdvances(id, RunStage::Exited));
     }
@@ -133,25 +154,37 @@ impl World {
         let previous = std::mem::replace(&mut run.stage, stage);
         let model = &mut self.models[run.model];
         match stage {
-            RunStage::Opening | RunStage::Stopping => unreachable!("only the policy's actions lead to these"),
+            RunStage::Opening | RunStage::Swapping | RunStage::Stopping => {
+                unreachable!("only the policy's actions lead to these")
+            }
             RunStage::WaitingForMemory => {
                 let files = files(&run.files.get_or_insert(model.files_version).to_string());
                 let need = model.needs[run.version().0].clone();
+                let swap_key = (self.rng.u8(..8) > 0).then(|| SwapKey(format!("{need:?}")));
+                run.swap_key.clone_from(&swap_key);
+                swap_key.into_iter().for_each(|key| self.send(Input::Run(id, RunReport::HasSwapKey(key))));
                 self.plan(0..=LONGEST_OPEN, Occurrence::LateReport(id, RunReport::Fetched));
                 self.send(Input::Run(id, RunReport::Opened { engine: any_engine(), files }));
                 self.send(Input::Run(id, RunReport::NeedsMemory { need, floor: Reservation::new() }));
             }
+            RunStage::Swapped => self.plan_end_of_swap(id),
+            RunStage::SwapFailed => self.fail_swap(id),
             RunStage::Launching => {
                 self.plan(0..=LONGEST_LAUNCH / 2, Occurrence::RunAdvances(id, RunStage::Loaded));
                 self.send(Input::Run(id, RunReport::Launched { from_standby: false }));
             }
             RunStage::Loaded => {
                 run.held = run.full_size.clone();
+                run.weights = Some((run.model, run.version()));
                 self.plan_end_of_start(id);
             }
             RunStage::Serving => {
                 model.served_version = Some(run.version());
                 let adapters = all_adapters_of(&run.spec);
+                run.accepts_swaps = run.swap_key.is_some() && self.rng.u8(..8) > 0;
+                if run.accepts_swaps {
+                    self.send(Input::Run(id, RunReport::AcceptsSwaps));
+                }
                 self.send(Input::Run(id, adapters));
                 if self.has_trouble() {
                     self.plan(0..=3000, Occurrence::RunAdvances(id, RunStage::Crashed));

@@ -7,6 +7,7 @@ mod clients;
 mod engines;
 mod machine;
 mod operator;
+mod weight_swaps;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -16,9 +17,10 @@ use clients::SimulatedRequest;
 use engines::{RunStage, SimulatedRun};
 use fastrand::Rng;
 use machine::SimulatedMachine;
-use operator::SimulatedModel;
+use operator::{SimulatedModel, choose_need};
 
 use super::{default_server, time_at};
+use crate::memory::MemoryNeed;
 use crate::scheduler::policy::{Action, Input, Measurement, Policy, RequestId, RunCommand, RunId, RunReport};
 use crate::spec::Server;
 
@@ -31,6 +33,7 @@ pub(super) const LONGEST_GRACE: Millis = 1000;
 pub(super) const LONGEST_REQUEST: Millis = 2000;
 pub(super) const LONGEST_OPEN: Millis = 300;
 pub(super) const LONGEST_LAUNCH: Millis = 2000;
+pub(super) const LONGEST_SWAP: Millis = 600;
 pub(super) const LONGEST_EXIT: Millis = 400;
 /// A shutdown that takes longer than this is taken never to end.
 const SHUTDOWN_TIMEOUT: Millis = 300_000;
@@ -63,6 +66,8 @@ pub(super) struct Findings {
     pub(super) refusals_after_service: Vec<String>,
     /// Each request that went to an older version than the newest one that had become ready.
     pub(super) stale_admissions: Vec<String>,
+    /// Each request whose engine did not have its model's weights from its beginning to its end.
+    pub(super) wrong_weights: Vec<String>,
     /// How often a pinned model was evicted.
     pub(super) pinned_evictions: u64,
     /// The longest that any request was queued.
@@ -104,6 +109,8 @@ struct World {
     server: Server,
     machine: SimulatedMachine,
     models: Vec<SimulatedModel>,
+    /// What the fine-tunes of one base model need, which many of the configs are.
+    family_need: MemoryNeed,
     runs: BTreeMap<RunId, SimulatedRun>,
     requests: BTreeMap<RequestId, SimulatedRequest>,
     findings: Findings,
@@ -133,8 +140,9 @@ impl World {
             swap_grace: Duration::from_millis(if rng.bool() { 0 } else { LONGEST_GRACE }),
             ..default_server()
         };
+        let family_need = choose_need(&machine, None, conditions, &mut rng);
         let models = (0..rng.usize(2..=MOST_MODELS))
-            .map(|number| SimulatedModel::random(number, &machine, conditions, &mut rng))
+            .map(|number| SimulatedModel::random(number, &machine, &family_need, conditions, &mut rng))
             .collect();
         let mut world = Self {
             conditions,
@@ -147,6 +155,7 @@ impl World {
             server,
             machine,
             models,
+            family_need,
             runs: BTreeMap::new(),
             requests: BTreeMap::new(),
             findings: Findings::default(),
@@ -197,7 +206,10 @@ impl World {
             Occurrence::ClientSends(client) => self.send_request(client),
             Occurrence::RequestEnds(request) => self.end_request(request),
             Occurrence::RunAdvances(run, stage) => self.advance_run(run, stage),
-            Occurrence::LateReport(run, report) => self.send(Input::Run(run, report)),
+            Occurrence::LateReport(run, report) => {
+                self.runs.entry(run).and_modify(|run| run.is_fetched |= matches!(report, RunReport::Fetched));
+                self.send(Input::Run(run, report));
+            }
             Occurrence::OperatorActs => self.act_as_operator(),
             Occurrence::Shutdown => {
                 self.count("shutdown");
@@ -211,6 +223,7 @@ impl World {
             match action {
                 Action::StartRun { run, spec, restores } => self.start_run(run, spec, restores),
                 Action::GrantMemory { run, reservation } => self.launch_run(run, reservation),
+                Action::HandOverEngine { from, to } => self.hand_over_engine(from, to),
                 Action::Command(run, RunCommand::Stop { .. }) => self.stop_run(run),
                 Action::Command(run, RunCommand::SyncAdapters(spec)) => self.sync_adapters(run, &spec),
                 Action::Admit { request, run } => self.admit(request, run),
@@ -232,6 +245,7 @@ impl World {
         }
         for view in self.policy.views(self.instant()) {
             *self.findings.counts.entry("eviction").or_default() += view.counts.evictions;
+            *self.findings.counts.entry("good swap").or_default() += view.counts.weight_swaps;
             *self.findings.counts.entry("rollout").or_default() += view.counts.rollouts;
             self.findings.pinned_evictions += if view.pinned { view.counts.evictions } else { 0 };
         }

@@ -29,12 +29,18 @@ pub(super) struct SimulatedModel {
 }
 
 impl SimulatedModel {
-    pub(super) fn random(number: usize, machine: &SimulatedMachine, conditions: Conditions, rng: &mut Rng) -> Self {
+    pub(super) fn random(
+        number: usize,
+        machine: &SimulatedMachine,
+        family_need: &MemoryNeed,
+        conditions: Conditions,
+        rng: &mut Rng,
+    ) -> Self {
         let idle = [None, Some(Duration::ZERO), Some(Duration::from_secs(1))][rng.usize(..3)];
         let pinned = rng.u8(..12) == 0 && !conditions.only_rollouts;
         Self {
             spec: ModelSpec { idle, pinned, preload: rng.u8(..4) == 0, ..model(&number.to_string()) },
-            needs: vec![choose_need(machine, conditions, rng)],
+            needs: vec![choose_need(machine, Some(family_need), conditions, rng)],
             bad_configs: Vec::new(),
             bad_files: Vec::new(),
             served_version: None,
@@ -49,7 +55,16 @@ impl SimulatedModel {
     }
 }
 
-fn choose_need(machine: &SimulatedMachine, conditions: Conditions, rng: &mut Rng) -> MemoryNeed {
+/// Configs with the same need count as siblings, which can swap their weights. Half of them get the `family`'s.
+pub(super) fn choose_need(
+    machine: &SimulatedMachine,
+    family: Option<&MemoryNeed>,
+    conditions: Conditions,
+    rng: &mut Rng,
+) -> MemoryNeed {
+    if let Some(need) = family.filter(|_| rng.bool()) {
+        return need.clone();
+    }
     let mut needs = std::iter::repeat_with(|| random_need(machine, rng));
     needs.find(|need| !conditions.only_rollouts || machine.can_hold(need)).expect("there are endlessly many")
 }
@@ -88,7 +103,7 @@ impl World {
             0 => {
                 model.spec.launch.args.push("--another".into());
                 model.bad_configs.extend(is_bad.then_some(model.needs.len()));
-                model.needs.push(choose_need(&self.machine, self.conditions, &mut self.rng));
+                model.needs.push(choose_need(&self.machine, Some(&self.family_need), self.conditions, &mut self.rng));
                 model.held_up_until = model.held_up_until.max(self.now);
                 self.count("changed model");
                 self.send_config();

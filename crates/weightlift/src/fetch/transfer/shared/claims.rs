@@ -1,0 +1,154 @@
+//! Lets one machine fetch a block while the others wait for it.
+//!
+//! A claim is a file that only one writer can create, and that holds the id of its *holder*, which is one load. It is
+//! never rewritten or released. It counts for as long as the holder's heartbeat file is there and keeps changing, so a
+//! load renews or gives up all of its claims in one request. Each reader times that change by its own clock.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::layout::{self, HOLDERS};
+use super::listings::{Claim, Freshness, Listings};
+use super::{Client, SharedBlock};
+use crate::base::digest::is_hex;
+use crate::base::error::Result;
+use crate::base::memory::lock;
+use crate::store::write::{Condition, random_id};
+
+/// GCS allows one write to a name in each second.
+const HEARTBEAT: Duration = Duration::from_millis(1500);
+const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a read that waits looks at the heartbeats.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A holder whose blocks this load has twice fetched far sooner is not waited for, until `SLOW_HOLDER_MEMORY` is over.
+const MAX_OVERTAKES: u32 = 2;
+const SLOW_HOLDER_MEMORY: Duration = Duration::from_secs(30);
+
+/// This load as a holder, from its first claim on.
+struct Heartbeat {
+    id: String,
+    stop: CancellationToken,
+    /// It ends once it has removed the file.
+    task: JoinHandle<()>,
+}
+
+/// What a load has seen of another.
+#[derive(Default)]
+struct Peer {
+    /// The tag of its heartbeat file, and when that was first seen.
+    heartbeat: Option<(Option<String>, Instant)>,
+    is_removed: bool,
+    /// How often this load has overtaken it of late, and when it last did.
+    overtakes: Option<(u32, Instant)>,
+}
+
+pub(super) struct Claims {
+    client: Arc<Client>,
+    heartbeat_timeout: Duration,
+    /// Cancelled once this load will upload nothing more.
+    stop: CancellationToken,
+    heartbeat: tokio::sync::Mutex<Option<Heartbeat>>,
+    /// The ids that this load has had.
+    own_ids: Mutex<Vec<String>>,
+    peers: Mutex<HashMap<String, Peer>>,
+}
+
+impl Claims {
+    pub(super) fn new(client: Arc<Client>, heartbeat_timeout: Duration, stop: CancellationToken) -> Self {
+        let (heartbeat, own_ids, peers) = Default::default();
+        let heartbeat_timeout = heartbeat_timeout.max(MIN_HEARTBEAT_TIMEOUT);
+        Self { client, heartbeat_timeout, stop, heartbeat, own_ids, peers }
+    }
+
+    /// Returns whether this load has won the claim.
+    pub(super) async fn try_claim(&self, block: &SharedBlock, generation: u32) -> Result<bool> {
+        let id = self.holder_id().await?;
+        let path = format!("{}/{}", block.folder(), layout::claim_name(block.index, generation));
+        self.client.put(&path, id.into(), Condition::Absent).await
+    }
+
+    /// Starts the heartbeat if need be. Its file is there before any claim names it.
+    async fn holder_id(&self) -> Result<String> {
+        let mut heartbeat = self.heartbeat.lock().await;
+        if let Some(running) = &*heartbeat {
+            return Ok(running.id.clone());
+        }
+        let id = random_id()?;
+        let path = layout::heartbeat_path(&id);
+        self.client.put(&path, "0".into(), Condition::Always).await?;
+        lock(&self.own_ids).push(id.clone());
+        let stop = self.stop.child_token();
+        let task = tokio::spawn(beat(Arc::clone(&self.client), path, stop.clone()));
+        *heartbeat = Some(Heartbeat { id: id.clone(), stop, task });
+        Ok(id)
+    }
+
+    /// Gives up every claim whose block is not stored.
+    pub(super) async fn release(&self) {
+        let Some(Heartbeat { stop, task, .. }) = self.heartbeat.lock().await.take() else { return };
+        stop.cancel();
+        let _ = task.await;
+    }
+
+    /// Who holds a claim, unless it is damaged, has gone, or is this load's own.
+    ///
+    /// A load asks only about blocks that it is not fetching. A claim of its own is then one whose reply was lost, or
+    /// whose block has been removed.
+    pub(super) async fn holder(&self, claim: &Claim) -> Result<Option<String>> {
+        let id = self.client.read_small(&claim.object).await?.and_then(|bytes| String::from_utf8(bytes).ok());
+        Ok(id.filter(|id| is_hex(id, 16) && !lock(&self.own_ids).contains(id)))
+    }
+
+    /// Whether the holder of a claim that was found at `found_at` is still worth waiting for.
+    pub(super) async fn is_at_work(&self, listings: &Listings, holder: &str, found_at: Instant) -> Result<bool> {
+        let mut heartbeats = listings.get(HOLDERS, Freshness::Within(CHECK_INTERVAL)).await?;
+        if !heartbeats.files.contains_key(holder) {
+            heartbeats = listings.get(HOLDERS, Freshness::After(found_at)).await?;
+        }
+        let Some(file) = heartbeats.files.get(holder) else { return Ok(false) };
+        let was_removed = {
+            let mut peers = lock(&self.peers);
+            let peer = peers.entry(holder.into()).or_default();
+            peer.heartbeat.take_if(|(tag, _)| *tag != file.tag());
+            let (_, seen_at) = peer.heartbeat.get_or_insert_with(|| (file.tag(), Instant::now()));
+            if heartbeats.began < *seen_at + self.heartbeat_timeout {
+                return Ok(peer.recent_overtakes() < MAX_OVERTAKES);
+            }
+            std::mem::replace(&mut peer.is_removed, true)
+        };
+        if !was_removed && !self.stop.is_cancelled() {
+            // This spares later loads the wait. A holder that was only stopped writes the file again.
+            let _ = self.client.remove(&layout::heartbeat_path(holder), Condition::Always).await;
+        }
+        Ok(false)
+    }
+
+    /// Notes that this load has fetched a block in far less time than it had waited for `holder` to.
+    pub(super) fn note_overtake(&self, holder: String) {
+        let mut peers = lock(&self.peers);
+        let peer = peers.entry(holder).or_default();
+        peer.overtakes = Some((peer.recent_overtakes() + 1, Instant::now()));
+    }
+}
+
+impl Peer {
+    fn recent_overtakes(&self) -> u32 {
+        self.overtakes.filter(|(_, last)| last.elapsed() < SLOW_HOLDER_MEMORY).map_or(0, |(count, _)| count)
+    }
+}
+
+/// Rewrites a heartbeat file until it is stopped, and then removes it.
+async fn beat(client: Arc<Client>, path: String, stop: CancellationToken) {
+    // S3's tags follow the bytes, so those must change.
+    let mut count = 0u64;
+    while stop.run_until_cancelled(sleep(HEARTBEAT)).await.is_some() {
+        count += 1;
+        let _ = client.put(&path, count.to_string().into(), Condition::Always).await;
+    }
+    let _ = client.remove(&path, Condition::Always).await;
+}
