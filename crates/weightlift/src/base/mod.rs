@@ -7,6 +7,7 @@ pub(crate) mod limits;
 pub(crate) mod machine;
 pub(crate) mod memory;
 pub(crate) mod runtime;
+pub(crate) mod segments;
 pub(crate) mod sequencer;
 pub(crate) mod setting;
 pub(crate) mod text;

@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use crate::base::error::Result;
+use crate::base::segments::Segments;
 use crate::fetch::verify::blocks::BlockLayout;
 
 /// The bytes of a file that is to be written.
@@ -18,7 +19,7 @@ pub(crate) trait Content: Send + Sync {
     fn size(&self) -> u64;
 
     /// Returns exactly the bytes of `range`, which is not empty and lies within the file.
-    async fn read(&self, range: Range<u64>) -> Result<Bytes>;
+    async fn read(&self, range: Range<u64>) -> Result<Segments>;
 
     /// Where the block manifest's blocks lie. A file of tensors should have them start and end with its tensors.
     fn layout(&self) -> Arc<BlockLayout> {
@@ -47,8 +48,8 @@ impl Content for Bytes {
         self.len() as u64
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        Ok(self.slice(range.start as usize..range.end as usize))
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
+        Ok(self.slice(range.start as usize..range.end as usize).into())
     }
 }
 

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use bytes::Bytes;
 use weightlift_sha256::Sha256;
 
 use crate::base::memory::lock;
+use crate::base::segments::Segments;
 
 /// How long a thread waits for a partner before it hashes alone. It is about the time that a part takes.
 const PARTNER_TIMEOUT: Duration = Duration::from_millis(6);
@@ -28,7 +28,7 @@ pub(super) struct HashPairs {
 struct Offer {
     thread: ThreadId,
     sha256: Sha256,
-    bytes: Bytes,
+    bytes: Segments,
     reply: mpsc::Sender<Sha256>,
 }
 
@@ -57,19 +57,19 @@ impl FileHasher {
     }
 
     /// Adds the file's next bytes. It blocks.
-    pub(super) fn update(&mut self, bytes: &Bytes) {
+    pub(super) fn update(&mut self, bytes: &Segments) {
         let should_pair = bytes.len() >= MIN_PAIRED_BYTES && self.sha256.gains_from_pairs();
         if !(should_pair && self.pairs.are_cores_scarce() && self.update_with_partner(bytes)) {
-            self.sha256.update(bytes);
+            bytes.iter().for_each(|buffer| self.sha256.update(buffer));
         }
     }
 
     /// Returns false, having added nothing, if no partner came.
-    fn update_with_partner(&mut self, bytes: &Bytes) -> bool {
+    fn update_with_partner(&mut self, bytes: &Segments) -> bool {
         let mut slot = lock(&self.pairs.offer);
         if let Some(mut partner) = slot.take() {
             drop(slot);
-            self.sha256.update_pair(bytes, &mut partner.sha256, &partner.bytes);
+            update_both([&mut self.sha256, &mut partner.sha256], [bytes.clone(), partner.bytes]);
             let _ = partner.reply.send(partner.sha256);
             return true;
         }
@@ -89,6 +89,16 @@ impl FileHasher {
     }
 }
 
+/// Hashes two streams in step, as far as both reach, and then the rest of the longer one.
+fn update_both([first, second]: [&mut Sha256; 2], [mut first_bytes, mut second_bytes]: [Segments; 2]) {
+    while let Some(step) = first_bytes.front_len().min(second_bytes.front_len()) {
+        let [ours, theirs] = [&mut first_bytes, &mut second_bytes].map(|bytes| bytes.take_front(step));
+        first.update_pair(&ours.unwrap_or_default(), second, &theirs.unwrap_or_default());
+    }
+    first_bytes.iter().for_each(|buffer| first.update(buffer));
+    second_bytes.iter().for_each(|buffer| second.update(buffer));
+}
+
 impl Drop for FileHasher {
     fn drop(&mut self) {
         self.pairs.files.fetch_sub(1, Relaxed);
@@ -97,6 +107,7 @@ impl Drop for FileHasher {
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
     use ring::digest::{SHA256, digest};
 
     use super::*;
@@ -108,10 +119,13 @@ mod tests {
         thread::scope(|scope| {
             for (number, (parts, mut hasher)) in (0u8..).zip(hashers) {
                 scope.spawn(move || {
-                    let part = |index| Bytes::from(vec![number * 32 + index; MIN_PAIRED_BYTES + usize::from(index)]);
-                    let parts: Vec<_> = (0..parts).map(part).collect();
+                    let part = |index: u8| {
+                        let lengths = [usize::from(number) * 7, MIN_PAIRED_BYTES, usize::from(index)];
+                        lengths.into_iter().map(|len| Bytes::from(vec![len as u8 ^ index; len]).into()).collect()
+                    };
+                    let parts: Vec<Segments> = (0..parts).map(part).collect();
                     parts.iter().for_each(|part| hasher.update(part));
-                    assert_eq!(hasher.finish(), digest(&SHA256, &parts.concat()).as_ref());
+                    assert_eq!(hasher.finish(), digest(&SHA256, &Segments::from_iter(parts).to_vec()).as_ref());
                 });
             }
         });

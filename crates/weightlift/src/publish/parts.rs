@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 
@@ -13,6 +12,7 @@ use super::job::Job;
 use crate::base::digest::hex;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::spawn;
+use crate::base::segments::Segments;
 use crate::base::sequencer::{Sequencer, Turn};
 use crate::base::text::shown;
 use crate::fetch::verify::blocks::{BlockHasher, FileChecksums};
@@ -27,7 +27,7 @@ const MAX_LEAD_BYTES: u64 = 256 << 20;
 /// One part of a file, in memory.
 pub(crate) struct FilePart {
     pub(crate) offset: u64,
-    pub(crate) bytes: Bytes,
+    pub(crate) bytes: Segments,
     pub(crate) crc32: u32,
 }
 
@@ -79,7 +79,7 @@ where
     Ok((Arc::new(reader.blocks.finish(sha256)?), results.into_iter().map(|(_, result)| result).collect()))
 }
 
-async fn read(content: &dyn Content, range: Range<u64>) -> Result<Bytes> {
+async fn read(content: &dyn Content, range: Range<u64>) -> Result<Segments> {
     let bytes = content.read(range.clone()).await?;
     if bytes.len() as u64 != range.end - range.start {
         return Err(Error::bug(format!("{} bytes were made for the range {range:?}", bytes.len())));
@@ -96,9 +96,9 @@ struct PartReader<C> {
 }
 
 impl<C> PartReader<C> {
-    async fn hash(&self, turn: Turn<FileHasher>, bytes: Result<Bytes>) -> Result<()> {
+    async fn hash(&self, turn: Turn<FileHasher>, bytes: Result<Segments>) -> Result<()> {
         let hashed = self.hashed.clone();
-        let step = move |sha256: &mut FileHasher, bytes: Bytes| {
+        let step = move |sha256: &mut FileHasher, bytes: Segments| {
             sha256.update(&bytes);
             hashed.send_modify(|hashed| *hashed += bytes.len() as u64);
             Ok(())
@@ -106,12 +106,12 @@ impl<C> PartReader<C> {
         turn.run(bytes, step).await
     }
 
-    async fn consume<T, F: Future<Output = Result<T>>>(&self, offset: u64, bytes: Bytes) -> Result<T>
+    async fn consume<T, F: Future<Output = Result<T>>>(&self, offset: u64, bytes: Segments) -> Result<T>
     where
         C: Fn(FilePart) -> F,
     {
         drop(self.hashed.subscribe().wait_for(|hashed| offset < hashed + MAX_LEAD_BYTES).await);
-        self.blocks.update(offset, &bytes);
+        bytes.with_offsets(offset).for_each(|(offset, buffer)| self.blocks.update(offset, buffer));
         let crc32 = self.blocks.checksum(offset..offset + bytes.len() as u64);
         let crc32 = crc32.ok_or_else(|| Error::bug("a part has no checksum"))?;
         (self.consume)(FilePart { offset, bytes, crc32 }).await

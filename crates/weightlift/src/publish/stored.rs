@@ -10,6 +10,7 @@ use super::content::Content;
 use crate::base::error::Result;
 use crate::base::memory::{Arena, Loan, Part, Request, lock};
 use crate::base::runtime::{Threads, spawn};
+use crate::base::segments::Segments;
 use crate::fetch::transfer::{self, Transfer};
 use crate::fetch::verify::blocks::BlockLayout;
 use crate::fetch::verify::{self, ExpectedHash};
@@ -47,7 +48,7 @@ impl Content for StoredFile {
         self.object.size
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
         transfer::readable(&self.object)?;
         let request = Request { len: (range.end - range.start) as usize, file_offset: Some(range.start) };
         let block = lock(&self.files.arena).allocate(&[request], RECYCLED_BYTES)?.remove(0);
@@ -58,7 +59,7 @@ impl Content for StoredFile {
             let parts = vec![Part { offset: range.start, window }];
             // Other parts keep the other connections busy, so this one is not split as the end of a load would be.
             transfer::finish(transfer.start(&object, parts, medium, u64::MAX).await).await?;
-            Ok(Bytes::from_owner(loan.reclaim()?))
+            Ok(Bytes::from_owner(loan.reclaim()?).into())
         };
         match &self.files.threads {
             Some(threads) => threads.spawn(read).await?,

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 
 use crate::api::checkpoint::Checkpoint;
 use crate::base::error::{Error, Result};
+use crate::base::segments::Segments;
 use crate::load::pipeline::Stream;
 use crate::publish::Content;
 use crate::request::options::LoadOptions;
@@ -114,7 +115,7 @@ impl Content for Piece {
         true
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        self.feed.read(self.position, range.start as usize..range.end as usize).await
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
+        Ok(self.feed.read(self.position, range.start as usize..range.end as usize).await?.into())
     }
 }

@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use feed::Feed;
 
 use crate::api::checkpoint::Checkpoint;
@@ -192,7 +191,7 @@ async fn correct_configs(files: &mut [OutputFile], dtype: Dtype) -> Result<()> {
             // The second is Mistral's.
             "config.json" | "params.json" => {
                 let size = file.content.size();
-                let text = if size == 0 { Bytes::new() } else { file.content.read(0..size).await? };
+                let text = if size == 0 { Vec::new() } else { file.content.read(0..size).await?.to_vec() };
                 file.content.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
                 *file = OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype));
                 config::is_quantized(&text)

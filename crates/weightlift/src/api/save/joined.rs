@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 
 use crate::base::digest::short_digest;
 use crate::base::error::Result;
-use crate::base::memory::Block;
+use crate::base::segments::Segments;
 use crate::publish::Content;
 
-/// Its parts, one after the other. A read copies only if it crosses from one part into another.
+/// Its parts, one after the other.
 pub(crate) struct Joined {
     /// Each part that is not empty, after the offset of its end.
     parts: Vec<(u64, Arc<dyn Content>)>,
@@ -47,24 +46,14 @@ impl Content for Joined {
         self.parts.iter().any(|(_, part)| part.is_sequential())
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
         let first = self.parts.partition_point(|(end, _)| *end <= range.start);
         let last = self.parts.partition_point(|(end, _)| *end < range.end);
-        let read = |index: usize| {
-            let (end, part) = &self.parts[index];
+        let mut reads = Vec::new();
+        for (end, part) in &self.parts[first..=last] {
             let start = end - part.size();
-            part.read(range.start.saturating_sub(start)..range.end.min(*end) - start)
-        };
-        if first == last {
-            return read(first).await;
+            reads.push(part.read(range.start.saturating_sub(start)..range.end.min(*end) - start).await?);
         }
-        let mut joined = Block::alone((range.end - range.start) as usize)?;
-        let mut filled = 0;
-        for index in first..=last {
-            let bytes = read(index).await?;
-            joined.as_mut()[filled..][..bytes.len()].copy_from_slice(&bytes);
-            filled += bytes.len();
-        }
-        Ok(Bytes::from_owner(joined))
+        Ok(reads.into_iter().collect())
     }
 }

@@ -13,6 +13,7 @@ use super::joined::Joined;
 use super::tensor::TensorData;
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::segments::Segments;
 use crate::base::text::{Size, shown};
 use crate::fetch::verify::blocks::BlockLayout;
 use crate::format::dtype::Dtype;
@@ -143,7 +144,7 @@ impl Content for FileContent {
         self.parts.size()
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
         self.parts.read(range).await
     }
 

@@ -13,6 +13,7 @@ use super::joined::Joined;
 use super::tensor::{TensorData, checked_size};
 use crate::base::error::{Error, Result};
 use crate::base::memory::Block;
+use crate::base::segments::Segments;
 use crate::format::dtype::Dtype;
 use crate::publish::Content;
 
@@ -85,7 +86,7 @@ impl Content for Piece {
         self.range.end - self.range.start
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
         let skip = range.start % self.element;
         let whole = self.range.start + range.start - skip..self.range.start + range.end.next_multiple_of(self.element);
         let (reply, answer) = oneshot::channel();
@@ -94,6 +95,6 @@ impl Content for Piece {
         if bytes.len() as u64 != whole.end - whole.start {
             return Err(Error::bug("a staged piece of a tensor has the wrong length"));
         }
-        Ok(bytes.slice(skip as usize..(skip + range.end - range.start) as usize))
+        Ok(bytes.slice(skip as usize..(skip + range.end - range.start) as usize).into())
     }
 }

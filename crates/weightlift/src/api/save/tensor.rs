@@ -11,6 +11,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::limits;
 use crate::base::memory::Block;
 use crate::base::runtime::blocking;
+use crate::base::segments::Segments;
 use crate::base::text::shown;
 use crate::format::dtype::Dtype;
 use crate::format::layout::Layout;
@@ -146,7 +147,7 @@ impl Content for Strided {
         self.layout.len() as u64
     }
 
-    async fn read(&self, range: Range<u64>) -> Result<Bytes> {
+    async fn read(&self, range: Range<u64>) -> Result<Segments> {
         let range = range.start as usize..range.end as usize;
         let (memory, pieces) = (self.memory.clone(), self.layout.part(range.clone()));
         blocking(move || {
@@ -155,7 +156,7 @@ impl Content for Strided {
             for piece in pieces {
                 piece.gather(&memory, rest.split_off_mut(..piece.len()).unwrap_or_default());
             }
-            Ok(Bytes::from_owner(gathered))
+            Ok(Bytes::from_owner(gathered).into())
         })
         .await
     }

@@ -115,7 +115,7 @@ impl FolderClient {
     pub(super) async fn put(self: &Arc<Self>, name: &str, bytes: Bytes, condition: Condition) -> Result<String> {
         let (this, path, url) = (Arc::clone(self), self.path_of(name), self.url(name));
         self.track(async move {
-            let send = |sent| this.writer.put(&path, Payload { bytes: bytes.clone(), sent, crc32: None }, &condition);
+            let send = |sent| this.writer.put(&path, Payload { sent, ..bytes.clone().into() }, &condition);
             match this.job.retry_within(this.patience, &url, send).await {
                 // S3 answers so if the file that a condition names has been removed.
                 Err(error) if error.code() == ErrorCode::NotFound && matches!(condition, Condition::Is(_)) => {

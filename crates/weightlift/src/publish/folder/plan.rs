@@ -200,7 +200,7 @@ async fn find_copy(client: &FolderClient, survey: &Survey, file: &OutputFile) ->
         _ if size > SAMPLE_BYTES && !content.is_sequential() => {
             let sample = size / 2..size.min(size / 2 + SAMPLE_BYTES);
             let (ours, theirs) = tokio::try_join!(content.read(sample.clone()), there.read(sample))?;
-            if ours != theirs {
+            if ours.to_vec() != theirs.to_vec() {
                 return Ok(None);
             }
         }

@@ -18,6 +18,7 @@ use super::plan::{Plan, PlannedFile};
 use super::survey::Survey;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::lock;
+use crate::base::segments::Segments;
 use crate::discover::resolve::USUAL_COMPANIONS;
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
@@ -255,7 +256,7 @@ impl Transaction {
             let (checksums, parts) =
                 parts::read_in_parts(job, &file.content, part_size, |part| async { Ok(part.bytes) }).await?;
             job.advance(size);
-            (checksums, StagedBody::Held(parts.concat().into()))
+            (checksums, StagedBody::Held(Segments::from_iter(parts).to_vec().into()))
         } else {
             let (client, prepared, name) = (Arc::clone(&self.client), self.prepared.clone(), file.name.clone());
             let begin = async move {

@@ -12,6 +12,7 @@ use http_body::{Body, Frame};
 use tokio::sync::{mpsc, watch};
 
 use crate::base::error::Result;
+use crate::base::segments::Segments;
 use crate::store::write::FRAME_BYTES;
 
 /// Returns the two ends of a body, which ends when every feeder has been dropped. `count` is told of the bytes that the
@@ -32,11 +33,11 @@ pub(super) struct Feeder {
 
 impl Feeder {
     /// Waits until all that comes before `offset` has been sent, and then sends `bytes`.
-    pub(super) async fn feed(self, offset: u64, mut bytes: Bytes) -> Result<()> {
+    pub(super) async fn feed(self, offset: u64, mut bytes: Segments) -> Result<()> {
         let end = offset + bytes.len() as u64;
         drop(self.next_offset.subscribe().wait_for(|&next| next == offset).await);
-        while !bytes.is_empty() {
-            if self.sender.send(bytes.split_to(bytes.len().min(FRAME_BYTES))).await.is_err() {
+        while let Some(frame) = bytes.take_front(FRAME_BYTES) {
+            if self.sender.send(frame).await.is_err() {
                 // The request has failed, and its own error says why.
                 std::future::pending::<()>().await;
             }

@@ -108,7 +108,8 @@ impl Writer for GcsWriter {
             "--{boundary}\r\nContent-Type: application/json\r\n\r\n{metadata}\r\n\
              --{boundary}\r\nContent-Type: {BINARY}\r\n\r\n"
         );
-        let bytes = [head.as_bytes(), &payload.bytes, format!("\r\n--{boundary}--").as_bytes()].concat().into();
+        let [head, tail] = [head, format!("\r\n--{boundary}--")].map(|text| Payload::from(text).bytes);
+        let bytes = [head, payload.bytes, tail].into_iter().collect();
         let query = [("name", path), ("uploadType", "multipart"), generation_match(condition)];
         let kind = format!("multipart/related; boundary={boundary}");
         Ok(self

@@ -151,7 +151,10 @@ impl Writer for Arc<LocalFolder> {
 
     async fn put_part(&self, upload: &MultipartUpload, _: u64, offset: u64, payload: Payload) -> Result<String> {
         let file = lock(&self.unflushed).get(&upload.id).cloned();
-        let write = move || file.ok_or(ErrorKind::NotFound)?.write_all_at(&payload.bytes, offset);
+        let write = move || {
+            let file = file.ok_or(ErrorKind::NotFound)?;
+            payload.bytes.with_offsets(offset).try_for_each(|(offset, buffer)| file.write_all_at(buffer, offset))
+        };
         run(self.root.join(&upload.path), write).await.map(|()| String::new())
     }
 

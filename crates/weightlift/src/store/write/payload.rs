@@ -11,13 +11,15 @@ use http_body::{Body, Frame, SizeHint};
 use reqwest::Request;
 use reqwest::header::CONTENT_LENGTH;
 
+use crate::base::segments::Segments;
+
 /// Small enough that the count moves on a slow link, and large enough to cost few system calls.
 pub(crate) const FRAME_BYTES: usize = 256 << 10;
 
 /// Bytes to send. Cloning it copies none of them.
 #[derive(Clone, Default)]
 pub(crate) struct Payload {
-    pub(crate) bytes: Bytes,
+    pub(crate) bytes: Segments,
     /// Grows as the bytes are sent, which tells a slow upload from a stalled one.
     pub(crate) sent: Arc<AtomicU64>,
     /// The CRC-32 of the bytes, if it is known already.
@@ -34,9 +36,15 @@ impl Payload {
     }
 }
 
+impl From<Bytes> for Payload {
+    fn from(bytes: Bytes) -> Self {
+        Self { bytes: bytes.into(), ..Self::default() }
+    }
+}
+
 impl From<String> for Payload {
     fn from(text: String) -> Self {
-        Self { bytes: text.into(), ..Self::default() }
+        Bytes::from(text).into()
     }
 }
 
@@ -45,13 +53,13 @@ impl Body for Payload {
     type Error = Infallible;
 
     fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let len = self.bytes.len().min(FRAME_BYTES);
-        self.sent.fetch_add(len as u64, Ordering::Relaxed);
-        Poll::Ready((len > 0).then(|| Ok(Frame::data(self.bytes.split_to(len)))))
+        let frame = self.bytes.take_front(FRAME_BYTES);
+        self.sent.fetch_add(frame.as_ref().map_or(0, Bytes::len) as u64, Ordering::Relaxed);
+        Poll::Ready(frame.map(|frame| Ok(Frame::data(frame))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.bytes.is_empty()
+        self.bytes.len() == 0
     }
 
     fn size_hint(&self) -> SizeHint {

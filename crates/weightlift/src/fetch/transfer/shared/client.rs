@@ -80,7 +80,7 @@ impl Client {
         // The progress of a disk, or of a server that has been sent all, cannot be seen. So each MiB gets a second.
         let unseen = Duration::from_secs((bytes.len() as u64 >> 20).min(60));
         let full_path = join(&self.root, path);
-        let send = |sent| self.writer.put(&full_path, Payload { bytes: bytes.clone(), sent }, &condition);
+        let send = |sent| self.writer.put(&full_path, Payload { sent, ..bytes.clone().into() }, &condition);
         match self.writes.run(self.transfer.timeout() + unseen, &self.url(path), send).await {
             Err(error) if error.code() == ErrorCode::Changed => Ok(false),
             outcome => outcome.map(|_| true),
@@ -118,7 +118,7 @@ impl Client {
 
     /// Records that an entry is used now, if that can be done at once. A reader need not be allowed to write.
     pub(super) async fn touch(&self, entry: &str, about: About) {
-        let payload = Payload { bytes: about.used_now().into(), sent: Arc::default() };
+        let payload = Payload::from(Bytes::from(about.used_now()));
         let path = join(&self.root, &about_path(entry));
         let _ = tokio::time::timeout(TOUCH_TIMEOUT, self.writer.put(&path, payload, &Condition::Always)).await;
     }
