@@ -20,9 +20,9 @@ from . import (
     engines,
     gpu_races,
     loaders,
-    machines,
     measure,
     models,
+    new_machines,
     ranks,
     registries,
     savers,
@@ -445,7 +445,7 @@ def start_compiled(bench: Bench) -> None:
 
 def new_machine(bench: Bench) -> None:
     """From launch to first token with vLLM's default flags: alone, and on machines that share a cache."""
-    machines.new_machines(bench.chat_model(), bench.runs)
+    new_machines.race_starts(bench.chat_model(), bench.runs)
 
 
 def switches(bench: Bench, title: str, *args: str) -> None:

@@ -75,7 +75,7 @@ def _wait_for_publishing(shared: Path) -> None:
         time.sleep(0.1)
 
 
-def new_machines(model: Path, runs: int) -> None:
+def race_starts(model: Path, runs: int) -> None:
     """Each round begins with an empty shared cache, which is a bucket in the same simulated store as the model."""
     source = Task(model, "s3").source
     shared = model.parents[1] / "shared"
