@@ -33,4 +33,6 @@ def isolated(monkeypatch, tmp_path_factory, deaf_url):
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("AZURE_POD_IDENTITY_AUTHORITY_HOST", deaf_url)
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    # By default a load leaves blocks out of the cache if the disk stalls for a second, as a busy one may.
+    monkeypatch.setenv("_WEIGHTLIFT_DISK_WAIT", "60s")
     return home

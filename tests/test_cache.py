@@ -296,7 +296,8 @@ def test_a_kill_at_any_moment_leaves_a_sound_cache(big, cache, bad_disk):
         assert_equal(load(big.url, cache / str(round_)), big.tensors)
 
 
-def test_a_lone_load_skips_blocks_when_the_disk_lags_but_a_prefetch_waits(big, cache, bad_disk):
+def test_a_lone_load_skips_blocks_when_the_disk_lags_but_a_prefetch_waits(big, cache, bad_disk, monkeypatch):
+    monkeypatch.delenv("_WEIGHTLIFT_DISK_WAIT")
     lagging = bad_disk(delay=120_000)
     assert big.finish(big.start(lagging, cache_dir=cache / "load", memory_limit="16MiB")) == ["cache_slow"]
     assert len(blocks(cache / "load")) < 6
@@ -307,7 +308,8 @@ def test_a_lone_load_skips_blocks_when_the_disk_lags_but_a_prefetch_waits(big, c
     assert not any(map(is_data, big.server.log))
 
 
-def test_loads_in_company_wait_for_a_lagging_disk(big, cache, bad_disk):
+def test_loads_in_company_wait_for_a_lagging_disk(big, cache, bad_disk, monkeypatch):
+    monkeypatch.delenv("_WEIGHTLIFT_DISK_WAIT")
     for process in [big.start(bad_disk(delay=200_000), cache_dir=cache, memory_limit="16MiB") for _ in range(2)]:
         big.finish(process)
     assert big.fetches <= 6

@@ -14,9 +14,11 @@ use super::eviction::{Oversized, WriteAllowance};
 use super::fetched::{FetchedBlock, PendingBlock};
 use super::lease::Lease;
 use super::{BLOCK, CacheBlock, CachePolicy};
+use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::{Arena, Part, Request, lock};
 use crate::base::runtime::blocking;
+use crate::base::setting::parse_duration;
 
 /// How long in all a lone load waits for the disk before it skips blocks.
 const MAX_WAIT: Duration = Duration::from_secs(1);
@@ -36,6 +38,7 @@ pub(crate) struct BlockWriter {
     writes: Mutex<JoinSet<()>>,
     /// How long the load has waited for the disk. One waiter holds it at a time, so that it is time on the clock.
     waited: tokio::sync::Mutex<Duration>,
+    max_wait: Duration,
     always_waits: bool,
     skipped: AtomicU64,
 }
@@ -81,6 +84,7 @@ impl BlockWriter {
             arena: Mutex::new(Arena::new(0)),
             writes: Mutex::default(),
             waited: Duration::ZERO.into(),
+            max_wait: env::DISK_WAIT.parse(parse_duration).ok().flatten().unwrap_or(MAX_WAIT),
             always_waits: policy.always_waits,
             skipped: AtomicU64::new(0),
         }
@@ -126,7 +130,7 @@ impl BlockWriter {
             let _ = self.shared.stopped.set(self.shared.lease.root.failure(&stuck));
             return false;
         }
-        if self.always_waits || waited < MAX_WAIT {
+        if self.always_waits || waited < self.max_wait {
             return true;
         }
         // A block that is skipped would be fetched again by each of the other loads.
