@@ -127,6 +127,15 @@ def test_a_damaged_unit_is_replaced_by_the_next_machine_that_compiles(tmp_path, 
     assert shared.publish(first, everything(first), "a model") and shared.fetch(empty)
 
 
+def test_a_whole_unit_that_is_no_archive_makes_way_too(tmp_path, shared, empty):
+    cache = _native.SharedCache.open(_options.open_request({"shared_cache": tmp_path / "shared"}), 60)
+    cache.put_unit(f"compiled/weightlift-v1/{empty.name}", "a model", b"no archive", 60)
+    with pytest.raises(ValueError, match="cannot be unpacked"):
+        shared.fetch(empty)
+    first = compiled(tmp_path / "first")
+    assert shared.publish(first, everything(first), "a model") and shared.fetch(empty)
+
+
 def test_a_damaged_file_on_the_disk_is_removed_and_the_entry_wanted_again(tmp_path):
     entry = compiled(tmp_path)
     (entry.folder / "inductor/ab/kernel.so").write_bytes(b"\x7fELF" * 999 + bytes(4))

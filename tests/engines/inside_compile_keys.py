@@ -20,6 +20,12 @@ def variant(config, fill=0.0, size=4, scale=1.0, address=1 << 40):
     return [compile_keys.variant(config, [layer]), compile_keys.summary(config)]
 
 
+def language_model_summary(folder):
+    """What vLLM's key holds for the language model inside a multimodal one."""
+    compile_keys.key(config := config_of(folder))
+    return compile_keys.summary(config.with_hf_config(config.model_config.hf_config))
+
+
 base, sibling, deeper = sys.argv[1:]
 keys = {
     "base": config_of(base),
@@ -38,4 +44,5 @@ variants = {
     "shape": variant(config, size=8),
     "scale": variant(config, scale=2.0),
 }
-print(json.dumps({"keys": keys, "variants": variants}))
+inner = [language_model_summary(folder) for folder in (base, sibling, deeper)]
+print(json.dumps({"keys": keys, "variants": variants, "inner": inner}))

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.timeout(2400)
 
 VLLM = ENGINES / "vllm/bin/vllm"
 ARGS = ["--kv-cache-memory-bytes", "64M"]
+TOKEN = "hf_hushhushhush"
 LOADED = "Directly load AOT compilation"
 CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 49152}
 CONFIG |= {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 256}
@@ -56,7 +57,7 @@ def first(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     variables = {"WEIGHTLIFT_CACHE_DIR": str(folder / "cache"), "WEIGHTLIFT_SHARED_CACHE": str(folder / "shared")}
     words = ["serve", models["base"], "--compile", "--engine", "vllm", "--engine-path", ENGINES / "vllm", "--", *ARGS]
-    done = command(*words, env=os.environ | variables | {"HOME": str(folder)}, timeout=2000)
+    done = command(*words, env=os.environ | variables | {"HOME": str(folder), "HF_TOKEN": TOKEN}, timeout=2000)
     print(done.stderr)
     assert done.stdout.startswith("base: compiled and stored") and done.returncode == 0
     return folder
@@ -119,7 +120,7 @@ def test_an_entry_holds_nothing_of_its_model_or_its_machine(first, models):
     weights = (models["base"] / "model.safetensors").read_bytes()
     # No tensor is shorter than 256 bytes, so a sample falls in each of the layers'.
     samples = [weights[at : at + 32] for at in range(len(weights) - 600_000, len(weights), 224)][::8]
-    for private in (str(models["base"]).encode(), str(first / "shared").encode(), *samples):
+    for private in (TOKEN.encode(), str(models["base"]).encode(), str(first / "shared").encode(), *samples):
         assert not any(private in data for data in files)
 
 
@@ -139,7 +140,8 @@ def test_an_entry_that_is_whole_but_does_not_load_costs_a_compile(first, models,
 def test_keys_follow_what_is_compiled_and_not_the_models_name_or_values(models):
     script = Path(__file__).with_name("inside_compile_keys.py")
     printed = subprocess.check_output([ENGINES / "vllm/bin/python", script, *models.values()], text=True)
-    keys, variants = json.loads(printed.splitlines()[-1]).values()
+    keys, variants, inner = json.loads(printed.splitlines()[-1]).values()
     assert keys.pop("sibling") == keys["base"] and len(set(keys.values())) == len(keys)
+    assert inner[0] == inner[1] != inner[2]
     assert variants.pop("values") == variants["base"]
     assert all(len(set(names)) == len(variants) for names in zip(*variants.values(), strict=True))

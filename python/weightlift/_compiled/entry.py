@@ -66,6 +66,17 @@ class Entry:
     def _arrival(self) -> Path:
         return self.folder.with_name(f"{self.name}.fetched")
 
+    @property
+    def _local_only(self) -> Path:
+        return self.folder / ".local-only"
+
+    def keep_local(self) -> None:
+        """Notes, for later starts too, that the folder holds code which other machines should not get."""
+        self._local_only.touch()
+
+    def is_local_only(self) -> bool:
+        return self._local_only.exists()
+
     def is_new(self) -> bool:
         """Whether it was fetched, and no start has recorded it since."""
         return self._arrival.exists()

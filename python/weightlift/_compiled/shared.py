@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native, _options
-from .entry import LAYOUT, Entry, Listing
+from .entry import LAYOUT, BadArchiveError, Entry, Listing
 
 # In seconds: how long a start waits to hear from the shared cache, and for an entry that it has.
 _ANSWER_TIMEOUT = 5
@@ -48,8 +48,16 @@ class SharedEntries:
             return False
         if (packed := self._cache.get_unit(_unit(entry.name), _FETCH_TIMEOUT)) is None:
             return False
-        entry.unpack(packed)
+        try:
+            entry.unpack(packed)
+        except BadArchiveError:
+            self.remove(entry)
+            raise
         return True
+
+    def remove(self, entry: Entry) -> None:
+        """Makes way for a sound entry of the same name."""
+        self._cache.remove_unit(_unit(entry.name), _ANSWER_TIMEOUT)
 
     def publish(self, entry: Entry, listing: Listing, description: str) -> bool:
         """Returns false if the entry is there already."""

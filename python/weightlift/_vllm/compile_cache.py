@@ -93,9 +93,13 @@ class CompileCache:
 
     def reject(self) -> None:
         """Drops an entry with which the compiler has failed."""
-        if self._entry:
+        if entry := self._entry:
             with _warning("cannot remove"):
-                self._entry.reject()
+                was_fetched = entry.is_new()
+                entry.reject()
+                # Every new machine would fail with it too, and no good one could take its place.
+                if was_fetched and (shared := SharedEntries.open(self._options)):
+                    shared.remove(entry)
         self.is_hit = self.had_files = False
 
     def store(self) -> None:
@@ -103,20 +107,21 @@ class CompileCache:
         if (entry := self._entry) is None or not (listing := entry.files(_is_kept)):
             return
         if os.environ.get(_AHEAD_VARIABLE):
-            entry.record(listing)
-            return self._publish(entry, listing)
+            return self._record_and_publish(entry, listing)
 
         def work() -> None:
             with _warning("cannot store"):
-                entry.record(listing)
-                self._publish(entry, listing)
+                self._record_and_publish(entry, listing)
 
         threading.Thread(target=work, name="weightlift-publish", daemon=True).start()
 
-    def _publish(self, entry: Entry, listing: Listing) -> None:
+    def _record_and_publish(self, entry: Entry, listing: Listing) -> None:
+        if not self.is_hit and _lacks_vector_code():
+            entry.keep_local()
+        entry.record(listing)
         if not (shared := SharedEntries.open(self._options)):
             return
-        if not self.is_hit and _lacks_vector_code():
+        if entry.is_local_only():
             raise OSError("Inductor's test of the CPU's vector instructions has failed, so its code would be slow")
         parallel = self._config.parallel_config
         description = (

@@ -56,7 +56,7 @@ def _install() -> None:
 
     @functools.wraps(whole)
     def of_whole(config: Any, *arguments: Any, **options: Any) -> Any:
-        if _model_config is None or config.model_config is not _model_config:
+        if not _is_ours(config.model_config):
             return whole(config, *arguments, **options)
         token = _is_summing_up.set(True)
         try:
@@ -71,6 +71,14 @@ def _install() -> None:
 
     setattr(VllmConfig, _SUMMARY, of_whole)
     setattr(ModelConfig, _SUMMARY, of_part)
+
+
+def _is_ours(model_config: Any) -> bool:
+    """A multimodal model compiles its language model with a copy of its config."""
+    if _model_config is None:
+        return False
+    is_copy = getattr(model_config, "is_submodel_config", False) and model_config.model == _model_config.model
+    return model_config is _model_config or bool(is_copy)
 
 
 def summary(config: Any) -> str:
@@ -123,7 +131,7 @@ def _device() -> list[object]:
 def variant(config: Any, models: list[torch.nn.Module]) -> str:
     """Names what tracing can see of the loaded models, and makes that a part of vLLM's own keys from now on.
 
-    A tensor is an input of the compiled code, so only its shape and type count. A plain number becomes a constant of
+    A tensor is an input of the compiled code, so only its type and layout count. A plain number becomes a constant of
     the code, and may have come from the checkpoint, as a scale does. vLLM checks neither when it loads compiled code.
     """
     global _variant
@@ -137,6 +145,8 @@ def variant(config: Any, models: list[torch.nn.Module]) -> str:
         [[name, type(module).__qualname__, dict(_traced_values(module))] for name, module in modules],
         hashlib.sha256(code + _source({type(each) for each in configs})).hexdigest(),
         [repr(getattr(holder, name, None)) for holder in holders for name in read_settings],
+        # These may come from a file beside the config, such as quantize_config.json.
+        _plain_fields(config.quant_config),
         # Inductor divides a loop among the threads that it sees.
         torch.get_num_threads() if current_platform.is_cpu() else 0,
     )
@@ -146,9 +156,18 @@ def variant(config: Any, models: list[torch.nn.Module]) -> str:
 def _traced_values(module: torch.nn.Module) -> Iterator[tuple[str, str]]:
     for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
         if isinstance(value, torch.Tensor):
-            yield name, f"{value.dtype} {list(value.shape)}"
+            yield name, f"{value.dtype} {list(value.shape)} {value.stride()}"
         elif value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < _LARGEST_SETTING):
             yield name, repr(value)
+    # Which kernel multiplies quantised weights depends on what is installed, too.
+    method = getattr(module, "quant_method", None)
+    holders = (method, getattr(module, "scheme", None))
+    yield "kernels", repr([type(each).__qualname__ for it in holders for each in (it, getattr(it, "kernel", None))])
+
+
+def _plain_fields(holder: object) -> dict[str, str]:
+    fields = getattr(holder, "__dict__", {})
+    return {name: repr(value) for name, value in fields.items() if isinstance(value, int | float | str)}
 
 
 def _source(classes: set[type]) -> bytes:

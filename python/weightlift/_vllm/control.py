@@ -53,6 +53,9 @@ def _obstacle_in_settings(state: Any) -> str | None:
         "the model does not generate text": model.runner_type != "generate",
         "the model comes with code": model.trust_remote_code and hasattr(model.hf_config, "auto_map"),
         "it has a draft model": draft and draft.method != "ngram",
+        # The manager loads its own adapters again, and knows nothing of these.
+        "it has adapters in its arguments": state.args.lora_modules
+        or getattr(config.lora_config, "default_mm_loras", None),
         "it keeps a cache outside the engine": config.kv_transfer_config or config.ec_transfer_config,
         "it offloads weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "it has several replicas or API servers": max(parallel.data_parallel_size, state.args.api_server_count or 1)

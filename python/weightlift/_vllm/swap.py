@@ -188,6 +188,9 @@ def _obstacle_in_design(model: Any, model_config: Any) -> str | None:
         method = getattr(module, "quant_method", None)
         if method is not None and type(method) not in (UnquantizedLinearMethod, UnquantizedEmbeddingMethod):
             return f"{name} prepares its weights for a kernel, with {type(method).__name__}"
+        # An attention backend may keep its own copy of these weights.
+        if getattr(getattr(module, "impl", None), "sinks", None) is not None:
+            return f"{name} has attention sinks"
     return None
 
 
