@@ -261,7 +261,7 @@ def test_a_swap_follows_a_stored_head_that_is_equal_to_the_embeddings_or_not(vll
 @pytest.mark.parametrize(
     ("kind", "config", "obstacle"),
     [
-        ("llama", {"quantisation": "fp8"}, "is quantised"),
+        ("llama", {"quantisation": "gptq", "head_dim": 128}, "is quantised"),
         ("mixtral", LOCAL, "prepares its weights for a kernel"),
         ("deepseek_v2", {**LATENT, "first_k_dense_replace": 2}, "derives `W_U"),
     ],
