@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::SemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::{Instant, sleep};
 
 use super::block::Chunks;
@@ -32,6 +32,8 @@ struct Read<'a> {
 /// What a read does after a look at its block.
 enum Next<'a> {
     Done,
+    /// They come with the right to their memory.
+    Deliver(Chunks, OwnedSemaphorePermit),
     LookAgain,
     AskOrigin,
     Contribute(Right),
@@ -47,6 +49,9 @@ struct Takeover<'a> {
 
 impl Read<'_> {
     /// Copies in what the sink still lacks.
+    ///
+    /// The copy goes on if this is cancelled, so no request for the same sink may follow that: it could find nothing
+    /// left to ask for.
     async fn deliver(&self, chunks: Chunks) -> Result<()> {
         let feed = Feed::new(Arc::clone(&self.sink), Medium::Network, Arc::default()).with_hasher(self.hasher.cloned());
         blocking(move || {
@@ -94,6 +99,12 @@ impl Tier {
                 Some(contribution) => (Some(contribution), None),
                 None => match self.no_reads.run_until_cancelled(self.look(read, freshness)).await {
                     None | Some(Ok(Next::Done | Next::AskOrigin)) => break,
+                    Some(Ok(Next::Deliver(chunks, _buffer))) => {
+                        let left = read.sink.remaining();
+                        self.origin.counters.bytes_from_shared.fetch_add(left.end - left.start, Relaxed);
+                        self.touch(&read.block.file);
+                        return read.deliver(chunks).await;
+                    }
                     Some(Ok(Next::LookAgain)) => (None, None),
                     Some(Ok(Next::Contribute(right))) => (Some(self.contribute(&read.block, right)), None),
                     Some(Ok(Next::TakeOver(right, from))) => (Some(self.contribute(&read.block, right)), Some(from)),
@@ -137,7 +148,7 @@ impl Tier {
 
     async fn download_or_race(&self, read: &Read<'_>, stored: &Arc<Object>) -> Result<Next<'static>> {
         let Read { block, sink, hasher } = read;
-        let Some(_buffer) = self.buffer_permit().await else { return Ok(Next::AskOrigin) };
+        let Some(buffer) = self.buffer_permit().await else { return Ok(Next::AskOrigin) };
         let transfer = &self.client.transfer;
         let permit = transfer.permit(stored.usual_medium()).await;
         let range = block.chunks_around(&sink.remaining());
@@ -147,8 +158,8 @@ impl Tier {
             }
             let place = block.stored_range(&range);
             let (loan, window) = Loan::new(self.allocate(place.end - place.start)?);
-            let buffer = Arc::new(Sink::new(vec![Part { offset: place.start, window }]));
-            transfer.fetch(stored, buffer, None, permit).await?;
+            let parts = vec![Part { offset: place.start, window }];
+            transfer.fetch(stored, Arc::new(Sink::new(parts)), None, permit).await?;
             let (key, start) = (block.file.key.clone(), range.start);
             blocking(move || Ok(Chunks::check(&key, start, Bytes::from_owner(loan.reclaim()?)))).await
         };
@@ -168,13 +179,7 @@ impl Tier {
         };
         turn.into_iter().for_each(|turn| self.races.origin_lost(turn));
         match downloaded {
-            Ok(Some(chunks)) => {
-                let left = sink.remaining();
-                read.deliver(chunks).await?;
-                self.origin.counters.bytes_from_shared.fetch_add(left.end - left.start, Relaxed);
-                self.touch(&block.file);
-                Ok(Next::Done)
-            }
+            Ok(Some(chunks)) => Ok(Next::Deliver(chunks, buffer)),
             Ok(None) => {
                 let message = format!("{} is damaged, so it is fetched again", self.client.url(&block.path()));
                 self.warn(Warning::new("shared_cache_damaged", message));
