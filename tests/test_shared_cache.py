@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 import zlib
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -393,6 +394,15 @@ def test_a_shared_cache_that_is_far_slower_than_the_origin_is_left_behind(model,
     # Which of the two it is depends on how busy this machine is.
     assert load(model, s3.url, timeout=30).warnings in (["shared_cache_slow"], ["shared_cache_failed"])
     go.set()
+
+
+def test_claims_that_get_no_answer_are_given_up_although_heartbeats_get_one(model, s3, relay):
+    go = threading.Event()
+    relay.before = lambda request: ".claim-" in request.path and go.wait(100) and None
+    codes = load(model, s3.url, timeout=10).warnings
+    attempts = Counter(request.path for request in relay.log if ".claim-" in request.path)
+    go.set()
+    assert codes == ["shared_cache_failed"] and max(attempts.values(), default=0) <= 2
 
 
 @pytest.mark.parametrize("fault", ["fail", "cut", "stall"])

@@ -5,18 +5,20 @@
 //! load renews or gives up all of its claims in one request. Each reader times that change by its own clock.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::layout::{self, HOLDERS};
 use super::listings::{Claim, Freshness, Listings};
 use super::{Client, SharedBlock};
 use crate::base::digest::is_hex;
-use crate::base::error::Result;
+use crate::base::error::{Error, Fault, Result};
 use crate::base::memory::lock;
 use crate::store::write::{Condition, random_id};
 
@@ -56,20 +58,26 @@ pub(super) struct Claims {
     /// The ids that this load has had.
     own_ids: Mutex<Vec<String>>,
     peers: Mutex<HashMap<String, Peer>>,
+    /// How many claims the store has answered in time.
+    answers: AtomicU64,
 }
 
 impl Claims {
     pub(super) fn new(client: Arc<Client>, heartbeat_timeout: Duration, stop: CancellationToken) -> Self {
-        let (heartbeat, own_ids, peers) = Default::default();
+        let (heartbeat, own_ids, peers, answers) = Default::default();
         let heartbeat_timeout = heartbeat_timeout.max(MIN_HEARTBEAT_TIMEOUT);
-        Self { client, heartbeat_timeout, stop, heartbeat, own_ids, peers }
+        Self { client, heartbeat_timeout, stop, heartbeat, own_ids, peers, answers }
     }
 
-    /// Returns whether this load has won the claim.
+    /// Returns whether this load should fetch the block. A read waits for that, so it takes one timeout at most.
     pub(super) async fn try_claim(&self, block: &SharedBlock, generation: u32) -> Result<bool> {
-        let id = self.holder_id().await?;
         let path = format!("{}/{}", block.folder(), layout::claim_name(block.index, generation));
-        self.client.put(&path, id.into(), Condition::Absent).await
+        let create = async { self.client.put(&path, self.holder_id().await?.into(), Condition::Absent).await };
+        let limit = self.client.transfer.timeout();
+        won_within(limit, &self.answers, create).await.unwrap_or_else(|| {
+            let message = format!("{} has answered no claim for {limit:.0?}", self.client.url(""));
+            Err(Error::from_fault(Fault::Transient, message))
+        })
     }
 
     /// Starts the heartbeat if need be. Its file is there before any claim names it.
@@ -142,6 +150,24 @@ impl Peer {
     }
 }
 
+/// The outcome of a claim, or `None` if neither it nor any other is answered within `limit`.
+///
+/// One that alone is late counts as won, which at worst has its block fetched twice.
+async fn won_within(
+    limit: Duration,
+    answers: &AtomicU64,
+    claim: impl Future<Output = Result<bool>>,
+) -> Option<Result<bool>> {
+    let before = answers.load(Relaxed);
+    match timeout(limit, claim).await {
+        Ok(outcome) => {
+            answers.fetch_add(1, Relaxed);
+            Some(outcome)
+        }
+        Err(_) => (answers.load(Relaxed) > before).then_some(Ok(true)),
+    }
+}
+
 /// Rewrites a heartbeat file until it is stopped, and then removes it.
 async fn beat(client: Arc<Client>, path: String, stop: CancellationToken) {
     // S3's tags follow the bytes, so those must change.
@@ -151,4 +177,20 @@ async fn beat(client: Arc<Client>, path: String, stop: CancellationToken) {
         let _ = client.put(&path, count.to_string().into(), Condition::Always).await;
     }
     let _ = client.remove(&path, Condition::Always).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_late_claim_counts_as_won_only_if_another_was_answered_meanwhile() {
+        let (limit, answers) = (Duration::from_secs(6), AtomicU64::new(0));
+        let (late, refused) =
+            tokio::join!(won_within(limit, &answers, pending()), won_within(limit, &answers, ready(Ok(false))));
+        assert!(matches!((late, refused), (Some(Ok(true)), Some(Ok(false)))));
+        assert!(won_within(limit, &answers, pending()).await.is_none());
+    }
 }

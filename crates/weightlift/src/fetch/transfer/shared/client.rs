@@ -17,7 +17,7 @@ use crate::store::{Listing, Object, join};
 /// No description or claim is larger, unless it is damaged.
 const MAX_SMALL_FILE: u64 = 64 << 10;
 /// How long the record of an entry's use may take. It is not worth more.
-const TOUCH_TIMEOUT: Duration = Duration::from_secs(2);
+pub(super) const TOUCH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Client {
     /// Its counters are its own, so that they stay apart from those of the origin.

@@ -143,7 +143,7 @@ impl Tier {
         let permit = self.origin.permit(Medium::Network).await;
         let Right::Claim(generation) = right else { return Ok((buffer, permit)) };
         // A claim that is refused costs as much as one that is won.
-        match self.listings.state(block, Freshness::Within(2 * MIN_INTERVAL)).await {
+        match self.listings.state(block, Freshness::PreferablyWithin(2 * MIN_INTERVAL)).await {
             Ok(BlockState::Stored(_)) => return Err(Outcome::Lost(Freshness::Any)),
             Ok(BlockState::Claimed(claim)) if claim.generation >= generation => {
                 return Err(Outcome::Lost(Freshness::Any));

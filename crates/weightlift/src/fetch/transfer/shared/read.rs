@@ -136,7 +136,7 @@ impl Tier {
         let mut state = self.listings.state(&read.block, freshness).await?;
         if matches!(state, BlockState::Free) && self.no_writes.is_cancelled() {
             // A load that makes no claims learns of other machines' blocks only in this way.
-            state = self.listings.state(&read.block, Freshness::Within(MAX_POLL_INTERVAL)).await?;
+            state = self.listings.state(&read.block, Freshness::PreferablyWithin(MAX_POLL_INTERVAL)).await?;
         }
         match state {
             _ if self.is_beside_origin() => Ok(Next::AskOrigin),

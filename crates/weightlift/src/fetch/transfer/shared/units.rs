@@ -6,6 +6,7 @@
 use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
 
 use super::Client;
+use super::client::TOUCH_TIMEOUT;
 use super::layout::{About, about_path, unit_folder};
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result};
@@ -61,7 +62,7 @@ impl Client {
                 self.touch(&entry, about).await;
             }
         };
-        match tokio::join!(read, record_use).0 {
+        match tokio::join!(read, tokio::time::timeout(TOUCH_TIMEOUT, record_use)).0 {
             // It was pruned meanwhile.
             Err(error) if error.code() == ErrorCode::Changed => Ok(None),
             Ok(None) => {
