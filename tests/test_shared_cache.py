@@ -250,18 +250,45 @@ def test_damaged_claims_and_descriptions_hold_nothing_up(model, shared):
     assert [row["name"] for row in cache("list", shared=shared)["models"]] == [model.url]
 
 
-def test_bytes_that_were_wrong_before_their_upload_fail_the_hash_and_are_removed(model, shared):
+def upload_wrong_bytes(model, shared):
+    """A machine that verifies nothing gets one wrong bit from the origin, and seals it with a sound checksum."""
     write_sums(model.folder)
 
     def garble(request, reply):
-        reply.body = reply.body[:-1] + bytes([reply.body[-1] ^ 1])
+        reply.body = bytes([reply.body[0] ^ 1]) + reply.body[1:]
 
-    model.server.hook(garble, when=is_data, times=1)
+    def is_garbled(request):
+        return not done.is_set() and "00001-of" in request.path and request.range and request.range.start == BLOCK
+
+    done = threading.Event()
+    model.server.hook(garble, when=is_garbled)
     weightlift.load(model.url, framework="numpy", shared_cache=shared, verify=False, **PATIENT)
+    done.set()
+
+
+def test_bytes_that_were_wrong_before_their_upload_fail_the_hash_and_are_removed(model, shared):
+    upload_wrong_bytes(model, shared)
     with fails("corrupt"):
         weightlift.load(model.url, framework="numpy", shared_cache=shared, **PATIENT)
     assert len(blocks(shared)) == 3
     assert load(model, shared).warnings == []
+
+
+def test_a_fill_replaces_bytes_that_were_wrong_before_their_upload(model, shared, tmp_path):
+    upload_wrong_bytes(model, shared)
+    filled = cache("fill", model.url, "--cache-dir", tmp_path / "node", "--timeout", "150", shared=shared)
+    assert [warning["code"] for warning in filled["warnings"]] == ["shared_cache_damaged"]
+    assert load(model, shared).warnings == [] and model.fetches == 0
+
+
+def test_a_machine_that_cannot_remove_wrong_bytes_says_so_and_then_reads_the_origin(model, s3, relay):
+    upload_wrong_bytes(model, s3.url)
+    relay.before = lambda request: request.method != "GET" and s3_error(403, "AccessDenied")
+    with model.open(shared_cache=s3.url, **PATIENT) as checkpoint:
+        with fails("corrupt") as caught:
+            checkpoint.load()
+        assert "cache prune" in caught.value.hint
+        assert_equal(checkpoint.load(), model.tensors)
 
 
 def test_a_replaced_file_is_fetched_anew(model, shared):

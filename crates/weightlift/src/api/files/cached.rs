@@ -51,6 +51,15 @@ impl SourceFiles {
     ///
     /// Other processes can read each block as soon as it is there.
     pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
+        let mut options = options.clone();
+        let reporter = options.reporter.get_or_insert_with(|| self.reporter()).clone();
+        match self.try_prefetch(&options).await {
+            Err(error) if may_be_shared_caches_fault(&error, &reporter.report()) => self.try_prefetch(&options).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn try_prefetch(&self, options: &LoadOptions) -> Result<()> {
         self.cache.as_ref().ok_or_else(cache::no_cache)?;
         let session = self.session(options, Caching::Required).await?;
         let transfer = Arc::clone(&session.transfer);
@@ -171,12 +180,16 @@ impl SourceFiles {
         if folder.has_only_small_files() {
             return Ok(Vec::new());
         }
-        for _ in 0..MAX_FILL_ATTEMPTS {
+        for attempt in 0..MAX_FILL_ATTEMPTS {
             let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
             let origin = Arc::clone(&folder.large_origin);
             transfer.allow_past_cache_limit();
-            threads.spawn(fill_cache(Arc::clone(&transfer), origin, settings)).await??;
+            let filled = threads.spawn(fill_cache(Arc::clone(&transfer), origin, settings)).await?;
             transfer.counters.add_to(&mut report);
+            match filled {
+                Err(error) if attempt == 0 && may_be_shared_caches_fault(&error, &report) => continue,
+                filled => filled?,
+            }
 
             // A new session sees the proofs of verification that the last one has just stored, so it compares the
             // cached blocks with them.
@@ -199,6 +212,11 @@ impl SourceFiles {
         let message = format!("the cache does not give back the bytes of {} that were written to it", self.origin.name);
         Err(Error::new(ErrorCode::Io, message, "check its disk, or set `cache_dir` to a folder on another"))
     }
+}
+
+/// Whether a fetch is worth another attempt, which will read from the origin alone.
+fn may_be_shared_caches_fault(error: &Error, report: &Report) -> bool {
+    error.code() == ErrorCode::Corrupt && report.bytes_from_shared > 0
 }
 
 /// Brings the origin's remote files into the cache, and hashes the files that a whole load would hash.

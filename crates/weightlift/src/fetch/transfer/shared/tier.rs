@@ -1,6 +1,8 @@
 //! One load's use of the shared cache, and what it does when that fails.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, watch};
@@ -38,6 +40,8 @@ pub(crate) struct Tier {
     /// By key.
     files: Mutex<HashMap<String, Arc<SharedFile>>>,
     discarded: tokio::sync::Mutex<HashSet<String>>,
+    /// Whether a file that has failed its hash could not be removed.
+    keeps_wrong_file: AtomicBool,
     pub(super) listings: Listings,
     pub(super) claims: Claims,
     pub(super) patience: Patience,
@@ -88,6 +92,7 @@ impl Tier {
             model,
             files: Mutex::default(),
             discarded: tokio::sync::Mutex::default(),
+            keeps_wrong_file: AtomicBool::new(false),
             listings: Listings::new(Arc::clone(&client)),
             claims: Claims::new(Arc::clone(&client), timeout, no_writes.clone()),
             client,
@@ -221,11 +226,13 @@ impl Tier {
         let _ = tokio::time::timeout(self.patience.grace, last_writes).await;
     }
 
-    /// Removes a file whose bytes have failed their hash, so that the next load asks the origin.
+    /// Removes a file whose bytes have failed their hash. The checkpoint's next loads ask the origin even if that fails.
     ///
     /// Its blocks match their checksums if they were already wrong when they reached the machine that uploaded them.
     pub(crate) async fn discard(&self, object: &Object) {
-        let Some(key) = self.key(object).filter(|_| self.is_on()) else { return };
+        let has_read = self.origin.counters.bytes_from_shared.load(Relaxed) > 0;
+        let has_written = self.origin.counters.bytes_to_shared.load(Relaxed) > 0;
+        let Some(key) = self.key(object).filter(|_| self.is_on() || has_read || has_written) else { return };
         let mut discarded = self.discarded.lock().await;
         if !discarded.insert(key.clone()) {
             return;
@@ -234,10 +241,23 @@ impl Tier {
         let _ = tokio::time::timeout(2 * self.patience.grace, self.flush()).await;
         self.no_writes.cancel();
         let entry = layout::file_folder(&key);
-        if let Ok(Err(error)) = tokio::time::timeout(self.origin.timeout(), self.client.remove_entry(&entry)).await {
+        let removal = tokio::time::timeout(self.origin.timeout(), self.client.remove_entry(&entry)).await;
+        if has_read {
+            self.keeps_wrong_file.fetch_or(!matches!(removal, Ok(Ok(()))), Relaxed);
             let url = self.origin.store.url(&object.path);
-            let message = format!("the shared cache's copy of {url} may be wrong, and stays: {}", error.message());
-            self.warn(Warning::new("shared_cache_damaged", message));
+            let message = format!("{url} has failed its hash, so the shared cache {} is not read", self.client.url(""));
+            self.stop_reading(Warning::new("shared_cache_damaged", message));
         }
+    }
+
+    /// Replaces the hint of a hash's failure if another load would get the same bytes from here.
+    pub(crate) fn with_hint_to_prune(&self, error: Error) -> Error {
+        if !self.keeps_wrong_file.load(Relaxed) {
+            return error;
+        }
+        error.with_hint(
+            "its copy in the shared cache may be wrong, and this machine cannot remove that; run `weightlift cache \
+             prune MODEL --shared-cache PLACE` on one that can, or unset `shared_cache`",
+        )
     }
 }

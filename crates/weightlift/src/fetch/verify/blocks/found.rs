@@ -99,9 +99,14 @@ impl FoundManifests {
     }
 
     /// Passes an outcome on. But if a file was replaced by an upload that is still unfinished, the error says that.
+    /// So does one for a wrong file that stays in the shared cache.
     pub(crate) async fn explain<T>(&self, transfer: &Transfer, outcome: Result<T>) -> Result<T> {
         match outcome {
             Err(error) if error.code() == ErrorCode::Changed => Err(explain(transfer, self.0.keys(), error).await),
+            Err(error) if error.code() == ErrorCode::Corrupt => Err(match transfer.shared_tier() {
+                Some(tier) => tier.with_hint_to_prune(error),
+                None => error,
+            }),
             outcome => outcome,
         }
     }
