@@ -518,10 +518,6 @@ def test_prune_removes_the_least_recently_used_and_only_when_the_flag_names_it(m
         path.write_text(json.dumps(about | {"used": 1 if about["model"] == first else 2}))
     model.url = first
     load(model, shared)
-    staging = shared / ROOT / ".weightlift-upload"
-    for name, date in {"old": 0, "new": time.time()}.items():
-        (staging / name).write_bytes(b"x")
-        os.utime(staging / name, (date, date))
 
     monkeypatch.setenv("WEIGHTLIFT_SHARED_CACHE", str(shared))
     command("cache", "prune", "--all", check=True)
@@ -529,12 +525,42 @@ def test_prune_removes_the_least_recently_used_and_only_when_the_flag_names_it(m
     assert cache("prune", "s3://another/model", shared=shared)["error"]["code"] == "not_found"
     assert len(blocks(shared)) == 12
     pruned = cache("prune", "--cache-limit", "50MiB", shared=shared)
-    assert [row["name"] for row in pruned["removed_models"]] == [second, "(unfinished uploads)"]
+    assert [row["name"] for row in pruned["removed_models"]] == [second]
     assert [row["name"] for row in pruned["models"]] == [first]
     assert f"{shared / ROOT} holds 40.0 MiB\n" in command("cache", "list", "--shared-cache", shared).stdout
-    (shared / "theirs").write_text("kept")
-    cache("prune", "--all", shared=shared)
-    assert set(files_in(shared)) == {"theirs", f"{ROOT}/{staging.name}/new"}
+
+
+def write_files(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_prune_leaves_what_is_not_its_own(model, shared, tmp_path):
+    load(model, shared)
+    group = blocks(shared)[0].parent.relative_to(shared)
+    theirs = ["data", f"{ROOT}/files/notes/data", f"{ROOT}/holders/.keep", f"{group}/.nfs01", f"{group.parent}/a/data"]
+    write_files(shared, dict.fromkeys(theirs, "kept"))
+    write_files(tmp_path / "outside", {"data": "kept"})
+    (shared / ROOT / "files/link").symlink_to(tmp_path / "outside")
+    assert cache("prune", "--all", shared=shared)["models"] == []
+    (shared / ROOT / "files/link").unlink()
+    assert set(files_in(shared)) == set(theirs) and (tmp_path / "outside/data").exists()
+
+
+def test_a_prune_within_the_limit_removes_what_killed_loads_left_long_ago(shared):
+    def leftovers(digit, date):
+        staged = f".weightlift-upload/{digit * 32}-{digit * 16}"
+        texts = {staged: "half", f"holders/{digit * 16}": str(int(date * 1000))}
+        write_files(shared / ROOT, texts)
+        os.utime(shared / ROOT / staged, (date, date))
+        return set(texts)
+
+    leftovers("a", time.time() - 7200)
+    recent = leftovers("b", time.time())
+    pruned = cache("prune", "--cache-limit", "1GiB", shared=shared)
+    assert [row["name"] for row in pruned["removed_models"]] == ["(left by killed loads)"]
+    assert set(files_in(shared / ROOT)) == recent
 
 
 def test_it_is_off_unless_named(model, shared, monkeypatch):

@@ -17,7 +17,6 @@ use tokio_util::sync::CancellationToken;
 use super::layout::{self, HOLDERS};
 use super::listings::{Claim, Freshness, Listings};
 use super::{Client, SharedBlock};
-use crate::base::digest::is_hex;
 use crate::base::error::{Error, Fault, Result};
 use crate::base::memory::lock;
 use crate::store::write::{Condition, random_id};
@@ -88,7 +87,7 @@ impl Claims {
         }
         let id = random_id()?;
         let path = layout::heartbeat_path(&id);
-        self.client.put(&path, "0".into(), Condition::Always).await?;
+        self.client.put(&path, layout::heartbeat_text().into(), Condition::Always).await?;
         lock(&self.own_ids).push(id.clone());
         let stop = self.stop.child_token();
         let task = tokio::spawn(beat(Arc::clone(&self.client), path, stop.clone()));
@@ -109,7 +108,7 @@ impl Claims {
     /// whose block has been removed.
     pub(super) async fn holder(&self, claim: &Claim) -> Result<Option<String>> {
         let id = self.client.read_small(&claim.object).await?.and_then(|bytes| String::from_utf8(bytes).ok());
-        Ok(id.filter(|id| is_hex(id, 16) && !lock(&self.own_ids).contains(id)))
+        Ok(id.filter(|id| layout::is_holder_id(id) && !lock(&self.own_ids).contains(id)))
     }
 
     /// Whether the holder of a claim that was found at `found_at` is still worth waiting for.
@@ -170,11 +169,8 @@ async fn won_within(
 
 /// Rewrites a heartbeat file until it is stopped, and then removes it.
 async fn beat(client: Arc<Client>, path: String, stop: CancellationToken) {
-    // S3's tags follow the bytes, so those must change.
-    let mut count = 0u64;
     while stop.run_until_cancelled(sleep(HEARTBEAT)).await.is_some() {
-        count += 1;
-        let _ = client.put(&path, count.to_string().into(), Condition::Always).await;
+        let _ = client.put(&path, layout::heartbeat_text().into(), Condition::Always).await;
     }
     let _ = client.remove(&path, Condition::Always).await;
 }

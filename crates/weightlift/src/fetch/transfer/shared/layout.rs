@@ -10,9 +10,11 @@
 //!   units/KEY/data               see `units.rs`
 //! ```
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
+
+use crate::base::digest::is_hex;
 
 pub(super) const ROOT: &str = "weightlift-shared-v1";
 pub(super) const UNITS: &str = "units";
@@ -48,6 +50,16 @@ pub(super) fn heartbeat_path(holder: &str) -> String {
     format!("{HOLDERS}/{holder}")
 }
 
+/// The text of a heartbeat file: the milliseconds since 1970. It must change at each write, since S3's tags follow it.
+pub(super) fn heartbeat_text() -> String {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()
+}
+
+/// When a heartbeat was written, by its holder's clock. Only a prune goes by that.
+pub(super) fn parse_heartbeat(text: &[u8]) -> Option<SystemTime> {
+    UNIX_EPOCH.checked_add(Duration::from_millis(str::from_utf8(text).ok()?.parse().ok()?))
+}
+
 /// The folder of one unit, from the root.
 pub(super) fn unit_folder(key: &str) -> String {
     format!("{UNITS}/{key}")
@@ -55,6 +67,28 @@ pub(super) fn unit_folder(key: &str) -> String {
 
 pub(super) fn about_path(entry: &str) -> String {
     format!("{entry}/about.json")
+}
+
+pub(super) fn is_key(name: &str) -> bool {
+    is_hex(name, 32)
+}
+
+pub(super) fn is_holder_id(name: &str) -> bool {
+    is_hex(name, 16)
+}
+
+pub(super) fn is_number(name: &str) -> bool {
+    name.parse::<u64>().is_ok()
+}
+
+/// Whether weightlift makes files of this name. Any other is left alone, such as those that NFS and backups add.
+pub(super) fn is_own_file(name: &str) -> bool {
+    let is_staged = name.split_once('-').is_some_and(|(path, id)| is_hex(path, 32) && is_hex(id, 16));
+    matches!(name, "about.json" | "data")
+        || name.strip_suffix(".block").is_some_and(is_number)
+        || parse_claim_name(name).is_some()
+        || is_holder_id(name)
+        || is_staged
 }
 
 /// What `cache list` shows of an entry. No read depends on it, and it holds no secret.

@@ -4,22 +4,25 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Client;
-use super::layout::{About, FILES, HOLDERS, UNITS};
+use super::layout::{self, About, FILES, HOLDERS, UNITS};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::shown;
 use crate::fetch::cache::{FileUsage, ModelUsage, Prune, Removed};
 use crate::store::write::{Condition, STAGING};
-use crate::store::{Object, join, split};
+use crate::store::{Listing, Object, join, split};
 
 const REQUESTS_AT_ONCE: usize = 32;
-/// The age from which a file in a shared folder's staging folder is taken to be a killed writer's.
+/// The age from which a heartbeat or a half-written file is taken to be a killed load's. Clocks differ by far less.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// What `cache list` shows those under.
+const LEFTOVERS: &str = "(left by killed loads)";
 
 /// The contents of a shared cache.
 pub struct SharedUsage {
@@ -37,9 +40,11 @@ struct Entry {
 }
 
 impl Entry {
-    fn add(&mut self, folder: &str, files: &[Object]) {
-        self.files.extend(files.iter().map(|file| join(folder, split(&file.path).1)));
-        self.bytes = files.iter().map(|file| file.size).fold(self.bytes, u64::saturating_add);
+    fn add<'a>(&mut self, folder: &str, files: impl IntoIterator<Item = &'a Object>) {
+        for file in files.into_iter().filter(|file| layout::is_own_file(split(&file.path).1)) {
+            self.files.push(join(folder, split(&file.path).1));
+            self.bytes = self.bytes.saturating_add(file.size);
+        }
     }
 
     fn model(&self) -> &str {
@@ -89,15 +94,21 @@ impl SharedUsage {
     }
 }
 
+/// The paths from the root of the folders in a listing of `folder` whose names are the layout's.
+fn subfolders(folder: &str, listing: &Listing, is_own: fn(&str) -> bool) -> Vec<String> {
+    let names = listing.folders.iter().map(|path| split(path).1);
+    names.filter(|name| is_own(name)).map(|name| join(folder, name)).collect()
+}
+
 impl Client {
     pub(crate) async fn usage(&self) -> Result<SharedUsage> {
         let mut folders = Vec::new();
         for area in [FILES, UNITS] {
-            folders.extend(self.list(area).await?.folders.iter().map(|folder| join(area, split(folder).1)));
+            folders.extend(subfolders(area, &self.list(area).await?, layout::is_key));
         }
         let entries: Vec<_> = folders.iter().map(|folder| self.entry(folder)).collect();
         let mut entries: Vec<_> = stream::iter(entries).buffered(REQUESTS_AT_ONCE).try_collect().await?;
-        entries.push(self.abandoned_uploads().await?);
+        entries.push(self.leftovers().await?);
         entries.retain(|entry| !entry.files.is_empty());
         entries.sort_by_key(|entry| entry.about.used);
         Ok(SharedUsage { entries })
@@ -105,7 +116,7 @@ impl Client {
 
     async fn entry(&self, folder: &str) -> Result<Entry> {
         let (about, listing) = tokio::try_join!(self.about(folder), self.list(folder))?;
-        let folders = listing.folders.iter().map(|group| join(folder, split(group).1)).collect();
+        let folders = subfolders(folder, &listing, layout::is_number);
         let mut entry = Entry { about: about.unwrap_or_default(), folders, files: Vec::new(), bytes: 0 };
         for group in entry.folders.clone() {
             entry.add(&group, &self.list(&group).await?.files);
@@ -115,18 +126,28 @@ impl Client {
         Ok(entry)
     }
 
-    /// What killed writers have left in a shared folder. A bucket keeps nothing of a write that did not end.
-    async fn abandoned_uploads(&self) -> Result<Entry> {
-        let mut files = if self.local_path("").is_some() { self.list(STAGING).await?.files } else { Vec::new() };
-        let is_abandoned = |file: &Object| {
-            let modified = file.stamp().and_then(|stamp| stamp.path().metadata().ok()?.modified().ok());
-            modified.is_some_and(|modified| modified.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+    /// What killed loads have left: their heartbeats, and in a shared folder the files that they were writing.
+    async fn leftovers(&self) -> Result<Entry> {
+        let about = About { model: LEFTOVERS.into(), ..About::default() };
+        let mut entry = Entry { about, folders: Vec::new(), files: Vec::new(), bytes: 0 };
+        let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER);
+        let keep_if_old = |heartbeat: Object| async move {
+            let heartbeat = Arc::new(heartbeat);
+            let text = self.read_small(&heartbeat).await?;
+            let is_abandoned = text.is_some_and(|text| layout::parse_heartbeat(&text).is_none_or(is_old));
+            Ok::<_, Error>(is_abandoned.then_some(heartbeat))
         };
+        let mut heartbeats = self.list(HOLDERS).await?.files;
+        heartbeats.retain(|file| layout::is_holder_id(split(&file.path).1));
+        let heartbeats: Vec<_> =
+            stream::iter(heartbeats).map(keep_if_old).buffered(REQUESTS_AT_ONCE).try_collect().await?;
+        entry.add(HOLDERS, heartbeats.iter().filter_map(Option::as_deref));
+
+        let mut staged = if self.local_path("").is_some() { self.list(STAGING).await?.files } else { Vec::new() };
         blocking(move || {
-            files.retain(is_abandoned);
-            let about = About { model: "(unfinished uploads)".into(), ..About::default() };
-            let mut entry = Entry { about, folders: Vec::new(), files: Vec::new(), bytes: 0 };
-            entry.add(STAGING, &files);
+            let modified = |file: &Object| file.stamp()?.path().metadata().ok()?.modified().ok();
+            staged.retain(|file| modified(file).is_some_and(is_old));
+            entry.add(STAGING, &staged);
             Ok(entry)
         })
         .await
@@ -142,7 +163,7 @@ impl Client {
             Prune::ToLimit => {
                 let before = bytes;
                 bytes = bytes.saturating_sub(entry.bytes);
-                before > limit
+                before > limit || entry.model() == LEFTOVERS
             }
         };
         let (chosen, left): (Vec<_>, _) = usage.entries.into_iter().partition(is_chosen);
