@@ -15,7 +15,7 @@ use crate::fetch::transfer::{Reads, Transfer, finish};
 use crate::store::chunks::ChunkHasher;
 use crate::store::{Medium, Object};
 
-/// How many of the blocks that the shared cache still lacks `cache fill` uploads at once.
+/// How many of the blocks that the shared cache still lacks `cache fill` uploads at once, if it has the memory.
 const FILL_CONCURRENCY: usize = 16;
 
 impl Transfer {
@@ -119,19 +119,18 @@ impl Transfer {
     pub(crate) async fn complete_shared(self: &Arc<Self>, objects: &[Arc<Object>]) -> Result<()> {
         let Some(tier) = self.shared_tier() else { return Ok(()) };
         let since = Instant::now();
-        let mut uploads = Vec::new();
-        for object in objects {
-            let Some(file) = tier.file(object) else { continue };
-            let reader = if self.caches(object) { self } else { &tier.origin };
-            for block in SharedBlock::within(&file, 0..object.size) {
-                uploads.push(async move {
-                    let medium = reader.medium(object, block.range()).await;
-                    let fill = |parts| async move { finish(reader.start(object, parts, medium, u64::MAX).await).await };
-                    tier.ensure_stored(&block, since, fill).await
-                });
-            }
+        let mut blocks = Vec::new();
+        for file in objects.iter().filter_map(|object| tier.file(object)) {
+            blocks.extend(SharedBlock::within(&file, 0..file.object.size).map(Ok::<_, Error>));
         }
-        let outcome: Result<(), Error> = stream::iter(uploads).buffer_unordered(FILL_CONCURRENCY).try_collect().await;
+        let upload = |block: SharedBlock| async move {
+            let object = &block.file.object;
+            let reader = if self.caches(object) { self } else { &tier.origin };
+            let medium = reader.medium(object, block.range()).await;
+            let fill = |parts| async move { finish(reader.start(object, parts, medium, u64::MAX).await).await };
+            tier.ensure_stored(&block, since, fill).await
+        };
+        let outcome = stream::iter(blocks).try_for_each_concurrent(FILL_CONCURRENCY.min(tier.buffer_count), upload).await;
         outcome.map_err(|error| error.map_message(|cause| format!("the shared cache was not filled: {cause}")))
     }
 }

@@ -56,7 +56,7 @@ pub(crate) struct Tier {
     /// The records of files' use that are being written.
     touches: TaskTracker,
     buffers: Arc<Semaphore>,
-    buffer_count: usize,
+    pub(super) buffer_count: usize,
     arena: Mutex<Arena>,
     /// Each of these is cancelled with the one before it: the load has ended; it reads nothing more from the shared
     /// cache; it writes nothing more there.
