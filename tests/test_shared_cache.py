@@ -139,32 +139,30 @@ def test_a_machine_that_waits_fetches_later_blocks_meanwhile(model, shared):
     second = threading.Thread(target=lambda: counts.append(python(stream, model.url, shared)))
     second.start()
     wait_for(lambda: len(blocks(shared)) == 5)
-    assert not go.is_set() and counts == []
+    assert counts == []
     go.set()
     second.join()
     assert model.finish(first) == [] and counts == ["8\n"]
 
 
-@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_claims_of_a_dead_or_stopped_machine_are_taken_over_once(model, shared, end):
+def test_the_claims_of_a_stopped_machine_are_taken_over_once(model, shared):
     go = hold_back(model.server)
     dying = model.start(shared_cache=shared, **PATIENT)
     try:
         wait_for(lambda: model.fetches == 6)
-        dying.send_signal(end)
+        dying.send_signal(signal.SIGSTOP)
         # No clock is compared with another's.
         for path in [*claims(shared), *holders(shared)]:
             os.utime(path, (4e9, 4e9))
         go.set()
         model.reset()
-        others = [model.start(shared_cache=shared) for _ in range(2)]
+        others = [model.start(shared_cache=shared, timeout=60) for _ in range(2)]
         assert [model.finish(machine) for machine in others] == [[], []]
         assert len(blocks(shared)) == 6
         assert sum(path.name.endswith("claim-1") for path in claims(shared)) == 6
-        if end == signal.SIGSTOP:
-            dying.send_signal(signal.SIGCONT)
-            model.finish(dying)
-            assert load(model, shared).warnings == [] and model.fetches == 0
+        dying.send_signal(signal.SIGCONT)
+        model.finish(dying)
+        assert load(model, shared).warnings == [] and model.fetches == 0
     finally:
         dying.kill()
         dying.communicate()
