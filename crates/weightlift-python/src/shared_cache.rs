@@ -38,6 +38,10 @@ impl SharedCache {
         Ok(within(py, seconds, self.0.get_unit(key))?.map(|bytes| PyBytes::new(py, &bytes)))
     }
 
+    fn remove_unit(&self, py: Python<'_>, key: &str, seconds: u64) -> PyResult<()> {
+        within(py, seconds, self.0.remove_unit(key))
+    }
+
     fn put_unit(&self, py: Python<'_>, key: &str, description: &str, bytes: &[u8], seconds: u64) -> PyResult<bool> {
         within(py, seconds, async { self.0.put_unit(key, description, bytes.to_vec()).await })
     }

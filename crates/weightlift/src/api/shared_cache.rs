@@ -69,6 +69,12 @@ impl SharedCache {
         self.threads.spawn(async move { client.get_unit(&key).await }).await?
     }
 
+    /// Removes a unit that has proved useless, if it is there, so that another can be published under its key.
+    pub async fn remove_unit(&self, key: &str) -> Result<()> {
+        let (client, key) = (Arc::clone(&self.client), key.to_owned());
+        self.threads.spawn(async move { client.remove_unit(&key).await }).await?
+    }
+
     /// Publishes a unit of at most 2 GiB, and returns false if the key has one already, which then stays as it is.
     ///
     /// `cache list --files` shows the `description`, so that must hold no secret.

@@ -51,3 +51,17 @@ fn a_damaged_or_misplaced_unit_is_refused_and_can_be_published_again() {
         assert_eq!(block_on(cache.get_unit("a")).unwrap().unwrap(), b"bytes");
     }
 }
+
+#[test]
+fn a_removed_unit_can_be_replaced_and_the_others_stay() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = open(folder.path());
+    block_on(cache.remove_unit("a")).unwrap();
+    for key in ["a", "b"] {
+        assert!(block_on(cache.put_unit(key, "a unit", b"old".into())).unwrap());
+    }
+    block_on(cache.remove_unit("a")).unwrap();
+    let is_published = |key| block_on(cache.put_unit(key, "a unit", b"new".into())).unwrap();
+    assert_eq!(["a", "b"].map(is_published), [true, false]);
+    assert_eq!(block_on(cache.get_unit("a")).unwrap().unwrap(), b"new");
+}

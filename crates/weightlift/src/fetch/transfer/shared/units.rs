@@ -77,6 +77,10 @@ impl Client {
         }
     }
 
+    pub(crate) async fn remove_unit(&self, key: &str) -> Result<()> {
+        self.remove_entry(&unit_folder(&short_digest(key))).await
+    }
+
     pub(crate) async fn put_unit(&self, key: &str, description: &str, mut bytes: Vec<u8>) -> Result<bool> {
         let size = bytes.len() as u64;
         if size > MAX_UNIT_BYTES {
