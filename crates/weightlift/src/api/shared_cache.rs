@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::base::error::Result;
 use crate::base::runtime::Threads;
 use crate::fetch::cache::{Prune, Removed};
-use crate::fetch::transfer::shared::{Client, Location, SharedUsage};
+use crate::fetch::transfer::shared::{SharedClient, SharedLocation, SharedUsage};
 use crate::request::options::OpenOptions;
 
 /// A client of the cache that machines share. No part of the stable interface.
@@ -13,23 +13,23 @@ use crate::request::options::OpenOptions;
 /// Its futures run on any executor, and dropping one stops the work. It has threads of its own, so a forked child must
 /// open another. A request fails once it has made no progress for the options' `timeout`.
 pub struct SharedCache {
-    client: Arc<Client>,
+    client: Arc<SharedClient>,
     threads: Arc<Threads>,
 }
 
 impl SharedCache {
     /// Opens the one that the options or the environment name, if any. It makes no request.
     pub async fn open(options: &OpenOptions) -> Result<Option<Self>> {
-        let Some(location) = Location::of(options)? else { return Ok(None) };
+        let Some(location) = SharedLocation::of(options)? else { return Ok(None) };
         let tuning = options.tuning()?;
         let threads = Threads::start(tuning.cores.min(4), || {})?;
         let folder = threads.spawn(async move { location.connect().await }).await??;
-        Ok(Some(Self { client: Arc::new(Client::new(&folder, tuning)), threads }))
+        Ok(Some(Self { client: Arc::new(SharedClient::new(&folder, tuning)), threads }))
     }
 
     /// Fails unless `text` could name a shared cache.
     pub fn check_location(text: &str) -> Result<()> {
-        Location::parse(text).map(drop)
+        SharedLocation::parse(text).map(drop)
     }
 
     /// Its name for messages, which holds no secret.
@@ -51,7 +51,7 @@ impl SharedCache {
         self.threads.spawn(async move { client.prune(&what, limit).await }).await?
     }
 
-    /// See [`Client::examine`].
+    /// See [`SharedClient::examine`].
     pub(crate) async fn examine(&self) -> Result<Result<bool>> {
         let client = Arc::clone(&self.client);
         self.threads.spawn(async move { client.examine().await }).await?

@@ -24,7 +24,7 @@ use crate::base::runtime::ProcessBound;
 use crate::base::text::count;
 use crate::discover::open::{self, OpenMode, Opened, Origin};
 use crate::discover::resolve::Catalog;
-use crate::fetch::transfer::shared::Location;
+use crate::fetch::transfer::shared::SharedLocation;
 use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
@@ -39,7 +39,7 @@ pub struct SourceFiles {
     source: Source,
     tuning: TransferSettings,
     cache: Option<CacheSettings>,
-    shared_cache: Option<Location>,
+    shared_cache: Option<SharedLocation>,
     /// The report on finding the files and reading their headers.
     opening: Report,
     /// The reporter of the session that was started last.
@@ -58,7 +58,7 @@ impl SourceFiles {
         let source = Source::parse(source)?;
         let tuning = options.tuning()?;
         let cache = options.cache()?;
-        let shared_cache = Location::of(&options)?;
+        let shared_cache = SharedLocation::of(&options)?;
         let threads = start_threads(&source, tuning, None)?;
         let opening = open::open(source, options.clone(), mode, tuning.with_max_timeout(options.max_timeout));
         let Opened { source, store, catalog, origin, report } = threads.spawn(opening).await??;

@@ -8,7 +8,7 @@ use crate::base::memory::lock;
 use crate::base::runtime::Threads;
 use crate::fetch::cache::CachePolicy;
 use crate::fetch::transfer::Transfer;
-use crate::fetch::transfer::shared::{Location, SharedConnection};
+use crate::fetch::transfer::shared::{SharedConnection, SharedLocation};
 use crate::load::cuda::NumaNode;
 use crate::load::hash_plan::HashPlan;
 use crate::request::options::{LoadOptions, LoadSettings, TransferSettings};
@@ -26,7 +26,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(store: Arc<dyn Store>, threads: Arc<Threads>, shared_cache: Option<Location>) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, threads: Arc<Threads>, shared_cache: Option<SharedLocation>) -> Self {
         Self { store, threads, shared: shared_cache.map(|location| Arc::new(SharedConnection::new(location))) }
     }
 }

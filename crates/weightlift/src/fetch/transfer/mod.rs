@@ -23,7 +23,7 @@ use futures_util::future::try_join_all;
 use latencies::{RecentLatencies, RecentPauses};
 use limiter::{ConcurrencyLimiter, RequestPermit};
 use retry::Job;
-use shared::Tier;
+use shared::SharedTier;
 use tokio::sync::Semaphore;
 use tokio_util::sync::DropGuard;
 pub(crate) use writes::WriteRetrier;
@@ -53,7 +53,7 @@ pub(crate) struct Transfer {
     pauses: RecentPauses,
     cache: Option<Cache>,
     /// The shared cache, with the guard that stops its work when this is dropped.
-    shared: OnceLock<(Arc<Tier>, DropGuard)>,
+    shared: OnceLock<(Arc<SharedTier>, DropGuard)>,
     /// Limits how many reads go through a cache at once.
     cached_reads: Arc<Semaphore>,
     header_checksums: Mutex<HeaderChecksums>,

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::layout::{self, HOLDERS};
 use super::listings::{Claim, Freshness, Listings};
-use super::{Client, SharedBlock};
+use super::{SharedBlock, SharedClient};
 use crate::base::error::{Error, Fault, Result};
 use crate::base::memory::lock;
 use crate::store::write::{Condition, random_id};
@@ -49,7 +49,7 @@ struct Peer {
 }
 
 pub(super) struct Claims {
-    client: Arc<Client>,
+    client: Arc<SharedClient>,
     heartbeat_timeout: Duration,
     /// Cancelled once this load will upload nothing more.
     stop: CancellationToken,
@@ -62,7 +62,7 @@ pub(super) struct Claims {
 }
 
 impl Claims {
-    pub(super) fn new(client: Arc<Client>, heartbeat_timeout: Duration, stop: CancellationToken) -> Self {
+    pub(super) fn new(client: Arc<SharedClient>, heartbeat_timeout: Duration, stop: CancellationToken) -> Self {
         let (heartbeat, own_ids, peers, answers) = Default::default();
         let heartbeat_timeout = heartbeat_timeout.max(MIN_HEARTBEAT_TIMEOUT);
         Self { client, heartbeat_timeout, stop, heartbeat, own_ids, peers, answers }
@@ -168,7 +168,7 @@ async fn won_within(
 }
 
 /// Rewrites a heartbeat file until it is stopped, and then removes it.
-async fn beat(client: Arc<Client>, path: String, stop: CancellationToken) {
+async fn beat(client: Arc<SharedClient>, path: String, stop: CancellationToken) {
     while stop.run_until_cancelled(sleep(HEARTBEAT)).await.is_some() {
         let _ = client.put(&path, layout::heartbeat_text().into(), Condition::Always).await;
     }

@@ -19,7 +19,7 @@ const MAX_SMALL_FILE: u64 = 64 << 10;
 /// How long the record of an entry's use may take. It is not worth more.
 pub(super) const TOUCH_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) struct Client {
+pub(crate) struct SharedClient {
     /// Its counters are its own, so that they stay apart from those of the origin.
     pub(super) transfer: Arc<Transfer>,
     writer: Arc<dyn Writer>,
@@ -27,7 +27,7 @@ pub(crate) struct Client {
     root: String,
 }
 
-impl Client {
+impl SharedClient {
     pub(crate) fn new(folder: &WritableFolder, tuning: TransferSettings) -> Self {
         let transfer = Transfer::new(Arc::clone(&folder.store), tuning, Arc::default(), None, false);
         // Callers bound their own writes, so a small one never queues behind large ones.

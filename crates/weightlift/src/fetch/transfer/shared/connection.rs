@@ -6,39 +6,39 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::OnceCell;
 
-use super::Location;
+use super::SharedLocation;
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::store::write::WritableFolder;
 
 /// How long later loads do without what has failed. A program may make thousands of small ones, and each would
 /// otherwise wait for the same timeout.
-const PAUSE: Duration = Duration::from_secs(60);
+const COOLDOWN: Duration = Duration::from_secs(60);
 
 pub(crate) struct SharedConnection {
-    location: Location,
+    location: SharedLocation,
     folder: OnceCell<WritableFolder>,
-    pub(super) reads: Pause,
-    pub(super) writes: Pause,
+    pub(super) reads: Cooldown,
+    pub(super) writes: Cooldown,
     /// The keys of the files whose use has been recorded.
     pub(super) touched: Mutex<HashSet<String>>,
 }
 
 #[derive(Default)]
-pub(super) struct Pause(Mutex<Option<Instant>>);
+pub(super) struct Cooldown(Mutex<Option<Instant>>);
 
-impl Pause {
+impl Cooldown {
     pub(super) fn begin(&self) {
         *lock(&self.0) = Some(Instant::now());
     }
 
     pub(super) fn is_on(&self) -> bool {
-        lock(&self.0).is_some_and(|began| began.elapsed() < PAUSE)
+        lock(&self.0).is_some_and(|began| began.elapsed() < COOLDOWN)
     }
 }
 
 impl SharedConnection {
-    pub(crate) fn new(location: Location) -> Self {
+    pub(crate) fn new(location: SharedLocation) -> Self {
         let (reads, writes, touched) = Default::default();
         Self { location, folder: OnceCell::new(), reads, writes, touched }
     }

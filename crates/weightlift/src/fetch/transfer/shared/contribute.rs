@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::block::Chunks;
 use super::layout::{about_path, file_folder};
 use super::listings::{BlockState, Freshness, MIN_INTERVAL};
-use super::{SharedBlock, Tier};
+use super::{SharedBlock, SharedTier};
 use crate::base::error::{Error, Result};
 use crate::base::memory::{Loan, Part, Sink, lock};
 use crate::base::runtime::blocking;
@@ -20,9 +20,9 @@ use crate::fetch::transfer::RequestPermit;
 use crate::store::Medium;
 use crate::store::write::Condition;
 
-/// What allows a load to fetch a block for all.
+/// Why a load may fetch a block for all.
 #[derive(Clone, Copy)]
-pub(super) enum Right {
+pub(super) enum FetchMode {
     /// The claim of this generation, if the load wins it.
     Claim(u32),
     /// The stored block is damaged. That is too rare to be worth a claim.
@@ -30,7 +30,7 @@ pub(super) enum Right {
 }
 
 #[derive(Clone)]
-pub(super) enum Outcome {
+pub(super) enum ContributionOutcome {
     Fetched(Chunks),
     /// The origin has failed.
     Failed(Error),
@@ -42,11 +42,16 @@ pub(super) enum Outcome {
 
 /// A load's attempt at one block, until its upload has ended.
 #[derive(Clone)]
-pub(super) struct Contribution(watch::Receiver<Option<Outcome>>);
+pub(super) struct Contribution(watch::Receiver<Option<ContributionOutcome>>);
 
 impl Contribution {
-    pub(super) async fn outcome(mut self) -> Outcome {
-        self.0.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone()).unwrap_or(Outcome::Declined)
+    pub(super) async fn outcome(mut self) -> ContributionOutcome {
+        self.0
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone())
+            .unwrap_or(ContributionOutcome::Declined)
     }
 }
 
@@ -59,7 +64,7 @@ pub(super) struct Backlog {
 
 /// Keeps a contribution in the tier's records, however its task ends.
 struct Registration {
-    tier: Arc<Tier>,
+    tier: Arc<SharedTier>,
     block: SharedBlock,
     is_overdue: bool,
 }
@@ -74,9 +79,9 @@ impl Drop for Registration {
     }
 }
 
-impl Tier {
+impl SharedTier {
     /// Starts an attempt at the block, or joins the one that is under way.
-    pub(super) fn contribute(self: &Arc<Self>, block: &SharedBlock, right: Right) -> Contribution {
+    pub(super) fn contribute(self: &Arc<Self>, block: &SharedBlock, mode: FetchMode) -> Contribution {
         let (sender, receiver) = watch::channel(None);
         let contribution = Contribution(receiver);
         {
@@ -90,10 +95,10 @@ impl Tier {
         let mut registration = Registration { tier: Arc::clone(self), block: block.clone(), is_overdue: false };
         let (tier, block) = (Arc::clone(self), block.clone());
         self.spawn(async move {
-            match tier.claim_and_fetch(&block, right).await {
+            match tier.claim_and_fetch(&block, mode).await {
                 Ok((chunks, _buffer)) => {
-                    sender.send_replace(Some(Outcome::Fetched(chunks.clone())));
-                    tier.no_writes.run_until_cancelled(tier.upload_in_time(chunks, &mut registration)).await;
+                    sender.send_replace(Some(ContributionOutcome::Fetched(chunks.clone())));
+                    tier.writes_stopped.run_until_cancelled(tier.upload_in_time(chunks, &mut registration)).await;
                 }
                 Err(outcome) => {
                     // A read that tries again must not find this attempt.
@@ -114,52 +119,56 @@ impl Tier {
     async fn claim_and_fetch(
         &self,
         block: &SharedBlock,
-        right: Right,
-    ) -> Result<(Chunks, OwnedSemaphorePermit), Outcome> {
+        mode: FetchMode,
+    ) -> Result<(Chunks, OwnedSemaphorePermit), ContributionOutcome> {
         // `run_until_cancelled` would still try the future once.
-        if self.no_writes.is_cancelled() {
-            return Err(Outcome::Declined);
+        if self.writes_stopped.is_cancelled() {
+            return Err(ContributionOutcome::Declined);
         }
-        let claimed = self.no_writes.run_until_cancelled(self.claim(block, right)).await;
-        let (buffer, permit) = claimed.ok_or(Outcome::Declined)??;
+        let claimed = self.writes_stopped.run_until_cancelled(self.claim(block, mode)).await;
+        let (buffer, permit) = claimed.ok_or(ContributionOutcome::Declined)??;
         let fetch = async {
             let (loan, window) = Loan::new(self.allocate(block.stored_size())?);
             let (range, began) = (block.range(), Instant::now());
             self.origin.fetch(&block.file.object, Arc::new(Sink::new(block.parts(window))), None, permit).await?;
-            self.patience.record(range.end - range.start, began.elapsed());
+            self.deadlines.record(range.end - range.start, began.elapsed());
             let key = block.file.key.clone();
             blocking(move || Ok(Chunks::seal(&key, range.start, loan.reclaim()?))).await
         };
         fetch.await.map(|chunks| (chunks, buffer)).map_err(|error| {
             // Other machines must not wait for a block that will not come.
-            self.no_writes.cancel();
-            Outcome::Failed(error)
+            self.writes_stopped.cancel();
+            ContributionOutcome::Failed(error)
         })
     }
 
     /// A block is claimed only once there is memory and a connection for it, so that no claim waits in a queue.
-    async fn claim(&self, block: &SharedBlock, right: Right) -> Result<(OwnedSemaphorePermit, RequestPermit), Outcome> {
-        let buffer = self.buffer_permit().await.ok_or(Outcome::Declined)?;
+    async fn claim(
+        &self,
+        block: &SharedBlock,
+        mode: FetchMode,
+    ) -> Result<(OwnedSemaphorePermit, RequestPermit), ContributionOutcome> {
+        let buffer = self.buffer_permit().await.ok_or(ContributionOutcome::Declined)?;
         let permit = self.origin.permit(Medium::Network).await;
-        let Right::Claim(generation) = right else { return Ok((buffer, permit)) };
+        let FetchMode::Claim(generation) = mode else { return Ok((buffer, permit)) };
         // A claim that is refused costs as much as one that is won.
         match self.listings.state(block, Freshness::PreferablyWithin(2 * MIN_INTERVAL)).await {
-            Ok(BlockState::Stored(_)) => return Err(Outcome::Lost(Freshness::Any)),
+            Ok(BlockState::Stored(_)) => return Err(ContributionOutcome::Lost(Freshness::Any)),
             Ok(BlockState::Claimed(claim)) if claim.generation >= generation => {
-                return Err(Outcome::Lost(Freshness::Any));
+                return Err(ContributionOutcome::Lost(Freshness::Any));
             }
             Ok(_) => {}
             Err(error) => {
                 self.reading_failed(error);
-                return Err(Outcome::Declined);
+                return Err(ContributionOutcome::Declined);
             }
         }
         match self.claims.try_claim(block, generation).await {
             Ok(true) => Ok((buffer, permit)),
-            Ok(false) => Err(Outcome::Lost(Freshness::After(Instant::now()))),
+            Ok(false) => Err(ContributionOutcome::Lost(Freshness::After(Instant::now()))),
             Err(error) => {
                 self.writing_failed(error);
-                Err(Outcome::Declined)
+                Err(ContributionOutcome::Declined)
             }
         }
     }
@@ -171,7 +180,7 @@ impl Tier {
         let outcome = tokio::select! {
             biased;
             outcome = &mut upload => outcome,
-            () = self.patience.run_out(&block.file.object, self.patience.grace) => {
+            () = self.deadlines.expiry(&block.file.object, self.deadlines.grace) => {
                 registration.is_overdue = true;
                 self.backlog.send_modify(|backlog| backlog.overdue += 1);
                 upload.await
@@ -202,11 +211,14 @@ impl Tier {
         let tier = Arc::clone(self);
         self.spawn(async move {
             let _turn = turn;
-            let pick = || lock(&tier.plan).pick().filter(|_| !tier.no_writes.is_cancelled());
+            let pick = || lock(&tier.upcoming).pick().filter(|_| !tier.writes_stopped.is_cancelled());
             while let Some(block) = pick() {
                 let Ok(state) = tier.listings.state(&block, Freshness::Any).await else { break };
                 if matches!(state, BlockState::Free)
-                    && !matches!(tier.contribute(&block, Right::Claim(0)).outcome().await, Outcome::Lost(_))
+                    && !matches!(
+                        tier.contribute(&block, FetchMode::Claim(0)).outcome().await,
+                        ContributionOutcome::Lost(_)
+                    )
                 {
                     break;
                 }
@@ -225,7 +237,8 @@ impl Tier {
         F: Future<Output = Result<()>>,
     {
         let state = self.listings.state(block, Freshness::After(since)).await?;
-        if matches!(state, BlockState::Stored(object) if object.size == block.stored_size()) || self.is_beside_origin()
+        if matches!(state, BlockState::Stored(object) if object.size == block.stored_size())
+            || self.is_at_origins_site()
         {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
 use super::layout;
-use super::{Client, SharedBlock};
+use super::{SharedBlock, SharedClient};
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::store::{Object, split};
@@ -86,19 +86,19 @@ pub(super) enum Freshness {
 }
 
 #[derive(Default)]
-struct Folder {
+struct ListedFolder {
     latest: Mutex<Option<Arc<Snapshot>>>,
     /// Held by the read that makes the next listing.
     turn: tokio::sync::Mutex<()>,
 }
 
 pub(super) struct Listings {
-    client: Arc<Client>,
-    folders: Mutex<HashMap<String, Arc<Folder>>>,
+    client: Arc<SharedClient>,
+    folders: Mutex<HashMap<String, Arc<ListedFolder>>>,
 }
 
 impl Listings {
-    pub(super) fn new(client: Arc<Client>) -> Self {
+    pub(super) fn new(client: Arc<SharedClient>) -> Self {
         Self { client, folders: Mutex::default() }
     }
 

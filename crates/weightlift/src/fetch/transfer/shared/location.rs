@@ -15,9 +15,9 @@ const FORMS_HINT: &str = "give a folder, s3://bucket/prefix, gs://bucket/prefix 
 
 /// The folder of this version of the layout, inside the place that `shared_cache` names.
 #[derive(Clone)]
-pub(crate) struct Location(Source);
+pub(crate) struct SharedLocation(Source);
 
-impl Location {
+impl SharedLocation {
     /// The shared cache that the options or the environment name, if any.
     pub(crate) fn of(options: &OpenOptions) -> Result<Option<Self>> {
         options.shared_cache().as_deref().map(Self::parse).transpose()

@@ -9,9 +9,9 @@ use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::{Instant, sleep};
 
 use super::block::Chunks;
-use super::contribute::{Outcome, Right};
+use super::contribute::{ContributionOutcome, FetchMode};
 use super::listings::{BlockState, Claim, Freshness, MIN_INTERVAL};
-use super::{SharedBlock, SharedFile, Tier};
+use super::{SharedBlock, SharedFile, SharedTier};
 use crate::base::error::{ErrorCode, Result, Warning};
 use crate::base::memory::{Loan, Part, Sink, lock};
 use crate::base::runtime::blocking;
@@ -23,21 +23,21 @@ const MAX_ROUNDS: usize = 8;
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// One read, which lies within its block.
-struct Read<'a> {
+struct BlockRead<'a> {
     block: SharedBlock,
     sink: Arc<Sink>,
     hasher: Option<&'a Arc<Mutex<ChunkHasher>>>,
 }
 
 /// What a read does after a look at its block.
-enum Next<'a> {
+enum NextStep<'a> {
     Done,
     /// They come with the right to their memory.
     Deliver(Chunks, OwnedSemaphorePermit),
     LookAgain,
     AskOrigin,
-    Contribute(Right),
-    TakeOver(Right, Takeover<'a>),
+    Contribute(FetchMode),
+    TakeOver(FetchMode, Takeover<'a>),
 }
 
 /// A takeover from a holder that is alive, and has taken too long.
@@ -47,7 +47,7 @@ struct Takeover<'a> {
     _turn: Option<SemaphorePermit<'a>>,
 }
 
-impl Read<'_> {
+impl BlockRead<'_> {
     /// Copies in what the sink still lacks.
     ///
     /// The copy goes on if this is cancelled, so no request for the same sink may follow that: it could find nothing
@@ -64,7 +64,7 @@ impl Read<'_> {
     }
 }
 
-impl Tier {
+impl SharedTier {
     /// Fills a sink that lies within one block. Only the origin can make it fail.
     pub(crate) async fn read(
         self: &Arc<Self>,
@@ -72,8 +72,8 @@ impl Tier {
         sink: Arc<Sink>,
         hasher: Option<&Arc<Mutex<ChunkHasher>>>,
     ) -> Result<()> {
-        let read = Read { block: SharedBlock::at(file, sink.remaining().start), sink, hasher };
-        lock(&self.plan).remove(&read.block);
+        let read = BlockRead { block: SharedBlock::at(file, sink.remaining().start), sink, hasher };
+        lock(&self.upcoming).remove(&read.block);
         // A server that ignores ranges would send the file from its start for each block.
         if self.origin.store.medium(&file.object, read.sink.remaining()).await == Medium::Network {
             file.access.get_or_try_init(|| self.prove_access(&file.object)).await?;
@@ -91,23 +91,23 @@ impl Tier {
     }
 
     /// Fills the sink, or leaves that to the origin.
-    async fn try_read(self: &Arc<Self>, read: &Read<'_>) -> Result<()> {
+    async fn try_read(self: &Arc<Self>, read: &BlockRead<'_>) -> Result<()> {
         let mut freshness = Freshness::Any;
         for _ in 0..MAX_ROUNDS {
             let own = lock(&self.contributions).get(&read.block.key()).cloned();
             let (contribution, takeover) = match own {
                 Some(contribution) => (Some(contribution), None),
-                None => match self.no_reads.run_until_cancelled(self.look(read, freshness)).await {
-                    None | Some(Ok(Next::Done | Next::AskOrigin)) => break,
-                    Some(Ok(Next::Deliver(chunks, _buffer))) => {
+                None => match self.reads_stopped.run_until_cancelled(self.look(read, freshness)).await {
+                    None | Some(Ok(NextStep::Done | NextStep::AskOrigin)) => break,
+                    Some(Ok(NextStep::Deliver(chunks, _buffer))) => {
                         let left = read.sink.remaining();
                         self.origin.counters.bytes_from_shared.fetch_add(left.end - left.start, Relaxed);
                         self.touch(&read.block.file);
                         return read.deliver(chunks).await;
                     }
-                    Some(Ok(Next::LookAgain)) => (None, None),
-                    Some(Ok(Next::Contribute(right))) => (Some(self.contribute(&read.block, right)), None),
-                    Some(Ok(Next::TakeOver(right, from))) => (Some(self.contribute(&read.block, right)), Some(from)),
+                    Some(Ok(NextStep::LookAgain)) => (None, None),
+                    Some(Ok(NextStep::Contribute(mode))) => (Some(self.contribute(&read.block, mode)), None),
+                    Some(Ok(NextStep::TakeOver(mode, from))) => (Some(self.contribute(&read.block, mode)), Some(from)),
                     Some(Err(error)) => {
                         self.reading_failed(error);
                         break;
@@ -117,38 +117,38 @@ impl Tier {
             let Some(contribution) = contribution else { continue };
             let began = Instant::now();
             match contribution.outcome().await {
-                Outcome::Fetched(chunks) => {
+                ContributionOutcome::Fetched(chunks) => {
                     if let Some(takeover) = takeover.filter(|takeover| 2 * began.elapsed() < takeover.waited) {
                         self.claims.note_overtake(takeover.holder);
                     }
                     return read.deliver(chunks).await;
                 }
-                Outcome::Failed(error) => return Err(error),
-                Outcome::Lost(needed) => freshness = needed,
-                Outcome::Declined => break,
+                ContributionOutcome::Failed(error) => return Err(error),
+                ContributionOutcome::Lost(needed) => freshness = needed,
+                ContributionOutcome::Declined => break,
             }
         }
         Ok(())
     }
 
     /// Does what the block's state calls for, as far as that needs no fetch of the block. An error is the shared cache's.
-    async fn look(self: &Arc<Self>, read: &Read<'_>, freshness: Freshness) -> Result<Next<'_>> {
+    async fn look(self: &Arc<Self>, read: &BlockRead<'_>, freshness: Freshness) -> Result<NextStep<'_>> {
         let mut state = self.listings.state(&read.block, freshness).await?;
-        if matches!(state, BlockState::Free) && self.no_writes.is_cancelled() {
+        if matches!(state, BlockState::Free) && self.writes_stopped.is_cancelled() {
             // A load that makes no claims learns of other machines' blocks only in this way.
             state = self.listings.state(&read.block, Freshness::PreferablyWithin(MAX_POLL_INTERVAL)).await?;
         }
         match state {
-            _ if self.is_beside_origin() => Ok(Next::AskOrigin),
+            _ if self.is_at_origins_site() => Ok(NextStep::AskOrigin),
             BlockState::Stored(object) => self.download_or_race(read, &object).await,
             BlockState::Claimed(claim) => self.wait_for_holder(&read.block, &claim).await,
-            BlockState::Free => Ok(Next::Contribute(Right::Claim(0))),
+            BlockState::Free => Ok(NextStep::Contribute(FetchMode::Claim(0))),
         }
     }
 
-    async fn download_or_race(&self, read: &Read<'_>, stored: &Arc<Object>) -> Result<Next<'static>> {
-        let Read { block, sink, hasher } = read;
-        let Some(buffer) = self.buffer_permit().await else { return Ok(Next::AskOrigin) };
+    async fn download_or_race(&self, read: &BlockRead<'_>, stored: &Arc<Object>) -> Result<NextStep<'static>> {
+        let BlockRead { block, sink, hasher } = read;
+        let Some(buffer) = self.buffer_permit().await else { return Ok(NextStep::AskOrigin) };
         let transfer = &self.client.transfer;
         let permit = transfer.permit(stored.usual_medium()).await;
         let range = block.chunks_around(&sink.remaining());
@@ -165,7 +165,7 @@ impl Tier {
         };
         let mut turn = None;
         let race = async {
-            self.patience.run_out(&block.file.object, self.patience.grace / 2).await;
+            self.deadlines.expiry(&block.file.object, self.deadlines.grace / 2).await;
             turn = self.races.turn().await;
             self.origin.fetch_when_free(&block.file.object, Arc::clone(sink), *hasher).await
         };
@@ -174,20 +174,20 @@ impl Tier {
             downloaded = download => downloaded,
             Ok(()) = race => {
                 self.note_origin_won();
-                return Ok(Next::Done);
+                return Ok(NextStep::Done);
             }
         };
         turn.into_iter().for_each(|turn| self.races.origin_lost(turn));
         match downloaded {
-            Ok(Some(chunks)) => Ok(Next::Deliver(chunks, buffer)),
+            Ok(Some(chunks)) => Ok(NextStep::Deliver(chunks, buffer)),
             Ok(None) => {
                 let message = format!("{} is damaged, so it is fetched again", self.client.url(&block.path()));
                 self.warn(Warning::new("shared_cache_damaged", message));
-                Ok(Next::Contribute(Right::Repair))
+                Ok(NextStep::Contribute(FetchMode::Repair))
             }
             // It was pruned or replaced after the listing.
             Err(error) if matches!(error.code(), ErrorCode::Changed | ErrorCode::NotFound) => {
-                self.listings.state(block, Freshness::After(Instant::now())).await.map(|_| Next::LookAgain)
+                self.listings.state(block, Freshness::After(Instant::now())).await.map(|_| NextStep::LookAgain)
             }
             Err(error) => Err(error),
         }
@@ -204,9 +204,9 @@ impl Tier {
     }
 
     /// Waits until the block is stored, its claim has passed to another, or this load should take that over.
-    async fn wait_for_holder(self: &Arc<Self>, block: &SharedBlock, claim: &Claim) -> Result<Next<'_>> {
+    async fn wait_for_holder(self: &Arc<Self>, block: &SharedBlock, claim: &Claim) -> Result<NextStep<'_>> {
         let found_at = Instant::now();
-        let right = Right::Claim(claim.generation.saturating_add(1));
+        let mode = FetchMode::Claim(claim.generation.saturating_add(1));
         let is_unchanged = async |freshness| {
             let state = self.listings.state(block, freshness).await;
             state.map(|state| matches!(state, BlockState::Claimed(now) if now.generation == claim.generation))
@@ -220,15 +220,15 @@ impl Tier {
                 let interval = (found_at.elapsed() / 8).clamp(MIN_INTERVAL, MAX_POLL_INTERVAL);
                 sleep(interval).await;
                 if !is_unchanged(Freshness::Within(interval)).await? {
-                    return Ok(Next::LookAgain);
+                    return Ok(NextStep::LookAgain);
                 }
             }
             // A holder that has ended well stored the block before it removed its heartbeat.
             let is_abandoned = is_unchanged(Freshness::After(Instant::now())).await;
-            is_abandoned.map(|is_abandoned| if is_abandoned { Next::Contribute(right) } else { Next::LookAgain })
+            is_abandoned.map(|is_abandoned| if is_abandoned { NextStep::Contribute(mode) } else { NextStep::LookAgain })
         };
         let overdue = async {
-            self.patience.run_out(&block.file.object, 2 * self.patience.grace).await;
+            self.deadlines.expiry(&block.file.object, 2 * self.deadlines.grace).await;
             self.takeovers.acquire().await.ok()
         };
         tokio::select! {
@@ -236,7 +236,7 @@ impl Tier {
             next = watch => next,
             turn = overdue => {
                 let holder = holder.clone().unwrap_or_default();
-                Ok(Next::TakeOver(right, Takeover { holder, waited: found_at.elapsed(), _turn: turn }))
+                Ok(NextStep::TakeOver(mode, Takeover { holder, waited: found_at.elapsed(), _turn: turn }))
             }
         }
     }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::{SharedBlock, SharedConnection, SharedFile, Tier};
+use super::{SharedBlock, SharedConnection, SharedFile, SharedTier};
 use crate::base::error::{Error, Result, Warning};
 use crate::base::memory::{Part, Sink};
 use crate::base::runtime::{blocking, spawn};
@@ -25,7 +25,7 @@ impl Transfer {
         if self.store.usual_medium() != Medium::Network {
             return;
         }
-        match Tier::open(connection, self.uncached(), self.tuning, model, memory).await {
+        match SharedTier::open(connection, self.uncached(), self.tuning, model, memory).await {
             Ok(opened) => _ = self.shared.set(opened),
             Err(error) => {
                 let error = error.map_message(|cause| format!("the shared cache is not used: {cause}"));
@@ -38,12 +38,12 @@ impl Transfer {
         self.shared.get().is_some()
     }
 
-    pub(crate) fn shared_tier(&self) -> Option<&Arc<Tier>> {
+    pub(crate) fn shared_tier(&self) -> Option<&Arc<SharedTier>> {
         self.shared.get().map(|(tier, _)| tier)
     }
 
     /// The file's place in the shared cache, if its reads go there.
-    pub(crate) fn shared_file(&self, object: &Arc<Object>) -> Option<(&Arc<Tier>, Arc<SharedFile>)> {
+    pub(crate) fn shared_file(&self, object: &Arc<Object>) -> Option<(&Arc<SharedTier>, Arc<SharedFile>)> {
         let tier = self.shared_tier().filter(|tier| tier.is_on())?;
         Some((tier, tier.file(object)?))
     }
@@ -130,7 +130,8 @@ impl Transfer {
             let fill = |parts| async move { finish(reader.start(object, parts, medium, u64::MAX).await).await };
             tier.ensure_stored(&block, since, fill).await
         };
-        let outcome = stream::iter(blocks).try_for_each_concurrent(FILL_CONCURRENCY.min(tier.buffer_count), upload).await;
+        let outcome =
+            stream::iter(blocks).try_for_each_concurrent(FILL_CONCURRENCY.min(tier.buffer_count), upload).await;
         outcome.map_err(|error| error.map_message(|cause| format!("the shared cache was not filled: {cause}")))
     }
 }

@@ -12,11 +12,11 @@ use tokio_util::task::TaskTracker;
 use super::block::BlockKey;
 use super::claims::Claims;
 use super::contribute::{Backlog, Contribution};
+use super::deadlines::{Deadlines, RaceLimiter};
 use super::layout::{self, About};
 use super::listings::Listings;
-use super::patience::{Patience, Races};
-use super::plan::Plan;
-use super::{Client, SharedBlock, SharedConnection, SharedFile};
+use super::upcoming::UpcomingBlocks;
+use super::{SharedBlock, SharedClient, SharedConnection, SharedFile};
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::{Arena, Block, Request, lock};
 use crate::fetch::cache::BLOCK;
@@ -30,9 +30,9 @@ const MIN_FILE_BYTES: u64 = 1 << 20;
 const BUFFER_BYTES: u64 = BLOCK + (2 << 20);
 const MAX_BUFFERS: u64 = 128;
 
-pub(crate) struct Tier {
+pub(crate) struct SharedTier {
     connection: Arc<SharedConnection>,
-    pub(super) client: Arc<Client>,
+    pub(super) client: Arc<SharedClient>,
     /// It has no cache, and shares the load's counters.
     pub(crate) origin: Arc<Transfer>,
     /// What `cache list` shows the files under.
@@ -44,11 +44,11 @@ pub(crate) struct Tier {
     keeps_wrong_file: AtomicBool,
     pub(super) listings: Listings,
     pub(super) claims: Claims,
-    pub(super) patience: Patience,
-    pub(super) races: Races,
+    pub(super) deadlines: Deadlines,
+    pub(super) races: RaceLimiter,
     /// One claim of a machine that is alive is taken over at a time.
     pub(super) takeovers: Semaphore,
-    pub(super) plan: Mutex<Plan>,
+    pub(super) upcoming: Mutex<UpcomingBlocks>,
     /// Limits the fetches of blocks that the load has not yet asked for.
     pub(super) ahead: Arc<Semaphore>,
     pub(super) contributions: Mutex<HashMap<BlockKey, Contribution>>,
@@ -61,11 +61,11 @@ pub(crate) struct Tier {
     /// Each of these is cancelled with the one before it: the load has ended; it reads nothing more from the shared
     /// cache; it writes nothing more there.
     pub(super) ended: CancellationToken,
-    pub(super) no_reads: CancellationToken,
-    pub(super) no_writes: CancellationToken,
+    pub(super) reads_stopped: CancellationToken,
+    pub(super) writes_stopped: CancellationToken,
 }
 
-impl Tier {
+impl SharedTier {
     /// It makes no request. Dropping the guard stops its tasks. Its blocks take about `memory` bytes at most.
     pub(crate) async fn open(
         connection: Arc<SharedConnection>,
@@ -74,14 +74,14 @@ impl Tier {
         model: String,
         memory: u64,
     ) -> Result<(Arc<Self>, DropGuard)> {
-        let patience = Patience::new(Arc::clone(&origin));
-        let timeout = 2 * patience.grace;
-        let client = Arc::new(Client::new(connection.folder().await?, TransferSettings { timeout, ..tuning }));
+        let deadlines = Deadlines::new(Arc::clone(&origin));
+        let timeout = 2 * deadlines.grace;
+        let client = Arc::new(SharedClient::new(connection.folder().await?, TransferSettings { timeout, ..tuning }));
         let ended = CancellationToken::new();
-        let no_reads = ended.child_token();
-        let no_writes = no_reads.child_token();
-        for (pause, token) in [(&connection.reads, &no_reads), (&connection.writes, &no_writes)] {
-            if pause.is_on() {
+        let reads_stopped = ended.child_token();
+        let writes_stopped = reads_stopped.child_token();
+        for (cooldown, token) in [(&connection.reads, &reads_stopped), (&connection.writes, &writes_stopped)] {
+            if cooldown.is_on() {
                 token.cancel();
             }
         }
@@ -94,12 +94,12 @@ impl Tier {
             discarded: tokio::sync::Mutex::default(),
             keeps_wrong_file: AtomicBool::new(false),
             listings: Listings::new(Arc::clone(&client)),
-            claims: Claims::new(Arc::clone(&client), timeout, no_writes.clone()),
+            claims: Claims::new(Arc::clone(&client), timeout, writes_stopped.clone()),
             client,
-            patience,
-            races: Races::new(),
+            deadlines,
+            races: RaceLimiter::new(),
             takeovers: Semaphore::new(1),
-            plan: Mutex::default(),
+            upcoming: Mutex::default(),
             // The rest of the buffers and the connections are kept for what the load needs now.
             ahead: Arc::new(Semaphore::new((buffer_count / 3).min(tuning.concurrency.unwrap_or(64) / 2).max(1))),
             contributions: Mutex::default(),
@@ -109,25 +109,25 @@ impl Tier {
             buffer_count,
             arena: Mutex::new(Arena::new(0)),
             ended: ended.clone(),
-            no_reads,
-            no_writes,
+            reads_stopped,
+            writes_stopped,
         };
         Ok((Arc::new(tier), ended.drop_guard()))
     }
 
     /// Whether the origin is as near as the shared cache is. A store may learn its region from its first reply.
-    pub(super) fn is_beside_origin(&self) -> bool {
+    pub(super) fn is_at_origins_site(&self) -> bool {
         self.origin.store.site().is_some_and(|site| Some(site) == self.client.transfer.store.site())
     }
 
     /// Whether reads still go to the shared cache.
     pub(crate) fn is_on(&self) -> bool {
-        !self.no_reads.is_cancelled()
+        !self.reads_stopped.is_cancelled()
     }
 
     /// The key of a file that is worth sharing, and whose versions can be told apart.
     fn key(&self, object: &Object) -> Option<String> {
-        let is_worth_it = object.size >= MIN_FILE_BYTES && !self.is_beside_origin();
+        let is_worth_it = object.size >= MIN_FILE_BYTES && !self.is_at_origins_site();
         Some(self.origin.store.identity(object).filter(|_| is_worth_it)?.cache_key())
     }
 
@@ -145,7 +145,7 @@ impl Tier {
 
     /// Notes blocks that the load will ask for, in this order.
     pub(crate) fn expect(&self, blocks: Vec<SharedBlock>) {
-        let mut plan = lock(&self.plan);
+        let mut plan = lock(&self.upcoming);
         blocks.into_iter().for_each(|block| plan.push(block));
     }
 
@@ -170,7 +170,7 @@ impl Tier {
 
     /// Records the file's use in the background, once for each checkpoint.
     pub(super) fn touch(&self, file: &SharedFile) {
-        if !self.no_writes.is_cancelled() && lock(&self.connection.touched).insert(file.key.clone()) {
+        if !self.writes_stopped.is_cancelled() && lock(&self.connection.touched).insert(file.key.clone()) {
             let (client, entry, about) = (Arc::clone(&self.client), layout::file_folder(&file.key), file.about.clone());
             self.touches.spawn(async move { client.touch(&entry, about).await });
         }
@@ -192,7 +192,7 @@ impl Tier {
     pub(super) fn stop_reading(&self, warning: Warning) {
         self.warn(warning);
         self.connection.reads.begin();
-        self.no_reads.cancel();
+        self.reads_stopped.cancel();
     }
 
     pub(super) fn reading_failed(&self, error: Error) {
@@ -208,22 +208,22 @@ impl Tier {
             _ => Warning::of("shared_cache_failed", &error),
         });
         self.connection.writes.begin();
-        self.no_writes.cancel();
+        self.writes_stopped.cancel();
     }
 
     /// Waits for this load's uploads, since other machines do too, but not for those that are overdue.
     pub(crate) async fn flush(&self) {
-        lock(&self.plan).clear();
+        lock(&self.upcoming).clear();
         let mut backlog = self.backlog.subscribe();
         let settled = backlog.wait_for(|backlog| backlog.all == backlog.overdue).await.map(|backlog| backlog.overdue);
         if settled.is_ok_and(|overdue| overdue > 0) {
             self.warn_of_slow_uploads();
             self.connection.writes.begin();
-            self.no_writes.cancel();
+            self.writes_stopped.cancel();
         }
         self.touches.close();
         let last_writes = async { tokio::join!(self.claims.release(), self.touches.wait()) };
-        let _ = tokio::time::timeout(self.patience.grace, last_writes).await;
+        let _ = tokio::time::timeout(self.deadlines.grace, last_writes).await;
     }
 
     /// Removes a file whose bytes have failed their hash. The checkpoint's next loads ask the origin even if that fails.
@@ -238,8 +238,8 @@ impl Tier {
             return;
         }
         // An upload that was cut off could still land after the removal.
-        let _ = tokio::time::timeout(2 * self.patience.grace, self.flush()).await;
-        self.no_writes.cancel();
+        let _ = tokio::time::timeout(2 * self.deadlines.grace, self.flush()).await;
+        self.writes_stopped.cancel();
         let entry = layout::file_folder(&key);
         let removal = tokio::time::timeout(self.origin.timeout(), self.client.remove_entry(&entry)).await;
         if has_read {

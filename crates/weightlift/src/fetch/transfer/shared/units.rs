@@ -5,7 +5,7 @@
 
 use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
 
-use super::Client;
+use super::SharedClient;
 use super::client::TOUCH_TIMEOUT;
 use super::layout::{About, about_path, unit_folder};
 use crate::base::digest::short_digest;
@@ -38,7 +38,7 @@ fn unseal(key: &str, mut stored: Vec<u8>) -> Option<Vec<u8>> {
     (checksum(key, &stored).as_ref() == expected).then_some(stored)
 }
 
-impl Client {
+impl SharedClient {
     pub(crate) async fn has_unit(&self, key: &str) -> Result<bool> {
         Ok(self.stat(&data_path(&short_digest(key))).await?.is_some())
     }

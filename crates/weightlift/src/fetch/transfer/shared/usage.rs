@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::Client;
+use super::SharedClient;
 use super::layout::{self, About, FILES, HOLDERS, UNITS};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
@@ -27,11 +27,11 @@ const LEFTOVERS: &str = "(left by killed loads)";
 /// The contents of a shared cache.
 pub struct SharedUsage {
     /// The least recently used comes first.
-    entries: Vec<Entry>,
+    entries: Vec<SharedEntry>,
 }
 
 /// One version of a remote file, whole or in part, or one unit.
-struct Entry {
+struct SharedEntry {
     about: About,
     /// Its folders, and its files, by their paths from the root. Each comes before the folder that holds it.
     folders: Vec<String>,
@@ -39,7 +39,7 @@ struct Entry {
     bytes: u64,
 }
 
-impl Entry {
+impl SharedEntry {
     fn add<'a>(&mut self, folder: &str, files: impl IntoIterator<Item = &'a Object>) {
         for file in files.into_iter().filter(|file| layout::is_own_file(split(&file.path).1)) {
             self.files.push(join(folder, split(&file.path).1));
@@ -84,7 +84,7 @@ impl SharedUsage {
 
     /// The remote files and the units. The most recently used comes first.
     pub fn files(&self) -> Vec<FileUsage> {
-        let describe = |entry: &Entry| FileUsage {
+        let describe = |entry: &SharedEntry| FileUsage {
             url: shown(if entry.about.url.is_empty() { entry.model() } else { &entry.about.url }),
             size: entry.about.size,
             stored: entry.bytes,
@@ -100,7 +100,7 @@ fn subfolders(folder: &str, listing: &Listing, is_own: fn(&str) -> bool) -> Vec<
     names.filter(|name| is_own(name)).map(|name| join(folder, name)).collect()
 }
 
-impl Client {
+impl SharedClient {
     pub(crate) async fn usage(&self) -> Result<SharedUsage> {
         let mut folders = Vec::new();
         for area in [FILES, UNITS] {
@@ -114,10 +114,10 @@ impl Client {
         Ok(SharedUsage { entries })
     }
 
-    async fn entry(&self, folder: &str) -> Result<Entry> {
+    async fn entry(&self, folder: &str) -> Result<SharedEntry> {
         let (about, listing) = tokio::try_join!(self.about(folder), self.list(folder))?;
         let folders = subfolders(folder, &listing, layout::is_number);
-        let mut entry = Entry { about: about.unwrap_or_default(), folders, files: Vec::new(), bytes: 0 };
+        let mut entry = SharedEntry { about: about.unwrap_or_default(), folders, files: Vec::new(), bytes: 0 };
         for group in entry.folders.clone() {
             entry.add(&group, &self.list(&group).await?.files);
         }
@@ -127,9 +127,9 @@ impl Client {
     }
 
     /// What killed loads have left: their heartbeats, and in a shared folder the files that they were writing.
-    async fn leftovers(&self) -> Result<Entry> {
+    async fn leftovers(&self) -> Result<SharedEntry> {
         let about = About { model: LEFTOVERS.into(), ..About::default() };
-        let mut entry = Entry { about, folders: Vec::new(), files: Vec::new(), bytes: 0 };
+        let mut entry = SharedEntry { about, folders: Vec::new(), files: Vec::new(), bytes: 0 };
         let is_old = |time: SystemTime| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER);
         let keep_if_old = |heartbeat: Object| async move {
             let heartbeat = Arc::new(heartbeat);
@@ -157,7 +157,7 @@ impl Client {
     pub(crate) async fn prune(&self, what: &Prune, limit: u64) -> Result<(Removed, SharedUsage)> {
         let usage = self.usage().await?;
         let mut bytes = usage.stored();
-        let is_chosen = |entry: &Entry| match what {
+        let is_chosen = |entry: &SharedEntry| match what {
             Prune::All => true,
             Prune::Model(names) => names.iter().any(|name| entry.belongs_to(name)),
             Prune::ToLimit => {
@@ -189,7 +189,7 @@ impl Client {
     }
 
     /// The description goes last, so that a prune which is cut short can be run again by the same name.
-    async fn remove_listed(&self, entry: &Entry) -> Result<()> {
+    async fn remove_listed(&self, entry: &SharedEntry) -> Result<()> {
         let descriptions = entry.files.iter().filter(|path| path.ends_with(".json"));
         let others = entry.files.iter().filter(|path| !path.ends_with(".json"));
         for paths in [Vec::from_iter(others), Vec::from_iter(descriptions)] {

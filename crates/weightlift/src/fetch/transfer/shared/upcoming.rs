@@ -12,14 +12,14 @@ use super::block::BlockKey;
 const HORIZON: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Plan {
+pub(super) struct UpcomingBlocks {
     /// By position.
     blocks: BTreeMap<u64, SharedBlock>,
     positions: HashMap<BlockKey, u64>,
     next_position: u64,
 }
 
-impl Plan {
+impl UpcomingBlocks {
     pub(super) fn push(&mut self, block: SharedBlock) {
         self.positions.entry(block.key()).or_insert_with(|| {
             self.next_position += 1;

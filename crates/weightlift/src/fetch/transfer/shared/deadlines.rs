@@ -19,7 +19,7 @@ const PROBE_BYTES: u64 = BLOCK / 16;
 /// The lead at which the origin has shown itself to be the faster.
 const DECISIVE_LEAD: u64 = 4 * BLOCK;
 
-pub(super) struct Patience {
+pub(super) struct Deadlines {
     origin: Arc<Transfer>,
     /// The unit of the waits that are allowed whatever the origin's speed.
     pub(super) grace: Duration,
@@ -29,7 +29,7 @@ pub(super) struct Patience {
     probe: tokio::sync::Mutex<Option<(Instant, Duration)>>,
 }
 
-impl Patience {
+impl Deadlines {
     /// A user who allows the origin more time allows the shared cache more too.
     pub(super) fn grace(timeout: Duration) -> Duration {
         (timeout / 10).clamp(Duration::from_secs(1), Duration::from_secs(15))
@@ -48,7 +48,7 @@ impl Patience {
     }
 
     /// Returns once `grace` has passed, and then twice the time that the origin would take for a block of `object`.
-    pub(super) async fn run_out(&self, object: &Arc<Object>, grace: Duration) {
+    pub(super) async fn expiry(&self, object: &Arc<Object>, grace: Duration) {
         let began = Instant::now();
         let mut probed = Duration::ZERO;
         let due = |probed: Duration| began + grace + 2 * probed.max(*lock(&self.last_block));
@@ -84,7 +84,7 @@ impl Patience {
 ///
 /// An origin may be quick for one request and slow for many. So one race runs at first, each that it wins allows one
 /// more, and each that it loses one fewer.
-pub(super) struct Races {
+pub(super) struct RaceLimiter {
     turns: Semaphore,
     score: Mutex<Score>,
 }
@@ -98,7 +98,7 @@ struct Score {
     downloaded: u64,
 }
 
-impl Races {
+impl RaceLimiter {
     pub(super) fn new() -> Self {
         Self { turns: Semaphore::new(1), score: Mutex::default() }
     }
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn the_origin_takes_over_only_by_sending_more_than_twice_as_much() {
         let wins_needed = |downloaded_per_win: u64| {
-            let races = Races::new();
+            let races = RaceLimiter::new();
             (1..1000).find(|win| races.origin_won(win * downloaded_per_win))
         };
         assert_eq!([0, BLOCK / 4, BLOCK / 2, 100 * BLOCK].map(wins_needed), [Some(4), Some(8), None, None]);
