@@ -35,7 +35,8 @@ def machine(source: str, origin: str, scratch: Path, place: str, sums: dict[str,
 
 def run(folder: Path, scratch: Path, profile: str, count: int, shared: str, seed: int) -> Outcome:
     """Times the slowest of `count` machines. The shared cache is `off`, `empty`, or `full` from an earlier machine."""
-    sums = {name: zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy()) for name, tensor in read_safetensors(folder)}
+    arrays = ((name, tensor.reshape(-1).view(torch.uint8).numpy()) for name, tensor in read_safetensors(folder))
+    sums = {name: zlib.crc32(array.data) for name, array in arrays}
     size, place = measure.size_of(folder), "" if shared == "off" else "s3://shared/cache"
     (scratch / "store/shared").mkdir(parents=True)
     with store.serving(folder.parents[1], profile, seed) as origin, store.serving(scratch / "store", "s3") as url:
