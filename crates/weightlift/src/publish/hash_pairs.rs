@@ -13,6 +13,8 @@ use crate::base::segments::Segments;
 
 /// How long a thread waits for a partner before it hashes alone. It is about the time that a part takes.
 const PARTNER_TIMEOUT: Duration = Duration::from_millis(6);
+/// The wait of a thread whose last part had a partner. On busy cores, that one is likely just waiting for its turn.
+const STEADY_PARTNER_TIMEOUT: Duration = Duration::from_millis(40);
 /// Fewer bytes than this are not worth the wait.
 const MIN_PAIRED_BYTES: usize = 1 << 20;
 
@@ -36,6 +38,9 @@ struct Offer {
 pub(super) struct FileHasher {
     pairs: Arc<HashPairs>,
     sha256: Sha256,
+    /// How many of the file's bytes are still to come. While there are any, others may wait for it as a partner.
+    remaining: u64,
+    was_paired: bool,
 }
 
 impl HashPairs {
@@ -51,17 +56,29 @@ impl HashPairs {
 }
 
 impl FileHasher {
-    pub(super) fn new(pairs: &Arc<HashPairs>) -> Self {
-        pairs.files.fetch_add(1, Relaxed);
-        Self { pairs: Arc::clone(pairs), sha256: Sha256::default() }
+    pub(super) fn new(pairs: &Arc<HashPairs>, size: u64) -> Self {
+        pairs.files.fetch_add(usize::from(size > 0), Relaxed);
+        Self { pairs: Arc::clone(pairs), sha256: Sha256::default(), remaining: size, was_paired: false }
     }
 
     /// Adds the file's next bytes. It blocks.
     pub(super) fn update(&mut self, bytes: &Segments) {
         let should_pair = bytes.len() >= MIN_PAIRED_BYTES && self.sha256.gains_from_pairs();
-        if !(should_pair && self.pairs.are_cores_scarce() && self.update_with_partner(bytes)) {
+        self.was_paired = should_pair && self.pairs.are_cores_scarce() && self.update_with_partner(bytes);
+        if !self.was_paired {
             bytes.iter().for_each(|buffer| self.sha256.update(buffer));
         }
+        self.advance(bytes.len() as u64);
+    }
+
+    /// Notes that fewer bytes are to come. After the last one, nobody waits for this file.
+    fn advance(&mut self, bytes: u64) {
+        if (1..=bytes).contains(&self.remaining) {
+            self.pairs.files.fetch_sub(1, Relaxed);
+            // Dropping an offer lets its thread go on alone.
+            *lock(&self.pairs.offer) = None;
+        }
+        self.remaining = self.remaining.saturating_sub(bytes);
     }
 
     /// Returns false, having added nothing, if no partner came.
@@ -76,7 +93,8 @@ impl FileHasher {
         let (thread, (reply, replies)) = (thread::current().id(), mpsc::channel());
         *slot = Some(Offer { thread, sha256: self.sha256.clone(), bytes: bytes.clone(), reply });
         drop(slot);
-        let updated = replies.recv_timeout(PARTNER_TIMEOUT).or_else(|_| {
+        let timeout = if self.was_paired { STEADY_PARTNER_TIMEOUT } else { PARTNER_TIMEOUT };
+        let updated = replies.recv_timeout(timeout).or_else(|_| {
             // Withdrawing the offer closes the channel. If a partner has taken it, its reply is still to come.
             lock(&self.pairs.offer).take_if(|offer| offer.thread == thread);
             replies.recv()
@@ -101,7 +119,7 @@ fn update_both([first, second]: [&mut Sha256; 2], [mut first_bytes, mut second_b
 
 impl Drop for FileHasher {
     fn drop(&mut self) {
-        self.pairs.files.fetch_sub(1, Relaxed);
+        self.advance(self.remaining);
     }
 }
 
@@ -115,7 +133,7 @@ mod tests {
     #[test]
     fn each_file_gets_its_own_hash_whether_or_not_it_finds_partners() {
         let pairs = HashPairs::new(1);
-        let hashers = [1, 4, 4, 7, 20].map(|parts| (parts, FileHasher::new(&pairs)));
+        let hashers = [1, 4, 4, 7, 20].map(|parts| (parts, FileHasher::new(&pairs, 4 * MIN_PAIRED_BYTES as u64)));
         thread::scope(|scope| {
             for (number, (parts, mut hasher)) in (0u8..).zip(hashers) {
                 scope.spawn(move || {

@@ -48,7 +48,7 @@ where
     let offsets: Vec<_> = (0..size).step_by(part_size as usize).collect();
     let blocks = BlockHasher::with_cuts(content.layout(), offsets.clone());
     let reader = Arc::new(PartReader { blocks, hashed: watch::Sender::new(0), consume });
-    let mut sha256 = Sequencer::new(FileHasher::new(&job.hash_pairs));
+    let mut sha256 = Sequencer::new(FileHasher::new(&job.hash_pairs, size));
     let mut parts = Vec::new();
     for offset in offsets {
         let range = offset..size.min(offset + part_size);

@@ -152,12 +152,17 @@ impl Transaction {
 
     /// Does what must come before the first part is sent.
     async fn prepare(&self, stages_all: bool) -> Result<()> {
-        if !stages_all {
-            self.take_record().await?;
-        }
+        let claiming = async { if stages_all { Ok(()) } else { self.take_record().await } };
         // The journal names the files before any part is sent, so that the next writer can abort what a kill leaves.
         let journal = lock(&self.journal).clone();
-        self.store_journal(&journal, Condition::Always).await?;
+        // Until the record is taken, it must not replace the journal of a writer that has been quicker.
+        let unchanged = Condition::unchanged(self.survey.file(journal::NAME).map(AsRef::as_ref));
+        let (claimed, stored) = tokio::join!(claiming, self.store_journal(&journal, unchanged));
+        claimed?;
+        match stored {
+            Err(error) if error.code() == ErrorCode::Changed => self.store_journal(&journal, Condition::Always).await?,
+            outcome => outcome?,
+        }
         self.abort_leftovers().await;
         if !stages_all {
             self.withdraw().await?;
