@@ -29,6 +29,7 @@ Outcome = Figures | str
 COLUMNS = {
     "seconds": ("seconds", 1, ".2f"),
     "latency": ("milliseconds", 1e-3, ".3f"),
+    "ready": ("of which until ready", 1, ".2f"),
     "imports": ("of which imports", 1, ".2f"),
     "weights": ("weights", 1, ".2f"),
     "compile": ("compile", 1, ".2f"),

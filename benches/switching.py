@@ -42,4 +42,4 @@ def switch(sources: tuple[str, str], args: list[str], cache: Path, swaps: bool, 
         seconds = time.perf_counter() - began
         start = ask(port, "/api/models/second")["starts"][-1]
     assert (start["weight_swap"], start["standby"]) == (swaps, not swaps)
-    return {"seconds": seconds}
+    return {"seconds": seconds, "ready": max(span["end"] for span in start["phases"])}

@@ -76,9 +76,11 @@ async def _check(state: Any, _body: Any) -> None:
 
 
 async def _swap(state: Any, body: dict[str, Any]) -> None:
-    """Makes the engine serve other weights under another name. After an error it stays paused, and must be ended."""
+    """Makes an engine that has passed `_check` serve other weights under another name.
+
+    After an error it stays paused, and must be ended.
+    """
     engine = state.engine_client
-    await _check(state, body)
     # The manager has waited for its requests, so any that are left here have lost their clients.
     await engine.pause_generation(mode="abort", clear_cache=False)
     for adapter in await engine.list_loras() if state.vllm_config.lora_config else ():

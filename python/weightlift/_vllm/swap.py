@@ -32,6 +32,8 @@ _HANDOVER_VARIABLE = "_WEIGHTLIFT_HANDOVER"
 _PACKED = "cpu_linear"
 # Attributes that change after a model is built, and owe nothing to its weights.
 _UNRELATED = {"kv_cache", "training"}
+_PLAIN_TYPES = {type(None), bool, int, float, str, set}
+_COLLECTIONS = (dict, list, tuple)
 _HINT = "start a new engine for these weights"
 
 
@@ -51,17 +53,18 @@ class _Placement(NamedTuple):
 
 def _placements(module: torch.nn.Module) -> dict[str, _Placement]:
     """Those of the module's own tensors: its parameters, its buffers, and any in its other attributes."""
+    # A swap does this several times for every module, and most attributes are empty tables of hooks.
     found: dict[str, _Placement] = {}
     for name, value in vars(module).items():
-        if name in ("_parameters", "_buffers"):
-            members = value
-        elif isinstance(value, dict | list | tuple):
-            pairs = value.items() if isinstance(value, dict) else enumerate(value)
-            members = {f"{name}[{key}]": member for key, member in pairs if isinstance(member, torch.Tensor)}
-        else:
-            members = {name: value}
-        if name not in _UNRELATED:
-            found |= {key: _Placement.of(each) for key, each in members.items() if isinstance(each, torch.Tensor)}
+        if name in _UNRELATED or type(value) in _PLAIN_TYPES:
+            continue
+        if not isinstance(value, _COLLECTIONS):
+            if isinstance(value, torch.Tensor):
+                found[name] = _Placement.of(value)
+        elif value:
+            for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+                if isinstance(member, torch.Tensor):
+                    found[key if name in ("_parameters", "_buffers") else f"{name}[{key}]"] = _Placement.of(member)
     return found
 
 
