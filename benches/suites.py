@@ -438,11 +438,6 @@ def start_vllm(bench: Bench) -> None:
     race("vLLM, eager, no standby, a fetch as long as the imports", entrants, bench.runs)
 
 
-def start_compiled(bench: Bench) -> None:
-    """The same with vLLM's compiler on. Only the first run has empty compile caches."""
-    starts(bench, "vllm", "vLLM, compiled", *VLLM)
-
-
 def new_machine(bench: Bench) -> None:
     """From launch to first token with vLLM's default flags: alone, and on machines that share a cache."""
     new_machines.race_starts(bench.chat_model(), bench.runs)
@@ -497,7 +492,7 @@ def batching(bench: Bench) -> None:
 
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
-_ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_compiled, start_transformers, proxy, batching)
+_ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_transformers, proxy, batching)
 _SWITCHES = (switch_vllm, switch_compiled)
 _WRITES = (push, save)
 SUITES = {
