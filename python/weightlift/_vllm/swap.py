@@ -64,7 +64,8 @@ def _placements(module: torch.nn.Module) -> dict[str, _Placement]:
         elif value:
             for key, member in value.items() if isinstance(value, dict) else enumerate(value):
                 if isinstance(member, torch.Tensor):
-                    found[key if name in ("_parameters", "_buffers") else f"{name}[{key}]"] = _Placement.of(member)
+                    label = str(key) if name in ("_parameters", "_buffers") else f"{name}[{key}]"
+                    found[label] = _Placement.of(member)
     return found
 
 
