@@ -162,7 +162,8 @@ def test_weights_that_the_engine_did_not_wait_for_are_cached_afterwards(manager,
     version = load(manager)["version"]
     assert du(cache) < 10 * MIB
     ready.set()
-    eventually(lambda: du(cache) > 40 * MIB and len(list(cache.glob("*/leases/*"))) == 1)
+    # Once the fetch has ended, the run has a lease, and the engine has one on its config.
+    eventually(lambda: du(cache) > 40 * MIB and len(list(cache.glob("*/leases/*"))) == 2)
     stop(manager)
     bucket.stop()
     assert_from_cache(manager, version)

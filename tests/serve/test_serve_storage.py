@@ -210,4 +210,6 @@ def test_every_option_that_the_library_names_is_a_key_or_is_reworded():
             text = text.replace(phrase, reworded)
         named = set(re.findall(r"`(\w+)[`=]", text)) & options
         assert named <= keys & without_config, text
-        assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) <= FOREIGN_FLAGS or " " not in text, text
+        # A whole command can be run by anyone, with its flags.
+        flags = re.findall(r"(?<![\w-])--[a-z][a-z-]+", re.sub("`weightlift [^`]*`", "", text))
+        assert set(flags) <= FOREIGN_FLAGS or " " not in text, text
