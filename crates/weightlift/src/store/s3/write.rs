@@ -55,28 +55,29 @@ impl S3Writer {
         optional: &[Optional<'_>],
         payload: Option<&Payload>,
     ) -> Result<Response> {
-        let mut suspect: Option<&AtomicBool> = None;
+        let usable: Vec<_> = optional.iter().filter(|(on, headers)| on.load(Relaxed) && !headers.is_empty()).collect();
+        // Each bit stands for one of them. Counting up tries every choice, with none left out first and all last.
+        let mut left_out = 0u32;
         loop {
-            let used: Vec<_> =
-                optional.iter().filter(|(on, headers)| on.load(Relaxed) && !headers.is_empty()).collect();
+            let is_left_out = |index: usize| left_out & (1 << index) != 0;
+            let used = usable.iter().enumerate().filter(|(index, _)| !is_left_out(*index));
             let mut headers = HeaderMap::new();
-            used.iter().for_each(|(_, some)| headers.extend(some.clone()));
+            used.for_each(|(_, (_, some))| headers.extend(some.clone()));
+            let has_more_choices = !headers.is_empty();
             let locate = |bucket: &url::Url| {
                 let mut url = net::append_path(bucket, path);
                 url.set_query(query);
                 url
             };
-            match (self.store.service.call(method.clone(), path, locate, headers, payload).await, used.first()) {
-                (Err(error), Some((on, _))) if error.code() == ErrorCode::Unsupported => {
-                    on.store(false, Relaxed);
-                    // The first suspect was not the cause, or not the only one, so it gets one more chance.
-                    match suspect {
-                        None => suspect = Some(on),
-                        Some(first) if !std::ptr::eq(first, *on) => first.store(true, Relaxed),
-                        Some(_) => {}
-                    }
+            match self.store.service.call(method.clone(), path, locate, headers, payload).await {
+                Err(error) if error.code() == ErrorCode::Unsupported && has_more_choices => left_out += 1,
+                Err(error) => return Err(error),
+                Ok(response) => {
+                    // Only a success shows what the server lacks. Other requests read the switches meanwhile.
+                    let lacked = usable.iter().enumerate().filter(|(index, _)| is_left_out(*index));
+                    lacked.for_each(|(_, (on, _))| on.store(false, Relaxed));
+                    return Ok(response);
                 }
-                (outcome, _) => return outcome,
             }
         }
     }
