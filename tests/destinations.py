@@ -83,6 +83,14 @@ def local(tmp_path):
     return Place(str(folder), lambda: files_in(folder), put)
 
 
+def uploads_to(client, bucket, key):
+    """The open uploads. MinIO also lists an aborted one, which nobody can abort again, if a part came in very late."""
+    for upload in client.list_multipart_uploads(Bucket=bucket, Prefix=key).get("Uploads", []):
+        with contextlib.suppress(client.exceptions.NoSuchUpload):
+            client.list_parts(Bucket=bucket, Key=key, UploadId=upload["UploadId"])
+            yield upload
+
+
 @pytest.fixture
 def s3(minio):
     def files():
@@ -92,8 +100,7 @@ def s3(minio):
     def open_uploads():
         # MinIO lists uploads only by their whole key.
         names = [f"model-{n:05}-of-{of:05}.safetensors" for of in (2, 3) for n in range(1, of + 1)]
-        found = (client.list_multipart_uploads(Bucket=bucket, Prefix=prefix + name) for name in names)
-        return [upload["Key"] for listing in found for upload in listing.get("Uploads", [])]
+        return [prefix + name for name in names for _ in uploads_to(client, bucket, prefix + name)]
 
     def put(name, data):
         client.put_object(Bucket=bucket, Key=prefix + name, Body=data)

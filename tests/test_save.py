@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
+from destinations import uploads_to
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import load_file
 from support import assert_same, eventually, fails, noise, python
@@ -343,7 +344,7 @@ def test_ctrl_c_stops_a_save_and_aborts_its_upload(minio, bucket, request):
     with pytest.raises(KeyboardInterrupt):
         weightlift.save({"a": noise(1, 1 << 20).expand(2000, -1)}, f"s3://{bucket}/model", memory_limit="64MiB")
     thread.join()
-    assert not s3.list_multipart_uploads(Bucket=bucket, Prefix="model/model.safetensors").get("Uploads")
+    assert not list(uploads_to(s3, bucket, "model/model.safetensors"))
     weightlift.save(tensors := {"a": noise(3)}, f"s3://{bucket}/model")
     assert_same(weightlift.load(f"s3://{bucket}/model"), tensors)
 

@@ -1,13 +1,15 @@
 //! Makes the requests for a folder's files, by their names, with retries.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicU32;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::base::error::{Error, ErrorCode, Result};
@@ -23,6 +25,8 @@ use crate::store::{self, Object, Store};
 
 /// S3 may take minutes to join a file's parts, and GCS needs many requests to join or remove them.
 const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the clean-up after a failure or a cancellation waits for the reply to a part.
+const ABANDONED_PART_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct FolderClient {
     pub(super) job: Arc<Job>,
@@ -164,10 +168,35 @@ impl FolderClient {
         .await
     }
 
-    pub(super) async fn put_part(&self, upload: &MultipartUpload, index: u64, part: FilePart) -> Result<String> {
-        let payload = |sent| Payload { bytes: part.bytes.clone(), sent, crc32: Some(part.crc32) };
-        let send = |sent| self.writer.put_part(upload, index, part.offset, payload(sent));
-        self.job.retry_within(self.patience, &self.files.transfer.store.url(&upload.path), send).await
+    /// If the caller stops waiting, a part that has been sent whole still gets a moment for its reply. The store may be
+    /// storing it, and would keep it if the upload were aborted first.
+    pub(super) async fn put_part(
+        self: &Arc<Self>,
+        upload: &MultipartUpload,
+        index: u64,
+        part: FilePart,
+    ) -> Result<String> {
+        let (this, upload, abandoned) = (Arc::clone(self), upload.clone(), CancellationToken::new());
+        let _guard = abandoned.clone().drop_guard();
+        self.track(async move {
+            let sent_in_last_attempt = Mutex::new(Arc::<AtomicU64>::default());
+            let send = |sent: Arc<AtomicU64>| {
+                *lock(&sent_in_last_attempt) = Arc::clone(&sent);
+                let payload = Payload { bytes: part.bytes.clone(), sent, crc32: Some(part.crc32) };
+                this.writer.put_part(&upload, index, part.offset, payload)
+            };
+            let url = this.files.transfer.store.url(&upload.path);
+            let mut request = pin!(this.job.retry_within(this.patience, &url, send));
+            if let Some(outcome) = abandoned.run_until_cancelled(&mut request).await {
+                return outcome;
+            }
+            let sent = lock(&sent_in_last_attempt).load(Relaxed);
+            if sent >= part.bytes.len() as u64 {
+                drop(tokio::time::timeout(ABANDONED_PART_TIMEOUT, request).await);
+            }
+            Err(Error::cancelled())
+        })
+        .await
     }
 
     /// Makes an upload's parts into the file, and returns its tag.
