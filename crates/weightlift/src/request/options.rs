@@ -17,6 +17,7 @@ use crate::request::report::Reporter;
 use crate::request::select::{Select, SliceRequest};
 use crate::request::shard::Shard;
 use crate::store::manifest::Manifest;
+use crate::store::source::HubCache;
 
 /// Which files to open, and how to reach them.
 #[derive(Clone, Default)]
@@ -49,6 +50,16 @@ pub struct OpenOptions {
     pub shared_cache: Option<String>,
     /// Endpoints and credentials, by the names in docs/sources.md.
     pub storage_options: BTreeMap<String, String>,
+    /// Whether a pipeline is opened with all its components. Their tensors may share names, so it is only for work on
+    /// whole files.
+    #[doc(hidden)]
+    pub components: bool,
+    /// Whether a remote source is opened from the caches alone, with no request.
+    #[doc(hidden)]
+    pub local_files_only: bool,
+    /// Where to look for the files that `huggingface_hub` has downloaded.
+    #[doc(hidden)]
+    pub hub_cache: HubCache,
     /// Whether to record a manifest, or to open one.
     #[doc(hidden)]
     pub manifest: ManifestUse,

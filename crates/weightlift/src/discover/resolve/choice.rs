@@ -8,6 +8,7 @@ use crate::request::options::OpenOptions;
 use crate::request::shard::Shard;
 
 /// The [`OpenOptions`] that affect which files are chosen, after validation.
+#[derive(Clone)]
 pub(crate) struct Choice {
     pub(super) revision: Option<String>,
     pub(super) variant: Option<String>,
@@ -16,6 +17,7 @@ pub(crate) struct Choice {
     pub(super) mistral: bool,
     pub(super) extras: bool,
     pub(super) shard: Option<Shard>,
+    pub(super) components: bool,
 }
 
 impl Choice {
@@ -44,6 +46,7 @@ impl Choice {
             mistral: name.as_deref() == Some("mistral"),
             extras: options.extras,
             shard: options.shard.clone(),
+            components: options.components,
         })
     }
 

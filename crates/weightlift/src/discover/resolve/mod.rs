@@ -5,6 +5,7 @@
 mod catalog;
 mod choice;
 mod companions;
+mod components;
 mod folder;
 mod index;
 mod known;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
 pub(crate) use companions::{USUAL_COMPANIONS, USUAL_STEMS, is_self_contained};
+pub(crate) use components::{Component, PIPELINE_INDEX};
 pub(crate) use index::{Index, from_json, text_of};
 pub(crate) use known::{Fact, Folder, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;
@@ -74,6 +76,10 @@ pub(crate) struct Resolution {
     has_untied_head: bool,
     /// Whether the same files would be chosen whatever other files the source had.
     is_conclusive: bool,
+    /// The components of a model that was opened with all of them.
+    pub(crate) components: Vec<Component>,
+    /// One for each of those that has weights. `chosen` then has the files of all, in the same order.
+    parts: Vec<Resolution>,
 }
 
 impl Resolution {
@@ -111,6 +117,11 @@ pub(crate) fn resolve(known: &SourceFacts, path: &str, subfolder: &str, choice: 
     let folder = store::join(&root, subfolder);
     if choice.format == Some(Format::OpenVino) {
         return openvino_weights(known, &folder);
+    }
+    if choice.components
+        && let Some(whole) = components::resolve(known, &folder, choice)?
+    {
+        return Ok(whole);
     }
     if let Some(survey) = FolderSurvey::of(known, &folder, choice)? {
         return folder::resolve(survey, choice);

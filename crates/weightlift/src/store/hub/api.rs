@@ -68,7 +68,7 @@ impl Api {
             endpoint: net::endpoint(env::HF_ENDPOINT.0, endpoint.as_deref().unwrap_or("https://huggingface.co"))?,
             has_token: token.is_some(),
             redirects: Redirects::new(client, token.as_deref().map(net::bearer).transpose()?),
-            cache: settings::repo_cache(&source.repo),
+            cache: settings::repo_cache(source),
             commit: OnceCell::new(),
         })
     }

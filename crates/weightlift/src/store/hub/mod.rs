@@ -19,7 +19,7 @@ use crate::base::error::{ErrorCode, Result};
 use crate::store::source::HubSource;
 
 pub(super) fn connect(source: &HubSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let cache = Local::new(settings::repo_cache(&source.repo));
+    let cache = Local::new(settings::repo_cache(source));
     Ok(Arc::new(Hub { remote: Remote::new(Api::new(source, options)?), cache }))
 }
 
@@ -99,9 +99,10 @@ impl Store for Hub {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::source::Source;
 
     fn hub() -> Arc<dyn Store> {
-        let source = HubSource { repo: "org/name".into(), revision: None, path: String::new(), bare: false };
+        let Ok(Source::Hub(source)) = Source::parse("hf://org/name".as_ref()) else { unreachable!() };
         connect(&source, &StorageOptions::new(&[("anonymous".into(), "true".into())].into()).unwrap()).unwrap()
     }
 

@@ -48,6 +48,19 @@ pub(crate) struct HubSource {
     pub(crate) path: String,
     /// Whether it was written with no scheme, and so may be a mistyped local path.
     pub(crate) bare: bool,
+    pub(crate) cache: HubCache,
+}
+
+/// Where to look for the files that `huggingface_hub` has downloaded. No part of the stable interface.
+#[derive(Clone, Default)]
+pub enum HubCache {
+    /// In the folder that its variables name.
+    #[default]
+    Usual,
+    /// In this folder if it has the repository, and otherwise in the usual one.
+    Preferred(PathBuf),
+    /// Nowhere.
+    Ignored,
 }
 
 /// A path in an Azure container.
@@ -73,7 +86,13 @@ impl Source {
         let is_scheme = |s: &str| !s.is_empty() && s.chars().all(|c| c.is_ascii_alphanumeric() || "+-".contains(c));
         let Some((scheme, rest)) = text.trim_start().split_once("://").filter(|(scheme, _)| is_scheme(scheme)) else {
             return Ok(if is_hub_id(text) && Path::new(text).symlink_metadata().is_err() {
-                Self::Hub(HubSource { repo: text.into(), revision: None, path: String::new(), bare: true })
+                Self::Hub(HubSource {
+                    repo: text.into(),
+                    revision: None,
+                    path: String::new(),
+                    bare: true,
+                    cache: HubCache::Usual,
+                })
             } else {
                 Self::Local(expand_home(text.into()))
             });
@@ -212,7 +231,7 @@ fn parse_hub_url(rest: &str) -> Result<HubSource> {
             "write hf://org/name[@revision][/path]",
         ));
     }
-    Ok(HubSource { repo, revision, path: clean_path(path)?, bare: false })
+    Ok(HubSource { repo, revision, path: clean_path(path)?, bare: false, cache: HubCache::Usual })
 }
 
 fn is_hub_id(text: &str) -> bool {
