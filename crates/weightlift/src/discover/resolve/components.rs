@@ -1,7 +1,7 @@
 //! Chooses the weights of a model whose components each have a folder: a diffusers pipeline, or a
 //! sentence-transformers model with no weights at its top.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::known::all;
 use super::survey::FolderSurvey;
 use super::{Choice, Folder, Index, Resolution, Resolved, SourceFacts, folder, from_json, text_of};
-use crate::base::error::Warning;
+use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::abridged_list;
 use crate::store::{self, normalize_relative_path};
 
@@ -39,7 +39,10 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
     let lists = all([PIPELINE_INDEX, "modules.json"].map(|name| read_list(known, folder, name)))?;
     let is_pipeline = lists[0].is_object();
     let listed = if is_pipeline { of_pipeline(&lists[0]) } else { of_modules(known, folder, &lists[1], choice)? };
-    let listed: Vec<_> = listed.into_iter().take(MAX_COMPONENTS).collect();
+    if listed.len() > MAX_COMPONENTS {
+        let message = format!("{} names more components than the limit of {MAX_COMPONENTS}", known.url(folder));
+        return Err(Error::new(ErrorCode::TooLarge, message, "take them one at a time with `subfolder`").into());
+    }
     let surveys = all(listed.iter().map(|(name, _)| FolderSurvey::of(known, &store::join(folder, name), choice)))?;
     let families = || surveys.iter().flatten().flat_map(|survey| survey.families.keys());
     if !families().any(|family| choice.allows_format(family)) {
@@ -59,7 +62,8 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
                 let part = folder::resolve(survey, if takes_variant { choice } else { &plain });
                 parts.push(part.map(|part| (name, within(name, part))));
             }
-            None if is_pipeline && is_listed => absent.push(name),
+            // Without a listing, only a component with weights has files whose absence can be seen.
+            None if is_pipeline && (is_listed || *needs_weights) => absent.push(name),
             _ => {}
         }
     }
@@ -71,7 +75,8 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
         whole.components.push(Component { folder: name.clone(), index: index.map(String::from) });
     }
     if !absent.is_empty() {
-        let message = format!("{} has no folder for {}, which {PIPELINE_INDEX} names", whole.url, abridged_list(absent));
+        let message =
+            format!("{} has no folder for {}, which {PIPELINE_INDEX} names", whole.url, abridged_list(absent));
         whole.warnings.push(Warning::new("missing_component", message));
     }
     whole.parts = parts.into_iter().map(|(_, part)| part).collect();
@@ -107,8 +112,7 @@ fn of_modules(known: &SourceFacts, folder: &str, modules: &Value, choice: &Choic
     let router = read_list(known, folder, "router_config.json")?;
     let routed = router["types"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
     let paths = modules.iter().filter_map(|module| module["path"].as_str()).chain(routed);
-    let folders: BTreeSet<_> = paths.filter_map(normalize_relative_path).collect();
-    Ok(folders.into_iter().map(|name| (name, false)).collect())
+    Ok(paths.filter_map(normalize_relative_path).map(|name| (name, false)).collect())
 }
 
 /// Renames a component's files by their paths from the model's folder.
