@@ -10,6 +10,7 @@ mod folder;
 mod index;
 mod known;
 mod names;
+mod quant;
 mod record;
 mod sets;
 mod survey;
