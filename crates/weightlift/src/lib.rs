@@ -73,7 +73,7 @@ pub mod internal {
     pub use crate::request::select::SliceRequest;
     pub use crate::store::manifest::Manifest;
     pub use crate::store::net::Client as HttpClient;
-    pub use crate::store::source::{HubCache, is_on_hub, without_secrets};
+    pub use crate::store::source::{HubCache, hub_url, is_on_hub, without_secrets};
     pub use crate::store::{StorageOptionKind, storage_option};
 }
 

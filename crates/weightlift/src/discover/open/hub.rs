@@ -17,8 +17,16 @@ use crate::store::source::{HubSource, Source};
 /// How long to keep trying the Hub when a complete cached copy can be used instead.
 const TIMEOUT_WITH_A_COPY: Duration = Duration::from_secs(3);
 
-/// Moves the options `revision` and `hub_cache` into `source`.
-pub(super) fn move_revision(source: &mut HubSource, options: &mut OpenOptions) -> Result<()> {
+/// Gives `source` the options `revision` and `hub_cache`, and the options the variant that `source` names.
+pub(super) fn merge_options(source: &mut HubSource, options: &mut OpenOptions) -> Result<()> {
+    if let Some(written) = &source.variant {
+        let given = options.variant.as_deref().unwrap_or("").trim();
+        if !given.is_empty() && !given.eq_ignore_ascii_case(written) {
+            let message = format!("the source says variant `{written}`, and the option `{}`", shown(given));
+            return Err(Error::invalid(message, "give it once"));
+        }
+        options.variant = Some(written.clone());
+    }
     source.cache = options.hub_cache.clone();
     // A leading slash would lead out of the cache's folder.
     source.path = source.path.trim_start_matches('/').into();
@@ -135,7 +143,7 @@ pub(super) async fn source_to_list(
     options: &mut OpenOptions,
     tuning: TransferSettings,
 ) -> Result<Source> {
-    move_revision(&mut source, options)?;
+    merge_options(&mut source, options)?;
     if !(is_offline() || options.local_files_only) || has_manifest(&source, options, OpenMode::Weights).await? {
         return Ok(Source::Hub(source));
     }
@@ -158,7 +166,7 @@ pub(super) async fn open(
     mode: OpenMode,
     tuning: TransferSettings,
 ) -> Result<Opened> {
-    move_revision(&mut source, &mut options)?;
+    merge_options(&mut source, &mut options)?;
     if has_manifest(&source, &options, mode).await? {
         return open_in_store(Source::Hub(source), &options, mode, tuning).await;
     }

@@ -129,7 +129,7 @@ pub(crate) enum OpenMode {
 /// Finds the weight files at `source`, and reads their headers.
 pub(crate) async fn open(
     source: Source,
-    options: OpenOptions,
+    mut options: OpenOptions,
     mode: OpenMode,
     tuning: TransferSettings,
 ) -> Result<Opened> {
@@ -138,7 +138,15 @@ pub(crate) async fn open(
         source if options.local_files_only && !matches!(source, Source::Local(_)) => {
             offline::open(source, options, mode, tuning).await
         }
-        source => open_in_store(source, &options, mode, tuning).await,
+        source => match open_in_store(source.clone(), &options, mode, tuning).await {
+            // Files are cached under the versions in their listing, so all of it is done again with their own.
+            Err(error) if error.hint() == store::WRONG_LISTING_HINT => {
+                tracing::info!("{}, so each file is asked for its own", error.message());
+                options.storage_options.insert("ignore_listed_etags".into(), "true".into());
+                open_in_store(source, &options, mode, tuning).await
+            }
+            outcome => outcome,
+        },
     }
 }
 
@@ -178,7 +186,7 @@ pub(crate) async fn known_versions(
     mode: OpenMode,
 ) -> Result<Option<KnownVersions>> {
     if let Source::Hub(source) = &mut source {
-        hub::move_revision(source, &mut options)?;
+        hub::merge_options(source, &mut options)?;
     }
     Ok(connect(&source, &options, mode).await?.known_versions)
 }

@@ -1,6 +1,7 @@
 //! The Hugging Face Hub, with any files that the user's Hub cache already holds read from there.
 
 mod api;
+mod mirror;
 mod settings;
 
 use std::ops::Range;
@@ -54,8 +55,9 @@ impl Store for Hub {
         loop {
             let listing = match self.list(super::split(path).0, page.as_deref()).await {
                 Err(error) if error.code() == ErrorCode::NotFound => return Ok(None),
-                listing => listing?.unwrap_or_default(),
+                listing => listing?,
             };
+            let Some(listing) = listing else { return self.remote.service.stat_unlisted(path).await };
             let found = listing.files.into_iter().find(|file| file.path == path);
             if found.is_some() || listing.next_page.is_none() {
                 return Ok(found);
@@ -99,10 +101,9 @@ impl Store for Hub {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::source::Source;
 
     fn hub() -> Arc<dyn Store> {
-        let Ok(Source::Hub(source)) = Source::parse("hf://org/name".as_ref()) else { unreachable!() };
+        let source = HubSource { repo: "org/name".into(), ..HubSource::default() };
         connect(&source, &StorageOptions::new(&[("anonymous".into(), "true".into())].into()).unwrap()).unwrap()
     }
 
