@@ -61,6 +61,7 @@ pub mod internal {
     pub use crate::base::memory::prefer_huge_pages;
     pub use crate::base::setting::{duration, parse_duration, parse_size, parse_switch};
     pub use crate::base::text::{Size, abridged_list, count, decode_text, printable};
+    pub use crate::discover::resolve::parse_config;
     pub use crate::fetch::cache::{
         FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
     };

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::known::all;
 use super::survey::FolderSurvey;
-use super::{Choice, Folder, Index, Resolution, Resolved, SourceFacts, folder, from_json, text_of};
+use super::{Choice, Folder, Index, Resolution, Resolved, SourceFacts, folder, parse_config};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::abridged_list;
 use crate::store::{self, normalize_relative_path};
@@ -89,7 +89,7 @@ fn read_list(known: &SourceFacts, folder: &str, name: &str) -> Resolved<Value> {
     let Some(file) = known.file(&store::join(folder, name))?.filter(|file| file.size <= MAX_LIST_BYTES) else {
         return Ok(Value::Null);
     };
-    Ok(from_json(&text_of(known.text(&file)?)).unwrap_or_default())
+    Ok(parse_config(known.text(&file)?).unwrap_or_default())
 }
 
 /// The components in a pipeline's index, where each is written `"folder": ["library", "Class"]`.
