@@ -49,7 +49,7 @@ pub(crate) enum Command {
     Serve(crate::serve::ServeArgs),
     #[command(flatten)]
     Operate(crate::operate::OperateCommand),
-    /// Serve the LLMs and embedding models of an OpenVINO Model Server set-up, with its flags and routes
+    /// Serve the LLMs, embedding models and rerankers of an OpenVINO Model Server set-up, with its flags and routes
     Ovms(Box<weightlift_serve::OvmsFlags>),
     /// Run as RunPod's vLLM worker, set up by that worker's variables
     Runpod(crate::runpod::RunpodArgs),
