@@ -12,7 +12,6 @@ mod events;
 mod exchange;
 mod exposition;
 mod form;
-mod ignored_fields;
 pub(crate) mod json;
 mod listener;
 pub(crate) mod metrics;

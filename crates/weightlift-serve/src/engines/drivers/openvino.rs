@@ -8,8 +8,8 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField, Install, Job,
-    KnownError, Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext, Task,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError,
+    Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext,
 };
 use crate::failure::{Failure, Result};
 
@@ -57,12 +57,8 @@ impl Driver for OpenVino {
         if launch.source.is_gguf_file() {
             return Ok(());
         }
-        let graph = Path::new(&model.first_file).with_extension("xml");
-        let mut needed = vec![graph.to_str().unwrap_or_default()];
-        if !Args(&launch.args).has(&["--tokenizer"]) {
-            needed.extend(["openvino_tokenizer.xml", "openvino_tokenizer.bin"]);
-        }
-        if model.shape.task == Task::Generation {
+        let mut needed = vec!["openvino_model.xml", "openvino_tokenizer.xml", "openvino_tokenizer.bin"];
+        if !model.shape.embeds {
             needed.extend(["openvino_detokenizer.xml", "openvino_detokenizer.bin"]);
         }
         let hint = "export the model again with `optimum-cli export openvino`, with openvino-tokenizers installed";
@@ -73,7 +69,6 @@ impl Driver for OpenVino {
         Flags {
             context_length: &["--max-model-len"],
             embeddings: &["--embedding", "--embeddings"],
-            reranking: &["--rerank"],
             reserved: &[
                 (ManagedSetting::Address, &["--uds"]),
                 (ManagedSetting::Source, &["--model"]),
@@ -84,24 +79,12 @@ impl Driver for OpenVino {
 
     fn api(&self) -> Api {
         Api {
-            inference_routes: &[
-                "/v1/chat/completions",
-                "/v1/completions",
-                "/v1/embeddings",
-                "/v1/rerank",
-                "/rerank",
-                "/tokenize",
-            ],
+            inference_routes: &["/v1/chat/completions", "/v1/completions", "/v1/embeddings"],
             health_route: "/health",
             omits_unsuited_routes: false,
-            tasks: Task::ALL,
+            serves_embeddings: true,
             adapters: AdapterSupport::Unsupported,
         }
-    }
-
-    /// The worker itself refuses any field that it does not read.
-    fn ignored_fields(&self, _: &str) -> &'static [IgnoredField] {
-        &[]
     }
 
     fn uses_gpus(&self, _: &Install) -> bool {
@@ -112,7 +95,7 @@ impl Driver for OpenVino {
         GpuAllocation::OnDemand
     }
 
-    fn memory_overhead(&self, _: &Install, _: &Shape) -> u64 {
+    fn memory_overhead(&self) -> u64 {
         1 << 30
     }
 
@@ -138,7 +121,9 @@ impl Driver for OpenVino {
         job.add("--served-model-name", name);
         job.add("--loader", Value::Object(model.source.loader_options(cache)));
         job.add("--compiled", compile_cache(cache, ENGINE, "openvino"));
-        job.args.extend(self.flags().missing_for(model.shape.task, Args(&launch.args)));
+        if model.shape.embeds && !Args(&launch.args).has(&["--embeddings"]) {
+            job.args.push("--embeddings".into());
+        }
         job.add("--uds", socket.display());
         Ok(job)
     }
