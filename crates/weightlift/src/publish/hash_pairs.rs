@@ -133,15 +133,19 @@ mod tests {
     #[test]
     fn each_file_gets_its_own_hash_whether_or_not_it_finds_partners() {
         let pairs = HashPairs::new(1);
-        let hashers = [1, 4, 4, 7, 20].map(|parts| (parts, FileHasher::new(&pairs, 4 * MIN_PAIRED_BYTES as u64)));
+        let files = (0u8..).zip([1, 4, 4, 7, 20]).map(|(number, parts)| {
+            let part = |index: u8| {
+                let lengths = [usize::from(number) * 7, MIN_PAIRED_BYTES, usize::from(index)];
+                let buffer = |len| Bytes::from(vec![(number * 32 + index) ^ len as u8; len]).into();
+                lengths.into_iter().map(buffer).collect()
+            };
+            let parts: Vec<Segments> = (0..parts).map(part).collect();
+            (FileHasher::new(&pairs, parts.iter().map(|part| part.len() as u64).sum()), parts)
+        });
+        let files: Vec<_> = files.collect();
         thread::scope(|scope| {
-            for (number, (parts, mut hasher)) in (0u8..).zip(hashers) {
+            for (mut hasher, parts) in files {
                 scope.spawn(move || {
-                    let part = |index: u8| {
-                        let lengths = [usize::from(number) * 7, MIN_PAIRED_BYTES, usize::from(index)];
-                        lengths.into_iter().map(|len| Bytes::from(vec![len as u8 ^ index; len]).into()).collect()
-                    };
-                    let parts: Vec<Segments> = (0..parts).map(part).collect();
                     parts.iter().for_each(|part| hasher.update(part));
                     assert_eq!(hasher.finish(), digest(&SHA256, &Segments::from_iter(parts).to_vec()).as_ref());
                 });
