@@ -29,7 +29,7 @@ pub(crate) struct Job {
     pub(super) memory: Arc<Semaphore>,
     pub(super) memory_kib: u32,
     pub(super) hash_pairs: Arc<HashPairs>,
-    writes: WriteRetrier,
+    pub(super) writes: WriteRetrier,
     cancellation: CancellationToken,
 }
 
@@ -68,19 +68,6 @@ impl Job {
     where
         F: Future<Output = Result<T>>,
     {
-        self.retry_within(self.tuning.timeout, what, send).await
-    }
-
-    /// As [`Self::retry`], for a request that the server may work on in silence for as long as `patience`.
-    pub(crate) async fn retry_within<T, F>(
-        &self,
-        patience: Duration,
-        what: &str,
-        send: impl Fn(Arc<AtomicU64>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        self.writes.run(patience, what, send).await
+        self.writes.run(self.tuning.timeout, what, send).await
     }
 }

@@ -120,7 +120,7 @@ impl FolderClient {
         let (this, path, url) = (Arc::clone(self), self.path_of(name), self.url(name));
         self.track(async move {
             let send = |sent| this.writer.put(&path, Payload { sent, ..bytes.clone().into() }, &condition);
-            match this.job.retry_within(this.patience, &url, send).await {
+            match this.job.writes.run(this.patience, &url, send).await {
                 // S3 answers so if the file that a condition names has been removed.
                 Err(error) if error.code() == ErrorCode::NotFound && matches!(condition, Condition::Is(_)) => {
                     Err(Error::changed(url))
@@ -136,10 +136,7 @@ impl FolderClient {
         let (this, name) = (Arc::clone(self), name.to_owned());
         self.track(async move {
             let path = this.path_of(&name);
-            match this
-                .job
-                .retry_within(this.patience, &this.url(&name), |_| this.writer.remove(&path, &condition))
-                .await
+            match this.job.writes.run(this.patience, &this.url(&name), |_| this.writer.remove(&path, &condition)).await
             {
                 Err(error) if error.code() == ErrorCode::Changed && this.stat(&name).await?.is_none() => Ok(()),
                 outcome => ignore_absence(outcome),
@@ -157,7 +154,7 @@ impl FolderClient {
                 attempts.fetch_add(1, Relaxed);
                 this.writer.begin(&path)
             };
-            let upload = this.job.retry_within(this.patience, &this.url(&name), send).await?;
+            let upload = this.job.writes.run(this.patience, &this.url(&name), send).await?;
             lock(&this.open_uploads).push(upload.clone());
             // An attempt whose reply was lost has begun an upload too.
             if attempts.into_inner() > 1 {
@@ -186,7 +183,7 @@ impl FolderClient {
                 this.writer.put_part(&upload, index, part.offset, payload)
             };
             let url = this.files.transfer.store.url(&upload.path);
-            let mut request = pin!(this.job.retry_within(this.patience, &url, send));
+            let mut request = pin!(this.job.writes.run(this.patience, &url, send));
             if let Some(outcome) = abandoned.run_until_cancelled(&mut request).await {
                 return outcome;
             }
@@ -210,7 +207,7 @@ impl FolderClient {
         self.track(async move {
             let url = this.files.transfer.store.url(&upload.path);
             let send = |_| this.writer.complete(&upload, &receipts, &condition);
-            let tag = this.job.retry_within(this.patience.max(SLOW_CALL_TIMEOUT), &url, send).await?;
+            let tag = this.job.writes.run(this.patience.max(SLOW_CALL_TIMEOUT), &url, send).await?;
             lock(&this.written).insert(upload.path.clone(), tag.clone());
             if !this.writer.keeps_parts() {
                 lock(&this.open_uploads).retain(|open| *open != upload);
@@ -223,7 +220,7 @@ impl FolderClient {
     pub(super) async fn abort(&self, upload: &MultipartUpload) -> Result<()> {
         let url = self.files.transfer.store.url(&upload.path);
         let patience = self.patience.max(SLOW_CALL_TIMEOUT);
-        ignore_absence(self.job.retry_within(patience, &url, |_| self.writer.abort(upload)).await)?;
+        ignore_absence(self.job.writes.run(patience, &url, |_| self.writer.abort(upload)).await)?;
         lock(&self.open_uploads).retain(|open| open != upload);
         Ok(())
     }
@@ -236,7 +233,7 @@ impl FolderClient {
     /// Aborts the uploads to `name` that are not known to be this writer's.
     pub(super) async fn abort_others(&self, name: &str) -> Result<()> {
         let path = self.path_of(name);
-        let found = self.job.retry_within(self.patience, &self.url(name), |_| self.writer.unfinished(&path)).await?;
+        let found = self.job.writes.run(self.patience, &self.url(name), |_| self.writer.unfinished(&path)).await?;
         let own = self.open_uploads();
         let aborts = found.iter().filter(|upload| !own.contains(upload)).map(|upload| self.abort(upload));
         try_join_all(aborts.collect::<Vec<_>>()).await.map(drop)

@@ -116,7 +116,7 @@ impl<'a> BlobUploader<'a> {
         let (id, upload, checksums) = self.job.retry(&url, attempt).await?;
         let sha256 = &checksums.sha256;
         parts::verify(file, sha256).await?;
-        match self.job.retry_within(COMPLETION_TIMEOUT, &url, |_| self.writer.complete(name, &upload, sha256)).await {
+        match self.job.writes.run(COMPLETION_TIMEOUT, &url, |_| self.writer.complete(name, &upload, sha256)).await {
             // An attempt whose reply was lost may have ended the upload.
             Err(error) if !self.has_blob(name, sha256).await.unwrap_or(false) => return Err(error),
             _ => lock(&self.unfinished).remove(&id),
