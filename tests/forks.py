@@ -21,6 +21,8 @@ VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
+# How the names start of the variables that each call takes from the test.
+PASSED_ON = ("AWS_", "HF_", "TMPDIR")
 
 
 def program(engine, name="python"):
@@ -45,7 +47,7 @@ class Forks:
 
     def __getattr__(self, function):
         def call(*arguments, **options):
-            variables = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "TMPDIR"))}
+            variables = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
             print(
                 json.dumps([function, arguments, options, variables], default=str), file=self._process.stdin, flush=True
             )

@@ -20,6 +20,7 @@ KINDS = {
     "values": r"^# values\.yaml",
     "vllm": r"^vllm ",
     "transformers": r"weightlift\.transformers",
+    "libraries": r"\bfrom diffusers ",
     "serve": r"^(\w+=\S+ )*weightlift (serve|ovms|runpod)\b",
     "operate": r"\bweightlift (ps|logs|start|stop|reload|chat)\b",
     "config": r"^\[",

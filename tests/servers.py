@@ -308,7 +308,7 @@ class Hub(Server):
         self.cdn.stop()
 
     def answer(self, request):
-        route = r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
+        route = r"(?:/api/models)?/((?:[^/]+/)?[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
         if not (found := re.fullmatch(route, urlsplit(request.target).path)):
             return Reply(404)
         name, kind, revision, path = map(unquote, found.groups())
@@ -325,10 +325,18 @@ class Hub(Server):
         if commit not in repo.commits:
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if kind == "revision":
-            return json_reply({"id": name, "sha": commit})
+            return json_reply({"id": name, "sha": commit, **self._siblings(request, repo.commits[commit])})
         if kind == "tree":
             return self._tree(request, repo.commits[commit], path, locked_out)
         return self._resolve(request, repo.commits[commit], path, commit)
+
+    def _siblings(self, request, files):
+        def sibling(path, data):
+            lfs = {"lfs": {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}}
+            blob = {"blobId": _git_hash(data), "size": len(data), **(lfs if _in_lfs(path) else {})}
+            return {"rfilename": path, **(blob if "blobs" in request.query else {})}
+
+        return {} if "expand" in request.query else {"siblings": [sibling(*file) for file in files.items()]}
 
     def _tree(self, request, files, folder, masked):
         prefix, nodes = folder + "/" * bool(folder), {}
@@ -390,12 +398,15 @@ class Minio:
     url: str
     key: str = "weightlift-test"
     secret: str = "minio-test-secret"
+    ca_bundle: str | None = None
 
     def client(self, service="s3"):
         import boto3
 
         keys = {"aws_access_key_id": self.key, "aws_secret_access_key": self.secret}
-        return boto3.Session(**keys).client(service, endpoint_url=self.url, region_name="us-east-1")
+        return boto3.Session(**keys).client(
+            service, endpoint_url=self.url, region_name="us-east-1", verify=self.ca_bundle
+        )
 
     def upload(self, folder, bucket, prefix=""):
         """Copies what is in `folder`, making the bucket if need be, and returns the copy's URL."""
@@ -469,15 +480,24 @@ def hub(serve, monkeypatch):
     return server
 
 
-@pytest.fixture(scope="session")
-def minio_process(tmp_path_factory):
+@contextlib.contextmanager
+def running_minio(folder, authority=None):
+    """With a `trustme` authority, it speaks HTTPS."""
     binary = program("minio", "conda-forge's minio-server")
-    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    server = Minio(f"http://{address}")
+    address = f"127.0.0.1:{free_port()}"
+    server, tls = Minio(f"http://{address}"), ssl.create_default_context() if authority else None
+    if authority:
+        server = Minio(f"https://{address}", ca_bundle=str(folder / "ca.pem"))
+        authority.cert_pem.write_to_path(server.ca_bundle)
+        authority.configure_trust(tls)
+        (certs := folder / ".minio/certs").mkdir(parents=True)
+        certificate = authority.issue_cert("127.0.0.1")
+        certificate.cert_chain_pems[0].write_to_path(certs / "public.crt")
+        certificate.private_key_pem.write_to_path(certs / "private.key")
     settings = {"ROOT_USER": server.key, "ROOT_PASSWORD": server.secret, "BROWSER": "off", "UPDATE": "off"}
     environment = {"HOME": str(folder), **{f"MINIO_{name}": value for name, value in settings.items()}}
     arguments = [binary, "server", "--quiet", "--address", address, folder / "data"]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
     with (folder / "log").open("w") as log, subprocess.Popen(arguments, env=environment, stdout=log, stderr=log) as run:
         try:
             deadline = time.monotonic() + 60
@@ -490,6 +510,12 @@ def minio_process(tmp_path_factory):
         finally:
             run.kill()
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def minio_process(tmp_path_factory):
+    with running_minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The Hugging Face Hub, through a stand-in that `huggingface_hub` accepts too."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -216,17 +217,36 @@ def test_a_mirror_that_sends_a_token_holder_elsewhere_is_named(hub, model, serve
         weightlift.load(SOURCE, storage_options={"token": Hub.TOKEN})
 
 
-def test_a_rate_limit_is_waited_out(hub, model):
-    hub.fail(429, {"RateLimit": '"api";r=0;t=1'}, times=1)
+def test_a_rate_limit_is_waited_out_and_logged(hub, model, caplog):
+    hub.fail(429, {"RateLimit": '"resolvers";r=0;t=1'}, when=lambda request: ".safetensors" in request.path, times=3)
     assert_same(weightlift.load(SOURCE), model)
-    assert hub.log[1].at - hub.log[0].at >= 1
+    said = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert said and all("rate limit for callers with no token" in line and "in 1 s" in line for line in said)
 
 
-def test_a_long_rate_limit_gives_its_reset_time_and_suggests_a_token(hub, model):
+def test_the_command_waits_for_a_window_that_outlasts_the_default_timeout(hub, model):
     hub.fail(429, {"RateLimit": '"api";r=0;t=240', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'})
-    with fails("unavailable", "240 s", "HF_TOKEN"):
-        weightlift.load(SOURCE)
+    with subprocess.Popen([sys.executable, "-m", "weightlift", "load", SOURCE], stderr=subprocess.PIPE) as process:
+        try:
+            assert re.match(rb"warning: .*rate limit.* 240 s; waiting", process.stderr.readline())
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("seconds", "options"), [(240, {"timeout": 30}), (3600, {})])
+def test_a_rate_limit_past_a_chosen_timeout_or_any_window_fails_at_once(hub, model, seconds, options):
+    hub.fail(429, {"RateLimit": f'"api";r=0;t={seconds}'})
+    with fails("unavailable", f"{seconds} s", "HF_TOKEN"):
+        weightlift.load(SOURCE, **options)
     assert len(hub.log) == 1
+
+
+def test_a_whole_copy_is_used_rather_than_waiting_for_a_rate_limit(hub, model, download):
+    download()
+    hub.fail(429, {"RateLimit": '"api";r=0;t=240'})
+    with warns_of_the_copy("rate limit"):
+        assert_same(weightlift.load(SOURCE), model)
 
 
 def ask_huggingface_hub(expression):

@@ -215,3 +215,7 @@ class TestCheckingFirst:
         checkpoint = weightlift.open(bucket.source)
         assert {name: info.file for name, info in checkpoint.tensors.items()} == homes
         assert len(files.log) - checkpoint.report.hedges <= 60 + 3
+
+
+def test_a_suggested_subfolder_includes_the_one_that_was_given(disk):
+    disk.put({"run/final/model.safetensors": "a"}).fails("no_weights", "has them: run/final", subfolder="run")

@@ -1,5 +1,7 @@
 """Choosing one set among a folder's weight files."""
 
+import re
+
 import pytest
 from layouts import BIN, FROM_SHARDS, INDEX, ONE, SHARDED, SINGLE, TWO, config, index, shard
 
@@ -200,6 +202,28 @@ class TestGguf:
         quants.gives({"a": "m.Q4_K.gguf"}, variant="Q4_K")
         for part in ("F16", "Q4", "K_M"):
             quants.fails("no_weights", "BF16, Q4_K, Q4_K_M, Q8_0", variant=part)
+
+    def test_a_quant_is_found_between_underscores(self, disk):
+        names = {"Q4_0": "chat-2B_q4_0-it.gguf", "Q8_0": "chat_q8_0_it.gguf", "IQ2_XXS": "chat_IQ2_XXS_7b.gguf"}
+        disk.put(dict.fromkeys([*names.values(), "chat_Q4_0_4_8.gguf", "chat_Q5_K_P.gguf"], "a"))
+        for quant, name in names.items():
+            disk.gives({"a": name}, variant=quant)
+        disk.fails("no_weights", "IQ2_XXS, Q4_0_4_8, Q5_K_P, q4_0, q8_0", variant="Q5_K")
+
+    def test_a_plain_quant_wins_over_its_twin(self, disk):
+        disk.put({"m-UD-Q4_K_M.gguf": "a"}).gives({"a": "m-UD-Q4_K_M.gguf"}, variant="Q4_K_M")
+        disk.put({"m-Q4_K_M.gguf": "a"}).gives({"a": "m-Q4_K_M.gguf"}, variant="Q4_K_M")
+        disk.gives({"a": "m-UD-Q4_K_M.gguf"}, variant="UD-Q4_K_M")
+
+    @pytest.mark.parametrize("variant", [None, "Q4_0"])
+    def test_each_variant_that_is_offered_selects_its_file(self, disk, variant):
+        names = ["m-Q4_0.gguf", "big-m-Q4_0.gguf", "m-Q8_0.gguf", "m-UD-Q8_0.gguf"]
+        error = disk.put(dict.fromkeys(names, "a")).fails("ambiguous", variant=variant)
+        offered = re.findall(r"(\S+\.gguf) .* variant (\S+)", error.message)
+        assert len(offered) == (2 if variant else 4)
+        assert ("choose one with `variant`" in error.hint) == (variant is None)
+        for name, selector in offered:
+            disk.gives({"a": name}, variant=selector)
 
     def test_splits_load_by_quant_or_from_any_one_of_them(self, quants):
         origins = dict(zip("ab", self.SPLITS, strict=True))

@@ -3,7 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from ._api import load, load_into, open, stream
+from ._api import load, load_into, local_folder, open, stream
 from ._checkpoint import Checkpoint
 from ._errors import Error, LoadWarning
 from ._native import VERSION as __version__
@@ -21,6 +21,7 @@ __all__ = [
     "__version__",
     "load",
     "load_into",
+    "local_folder",
     "open",
     "save",
     "stream",

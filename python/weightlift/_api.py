@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ._checkpoint import Checkpoint
-from ._options import IntoOptions, Options, Source, check_names
+from . import _native
+from ._checkpoint import Checkpoint, raise_warnings
+from ._errors import invalid
+from ._options import FolderOptions, IntoOptions, Options, Source, check_names
 from ._records import IncompatibleKeys
 
 if TYPE_CHECKING:
@@ -38,3 +42,36 @@ def load_into(target: Any, source: Source, *, strict: bool = True, **options: Un
     check_names(options, IntoOptions)
     with Checkpoint(source, options) as checkpoint:
         return checkpoint.load_into(target, strict=strict)
+
+
+def local_folder(source: Source, **options: Unpack[FolderOptions]) -> AbstractContextManager[str]:
+    """Brings a model into the node cache, and gives a `with` block a folder that any library can load it from.
+
+    The folder has the files that `weightlift pull` would copy, and must not be changed. It cannot be evicted until the
+    block ends. If no cache is set, the one in `~/.cache/weightlift` is used.
+    """
+    check_names(options, FolderOptions)
+    if options.get("cache_dir") is None and not os.environ.get("WEIGHTLIFT_CACHE_DIR"):
+        options["cache_dir"] = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightlift")
+    # The library that is given an adapter finds its base itself.
+    with Checkpoint(source, options, _fields={"components": True}, _expected=("adapter_only",)) as checkpoint:
+        request = checkpoint._begin_load({})
+        folder = _native.CacheFolder.whole(checkpoint._native, request)
+    raise_warnings(request)
+    return _LeasedFolder(folder)
+
+
+class _LeasedFolder(AbstractContextManager[str]):
+    """Holds a folder's lease until its `with` block ends."""
+
+    def __init__(self, folder: _native.CacheFolder) -> None:
+        self._folder: _native.CacheFolder | None = folder
+        self._path = os.fspath(folder.path)
+
+    def __enter__(self) -> str:
+        if self._folder is None:
+            raise invalid("the folder has been released", "call `local_folder` again")
+        return self._path
+
+    def __exit__(self, *exception: object) -> None:
+        self._folder = None

@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -29,15 +29,24 @@ class Checkpoint:
     It may be used from several threads at once, and in a forked child.
     """
 
-    def __init__(self, source: object, options: Mapping[str, object], _file: str | None = None) -> None:
+    def __init__(
+        self,
+        source: object,
+        options: Mapping[str, object],
+        _file: str | None = None,
+        _fields: Mapping[str, Any] | None = None,
+        _expected: Collection[str] = (),
+    ) -> None:
+        """`_file` and `_fields` are as in `OpenRequest`. `_expected` has the codes of warnings to leave out."""
         check_names(options, Options)
         self._defaults = {name: value for name, value in options.items() if name in LoadOptions.__optional_keys__}
         if isinstance(select := options.get("select"), Iterator):
             self._defaults["select"] = list(select)
         self._source = _options.source_text(source)
-        self._opened: _native.Checkpoint | None = _native.open(self._source, _options.open_request(options, _file))
+        request = replace(_options.open_request(options, _file), **(_fields or {}))
+        self._opened: _native.Checkpoint | None = _native.open(self._source, request)
         self._last_load = self._opened.reporter()
-        warn(self._opened.warnings())
+        warn([(code, message) for code, message in self._opened.warnings() if code not in _expected])
 
     @property
     def _native(self) -> _native.Checkpoint:
@@ -86,6 +95,8 @@ class Checkpoint:
 
     def load_into(self, target: Any, *, strict: bool = True, **options: Unpack[ReadOptions]) -> IncompatibleKeys:
         """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place, and returns the unmatched names.
+
+        A PEFT model also takes an adapter's file, which fills its active adapter.
 
         A tensor of a different shape is a `mismatch`, raised before anything is written. With `strict`, so is a name
         that only one side has, unless it is tied to a tensor that is loaded. After any other error the target's

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from . import _cuda, _frameworks, _modules, _native
+from . import _cuda, _frameworks, _modules, _native, _peft_names
 from ._errors import invalid, listed, make_error
 from ._records import IncompatibleKeys, TensorInfo
 from ._requests import Destination, ReadRequest, SliceRequest
@@ -127,6 +127,7 @@ def fill(
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.nn.Module):
         state = _modules.state(torch, target, None if strict else stored)
+        state = _peft_names.as_saved(target, state, stored)
         _refuse_copies(target, state, selected)
         memory = _modules.Materialised(torch, target, state, selected)
         keys = _fill(checkpoint, stored, memory.state, selected, strict, request)

@@ -73,6 +73,15 @@ class DistributedOptions(SourceOptions, _CommonReadOptions, total=False):
     dtype: Any
 
 
+class FolderOptions(SourceOptions, total=False):
+    """The options of `local_folder`."""
+
+    concurrency: int | None
+    memory_limit: int | str | None
+    progress: bool | None
+    verify: bool | None
+
+
 class SaveOptions(TypedDict, total=False):
     """The options of `save` and `save_pretrained`."""
 

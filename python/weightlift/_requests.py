@@ -65,6 +65,13 @@ class OpenRequest:
     cache_limit: str | None
     shared_cache: str | None
     storage_options: Mapping[str, str] = field(repr=False)
+    components: bool = False
+    """Whether a pipeline is opened with all its components, which is only for work on whole files."""
+    local_files_only: bool = False
+    """Whether a remote source is opened from the caches alone, with no request."""
+    hub_cache: str | None = None
+    """A folder that takes the place of huggingface_hub's cache, if it has the repository."""
+    ignores_hub_cache: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import inspect
 import os
 import re
 import tempfile
-import uuid
 import weakref
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -15,52 +17,58 @@ from typing import Any
 import torch
 import transformers
 
-from . import _options, _pretrained, _saving
-from ._checkpoint import Checkpoint
-from ._errors import invalid, listed, make_error
+from . import _adapters, _hub_options, _options, _pretrained, _saving
+from ._checkpoint import Checkpoint, warn
+from ._errors import Error, invalid, listed, make_error
 from ._folder import PrivateFolder
+from ._hub_options import Location
 from ._options import Source
 from ._requests import SliceRequest
 
 __all__ = ["from_pretrained", "save_pretrained", "tokenizer"]
 
 _CONVERSION_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
-_NON_TOKENIZER_FILES = {"config.json", "generation_config.json", "SHA256SUMS", "weightlift.json"}
+_NON_TOKENIZER_FILES = {"config.json", "adapter_config.json", "generation_config.json", "SHA256SUMS", "weightlift.json"}
 _SAVE_PRETRAINED_OPTIONS = ("is_main_process", "state_dict", "variant", "save_peft_format", "save_original_format")
 
 
 def from_pretrained(
-    source: Source, model_class: Any = transformers.AutoModelForCausalLM, *, strict: bool = True, **options: Any
+    source: Source,
+    model_class: Any = transformers.AutoModelForCausalLM,
+    *,
+    strict: bool = True,
+    base_model: Source | None = None,
+    **options: Any,
 ) -> Any:
     """Loads a model as `model_class.from_pretrained` would, with parameters that share the loader's memory.
 
     Options that weightlift does not know go to transformers. With `strict`, a parameter that the checkpoint lacks, or
     has in another shape, is a `mismatch`; without, it is left as transformers initialises it.
+
+    A PEFT adapter is applied to the base model that it names, or to the one at the source `base_model`.
     """
     old_spelling = options.pop("torch_dtype", None)
     dtype = options.pop("dtype", None) or old_spelling or "auto"
-    load_options, hf_options = _split_options(source, options)
+    own_options, hf_options = _hub_options.split(options)
     trust = {name: hf_options.pop(name) for name in ("trust_remote_code",) if name in hf_options}
-    with Checkpoint(source, load_options) as checkpoint:
-        folder = _small_files(checkpoint)
-        try:
-            if checkpoint._chosen()[0].endswith(".gguf"):
-                raise make_error("unsupported", "GGUF files hold no transformers model", "give its safetensors")
-            config, hf_options = _config(source, folder, hf_options, trust)
-            dtype = _dtype(checkpoint, config, dtype)
-            with torch.device("meta"):
-                is_auto = not issubclass(model_class, transformers.PreTrainedModel)
-                build = model_class.from_config if is_auto else model_class._from_config
-                skeleton = build(config, dtype=dtype, **(trust if is_auto else {}))
-            hf_options.setdefault("generation_config", _generation_config(folder))
-        finally:
-            folder.release()
-        tensors = _load(checkpoint, skeleton, dtype)
-    if load_options.get("device") is not None and torch.device(load_options["device"]).type != "cpu":
-        hf_options.setdefault("device_map", load_options["device"])
-
+    adapter_kwargs = hf_options.pop("adapter_kwargs", None) or {}
+    adapter_name = hf_options.pop("adapter_name", None) or "default"
     wants_info = hf_options.pop("output_loading_info", False)
-    strict = strict and not hf_options.pop("ignore_mismatched_sizes", False)
+    strict = not hf_options.pop("ignore_mismatched_sizes", False) and strict
+    with contextlib.ExitStack() as stack:
+        opened, adapter = _adapters.open_model(Location(source, own_options), adapter_kwargs, base_model, stack)
+        location, checkpoint, folder = opened
+        if checkpoint._chosen()[0].endswith(".gguf"):
+            raise make_error("unsupported", "GGUF files hold no transformers model", "give its safetensors")
+        config, hf_options = _config(location, folder, hf_options, trust)
+        dtype = _dtype(checkpoint, config, dtype)
+        skeleton = _skeleton(model_class, config, dtype, location, trust)
+        hf_options.setdefault("generation_config", _generation_config(folder))
+        generate = _custom_generate(skeleton, folder) if trust.get("trust_remote_code") else None
+        tensors = _load(checkpoint, skeleton, dtype)
+    if own_options.get("device") is not None and torch.device(own_options["device"]).type != "cpu":
+        hf_options.setdefault("device_map", own_options["device"])
+
     hf_options |= {
         "config": skeleton.config,
         "dtype": dtype,
@@ -74,20 +82,25 @@ def from_pretrained(
         _raise_if_mismatched(skeleton, _missing_from_experts(tensors), ())
         raise
     if strict:
-        _raise_if_mismatched(skeleton, info["missing_keys"], info["mismatched_keys"])
-    model.name_or_path = model.config.name_or_path = _options.shown(source)
+        _check_filled(model, info, adapter.replaced_names() if adapter else set())
+    model.name_or_path = model.config.name_or_path = _options.shown(location.source)
+    if generate is not None:
+        model.generate = functools.partial(generate, model=model)
+    if adapter is not None:
+        info = adapter.apply(model, adapter_name, dtype, hf_options)
+        if strict:
+            _raise_if_mismatched(model, info["missing_keys"], info["mismatched_keys"])
     return (model, info) if wants_info else model
 
 
 def tokenizer(source: Source, tokenizer_class: Any = transformers.AutoTokenizer, **options: Any) -> Any:
-    """Loads the tokenizer beside a model's weights. `tokenizer_class` may be a processor's class too."""
-    load_options, hf_options = _split_options(source, options)
-    with Checkpoint(source, load_options) as checkpoint:
-        folder = _small_files(checkpoint)
-    # Given only a config, transformers makes a tokenizer with no vocabulary.
-    if not {path.name for path in folder.path.glob("[!.]*")} - _NON_TOKENIZER_FILES:
+    """Loads the tokenizer at a source, with or without weights. `tokenizer_class` may be a processor's class too."""
+    own_options, hf_options = _hub_options.split(options)
+    location = Location(source, own_options)
+    folder = _tokenizer_files(location)
+    if not _has_tokenizer(folder):
         raise make_error("not_found", f"{_options.shown(source)} has no tokenizer", "put its files beside the weights")
-    loaded = tokenizer_class.from_pretrained(folder.path, **hf_options)
+    loaded = tokenizer_class.from_pretrained(folder.path, **location.for_other_repositories(), **hf_options)
     loaded.name_or_path = _options.shown(source)
     # Some tokenizers read their files again when they are saved.
     weakref.finalize(loaded, folder.release)
@@ -123,45 +136,72 @@ def save_pretrained(model: Any, dest: Source, *, tokenizer: Any = None, **option
     return _saving.write(weights, dest, request)
 
 
-def _split_options(source: Source, options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Splits the options into those for weightlift and those for transformers."""
-    known = _options.Options.__optional_keys__ - {"framework", "shard", "select"}
-    load_options = {name: value for name, value in options.items() if name in known}
-    hf_options = {name: value for name, value in options.items() if name not in known}
-    # `token` is the Hub's, so it must not be sent to any other server.
-    if isinstance(token := hf_options.pop("token", None), str) and _options.is_on_hub(source):
-        load_options["storage_options"] = {"token": token, **(load_options.get("storage_options") or {})}
-    return load_options, hf_options
+def _tokenizer_files(location: Location) -> PrivateFolder:
+    """The small files beside the weights or, if there is no single set of those, in the source's folder."""
+    try:
+        checkpoint = location.open()
+    except Error as error:
+        if error.code not in ("not_found", "no_weights", "missing_shards", "ambiguous", "lfs_pointer"):
+            raise
+        with contextlib.suppress(Error):
+            if _has_tokenizer(folder := location.small_files(None)) or error.code != "not_found":
+                return folder
+        raise
+    with checkpoint:
+        return location.small_files(checkpoint)
 
 
-def _small_files(checkpoint: Checkpoint) -> PrivateFolder:
-    """Copies the config, the tokenizer and the like to a new private folder."""
-    folder = PrivateFolder(uuid.uuid4().hex)
-    checkpoint._pull_small_files(folder.path)
-    return folder
+def _has_tokenizer(folder: PrivateFolder) -> bool:
+    """Given only a config, transformers would make a tokenizer with no vocabulary."""
+    return bool({path.name for path in folder.path.glob("[!.]*")} - _NON_TOKENIZER_FILES)
 
 
-def _config(source: Source, folder: PrivateFolder, options: dict[str, Any], trust: dict[str, Any]) -> tuple[Any, Any]:
+def _config(location: Location, folder: Path, options: dict[str, Any], trust: dict[str, Any]) -> tuple[Any, Any]:
     """Returns the model's config, and the options that the config did not consume."""
     given = options.pop("config", None)
     if isinstance(given, transformers.PretrainedConfig):
         return given, options
-    if given is None and not (folder.path / "config.json").exists():
-        message = f"{_options.shown(source)} has no config.json"
+    if given is None and not (folder / "config.json").exists():
+        message = f"{_options.shown(location.source)} has no config.json"
         raise make_error("not_found", message, "put the model's config beside its weights, or pass `config`")
-    path = os.fspath(given or folder.path)
-    config, rest = transformers.AutoConfig.from_pretrained(path, return_unused_kwargs=True, **trust, **options)
+    config, rest = transformers.AutoConfig.from_pretrained(
+        os.fspath(given or folder), return_unused_kwargs=True, **location.for_other_repositories(), **trust, **options
+    )
     # The config takes in some options that `from_pretrained` needs too.
     kept = {name: value for name, value in options.items() if name in rest or not hasattr(config, name)}
     return config, kept
 
 
-def _generation_config(folder: PrivateFolder) -> Any:
-    if (folder.path / "generation_config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(folder.path)
-    if (folder.path / "config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(folder.path, "config.json", _from_model_config=True)
+def _skeleton(model_class: Any, config: Any, dtype: torch.dtype, location: Location, trust: dict[str, Any]) -> Any:
+    """Builds the model on the meta device."""
+    is_auto = not issubclass(model_class, transformers.PreTrainedModel)
+    reference = (getattr(config, "auto_map", None) or {}).get(model_class.__name__, "")
+    if is_auto and "--" in reference and trust.get("trust_remote_code"):
+        # The class is in another repository, for which `from_config` takes none of the Hub's options.
+        fetch = transformers.dynamic_module_utils.get_class_from_dynamic_module
+        found = fetch(reference, config.name_or_path, **location.for_other_repositories())
+        found.register_for_auto_class(model_class)
+        model_class = transformers.models.auto.auto_factory.add_generation_mixin_to_remote_model(found)
+        is_auto = False
+    with torch.device("meta"):
+        if is_auto:
+            return model_class.from_config(config, dtype=dtype, **trust)
+        return model_class._from_config(config, dtype=dtype)
+
+
+def _generation_config(folder: Path) -> Any:
+    if (folder / "generation_config.json").exists():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    if (folder / "config.json").exists():
+        return transformers.GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
     return transformers.GenerationConfig()
+
+
+def _custom_generate(skeleton: Any, folder: Path) -> Any:
+    """The function that the model brings to replace `generate`, if any. Loading it runs the model's own code."""
+    if skeleton.can_generate() and (folder / "custom_generate/generate.py").exists():
+        return skeleton.load_custom_generate(os.fspath(folder), trust_remote_code=True)
+    return None
 
 
 def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
@@ -227,6 +267,27 @@ def _missing_from_experts(names: Collection[str]) -> set[str]:
         parts.add(found[3])
     expected = {layer + n + part for layer, (numbers, parts) in layers.items() for n in numbers for part in parts}
     return expected.difference(names)
+
+
+def _check_filled(model: Any, info: dict[str, Any], replaced: set[str]) -> None:
+    """Raises unless the load has filled every parameter that matters. An adapter will fill those in `replaced`."""
+    missing = set(info["missing_keys"]) - replaced
+    optional = _optional_parameters(model, missing)
+    _raise_if_mismatched(model, missing - optional, [row for row in info["mismatched_keys"] if row[0] not in replaced])
+    if optional:
+        names = ", ".join(sorted(optional))
+        warn([("absent_parameters", f"the checkpoint lacks {names}, so those are random, as in transformers")])
+
+
+def _optional_parameters(model: Any, missing: set[str]) -> set[str]:
+    """The `missing` parameters that checkpoints usually lack, and that the model's main output does not use."""
+    # Speech models put this in place of the frames that they mask, which they do only in training.
+    optional = {name for name in missing if name.rpartition(".")[2] == "masked_spec_embed"}
+    # An encoder is saved without its pooler by the heads that need none. Under a head that does, it is not optional.
+    if model.base_model is model and "add_pooling_layer" in inspect.signature(type(model).__init__).parameters:
+        pooler = {name for name in model.state_dict() if name.startswith("pooler.")}
+        optional |= pooler if pooler <= missing else set()
+    return optional
 
 
 def _raise_if_mismatched(model: Any, missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:

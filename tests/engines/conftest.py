@@ -32,12 +32,17 @@ def real_model(request):
         served.export_to_openvino(get("embedder"), folder, "feature-extraction")
         shutil.copytree(get("embedder") / "1_Pooling", folder / "1_Pooling")
 
+    def reranker_for_openvino(folder):
+        served.export_to_openvino(get("reranker"), folder, "text-classification")
+
     makers = {
         "chat": functools.partial(download, "HuggingFaceTB/SmolLM2-135M-Instruct"),
         "chat-gguf": lambda folder: served.convert_to_gguf(get("chat"), folder),
         "chat-openvino": lambda folder: served.export_to_openvino(get("chat"), folder, "text-generation-with-past"),
         "embedder": functools.partial(download, "sentence-transformers/all-MiniLM-L6-v2"),
         "embedder-openvino": embedder_for_openvino,
+        "reranker": functools.partial(download, "cross-encoder/ms-marco-MiniLM-L6-v2"),
+        "reranker-openvino": reranker_for_openvino,
     }
 
     def get(name):
@@ -54,6 +59,7 @@ def real_model(request):
 class WithEngines(Manager):
     def configure(self, models, standby=None, **server):
         homes = {name: {"path": served.ENGINES / name} for name in ("vllm", "transformers", "openvino")}
+        homes["sentence-transformers"] = homes["transformers"]
         homes = {name: home | ({} if standby is None else {"standby": standby}) for name, home in homes.items()}
         super().configure(models, {**homes, "llama.cpp": {"path": served.ENGINES / "llama.cpp"}}, **server)
 

@@ -3,13 +3,16 @@
 import gc
 import os
 import tempfile
+import warnings
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+
+# What is imported here need not be imported again in each fork.
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
 import weightlift.transformers
 from weightlift import _pretrained
@@ -140,3 +143,19 @@ def copied_to_save(source):
 def write_tokenizer(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "où": 1}, unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template="{{ messages }}").save_pretrained(folder)
+
+
+def vocabulary(source, **options):
+    return weightlift.transformers.tokenizer(source, **options).get_vocab()
+
+
+def generate(source, **options):
+    return weightlift.transformers.from_pretrained(source, **options).generate()
+
+
+def warnings_of(source, auto="AutoModelForCausalLM", **options):
+    """The codes of the warnings that a load gives."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        load(source, auto, **options)
+    return [warning.message.code for warning in caught if warning.category is weightlift.LoadWarning]

@@ -141,3 +141,11 @@ def openvino_alone(code, *args):
     code = f"import json, sys, openvino_genai as genai\n{code}\nprint(json.dumps(result))"
     printed = subprocess.check_output([ENGINES / "openvino/bin/python", "-c", code, *args], text=True)
     return json.loads(printed.splitlines()[-1])
+
+
+def sentence_transformers_alone(code, *args):
+    """Runs `code` with sentence-transformers, and returns what it leaves in `result`."""
+    code = f"import json, sys, sentence_transformers as st\n{code}\nprint(json.dumps(result))"
+    words = [ENGINES / "transformers/bin/python", "-c", code, *args]
+    printed = subprocess.check_output(words, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+    return json.loads(printed.splitlines()[-1])

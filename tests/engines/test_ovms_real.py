@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from serve.graphs import EMBEDDINGS, write_config, write_graph
+from serve.graphs import EMBEDDINGS, RERANK, write_config, write_earlier_graph, write_graph
 from served import ENGINES, openvino_alone
 from support import eventually
 
@@ -74,6 +74,7 @@ def test_drafts_eviction_sparse_attention_and_gguf_give_the_same_text(ovms, mana
     }
     client = ovms(**graphs)
     assert "from 1 to 256" in refusal(manager, "completions", model="evicting", prompt="word " * 300)
+    assert "prefix caching" in refusal(manager, "completions", model="sparse", **COUNT, echo=True, logprobs=1)
     for name in graphs:
         assert manager.ovms_status(name)[2] == "OK"
         extra = {"num_assistant_tokens": 2} if name in ("draft", "lookup") else {}
@@ -117,3 +118,56 @@ result = [
         found = [item.embedding for item in client.embeddings.create(model=name, input=texts[: len(expected)]).data]
         assert np.array(found) == pytest.approx(np.array(expected), abs=1e-6)
     assert "512" in refusal(manager, "embeddings", model="usual", input=texts)
+
+
+def test_reranking_tokens_and_earlier_graphs_agree_with_transformers(ovms, manager, real_model, tmp_path):
+    query, texts = "How wide is the sea?", ["A short one", "The sea is very wide.", "Größe"]
+    code = """
+import torch, transformers as t
+query, texts = sys.argv[3], json.loads(sys.argv[4])
+tokenizer = t.AutoTokenizer.from_pretrained(sys.argv[1])
+pairs = tokenizer([query] * len(texts), texts, padding=True, return_tensors="pt")
+scores = t.AutoModelForSequenceClassification.from_pretrained(sys.argv[1])(**pairs).logits.flatten()
+first = t.AutoModel.from_pretrained(sys.argv[2])(**tokenizer(texts, padding=True, return_tensors="pt"))[0][:, 0]
+result = [scores.tolist(), torch.nn.functional.normalize(first).tolist(), tokenizer(texts).input_ids]
+"""
+    logits, vectors, ids = openvino_alone(code, *map(real_model, ("reranker", "embedder")), query, json.dumps(texts))
+    exact = {"INFERENCE_PRECISION_HINT": "f32"}
+    for name, task in (("reranker", "Rerank"), ("embedder", "Embeddings")):
+        folder = write_earlier_graph(tmp_path / f"earlier-{name}", task, plugin_config=exact)
+        for part in ("model", "tokenizer"):
+            (folder / part / "1").mkdir(parents=True)
+            for suffix in ("xml", "bin"):
+                (folder / part / f"1/model.{suffix}").symlink_to(
+                    real_model(f"{name}-openvino") / f"openvino_{part}.{suffix}"
+                )
+    options = f"plugin_config: '{json.dumps(exact)}' max_position_embeddings: 20 max_allowed_chunks: 4"
+    write_graph(tmp_path / "rank", options, RERANK, real_model("reranker-openvino"))
+    manager.ovms("--config_path", write_config(tmp_path, "rank", "earlier-reranker", "earlier-embedder"))
+
+    def post(route, model, **body):
+        return manager.request("POST", f"/v3/{route}", {"model": model, **body}).json
+
+    def rerank(model, documents):
+        results = post("rerank", model, query=query, documents=documents)["results"]
+        return {
+            result["index"]: np.log(result["relevance_score"] / (1 - result["relevance_score"])) for result in results
+        }
+
+    for model in ("rank", "earlier-reranker"):
+        found = rerank(model, texts)
+        assert next(iter(found)) == 1 and found == pytest.approx(dict(enumerate(logits)), abs=1e-3)
+    # Beside the query and three special tokens, a chunk has room for 11.
+    assert rerank("rank", ["word " * 11 + texts[1]])[0] == pytest.approx(logits[1], abs=1e-3)
+    assert "5 chunks" in refusal(manager, "rerank", model="rank", query=query, documents=["word " * 45])
+
+    found = [item["embedding"] for item in post("embeddings", "earlier-embedder", input=texts)["data"]]
+    assert np.array(found) == pytest.approx(np.array(vectors), abs=1e-4)
+    assert post("embeddings", "earlier-embedder", input="word " * 600)["usage"]["total_tokens"] == 512
+
+    assert post("tokenize", "earlier-embedder", text=texts) == {"tokens": ids}
+    assert post("tokenize", "rank", text=texts[0]) == {"tokens": ids[0][1:-1]}
+    padded = post(
+        "tokenize", "earlier-embedder", text=texts[:2], max_length=6, pad_to_max_length=True, padding_side="left"
+    )
+    assert padded == {"tokens": [[0, *ids[0]], ids[1][:5] + ids[1][-1:]]}

@@ -80,6 +80,10 @@ print(json.dumps({flag: action.nargs for action in actions for flag in action.op
             elif kind not in ("Internal", "Unused"):
                 assert flags[f"--{name}"] == {"Switch": 0, "SwitchWithoutNegation": 0, "List": "+"}.get(kind), name
                 assert (f"--no-{name}" in flags) == (kind == "Switch"), name
+    # Any other flag is named as ignored when it is given as a variable, unless other programs have such a variable.
+    known = {word.lower().replace("_", "-") for word in re.findall(r"[A-Z0-9_]{3,}", FLAGS.read_text())}
+    unknown = {flag[2:] for flag in flags if flag.startswith("--") and not flag.startswith("--no-")} - known
+    assert unknown == {"config", "help", "master-addr", "master-port", "node-rank"}
 
 
 def test_the_charts_command_for_plain_vllm_serves_and_drains(manager, tmp_path, monkeypatch):

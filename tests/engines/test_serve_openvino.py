@@ -69,6 +69,39 @@ def test_sampling_options_take_effect(client):
     assert isinstance(json.loads(text)["happy"], bool)
 
 
+def test_echo_and_log_probabilities_agree_with_transformers_in_a_busy_batch(client, manager, real_model):
+    code = """
+import torch, transformers
+ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors="pt").input_ids
+logits = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)(ids).logits
+result = logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None]).flatten().tolist()
+"""
+    whole = COUNT["prompt"] + " 5,"
+    expected = pytest.approx(openvino_alone(code, real_model("chat"), whole), abs=0.05)
+    assert client.completions.create(**COUNT, max_tokens=3, echo=True).choices[0].text == whole
+    assert streamed(client, **COUNT, max_tokens=3, echo=True)[0] == whole
+
+    other = client.completions.create(**COUNT, max_tokens=30, stream=True, extra_body={"ignore_eos": True})
+    next(other)
+    for choice in client.completions.create(**COUNT, max_tokens=3, echo=True, logprobs=1, n=2).choices:
+        scores = choice.logprobs
+        assert choice.text == "".join(scores.tokens) == whole and scores.text_offset == list(range(len(whole)))
+        assert scores.token_logprobs[0] is None and scores.token_logprobs[1:] == expected
+    other.close()
+    only = client.completions.create(model="chat", prompt=whole, max_tokens=0, echo=True, logprobs=0)
+    assert (only.choices[0].text, only.usage.completion_tokens) == (whole, 0)
+    assert only.choices[0].logprobs.token_logprobs[1:] == expected
+    new = client.completions.create(**COUNT, max_tokens=3, logprobs=1).choices[0].logprobs
+    assert new.token_logprobs == pytest.approx(scores.token_logprobs[-3:], abs=0.01)
+
+    ask = {**ASK, "max_tokens": 4, "temperature": 0, "logprobs": True}
+    (chat,) = client.chat.completions.create(**ask).choices
+    assert b"".join(bytes(token.bytes) for token in chat.logprobs.content).decode() == chat.message.content
+    chunks = client.chat.completions.create(**ask, stream=True)
+    assert [token for chunk in chunks for token in chunk.choices[0].logprobs.content] == chat.logprobs.content
+    manager.request("POST", "/v1/completions", COUNT | {"logprobs": 5}).error(400, "invalid_argument", "0 to 1")
+
+
 def test_beam_search_sets_aside_the_models_own_penalty(manager, real_model, tmp_path):
     shutil.copytree(real_model("chat-openvino"), tmp_path / "m", copy_function=os.symlink)
     (tmp_path / "m/generation_config.json").unlink()
@@ -80,7 +113,7 @@ def test_beam_search_sets_aside_the_models_own_penalty(manager, real_model, tmp_
 def test_what_cannot_be_honoured_is_refused(client, manager):
     tool = {"type": "function", "function": {"name": "f"}}
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-    for name, value in {"logprobs": True, "logit_bias": {"1": 5}, "tools": [tool], "made_up": 1}.items():
+    for name, value in {"top_logprobs": 2, "logit_bias": {"1": 5}, "tools": [tool], "made_up": 1}.items():
         manager.chat("chat", **{name: value}).error(400, "unsupported", f"`{name}`")
     manager.chat("chat", messages=picture).error(400, "unsupported", "other than text")
     for name, value in {"temperature": "hot", "max_tokens": 0, "n": True, "stream": 1, "messages": []}.items():

@@ -51,16 +51,18 @@ _VLLM_MODULES = {
     "vllm/model_executor/models/registry.py": "_run_in_subprocess = None\n",
 }
 
-# Replaces the OpenVINO server with scripted.py, after the real one has parsed its arguments.
-_OPENVINO = """
+# Replaces a worker's server with scripted.py, after the real one has parsed its arguments.
+_WORKER = """
 import sys
 sys.path.append({here!r})
 import scripted
-worker = sys.modules["weightlift._serve.openvino"]
+worker = sys.modules["weightlift._serve.{name}"]
+CrossEncoder = SentenceTransformer = None
+__version__ = "6.0"
 
 def run(args):
     worker._parser().parse_args(args)
-    sys.argv = ["openvino", *args]
+    sys.argv = ["{name}", *args]
     scripted.main()
 
 worker.run = run
@@ -118,7 +120,13 @@ class Scripted(Manager):
     def install_openvino(self):
         (self.site / "openvino").mkdir(parents=True, exist_ok=True)
         (self.site / "openvino/opset13.py").touch()
-        (self.site / "openvino_genai.py").write_text(_OPENVINO.format(here=str(HERE)))
+        (self.site / "openvino_genai.py").write_text(_WORKER.format(here=str(HERE), name="openvino"))
+
+    def install_sentence_transformers(self):
+        self.site.mkdir(exist_ok=True)
+        (self.site / "sentence_transformers.py").write_text(
+            _WORKER.format(here=str(HERE), name="sentence_transformers")
+        )
 
     def safetensors(self, name="bucket/model", **config):
         save_model(self.folder / name)
@@ -129,6 +137,8 @@ class Scripted(Manager):
         """A model with no source is a small GGUF file."""
         homes = {"llama.cpp": {"path": self.llama}}
         homes |= {name: {"path": self.python} for name in ("vllm", "transformers") if (self.site / name).exists()}
+        if (self.site / "sentence_transformers.py").exists():
+            homes["sentence-transformers"] = {"path": self.python}
         models = {name: {"source": self.gguf, **keys} for name, keys in models.items()}
         super().configure(models, homes | dict(engines), **server)
 

@@ -23,6 +23,13 @@ node: {
 EMBEDDINGS = LLM.replace("HttpLLMCalculator", "EmbeddingsCalculatorOV").replace(
     "LLMCalculator", "EmbeddingsCalculatorOV"
 )
+RERANK = EMBEDDINGS.replace("Embeddings", "Rerank")
+_SESSION = """node {
+  calculator: "OpenVINOModelServerSessionCalculator"
+  output_side_packet: "SESSION:%s"
+  node_options { [type.googleapis.com/mediapipe.OpenVINOModelServerSessionCalculatorOptions] { servable_name: "%s" } }
+}
+"""
 FILES = {
     f"openvino_{part}.{suffix}": b"\1" * 5000
     for part in ("model", "tokenizer", "detokenizer")
@@ -41,6 +48,19 @@ def add(folder, options="", kind=LLM):
     write_graph(folder, options, kind)
     for name, content in FILES.items():
         (folder / name).write_bytes(content)
+    return folder
+
+
+def write_earlier_graph(folder, task, options="", **model_keys):
+    """A graph of OVMS's earlier form. Its subconfig has the versions of its models in `tokenizer` and `model`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    options = options and f"node_options {{ [type.googleapis.com/mediapipe.{task}CalculatorOptions] {{ {options} }} }}"
+    packets = f'input_side_packet: "TOKENIZER_SESSION:words" input_side_packet: "{task.upper()}_SESSION:numbers"'
+    sessions = _SESSION % ("numbers", "the_model") + _SESSION % ("words", "the_tokenizer")
+    (folder / "graph.pbtxt").write_text(f'{sessions}node {{ calculator: "{task}Calculator" {packets} {options} }}')
+    entries = [{"name": "the_tokenizer", "base_path": "tokenizer"}, {"name": "the_model", "base_path": "model"}]
+    entries[1] |= model_keys
+    (folder / "subconfig.json").write_text(json.dumps({"model_config_list": [{"config": it} for it in entries]}))
     return folder
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from weightlift._serve.openvino.fields import Fields
 from weightlift._serve.openvino.output import REASONING_MARKERS, Splitter
 from weightlift._serve.openvino.tools import TOOL_PARSERS, Tools, tool_parser_for
+from weightlift._serve.worker.fields import Fields
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 LISTED = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("weather", "time")]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from serve.graphs import EMBEDDINGS, FILES, LLM, add, write_config
+from serve.graphs import EMBEDDINGS, FILES, LLM, RERANK, add, write_config, write_earlier_graph
 from support import command, eventually
 
 AVAILABLE = ("AVAILABLE", "OK", "OK")
@@ -51,8 +51,9 @@ def test_both_lists_and_every_route(manager, repository):
             (n, "OVMS") for n in ("org/a", "b", "c")
         }
         assert client.models.retrieve("org/a").id == "org/a"
-        for route in ("chat/completions", "completions", "embeddings"):
+        for route in ("chat/completions", "completions", "embeddings", "rerank"):
             assert post(manager, f"/{prefix}/{route}", model="b").json["path"] == f"/v1/{route}"
+        assert post(manager, f"/{prefix}/tokenize", model="b").json["path"] == "/tokenize"
     assert post(manager, model="b", stream=True).text.endswith("data: [DONE]\n\n")
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/org%2Fa/ready", "/v2/models/b/versions/1/ready"):
         assert (manager.get(path).status, manager.get(path).text) == (200, "")
@@ -88,10 +89,10 @@ def test_a_broken_model_says_why_and_the_others_serve(manager, repository):
     }
     expected = {name: texts for name, (options, *texts) in graphs.items() if add(repository / name, options)}
     add(repository / "good")
-    add(repository / "rerank", kind=LLM.replace("HttpLLMCalculator", "RerankCalculatorOV"))
+    add(repository / "images", kind=LLM.replace("HttpLLMCalculator", "ImageGenCalculator"))
     add(repository / "partial").joinpath("openvino_tokenizer.xml").unlink()
     (repository / "resnet/1").mkdir(parents=True)
-    expected |= {"rerank": ["RerankCalculatorOV"], "partial": ["openvino_tokenizer.xml"], "resnet": ["classic"]}
+    expected |= {"images": ["ImageGenCalculator"], "partial": ["openvino_tokenizer.xml"], "resnet": ["classic"]}
     expected |= {"absent": ["no graph at", "base_path"]}
     manager.ovms("--config_path", write_config(repository, "good", *expected, pipeline_config_list=[{"name": "dag"}]))
 
@@ -168,6 +169,89 @@ def test_options_reach_the_worker_or_are_reported(manager, repository):
     assert "weightlift_starts_total" in manager.get("/metrics").text
 
 
+def add_version(folder):
+    folder.mkdir(parents=True)
+    for name in ("model.xml", "model.bin"):
+        (folder / name).write_bytes(b"\1" * 5000)
+    return folder
+
+
+def test_graphs_for_reranking_and_earlier_graphs_reach_the_worker(manager, repository):
+    add(repository / "rerank", "max_allowed_chunks: 7 max_position_embeddings: 64", RERANK)
+    keys = {"target_device": "gpu", "plugin_config": {"NUM_STREAMS": 2}}
+    pinned = {"model_version_policy": {"specific": {"versions": [2]}}}
+    for folder in (
+        write_earlier_graph(repository / "embed", "Embeddings", "normalize_embeddings: false", **keys),
+        write_earlier_graph(repository / "rank", "Rerank", **pinned),
+        write_earlier_graph(repository / "listed", "Rerank"),
+    ):
+        for version in ("tokenizer/1", "model/2", "model/10"):
+            add_version(folder / version)
+    (repository / "listed/subconfig.json").unlink()
+    write_earlier_graph(repository / "empty", "Embeddings")
+    entries = [{"name": name} for name in ("rerank", "embed", "rank", "listed", "empty")]
+    entries += [{"name": f"the_{part}", "base_path": f"listed/{part}"} for part in ("model", "tokenizer")]
+    manager.ovms("--config_path", write_config(repository, model_config_list=[{"config": it} for it in entries]))
+
+    expected = {
+        "rerank": {"--rerank": True, "--max-allowed-chunks": "7", "--max-model-len": "64"},
+        "embed": {
+            "--embeddings": True,
+            "--no-normalize": True,
+            "--model": str(repository / "embed/model/10"),
+            "--tokenizer": str(repository / "embed/tokenizer/1/model.xml"),
+            "--device": "GPU",
+            "--plugin-config": '{"NUM_STREAMS":"2"}',
+        },
+        "rank": {"--rerank": True, "--model": str(repository / "rank/model/2"), "--device": "CPU"},
+        "listed": {"--model": str(repository / "listed/model/10")},
+    }
+    for name, wanted in expected.items():
+        assert manager.ovms_status(name) == AVAILABLE and flags(manager, name).items() >= wanted.items()
+        assert "warnings" not in manager.get("/v1/config").json[name]["model_version_status"][0]
+    assert "empty/model has no folder for the version of `the_model`" in manager.ovms_status("empty")[2]
+
+
+def test_flags_that_do_nothing_here_are_accepted_and_say_why(manager, repository):
+    given = {
+        "--allowed_media_domains example.com": "only text",
+        "--cpu_extension /lib/layers.so": "no custom layers",
+        "--allowed_origins *": "CORS",
+        "--weight-format int4": "no model is converted",
+        "--mean -1": "classic models",
+        "--stateful": "classic models",
+        "--default_resolution 512x512": "images",
+        "--vocoder org/name": "speech",
+        "--grpc_workers 2": "no gRPC",
+    }
+    manager.ovms("--model_name", "m", "--model_path", add(repository / "m"), *" ".join(given).split())
+    assert manager.ovms_status("m") == AVAILABLE
+    for words, reason in given.items():
+        (line,) = (line for line in manager.log.splitlines() if f"{words.split()[0]} is ignored" in line)
+        assert reason in line
+
+
+def test_a_repository_is_configured_listed_and_served(manager, repository, monkeypatch):
+    add(repository / "org/a").joinpath("graph.pbtxt").unlink()
+    add(repository / "b")
+    add_version(repository / "resnet/1")
+    monkeypatch.setenv("OVMS_MODEL_REPOSITORY_PATH", str(repository))
+    command("ovms", "--configure", "--model_path", repository / "org/a", "--task", "rerank", check=True)
+    assert command("ovms", "--list_models", check=True).stdout == "b\norg/a\nresnet\n"
+
+    config = repository / "config.json"
+    command("ovms", "--add_to_config", "--model_name", "org/a", check=True)
+    config.chmod(0o640)
+    command("ovms", "--add_to_config", "--config_path", config, "--model_name", "c", "--model_path", "b", check=True)
+    command("ovms", "--add_to_config", config, "--model_name", "b", check=True)
+    assert "has `b` already" in command("ovms", "--add_to_config", "--model_name", "b").stderr
+    command("ovms", "--remove_from_config", "--model_name", "b", check=True)
+    assert config.stat().st_mode & 0o777 == 0o640
+    manager.ovms("--config_path", config)
+    assert {name: manager.ovms_status(name) for name in manager.models()} == {"org/a": AVAILABLE, "c": AVAILABLE}
+    assert flags(manager, "org/a")["--rerank"] and flags(manager, "c")["--model"] == str(repository / "b")
+
+
 def test_files_as_people_save_them_read_as_clean_ones(manager, repository):
     add(repository / "clean", 'device: "CPU" cache_size: 2 enable_prefix_caching: true pipeline_type: LM_CB')
     options = 'device: " cpu " Cache_Size: "2"; enable_prefix_caching: True, pipeline_type: lm_cb tool_parser: ""'
@@ -225,7 +309,13 @@ def test_a_source_model_is_pulled_once_and_then_served(manager, repository, hub)
         ("--rest_port 1 --config_path config.json", "{}", "no `model_config_list`"),
         ("--rest_port 1 --config_path config.json", '{"model_config_list": [\n{"name": "a"}]}', "config.json:2:7"),
         ("--rest_port 1 --config_path config.json", '{"model_config_list": [],\n}', "no comma after"),
-        ("--rest_port 1 --model_name a --model_path a --task rerank", "", "`rerank` is not served"),
+        ("--rest_port 1 --model_name a --model_path a --task text2speech", "", "`text2speech` is not served"),
+        ("--rest_port 1 --config_path config.json --model_name a", "{}", "cannot be used with"),
+        ("--add_to_config --model_name a", "", "give --config_path"),
+        ("--add_to_config --config_path config.json --model_name a", "{", "config.json:1:1"),
+        ("--remove_from_config . --model_name a", '{"model_config_list": []}', "has no model `a`"),
+        ("--configure --model_path . --cache_size many", "", "whole number"),
+        ("--list_models --model_repository_path absent", "", "is not a folder"),
         ("--rest_port 1 --model_name ../a --model_path a", "", "`..` part"),
         ("--pull --source_model ../a --model_repository_path .", "", "`..` part"),
     ],

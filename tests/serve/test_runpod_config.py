@@ -92,6 +92,17 @@ def test_a_model_alone_loads_through_the_plugin(plan):
             "--no-enforce-eager --seed 2 --tensor-parallel-size 2",
         ),
         ({"VLLM_EXTRA_ARGS": "--new-flag 'a b' -1"}, "--new-flag 'a b' -1"),
+        ({"CONVERT": "embed", "VLLM_EXTRA_ARGS": "--convert none"}, "--convert none"),
+        ({"CONVERT": "none", "MAMBA_CACHE_MODE": "None"}, "--convert none"),
+        (
+            {"VLLM_EXTRA_ARGS": """--chat-template ' "a" ' --config-format Mine --ignore-patterns a,b 'c d'"""},
+            """--chat-template ' "a" ' --config-format Mine --ignore-patterns a,b 'c d'""",
+        ),
+        (
+            {"QUANTIZATION": "awq", "VLLM_EXTRA_ARGS": "--max-model-len 0 -q None --response-role '' --seed -1"},
+            "--max-model-len 0 --quantization None --response-role '' --seed -1",
+        ),
+        ({"HF_OVERRIDES": '{"limit": [0, Infinity]}'}, """--hf-overrides '{"limit": [0, Infinity]}'"""),
     ],
 )
 def test_variables_become_flags_or_are_named_as_ignored(plan, variables, flags):
@@ -138,6 +149,31 @@ def test_the_printed_text_is_a_command_with_no_secret_and_no_flag_that_is_not_pa
     assert "HF_TOKEN='***'" in text and "--hf-token" not in text and "--swap-space" not in text
     assert "did you mean MAX_MODEL_LEN?" in text and "num_readers" in text
     assert shlex.split(text.splitlines()[1])[3:6] == ["vllm", "serve", "Org/Model"]
+
+
+def test_variables_that_do_nothing_are_listed_and_those_of_other_programs_are_not(plan):
+    reasons = {
+        "NUM_SCHEDULER_STEPS": "vLLM has removed it",
+        "NUM_GPU_SHARD": "use TENSOR_PARALLEL_SIZE",
+        "OPTIMIZATION_LEVEL": "put --optimization-level in VLLM_EXTRA_ARGS",
+        "VLLM_DTYPE": "did you mean DTYPE?",
+        "VLLM_RUNPOD_ENFORCE_EAGER": "did you mean ENFORCE_EAGER?",
+        "vllm_extra_args": "did you mean VLLM_EXTRA_ARGS?",
+        "S3_ENDPOINT_URL": "s3_endpoint in MODEL_LOADER_EXTRA_CONFIG overrides it",
+    }
+    loader = {"TENSORIZER_URI": "s3://a/b.tensors", "MODEL_LOADER_EXTRA_CONFIG": '{"s3_endpoint": "http://127.0.0.1"}'}
+    found = plan(**dict.fromkeys([*reasons, "VLLM_LOGGING_LEVEL", "LANG", "MASTER_PORT"], "1"), **loader)
+    assert found.ignored.keys() == reasons.keys() and not found.flags
+    assert all(reason in found.ignored[name] for name, reason in reasons.items())
+    assert plan(VLLM_EXTRA_ARGS="--optimization-level 1").flags == {"--optimization-level": ["1"]}
+
+
+def test_a_yaml_file_may_have_keys_that_are_not_for_vllm(plan, tmp_path):
+    yaml = "model: a/b\nvllm-release: v2.24.0 \nport: 8000\nconvert: none\nspeculative-config: '{\"a\":3}'\nmore: []\n"
+    (tmp_path / "vllm.yaml").write_text(yaml)
+    found = plan(VLLM_CONFIG_FILE="vllm.yaml", MODEL_NAME=None)
+    assert found.flags == {"--convert": ["none"], "--speculative-config": ['{"a":3}']}
+    assert found.ignored.keys() == {f"{key} in vllm.yaml" for key in ("vllm-release", "port", "more")}
 
 
 def test_the_layers_and_their_origins(plan, tmp_path):

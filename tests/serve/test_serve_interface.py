@@ -9,7 +9,7 @@ from serve.graphs import add
 from support import command
 
 SOURCE = ROOT / "crates/weightlift-serve/src"
-GENERATIVE = ("chat/completions", "completions", "embeddings")
+GENERATIVE = ("chat/completions", "completions", "embeddings", "rerank", "tokenize")
 
 
 def describe(manager, requests):

@@ -31,7 +31,7 @@ def places(manager, files, hub, monkeypatch):
     content = {path.name: path.read_bytes() for path in manager.safetensors("models/llama").iterdir()}
     for copy in ("bucket/llama", "models/llama-v2"):
         shutil.copytree(models / "llama", manager.folder / copy)
-    for repo in ("org/name", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for repo in ("org/name", "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"):
         hub.commit(repo, content)
     hub.commit("org/sql-adapter", {**content, "adapter_config.json": b'{"r": 8}'})
     hub.commit("OpenVINO/Qwen3-8B-int4-ov", {**FILES, "config.json": b"{}"})

@@ -359,6 +359,13 @@ def test_offline_mode_serves_a_hub_model_from_the_node_cache(manager, hub, monke
     assert manager.events("loaded")[-1]["sums"] == sums(tensors)
 
 
+@pytest.mark.parametrize(("source", "name"), [("tiny", "tiny"), ("HUB/org/name/tree/main", "org/name")])
+def test_a_hub_model_is_served_under_its_id_however_it_is_written(manager, hub, source, name):
+    hub.commit(name, {"a.gguf": gguf(manager).read_bytes()})
+    manager.start(source.replace("HUB", hub.url), "--cache-dir", manager.folder / "cache", cwd=manager.folder)
+    manager.wait_for(name, state="ready")
+
+
 def test_the_version_last_served_wins_over_an_older_copy_in_the_hubs_cache(manager, hub, isolated):
     hub.commit("org/name", {"a.gguf": gguf(manager).read_bytes()})
     snapshot_download("org/name", cache_dir=isolated / ".cache/huggingface/hub", endpoint=hub.url)

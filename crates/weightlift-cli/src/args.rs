@@ -49,7 +49,7 @@ pub(crate) enum Command {
     Serve(crate::serve::ServeArgs),
     #[command(flatten)]
     Operate(crate::operate::OperateCommand),
-    /// Serve the LLMs and embedding models of an OpenVINO Model Server set-up, with its flags and routes
+    /// Serve the LLMs, embedding models and rerankers of an OpenVINO Model Server set-up, with its flags and routes
     Ovms(Box<weightlift_serve::OvmsFlags>),
     /// Run as RunPod's vLLM worker, set up by that worker's variables
     Runpod(crate::runpod::RunpodArgs),
@@ -271,6 +271,13 @@ impl SourceArgs {
         self.open_with(&self.open.options()?)
     }
 
+    /// Opens the source for work on whole files, which takes in every component of a pipeline.
+    pub(crate) fn open_whole(&self) -> Result<Checkpoint> {
+        let mut options = self.open.options()?;
+        options.components = true;
+        self.open_with(&options)
+    }
+
     fn open_with(&self, options: &OpenOptions) -> Result<Checkpoint> {
         let checkpoint = Checkpoint::open(&self.source, options)?;
         checkpoint.warnings().iter().for_each(crate::output::warn);
@@ -300,6 +307,8 @@ impl PushArgs {
     pub(crate) fn open(&self) -> Result<Checkpoint> {
         let mut options = self.source.open.options()?;
         options.format.take_if(|_| self.asks_for_safetensors());
+        // A conversion is of one set of weights.
+        options.components = self.conversion()?.is_none();
         self.source.open_with(&options)
     }
 

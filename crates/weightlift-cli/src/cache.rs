@@ -222,7 +222,7 @@ pub(crate) struct Filled(Figures);
 
 pub(crate) fn fill(args: &FillArgs) -> Result<Filled> {
     let options = args.verify.add_to(args.read.options()?);
-    let checkpoint = args.source.open()?;
+    let checkpoint = args.source.open_whole()?;
     block_on(checkpoint.source_files().fill(&options))?;
     Ok(Filled(Figures::of(&checkpoint)))
 }

@@ -19,7 +19,7 @@ pub(crate) struct Verdict {
 
 pub(crate) fn run(args: &CheckArgs) -> Result<Verdict> {
     let options = args.secret.add_to(args.read.options()?)?;
-    let checkpoint = args.source.open()?;
+    let checkpoint = args.source.open_whole()?;
     let files = block_on(checkpoint.check(&options))?;
     let verified = files.iter().all(|file| !file.weights || !file.hashes.is_empty());
     Ok(Verdict { verified, files, warnings: crate::output::warnings(&checkpoint) })

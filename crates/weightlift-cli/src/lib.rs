@@ -36,6 +36,8 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     if cli.verbose {
         verbose::print_events();
+    } else {
+        verbose::print_warnings(cli.json);
     }
     match cli.command {
         Command::Load(args) => output::finish(load::run(&args), cli.json),

@@ -24,7 +24,7 @@ pub(crate) struct Copied {
 pub(crate) fn run(args: &PullArgs) -> Result<Copied> {
     refuse_url("the folder to pull into", &args.dir)?;
     let options = args.verify.add_to(args.read.options()?);
-    let checkpoint = args.source.open()?;
+    let checkpoint = args.source.open_whole()?;
     let PullOutcome { files, left_out, removed } = block_on(checkpoint.pull(&args.dir, args.overwrite, &options))?;
     let folder = args.dir.to_string_lossy().into();
     let bytes = files.iter().map(|file| file.size).sum();

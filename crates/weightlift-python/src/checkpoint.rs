@@ -123,6 +123,11 @@ impl Checkpoint {
         wait(py, self.0.source_files().pull_small_files(&folder, true, &options))?.map(drop).or_raise(py)
     }
 
+    /// Records this version in the node cache, for `local_files_only` to find.
+    fn remember(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, self.0.source_files().remember_for_local_loads())
+    }
+
     fn load(&self, py: Python<'_>, request: ReadRequest) -> PyResult<Vec<Buffer>> {
         let tensors = wait(py, self.0.load_async(&request.check().or_raise(py)?))?.or_raise(py)?;
         Ok(tensors.into_iter().map(Buffer::new).collect())

@@ -47,7 +47,12 @@ pub(crate) fn flush(py: Python<'_>) -> PyResult<()> {
     let events = try_lock_queue().map(|mut queue| std::mem::take(&mut *queue)).unwrap_or_default();
     for (level, message) in events {
         let logger = py.import("logging")?.call_method1("getLogger", ("weightlift",))?;
-        logger.call_method1(if level <= Level::INFO { "info" } else { "debug" }, (message,))?;
+        let method = match level {
+            Level::ERROR | Level::WARN => "warning",
+            Level::INFO => "info",
+            _ => "debug",
+        };
+        logger.call_method1(method, (message,))?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use weightlift::internal::{SliceRequest, parse_duration, parse_size};
+use weightlift::internal::{HubCache, SliceRequest, parse_duration, parse_size};
 use weightlift::{Decryption, Dtype, Gds, LoadOptions, OpenOptions, Result, Select, Shard};
 
 use crate::report::Reporter;
@@ -32,6 +32,10 @@ pub(crate) struct OpenRequest {
     cache_limit: Option<String>,
     shared_cache: Option<String>,
     storage_options: BTreeMap<String, String>,
+    components: bool,
+    local_files_only: bool,
+    hub_cache: Option<PathBuf>,
+    ignores_hub_cache: bool,
 }
 
 impl OpenRequest {
@@ -52,6 +56,13 @@ impl OpenRequest {
         options.shared_cache = self.shared_cache;
         options.cache_limit = self.cache_limit.map(|text| parse_size("cache_limit", &text)).transpose()?;
         options.storage_options = self.storage_options;
+        options.components = self.components;
+        options.local_files_only = self.local_files_only;
+        options.hub_cache = match self.hub_cache {
+            _ if self.ignores_hub_cache => HubCache::Ignored,
+            Some(folder) => HubCache::Preferred(folder),
+            None => HubCache::Usual,
+        };
         Ok(options)
     }
 }

@@ -1,11 +1,12 @@
 //! Functions on a source that do not open a checkpoint.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
-use crate::request::OpenRequest;
+use crate::request::{OpenRequest, ReadRequest};
 use crate::wait::wait;
 
 /// The names of the files, and of the folders, in a folder of the source.
@@ -18,6 +19,25 @@ pub(crate) fn names(
 ) -> PyResult<(Vec<String>, Vec<String>)> {
     let options = request.check().or_raise(py)?;
     wait(py, weightlift::internal::SourceFiles::names(&source, folder, &options))?.or_raise(py)
+}
+
+/// Copies the config, the tokenizer and the like from a source's folder, which need not have weights.
+#[pyfunction]
+pub(crate) fn pull_small_files(
+    py: Python<'_>,
+    source: OsString,
+    folder: PathBuf,
+    open: OpenRequest,
+    read: ReadRequest,
+) -> PyResult<()> {
+    let (open, read) = (open.check().or_raise(py)?, read.check().or_raise(py)?);
+    let pull = async {
+        let files = weightlift::internal::SourceFiles::without_weights(&source, &open).await?;
+        files.pull_small_files(&folder, true, &read).await?;
+        files.remember_for_local_loads().await;
+        Ok::<_, weightlift::Error>(())
+    };
+    wait(py, pull)?.or_raise(py)
 }
 
 #[pyfunction]

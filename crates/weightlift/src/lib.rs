@@ -61,6 +61,7 @@ pub mod internal {
     pub use crate::base::memory::prefer_huge_pages;
     pub use crate::base::setting::{duration, parse_duration, parse_size, parse_switch};
     pub use crate::base::text::{Size, abridged_list, count, decode_text, printable};
+    pub use crate::discover::resolve::parse_config;
     pub use crate::fetch::cache::{
         FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
     };
@@ -73,7 +74,7 @@ pub mod internal {
     pub use crate::request::select::SliceRequest;
     pub use crate::store::manifest::Manifest;
     pub use crate::store::net::Client as HttpClient;
-    pub use crate::store::source::{is_on_hub, without_secrets};
+    pub use crate::store::source::{HubCache, hub_url, is_on_hub, without_secrets};
     pub use crate::store::{StorageOptionKind, storage_option};
 }
 

@@ -79,7 +79,7 @@ def _launch(mode: str, engine: str, version: str) -> None:
         message = f"{sys.executable} has weightlift {weightlift.__version__}, and the manager is {version}"
         raise weightlift.Error("engine_missing", message, f"install weightlift=={version} there")
 
-    adapter = cast(Adapter, importlib.import_module(f"{__package__}.{engine}"))
+    adapter = cast(Adapter, importlib.import_module(f"{__package__}.{engine.replace('-', '_')}"))
     if mode == "prefetch":
         return _prefetch(adapter, channel)
     with _without_collections():

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import json
 import multiprocessing
 import os
 import sys
@@ -59,6 +60,23 @@ def _listen_on(path: str) -> None:
     config.__init__ = functools.partialmethod(config.__init__, uds=path)
 
 
+def _sample_when_asked() -> None:
+    """Makes a request's `temperature` and `top_p` count, even for a model that does not sample by default."""
+    handler = getattr(sys.modules.get("transformers.cli.serving.utils"), "BaseHandler", None)
+    if handler is None or not (build := getattr(handler, "_build_generation_kwargs", None)):
+        return
+
+    def build_with_sampling(self: object, body: dict[str, Any], *args: object, **kwargs: object) -> Any:
+        settings = build(self, body, *args, **kwargs)
+        temperature = body.get("temperature")
+        is_asked = body.get("top_p") not in (None, 1) if temperature is None else float(temperature) > 0
+        if is_asked and "do_sample" not in json.loads(body.get("generation_config") or "{}"):
+            settings["do_sample"] = True
+        return settings
+
+    handler._build_generation_kwargs = build_with_sampling
+
+
 def check(args: list[str]) -> None:
     """Runs the command with nothing behind it. The parser is made from the signature of `Serve`, so that is kept."""
     serve = importlib.import_module("transformers.cli.serve").Serve
@@ -70,6 +88,7 @@ def run(args: list[str]) -> None:
     """Runs the command. `args` end with `--uds PATH`, which is handled here because the command has no such flag."""
     *args, _, path = args
     _listen_on(path)
+    _sample_when_asked()
     # Its `main` would first ask the network whether there is a newer version.
     sys.argv = ["transformers", *args]
     sys.modules[_COMMAND].app()

@@ -165,13 +165,17 @@ pub(crate) fn resolve_shared_cache(text: &str, folder: &Path) -> String {
     if is_url { text.into() } else { resolve_path(text, folder).to_string_lossy().into() }
 }
 
-/// Makes a local source absolute, since an engine may run in another folder. URLs and Hub ids are left as they are.
+/// Makes a local source absolute, since an engine may run in another folder. URLs and Hub ids are left as they are,
+/// but for the address of a page on the Hub, which becomes an `hf://` URL.
 ///
 /// Text such as `org/name` is a Hub id unless `folder` has something at that path.
 pub(crate) fn resolve_source(text: &str, folder: &Path) -> String {
     let local = resolve_path(text, folder);
     let is_hub_id = text.matches('/').count() == 1 && !text.starts_with(['.', '/', '~']) && !text.ends_with('/');
-    if text.contains("://") || (is_hub_id && local.symlink_metadata().is_err()) {
+    let is_hub_page = text.contains("://") || (text.matches('/').count() > 1 && local.symlink_metadata().is_err());
+    if let Some(url) = weightlift::internal::hub_url(text).filter(|_| is_hub_page && !text.starts_with("hf://")) {
+        url
+    } else if text.contains("://") || (is_hub_id && local.symlink_metadata().is_err()) {
         text.into()
     } else {
         local.to_string_lossy().into()

@@ -31,6 +31,8 @@ impl SingleModel {
         let here = std::env::current_dir().unwrap_or_default();
         let uri = match self.source.trim() {
             "" => return Err(invalid("the source is empty", "give a path, a URL or a Hub id")),
+            // Unlike a config's, a command's lone word may be a Hub id, such as `gpt2`.
+            text if !text.contains('/') && weightlift::internal::is_on_hub(text.as_ref()) => format!("hf://{text}"),
             text => super::resolve_source(text, &here),
         };
         let name = self.name.clone().unwrap_or_else(|| default_name(&uri));

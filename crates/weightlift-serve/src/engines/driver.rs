@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use weightlift::internal::Format;
 
-use super::{Adapter, Environment, Install, KnownError, Model, Shape};
+use super::{Adapter, Args, Environment, IgnoredField, Install, KnownError, Model, Profile, Shape, Task};
 use crate::engines::{Launch, Source};
 use crate::failure::Result;
 
@@ -26,6 +26,11 @@ pub(crate) trait Driver: Sync {
 
     /// Whether it reads `source` despite its format, provided that the config asks for this engine by name.
     fn also_reads(&self, _source: &Source) -> bool {
+        false
+    }
+
+    /// Whether to choose it for this model ahead of the engines before it in the registry.
+    fn is_preferred_for(&self, _launch: &Launch, _profile: &Profile) -> bool {
         false
     }
 
@@ -49,6 +54,9 @@ pub(crate) trait Driver: Sync {
 
     /// What its HTTP server offers.
     fn api(&self) -> Api;
+
+    /// The fields of a request to `route` that it accepts and does not act on. The manager refuses those.
+    fn ignored_fields(&self, route: &str) -> &'static [IgnoredField];
 
     /// The GET route at which it has metrics in Prometheus's text format, if it has any.
     fn metrics_route(&self) -> Option<&'static str> {
@@ -79,7 +87,7 @@ pub(crate) trait Driver: Sync {
     fn gpu_allocation(&self, launch: &Launch) -> GpuAllocation;
 
     /// The bytes that it needs on the host, and again on each GPU, apart from the weights and the KV cache.
-    fn memory_overhead(&self) -> u64;
+    fn memory_overhead(&self, install: &Install, shape: &Shape) -> u64;
 
     /// The bytes to reserve for its KV cache, over all devices.
     fn kv_cache_bytes(&self, launch: &Launch, shape: &Shape) -> u64;
@@ -110,7 +118,8 @@ pub(crate) trait Driver: Sync {
 
 /// How an engine is installed.
 pub(crate) enum Runtime {
-    /// A Python package. It is started by the module of `python/weightlift/_serve` that has the engine's name.
+    /// A Python package. It is started by the module of `python/weightlift/_serve` that has the engine's name, with
+    /// `_` for `-`.
     Python(PythonPackage),
     /// A program of its own.
     Native {
@@ -138,8 +147,22 @@ pub(crate) struct Flags {
     pub(crate) context_length: &'static [&'static str],
     /// Those that make it serve embeddings in place of text.
     pub(crate) embeddings: &'static [&'static str],
+    /// Those that make it serve reranking.
+    pub(crate) reranking: &'static [&'static str],
     /// Those that a model's `args` may not have, by what they would set.
     pub(crate) reserved: &'static [(ManagedSetting, &'static [&'static str])],
+}
+
+impl Flags {
+    /// The flag that selects `task`, if there is one and `args` lack it.
+    pub(super) fn missing_for(&self, task: Task, args: Args<'_>) -> Option<String> {
+        let spellings = match task {
+            Task::Generation => return None,
+            Task::Embedding => self.embeddings,
+            Task::Reranking => self.reranking,
+        };
+        spellings.last().filter(|_| !args.has(spellings)).map(|flag| (*flag).into())
+    }
 }
 
 /// A setting that the manager controls, so that a user may not pass it to an engine.
@@ -164,7 +187,7 @@ pub(crate) struct Api {
     /// Whether it leaves out the routes that do not suit its model. A 404 for the manager's first requests then
     /// means a model of another kind, such as one for speech, and not a failure.
     pub(crate) omits_unsuited_routes: bool,
-    pub(crate) serves_embeddings: bool,
+    pub(crate) tasks: &'static [Task],
     pub(crate) adapters: AdapterSupport,
 }
 

@@ -4,6 +4,7 @@ mod args;
 mod driver;
 pub(crate) mod drivers;
 mod environment;
+mod ignored_field;
 mod known_error;
 mod launch;
 mod locate;
@@ -19,10 +20,12 @@ pub(crate) use driver::{
     ControlRequest, GpuAllocation, Job, Preallocation, Runtime, RuntimeAdapters, StartContext, WeightSwap,
 };
 pub(crate) use environment::{Environment, environment};
+pub(crate) use ignored_field::IgnoredField;
+use ignored_field::ignored;
 pub(crate) use known_error::{Cause, KnownError};
 pub(crate) use launch::{EngineSettings, Launch, Source};
 pub(crate) use locate::{Install, locate, python_with};
-pub(crate) use model::{Adapter, Model, Shape};
+pub(crate) use model::{Adapter, Model, Profile, Shape, Task};
 use serde::Serialize;
 use weightlift::internal::{Format, Handover};
 use weightlift::{Error, ErrorCode};
@@ -43,6 +46,11 @@ impl Engine {
     /// The engines that may be chosen for weights in `format`, the preferred ones first.
     pub(crate) fn reading(format: Format) -> impl Iterator<Item = Self> {
         Self::all().filter(move |engine| engine.0.formats().contains(&format))
+    }
+
+    /// The same, less those that do not serve `task`.
+    pub(crate) fn serving(format: Format, task: Task) -> impl Iterator<Item = Self> {
+        Self::reading(format).filter(move |engine| engine.0.api().tasks.contains(&task))
     }
 
     /// Finds an engine by its name, whatever the case.
@@ -83,10 +91,10 @@ impl Engine {
             return Err(Failure::new(ErrorCode::Unsupported, message, hint));
         }
         self.0.check(launch, model)?;
-        let serves_embeddings = |engine: &Self| engine.0.api().serves_embeddings;
-        if model.shape.embeds && !serves_embeddings(&self) {
-            let message = format!("{} makes embeddings, which {self} does not offer", model.display_source);
-            let hint = format!("serve it with {}", list_names(Self::all().filter(serves_embeddings)));
+        let task = model.shape.task;
+        if !self.0.api().tasks.contains(&task) {
+            let message = format!("{} {}, and {self} cannot serve it", model.display_source, task.description());
+            let hint = format!("set the engine to {}", list_names(Self::serving(model.format, task)));
             return Err(Failure::new(ErrorCode::Unsupported, message, hint));
         }
         Ok(())
@@ -172,10 +180,18 @@ mod tests {
     }
 
     #[test]
+    fn every_task_has_an_engine_in_each_format() {
+        for format in Engine::all().flat_map(|engine| engine.0.formats()) {
+            assert!(Task::ALL.iter().all(|task| Engine::serving(*format, *task).next().is_some()));
+        }
+    }
+
+    #[test]
     fn every_python_engine_has_a_module_that_starts_it() {
         let package = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../python/weightlift/_serve");
         for engine in Engine::all().filter(|engine| engine.is_python()) {
-            let modules = [format!("{engine}.py"), format!("{engine}/__init__.py")];
+            let name = engine.name().replace('-', "_");
+            let modules = [format!("{name}.py"), format!("{name}/__init__.py")];
             assert!(modules.iter().any(|module| package.join(module).is_file()), "{engine}");
         }
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use weightlift::ErrorCode;
-use weightlift::internal::Lease;
+use weightlift::internal::{Format, Lease};
 
 use super::Install;
 use crate::engines::Source;
@@ -23,6 +23,7 @@ pub(crate) struct Model {
     pub(crate) folder: PathBuf,
     /// A folder that already holds the config and the tokenizer.
     pub(crate) config_folder: PathBuf,
+    pub(crate) format: Format,
     /// The name of the first file of weights.
     pub(crate) first_file: String,
     /// The name of the multimodal projector (`mmproj`) file beside a GGUF model.
@@ -64,11 +65,43 @@ pub(crate) struct Adapter {
     pub(crate) fingerprint: String,
 }
 
+/// What a model is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Task {
+    /// It makes text. Any model that is not known to do something else counts as such.
+    Generation,
+    Embedding,
+    /// It scores how well documents match a query.
+    Reranking,
+}
+
+impl Task {
+    pub(super) const ALL: &[Self] = &[Self::Generation, Self::Embedding, Self::Reranking];
+
+    /// What such a model does, to follow its name in a message.
+    pub(crate) fn description(self) -> &'static str {
+        match self {
+            Self::Generation => "is not an embedding or a reranking model",
+            Self::Embedding => "is an embedding model",
+            Self::Reranking => "is a reranking model",
+        }
+    }
+}
+
+/// What is known of a model when its engine is chosen.
+pub(crate) struct Profile {
+    pub(crate) task: Task,
+    /// Whether it has the modules.json of sentence-transformers, which says how its outputs are pooled.
+    pub(crate) has_modules: bool,
+    pub(crate) weight_bytes: u64,
+}
+
 /// The sizes that decide how much memory a model needs, and its task.
 pub(crate) struct Shape {
     pub(crate) weight_bytes: u64,
-    /// Whether it makes embeddings rather than text.
-    pub(crate) embeds: bool,
+    pub(crate) task: Task,
+    /// The numbers that stand for one token between two layers, or zero if that is unknown.
+    pub(crate) hidden_size: u64,
     /// The bytes of 16-bit keys and values for one token, or zero if that is unknown.
     pub(crate) kv_bytes_per_token: u64,
     /// The most tokens in one request.
@@ -81,8 +114,8 @@ impl Shape {
         self.kv_cache_bytes(self.context_length.min(8192))
     }
 
-    /// The size of a KV cache that holds so many tokens. An embedding model needs none.
+    /// The size of a KV cache that holds so many tokens. Only a model that makes text needs one.
     pub(super) fn kv_cache_bytes(&self, tokens: u64) -> u64 {
-        if self.embeds { 0 } else { self.kv_bytes_per_token * tokens }
+        if self.task == Task::Generation { self.kv_bytes_per_token * tokens } else { 0 }
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the field `model` in a multipart form, without copying the files in it.
+//! Finds a field in a multipart form, without copying the files in it.
 
 use std::ops::Range;
 
@@ -15,18 +15,18 @@ pub(super) fn is_form(content_type: &HeaderValue) -> bool {
     content_type.as_bytes().get(..kind.len()).is_some_and(|start| start.eq_ignore_ascii_case(kind))
 }
 
-/// Returns where the value of `model` is. A form in which an engine might find another value is refused.
-pub(super) fn find_model(body: &[u8], content_type: &HeaderValue) -> Result<Option<Range<usize>>, Refusal> {
+/// Returns where the value of `name` is. A form in which an engine might find another value is refused.
+pub(super) fn find(body: &[u8], content_type: &HeaderValue, name: &str) -> Result<Option<Range<usize>>, Refusal> {
     let found = without_blocking(body.len(), || {
         let boundary = parameter(&String::from_utf8_lossy(content_type.as_bytes()), "boundary");
-        find_field(body, &boundary.filter(|it| !it.is_empty()).ok_or("needs one `boundary`")?, "model")
+        find_field(body, &boundary.filter(|it| !it.is_empty()).ok_or("needs one `boundary`")?, name)
     });
     found.map_err(|problem| {
         bad_request(format!("the multipart form {problem}"), "send it as `curl -F model=NAME -F file=@PATH` does")
     })
 }
 
-fn find_field(body: &[u8], boundary: &str, name: &str) -> Result<Option<Range<usize>>, &'static str> {
+fn find_field(body: &[u8], boundary: &str, name: &str) -> Result<Option<Range<usize>>, String> {
     let delimiter = format!("\r\n--{boundary}");
     // Each is the end of one part and the start of what follows. Only the first may lack its line break.
     let first = body.starts_with(&delimiter.as_bytes()[2..]).then_some((0, delimiter.len() - 2));
@@ -42,7 +42,7 @@ fn find_field(body: &[u8], boundary: &str, name: &str) -> Result<Option<Range<us
         let headers = memmem::find(part, b"\r\n\r\n").ok_or("has a part without headers")?;
         let part_name = part_name(&String::from_utf8_lossy(&part[..headers])).ok_or("needs one name for each part")?;
         if part_name == name && found.replace(start + headers + 4..end).is_some() {
-            return Err("has `model` more than once");
+            return Err(format!("has `{name}` more than once"));
         }
         start = next;
     }

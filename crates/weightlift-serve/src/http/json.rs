@@ -1,4 +1,4 @@
-//! Finds and sets one top-level field of a JSON body, in one pass that builds no tree and leaves the rest as it is.
+//! Finds and sets top-level fields of a JSON body, in one pass that builds no tree and leaves the rest as it is.
 
 use std::fmt;
 use std::ops::Range;
@@ -14,26 +14,32 @@ use crate::scheduler::Refusal;
 
 /// Returns where the value of `key` is. A key that is there twice is refused, since an engine might take the other.
 pub(crate) fn find(body: &[u8], key: &str) -> Result<Option<Range<usize>>, Refusal> {
+    Ok(find_each(body, &[key])?.pop().flatten())
+}
+
+/// As `find`, for each of `keys`.
+pub(super) fn find_each(body: &[u8], keys: &[&str]) -> Result<Vec<Option<Range<usize>>>, Refusal> {
     let not_an_object = |problem: String| {
         bad_request(
             format!("the body is not a JSON object: {problem}"),
             "send one such as {\"model\": \"chat\", \"messages\": []}",
         )
     };
-    let (value, count) = without_blocking(body.len(), || {
+    let found = without_blocking(body.len(), || {
         let text = str::from_utf8(body).map_err(|_| not_an_object("it is not UTF-8".into()))?;
         let mut parser = serde_json::Deserializer::from_str(text);
-        let found = parser.deserialize_map(FieldFinder(key)).and_then(|found| parser.end().map(|()| found));
+        let found = parser.deserialize_map(FieldFinder(keys)).and_then(|found| parser.end().map(|()| found));
         // The parser's own message may quote the body.
         found.map_err(|error| not_an_object(format!("see line {}, column {}", error.line(), error.column())))
     })?;
-    if count > 1 {
+    if let Some((key, (_, count))) = keys.iter().zip(&found).find(|(_, (_, count))| *count > 1) {
         return Err(bad_request(format!("the body has `{key}` {count} times"), "give it once"));
     }
-    Ok(value.map(|value| {
+    let range_of = |value: &str| {
         let start = value.as_ptr().addr() - body.as_ptr().addr();
         start..start + value.len()
-    }))
+    };
+    Ok(found.into_iter().map(|(value, _)| value.map(range_of)).collect())
 }
 
 /// The text of the field `model`, unless that is absent or null.
@@ -54,49 +60,48 @@ pub(super) fn set(body: &mut RequestBody, key: &str, value: &Value) -> Result<()
     Ok(())
 }
 
-/// Reads an object, and gives the last value of this key and how often the key is there.
-struct FieldFinder<'a>(&'a str);
+/// Reads an object, and gives for each of these keys its last value and how often it is there.
+struct FieldFinder<'a>(&'a [&'a str]);
 
 impl<'de> Visitor<'de> for FieldFinder<'_> {
-    type Value = (Option<&'de str>, usize);
+    type Value = Vec<(Option<&'de str>, usize)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")
     }
 
     fn visit_map<M: MapAccess<'de>>(self, mut fields: M) -> Result<Self::Value, M::Error> {
-        let (mut value, mut count) = (None, 0);
-        while let Some(is_wanted) = fields.next_key_seed(KeyMatcher(self.0))? {
-            if is_wanted {
-                value = Some(fields.next_value::<&RawValue>()?.get());
-                count += 1;
+        let mut found = vec![(None, 0); self.0.len()];
+        while let Some(wanted) = fields.next_key_seed(KeyMatcher(self.0))? {
+            if let Some(index) = wanted {
+                found[index] = (Some(fields.next_value::<&RawValue>()?.get()), found[index].1 + 1);
             } else {
                 fields.next_value::<IgnoredAny>()?;
             }
         }
-        Ok((value, count))
+        Ok(found)
     }
 }
 
-/// Reads a key, and gives whether it is this one once its escapes are undone.
-struct KeyMatcher<'a>(&'a str);
+/// Reads a key, and gives its position among these once its escapes are undone.
+struct KeyMatcher<'a>(&'a [&'a str]);
 
 impl<'de> DeserializeSeed<'de> for KeyMatcher<'_> {
-    type Value = bool;
+    type Value = Option<usize>;
 
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<bool, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
         parser.deserialize_str(self)
     }
 }
 
 impl Visitor<'_> for KeyMatcher<'_> {
-    type Value = bool;
+    type Value = Option<usize>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a key")
     }
 
-    fn visit_str<E>(self, key: &str) -> Result<bool, E> {
-        Ok(key == self.0)
+    fn visit_str<E>(self, key: &str) -> Result<Self::Value, E> {
+        Ok(self.0.iter().position(|wanted| *wanted == key))
     }
 }

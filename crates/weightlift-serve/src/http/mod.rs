@@ -12,6 +12,7 @@ mod events;
 mod exchange;
 mod exposition;
 mod form;
+mod ignored_fields;
 pub(crate) mod json;
 mod listener;
 pub(crate) mod metrics;

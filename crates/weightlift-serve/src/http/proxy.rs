@@ -15,7 +15,7 @@ use super::body::{self, RequestBody};
 use super::body_memory::BodyPermit;
 use super::events::EventFilter;
 use super::exchange::Exchange;
-use super::{App, error_body, form, json};
+use super::{App, error_body, form, ignored_fields, json};
 use crate::process::Endpoint;
 use crate::scheduler::{Refusal, Ticket};
 
@@ -56,7 +56,7 @@ pub(crate) async fn forward_body(app: &App, head: Parts, mut body: RequestBody) 
     let exchange = Arc::clone(Exchange::of(&head)?);
     let mut headers = head.headers;
     let form_type = headers.remove(header::CONTENT_TYPE).filter(form::is_form);
-    let in_form = form_type.as_ref().map(|kind| form::find_model(&body, kind)).transpose()?;
+    let in_form = form_type.as_ref().map(|kind| form::find(&body, kind, "model")).transpose()?;
     let name = match in_form.clone() {
         Some(range) => range.map(|range| String::from_utf8_lossy(&body[range]).into()),
         None => json::model(&body)?,
@@ -78,6 +78,8 @@ pub(crate) async fn forward_body(app: &App, head: Parts, mut body: RequestBody) 
     let admitted = ticket.admitted().await;
     exchange.record().waited = ticket.waited;
     let endpoint = admitted?;
+    ignored_fields::check(endpoint.engine, head.uri.path(), &body, form_type.as_ref())
+        .inspect_err(|refusal| ticket.status = Some(refusal.status.as_u16()))?;
 
     let adapter = endpoint.adapters.iter().position(|adapter| Some(adapter) == ticket.adapter.as_ref());
     if form_type.is_none()

@@ -47,7 +47,7 @@ pub(crate) fn estimate(
         is_only_model,
         weights: model.shape.weight_bytes,
         kv_cache: driver.kv_cache_bytes(launch, &model.shape),
-        overhead: driver.memory_overhead(),
+        overhead: driver.memory_overhead(&model.install, &model.shape),
     };
     let candidates = candidate_gpus(&model.install, launch, capacities)?;
     if candidates.is_empty() {

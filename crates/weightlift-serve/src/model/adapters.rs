@@ -78,7 +78,7 @@ impl AdapterFetcher {
 
     async fn fetch_by(&self, name: &str, source: &Source, access: Access) -> Result<(Adapter, Option<String>)> {
         let weights = Weights::open(source, Some(self.engine), Some(&self.cache), &access).await?;
-        weights.check_format(self.engine)?;
+        weights.check_format(self.engine, &access).await?;
         let checkpoint = weights.checkpoint;
         let files = checkpoint.source_files();
         let folder = match files.local_folder() {

@@ -8,6 +8,7 @@ mod open;
 mod read_ahead;
 mod shape;
 mod swap_key;
+mod task;
 mod versions;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -300,6 +301,7 @@ impl OpenedModel {
             source: self.engine_source(),
             handover: self.handover(launch, cached.clone()).await,
             folder: config_folder.clone(),
+            format: self.checkpoint.format(),
             first_file: first_file(&self.checkpoint),
             shape: shape::read_shape(&self.checkpoint, &config_folder, engine, launch, weight_bytes),
             config_folder,

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
-use weightlift::internal::Format;
+use weightlift::internal::{Format, parse_config};
 use weightlift::{Checkpoint, ErrorCode};
 
 use super::cache::LeasedCache;
+use super::task;
 use super::versions::{Access, SourceVersions};
-use crate::engines::{Engine, Install, Launch, Source, list_names, locate};
+use crate::engines::{Engine, Install, Launch, Profile, Source, Task, list_names, locate};
 use crate::failure::{Failure, Result};
 use crate::spec::{ModelSpec, Server};
 
@@ -45,8 +46,19 @@ impl Weights {
         Err(first_error.expect("at least one format was tried").into())
     }
 
+    /// Reads what decides among the engines for these files. With only one, there is nothing to read.
+    async fn profile(&self, access: &Access) -> Result<Profile> {
+        let weight_bytes = super::weight_files(&self.checkpoint).map(|file| file.size).sum();
+        if Engine::reading(self.checkpoint.format()).count() == 1 {
+            return Ok(Profile { task: Task::Generation, has_modules: false, weight_bytes });
+        }
+        let files = self.checkpoint.source_files().read_beside(task::FILES, &access.load_options(&self.source)).await?;
+        let read = |name: &str| files.get(name).and_then(|bytes| parse_config(bytes).ok()).unwrap_or_default();
+        Ok(Profile { task: task::from_configs(read), has_modules: files.contains_key(task::MODULES), weight_bytes })
+    }
+
     /// Fails unless `engine` reads these files.
-    pub(super) fn check_format(&self, engine: Engine) -> Result<()> {
+    pub(super) async fn check_format(&self, engine: Engine, access: &Access) -> Result<()> {
         let driver = engine.driver();
         let format = self.checkpoint.format();
         if driver.formats().contains(&format) || driver.also_reads(&self.source) {
@@ -54,8 +66,8 @@ impl Weights {
         }
         let shown = crate::secrets::hide_in_urls(&self.source.uri);
         let message = format!("{shown} holds weights in the {} format, which {engine} cannot read", format.name());
-        let hint =
-            format!("set the engine to {}, or {}", list_names(Engine::reading(format)), driver.conversion_hint());
+        let others = list_names(Engine::serving(format, self.profile(access).await?.task));
+        let hint = format!("set the engine to {others}, or {}", driver.conversion_hint());
         Err(Failure::new(ErrorCode::Unsupported, message, hint))
     }
 }
@@ -77,18 +89,24 @@ fn formats_to_try(source: &Source, engine: Option<Engine>) -> Vec<Option<&str>> 
     formats
 }
 
-/// The first installed engine that reads `format`. If none is installed, the error says how to get the last of them,
-/// which is the easiest to install.
-async fn first_installed(format: Format, launch: &Launch) -> Result<Install> {
-    let mut last_failure = None;
-    for engine in Engine::reading(format) {
+/// The first installed engine that can serve the weights. If none is installed, the error says how to get the last in
+/// the registry, which is the easiest to install.
+async fn first_installed(weights: &Weights, launch: &Launch, access: &Access) -> Result<Install> {
+    let profile = weights.profile(access).await?;
+    let mut engines: Vec<_> = Engine::serving(weights.checkpoint.format(), profile.task).collect();
+    let easiest = engines.last().copied();
+    engines.sort_by_key(|engine| !engine.driver().is_preferred_for(launch, &profile));
+    let mut reported = None;
+    for engine in engines {
         match locate(engine, launch).await {
             // An engine that has a `path` in the config was meant to be used, so its failure is not passed over.
-            Err(failure) if launch.settings_for(engine).path.is_none() => last_failure = Some(failure),
+            Err(failure) if launch.settings_for(engine).path.is_none() => {
+                reported = reported.or((Some(engine) == easiest).then_some(failure));
+            }
             found => return found,
         }
     }
-    Err(last_failure.expect("every format has an engine"))
+    Err(reported.expect("every format has an engine for each task"))
 }
 
 /// The engine that a start would choose. The source is opened only if the model names none.
@@ -98,15 +116,16 @@ pub(crate) async fn choose_engine(spec: &ModelSpec, server: &Server) -> Result<I
     if let Some(engine) = launch.engine {
         return locate(engine, launch).await;
     }
-    let weights = match Weights::open(&launch.source, None, None, &Access::default()).await {
+    let access = Access::default();
+    match Weights::open(&launch.source, None, None, &access).await {
         // The store is down, or offline mode is on. Otherwise nothing is cached for a model that may never start.
         Err(failure) if failure.is(ErrorCode::Unavailable) || failure.is(ErrorCode::NotFound) => {
             let access = SourceVersions::of_model(spec, server).await?.last_served().ok_or(failure)?;
-            Weights::open(&launch.source, None, Some(&LeasedCache::new(server).await?), &access).await?
+            let weights = Weights::open(&launch.source, None, Some(&LeasedCache::new(server).await?), &access).await?;
+            first_installed(&weights, launch, &access).await
         }
-        opened => opened?,
-    };
-    first_installed(weights.checkpoint.format(), launch).await
+        opened => first_installed(&opened?, launch, &access).await,
+    }
 }
 
 /// Opens the weights and finds their engine.
@@ -115,11 +134,11 @@ pub(super) async fn open(launch: &Launch, cache: &LeasedCache, access: &Access) 
     if let Some(engine) = launch.engine {
         let (weights, install) = tokio::join!(opening, locate(engine, launch));
         let weights = weights?;
-        weights.check_format(engine)?;
+        weights.check_format(engine, access).await?;
         return Ok((weights, install?));
     }
     let weights = opening.await?;
-    let install = first_installed(weights.checkpoint.format(), launch).await?;
+    let install = first_installed(&weights, launch, access).await?;
     Ok((weights, install))
 }
 

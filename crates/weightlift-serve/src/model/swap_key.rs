@@ -113,12 +113,17 @@ fn may_matter(name: &str) -> bool {
 fn digest_of_file(path: &Path) -> Option<String> {
     let mut bytes = fs::read(path).ok()?;
     if path.to_string_lossy().ends_with("config.json")
-        && let Ok(mut config) = serde_json::from_slice(&bytes)
+        && let Ok(mut config) = serde_json::from_str(&with_finite_numbers(&bytes))
     {
         remove_provenance(&mut config);
         bytes = config.to_string().into_bytes();
     }
     Some(digest_of_bytes(&bytes))
+}
+
+/// Makes JSON of a config in which Python has written `Infinity` or `NaN`, and keeps those apart from real values.
+fn with_finite_numbers(config: &[u8]) -> String {
+    str::from_utf8(config).unwrap_or_default().replace("Infinity", "1e308").replace("NaN", "1e307")
 }
 
 /// Removes what transformers writes in a config to say where it came from, which differs between fine-tunes.

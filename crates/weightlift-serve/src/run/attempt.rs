@@ -12,7 +12,7 @@ use super::progress::Progress;
 use super::reports::Reports;
 use super::{liveness, prefetch, readiness};
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
-use crate::engines::{Engine, Environment, Install, Model, StartContext};
+use crate::engines::{Engine, Environment, Install, Model, StartContext, Task};
 use crate::failure::{Failure, Phase};
 use crate::process::{Endpoint, Process, Standby, oom_kills};
 use crate::scheduler::RunHandle;
@@ -47,7 +47,7 @@ enum StartError {
 /// An engine that has made its first token.
 pub(super) struct ReadyEngine {
     pub(super) endpoint: Arc<Endpoint>,
-    embeds: bool,
+    task: Task,
     /// Tells the requests under way why the engine died. Dropping it tells them that it was stopped.
     cause_of_death: watch::Sender<Option<Failure>>,
     /// How many processes the kernel had killed for lack of memory before the engine started.
@@ -136,7 +136,7 @@ impl Attempt<'_> {
             drop(loading);
             *phase = Phase::FirstToken;
             let _first_token = self.handle.begin_phase(Phase::FirstToken);
-            readiness::first_token(endpoint, &self.handle.spec.name, self.model.shape.embeds).await
+            readiness::first_token(endpoint, &self.handle.spec.name, self.model.shape.task).await
         };
         tokio::select! {
             outcome = probe => outcome.map_err(StartError::Ended),
@@ -167,14 +167,14 @@ impl ReadyEngine {
         earlier_oom_kills: u64,
     ) -> Self {
         let (endpoint, _lease) = (Arc::new(endpoint), Arc::clone(&model.lease));
-        Self { endpoint, embeds: model.shape.embeds, cause_of_death, earlier_oom_kills, _lease }
+        Self { endpoint, task: model.shape.task, cause_of_death, earlier_oom_kills, _lease }
     }
 
     /// Returns only if the engine dies or stops answering, and then with the cause.
     pub(super) async fn watch(&self, handle: &RunHandle, process: &mut Process) -> Failure {
         let ready_at = Instant::now();
         let ending = tokio::select! {
-            ending = liveness::unresponsive(handle, &self.endpoint, process.group(), self.embeds) => ending,
+            ending = liveness::unresponsive(handle, &self.endpoint, process.group(), self.task) => ending,
             status = process.ended() => Ending::Exited(status),
         };
         handle.crashed();

@@ -13,6 +13,7 @@ use futures_util::future::Fuse;
 use super::progress::{Activity, BUSY_TIMEOUT_FACTOR};
 use super::readiness::{first_token, request};
 use crate::diagnosis::Ending;
+use crate::engines::Task;
 use crate::process::{Endpoint, GroupId};
 use crate::scheduler::RunHandle;
 
@@ -46,8 +47,8 @@ impl Silence {
     }
 }
 
-/// Returns only if the engine has stopped answering. `embeds` says that it makes embeddings, and no tokens.
-pub(super) async fn unresponsive(handle: &RunHandle, endpoint: &Endpoint, group: GroupId, embeds: bool) -> Ending {
+/// Returns only if the engine has stopped answering.
+pub(super) async fn unresponsive(handle: &RunHandle, endpoint: &Endpoint, group: GroupId, task: Task) -> Ending {
     let mut activity = Activity::default();
     let mut replies = endpoint.reply_count();
     let mut silence = Silence::default();
@@ -86,7 +87,7 @@ pub(super) async fn unresponsive(handle: &RunHandle, endpoint: &Endpoint, group:
         // Its HTTP server may be healthy while the process that generates is not.
         if silence.without_replies > timeout / 2 && !is_testing {
             is_testing = true;
-            test_request.set(first_token(endpoint, &handle.spec.name, embeds).fuse());
+            test_request.set(first_token(endpoint, &handle.spec.name, task).fuse());
         }
         if silence.exceeds(timeout) {
             return Ending::Abandoned(format!("has not answered for {} s", silence.longest().as_secs().max(1)), HINT);

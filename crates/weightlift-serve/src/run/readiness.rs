@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Limited};
 use serde_json::json;
 
 use crate::diagnosis::Ending;
-use crate::engines::ControlRequest;
+use crate::engines::{ControlRequest, Task};
 use crate::process::Endpoint;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -53,14 +53,18 @@ pub(super) async fn listening(endpoint: &Endpoint) {
     }
 }
 
-/// Sends a small request to each kind of route until one succeeds. With `embeds`, it tries embeddings first.
-pub(super) async fn first_token(endpoint: &Endpoint, name: &str, embeds: bool) -> Result<(), Ending> {
+/// Sends a small request to each kind of route until one succeeds, starting with the route for `task`.
+pub(super) async fn first_token(endpoint: &Endpoint, name: &str, task: Task) -> Result<(), Ending> {
     let mut probes = [
         ("/v1/completions", json!({"model": name, "prompt": "Hello", "max_tokens": 1, "temperature": 0})),
         ("/v1/embeddings", json!({"model": name, "input": "Hello"})),
         ("/v1/rerank", json!({"model": name, "query": "Hello", "documents": ["Hello"]})),
     ];
-    probes.rotate_left(embeds.into());
+    probes.rotate_left(match task {
+        Task::Generation => 0,
+        Task::Embedding => 1,
+        Task::Reranking => 2,
+    });
     let mut refusal = None;
     for (path, body) in probes {
         let (status, reply) = loop {

@@ -64,7 +64,7 @@ pub(super) async fn swap_in(
         send(&swap.swap, &endpoint).await?;
         drop(loading);
         let _first_token = handle.begin_phase(Phase::FirstToken);
-        readiness::first_token(&endpoint, &handle.spec.name, model.shape.embeds).await.map_err(describe)
+        readiness::first_token(&endpoint, &handle.spec.name, model.shape.task).await.map_err(describe)
     };
     let outcome = tokio::select! {
         outcome = load_and_prove => outcome,

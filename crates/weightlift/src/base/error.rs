@@ -99,6 +99,8 @@ pub(crate) enum Fault {
     Transient,
     /// The server asked for fewer requests, perhaps saying how long to wait.
     Throttled(Option<Duration>),
+    /// The caller has used up a quota, which is renewed after this long.
+    RateLimited(Duration),
 }
 
 /// What went wrong, and what to do about it.
@@ -126,6 +128,7 @@ impl Error {
             Fault::Unreachable => "check the address, the network and any proxy settings",
             Fault::Transient => "try again, or raise `timeout` to wait longer for the source",
             Fault::Throttled(_) => "try again later, lower `concurrency`, or raise `timeout` to wait longer",
+            Fault::RateLimited(_) => "try again later, or raise `timeout` to wait longer",
         };
         Self { fault: Some(fault), ..Self::new(ErrorCode::Unavailable, message, hint) }
     }

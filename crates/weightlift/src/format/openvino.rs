@@ -8,8 +8,12 @@ use crate::format::dtype::Dtype;
 
 /// The name of the weights file.
 pub(crate) const WEIGHTS: &str = "openvino_model.bin";
+/// The names of the weights and of the graph in a version's folder of OpenVINO Model Server.
+pub(crate) const PLAIN_WEIGHTS: &str = "model.bin";
+pub(crate) const PLAIN_GRAPH: &str = "model.xml";
 /// The model's other OpenVINO files: its graph, tokenizer and detokenizer.
-pub(crate) const COMPANIONS: [&str; 5] = [
+pub(crate) const COMPANIONS: [&str; 6] = [
+    PLAIN_GRAPH,
     "openvino_detokenizer.bin",
     "openvino_detokenizer.xml",
     "openvino_model.xml",

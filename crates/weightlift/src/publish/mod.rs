@@ -76,7 +76,7 @@ pub(crate) async fn publish(
 
 /// Parses a destination as a source is parsed, with messages that say which of the two is wrong.
 fn parse_destination(destination: &OsStr) -> Result<Source> {
-    let parsed = Source::parse(destination).map_err(|error| {
+    let parsed = Source::parse_destination(destination).map_err(|error| {
         let error = error.map_message(|message| {
             message.replace("the source", "the destination").replace("kind of source", "kind of destination")
         });

@@ -17,6 +17,7 @@ use crate::request::report::Reporter;
 use crate::request::select::{Select, SliceRequest};
 use crate::request::shard::Shard;
 use crate::store::manifest::Manifest;
+use crate::store::source::HubCache;
 
 /// Which files to open, and how to reach them.
 #[derive(Clone, Default)]
@@ -37,7 +38,8 @@ pub struct OpenOptions {
     pub extras: bool,
     /// This process's rank, which picks its files from a checkpoint saved for each rank, and is each load's default.
     pub shard: Option<Shard>,
-    /// How long a request may go without progress, retries included. The default is 30 s.
+    /// How long a request may go without progress, retries included. The default is 30 s, and with that the
+    /// Hub's rate limit is waited out.
     pub timeout: Option<Duration>,
     /// The most reads at once, for the headers and for each load that sets none. The default adapts to the source.
     pub concurrency: Option<usize>,
@@ -49,6 +51,16 @@ pub struct OpenOptions {
     pub shared_cache: Option<String>,
     /// Endpoints and credentials, by the names in docs/sources.md.
     pub storage_options: BTreeMap<String, String>,
+    /// Whether a pipeline is opened with all its components. Their tensors may share names, so it is only for work on
+    /// whole files.
+    #[doc(hidden)]
+    pub components: bool,
+    /// Whether a remote source is opened from the caches alone, with no request.
+    #[doc(hidden)]
+    pub local_files_only: bool,
+    /// Where to look for the files that `huggingface_hub` has downloaded.
+    #[doc(hidden)]
+    pub hub_cache: HubCache,
     /// Whether to record a manifest, or to open one.
     #[doc(hidden)]
     pub manifest: ManifestUse,
@@ -183,13 +195,18 @@ impl Gds {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct TransferSettings {
     pub(crate) timeout: Duration,
+    /// Whether the wait for a rate limit to be renewed may outlast `timeout`, which it may if nobody chose that.
+    pub(crate) waits_out_rate_limits: bool,
     pub(crate) concurrency: Option<usize>,
     pub(crate) cores: usize,
 }
 
 impl TransferSettings {
     pub(crate) fn with_max_timeout(self, max_timeout: Option<Duration>) -> Self {
-        Self { timeout: self.timeout.min(max_timeout.unwrap_or(Duration::MAX)), ..self }
+        match max_timeout.filter(|max| *max < self.timeout) {
+            Some(timeout) => Self { timeout, waits_out_rate_limits: false, ..self },
+            None => self,
+        }
     }
 }
 
@@ -211,6 +228,7 @@ impl OpenOptions {
         let year = Duration::from_secs(365 * 86_400);
         Ok(TransferSettings {
             timeout: timeout.unwrap_or(Duration::from_secs(30)).min(year),
+            waits_out_rate_limits: timeout.is_none(),
             concurrency: resolve_concurrency(self.concurrency)?,
             cores: machine::cores(),
         })

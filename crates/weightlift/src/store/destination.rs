@@ -1,7 +1,6 @@
 //! Chooses the store that a destination names.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use super::source::Source;
 use super::write::{FORMS_HINT, WritableFolder};
@@ -13,8 +12,6 @@ pub(crate) async fn connect(destination: &Source, options: &BTreeMap<String, Str
     let storage = super::StorageOptions::new(options)?;
     match destination {
         Source::Local(path) => super::local::write::connect(path),
-        // A folder that is yet to be made, such as `models/llama`, looks like a Hub id.
-        Source::Hub(hub) if hub.bare => super::local::write::connect(&PathBuf::from(&hub.repo)),
         #[cfg(feature = "s3")]
         Source::S3 { bucket, key } => super::s3::write::connect(bucket, key, &storage).await,
         #[cfg(feature = "gcs")]

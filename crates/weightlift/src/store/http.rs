@@ -15,9 +15,6 @@ use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store};
 use crate::base::error::{ErrorCode, Result};
 use crate::base::memory::lock;
 
-const DENIED_HINT: &str =
-    "give a bearer token as the storage option `token`, or user:password@ in the URL; a signed URL may have expired";
-
 /// For each scheme of signed URLs: the query parameter that holds the signature, and the other parameters that only
 /// grant access.
 const SIGNATURES: [(&str, &str); 4] = [
@@ -43,8 +40,20 @@ pub(super) fn connect(url: &Url, options: &StorageOptions) -> Result<(Arc<dyn St
     let name = percent_decode_str(name).decode_utf8_lossy().into_owned();
     let mut parent = url.clone();
     parent.set_path(folder);
+    let denied_hint = match (&authorization, url.query()) {
+        (Some(_), _) => "check that the token or the password is current, and is for this host; it follows no redirect",
+        (None, Some(_)) => "a signed URL may have expired; else give a bearer token as the storage option `token`",
+        (None, None) => "give a bearer token as the storage option `token`, or user:password@ in the URL",
+    };
     let redirects = Redirects::new(client, authorization);
-    let server = WebServer { given: url.clone(), name: name.clone(), parent, redirects, served_from: Mutex::default() };
+    let server = WebServer {
+        given: url.clone(),
+        name: name.clone(),
+        parent,
+        redirects,
+        denied_hint,
+        served_from: Mutex::default(),
+    };
     Ok((Arc::new(WebStore(Remote::new(server))), name))
 }
 
@@ -99,6 +108,7 @@ struct WebServer {
     name: String,
     parent: Url,
     redirects: Redirects,
+    denied_hint: &'static str,
     /// For each file, the URL path that first served it, after redirects. It is part of the file's identity, since a
     /// link such as `latest` may move between files whose ETags are equal.
     served_from: Mutex<HashMap<String, String>>,
@@ -131,7 +141,7 @@ impl Service for WebServer {
             lock(&self.served_from).entry(path.into()).or_insert_with(|| response.url().path().into());
             Ok(response)
         } else {
-            Err(net::status_error(&response, &self.url(path), None, DENIED_HINT))
+            Err(net::status_error(&response, &self.url(path), None, self.denied_hint))
         }
     }
 }

@@ -39,6 +39,9 @@ use crate::base::error::{Error, Result};
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
 
+/// The hint of the error for a listing that disagrees with its files. `discover::open` knows the error by it.
+pub(crate) const WRONG_LISTING_HINT: &str = "set the storage option `ignore_listed_etags`";
+
 /// A place that holds files: a disk, a bucket, a Hub repository, an artifact in a registry or a web server.
 ///
 /// Paths are relative to the store's root, with `/` between their parts and none at either end.

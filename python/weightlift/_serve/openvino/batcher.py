@@ -1,5 +1,6 @@
 """One thread that steps the continuous-batching pipeline for all requests."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -11,7 +12,8 @@ from typing import Any
 
 import openvino_genai as genai
 
-from .fields import Refused
+from ..worker.fields import Refused
+from ..worker.http import last_line
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Step:
 
     choice: int
     tokens: list[int]
+    logprobs: list[float]
     finish: str | None
 
 
@@ -49,13 +52,18 @@ class Batcher:
 
     def _run(self) -> None:
         running: list[Generation] = []
+        waiting: collections.deque[Generation] = collections.deque()
         logged_cache_size = 0
         try:
             while True:
                 with contextlib.suppress(queue.Empty):
                     while True:
-                        is_idle = not running and not self._pipeline.has_non_finished_requests()
-                        running += self._admit(self._new.get(block=is_idle))
+                        waiting.append(self._new.get(block=not waiting and not running and self._is_empty()))
+                # OpenVINO reads a prompt's log probabilities from the wrong logits unless it is first in its batch.
+                while waiting and (waiting[0].cancelled or not waiting[0].config.echo or self._is_empty()):
+                    running += self._admit(waiting.popleft())
+                if not running and self._is_empty():
+                    continue
                 self._pipeline.step()
                 # A cache that grows on demand is reported each time that it has doubled.
                 if (size := self._pipeline.get_metrics().cache_size_in_bytes) > 2 * logged_cache_size:
@@ -66,8 +74,13 @@ class Batcher:
             traceback.print_exc()
             os._exit(1)
 
+    def _is_empty(self) -> bool:
+        return not self._pipeline.has_non_finished_requests()
+
     def _admit(self, generation: Generation) -> list[Generation]:
-        """Adds the generation to the pipeline and returns it in a list, which is empty if OpenVINO refuses it."""
+        """Adds the generation to the pipeline and returns it in a list, which is empty if it is not to run."""
+        if generation.cancelled:
+            return []
         try:
             generation.handle = self._pipeline.add_request(next(self._ids), generation.prompt, generation.config)
         except RuntimeError as error:
@@ -83,10 +96,12 @@ class Batcher:
             handle.cancel()
             return False
         tokens = []
+        logprobs = []
         while handle.can_read():
             # Beam search gives all its beams at the end.
             for output in sorted(handle.read().values(), key=lambda output: -output.score)[:1]:
                 tokens += output.generated_ids
+                logprobs += output.generated_log_probs
                 finish = {"STOP": "stop", "LENGTH": "length"}.get(output.finish_reason.name, finish)
         status = handle.get_status()
         if status == genai.GenerationStatus.IGNORED:
@@ -96,10 +111,5 @@ class Batcher:
         if status != genai.GenerationStatus.RUNNING:
             finish = finish or "stop"
         if tokens or finish:
-            generation.steps.put(Step(generation.choice, tokens, finish))
+            generation.steps.put(Step(generation.choice, tokens, logprobs, finish))
         return finish is None
-
-
-def last_line(error: Exception) -> str:
-    """The last line of an error's message. OpenVINO's messages start with a location in its source code."""
-    return str(error).strip().rpartition("\n")[2]

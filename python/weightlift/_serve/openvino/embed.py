@@ -1,7 +1,6 @@
 """/v1/embeddings."""
 
 import argparse
-import base64
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,12 @@ from typing import Any
 import numpy as np
 import openvino_genai as genai
 
+from ..worker.embeddings import EmbeddingRequest, normalized
+from ..worker.fields import Fields, Refused
+from ..worker.http import Routes
 from . import files
-from .fields import Fields, Refused, unsupported
+from .encoder import Encoder
+from .tokens import ids_of
 
 _BATCH_SIZE = 32
 
@@ -18,52 +21,61 @@ _BATCH_SIZE = 32
 def _pooling(args: argparse.Namespace) -> str:
     """The pooling mode: from the flag, or else as sentence-transformers saved it, or else OpenVINO's default."""
     saved = files.read_json(args.model / "1_Pooling" / "config.json")
-    modes = {"mean": "pooling_mode_mean_tokens", "last": "pooling_mode_lasttoken"}
-    return str(args.pooling or next((name for name, key in modes.items() if saved.get(key)), "cls"))
+    modes = {"mean": ("mean", "pooling_mode_mean_tokens"), "last": ("lasttoken", "pooling_mode_lasttoken")}
+    found = (name for name, (mode, key) in modes.items() if saved.get(key) or saved.get("pooling_mode") == mode)
+    return str(args.pooling or next(found, "cls"))
 
 
 class Embedder:
-    """Serves an embedding model. Requests take turns with the pipeline, one batch at a time."""
+    """Serves an embedding model. Requests take turns with it, one batch at a time."""
 
     def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.tokenizer = files.tokenizer(args)
+        self._pooling = _pooling(args)
+        self._lock = threading.Lock()
+        self._embed: Callable[[list[str]], Any]
+        # OpenVINO GenAI's pipeline takes only the tokenizer beside the model.
+        if args.tokenizer:
+            self._encoder = Encoder(args)
+            self.context = files.encoder_context_length(args, self._encoder.config)
+            self._embed = lambda texts: list(map(self._embed_with_encoder, texts))
+        else:
+            self.context = files.context_length(args)
+            self._embed = self._pipeline().embed_documents
+
+    def _pipeline(self) -> Any:
         kinds = genai.TextEmbeddingPipeline.PoolingType
         config = genai.TextEmbeddingPipeline.Config()
-        config.pooling_type = {"cls": kinds.CLS, "mean": kinds.MEAN, "last": kinds.LAST_TOKEN}[_pooling(args)]
-        self.name = args.served_model_name
-        self.context = files.context_length(args)
-        config.normalize = not args.no_normalize
-        self.truncates = args.truncate
-        if args.truncate:
+        config.pooling_type = {"cls": kinds.CLS, "mean": kinds.MEAN, "last": kinds.LAST_TOKEN}[self._pooling]
+        config.normalize = not self.args.no_normalize
+        if self.args.truncate:
             config.max_length = self.context
-        with files.model_folder(args) as folder:
-            self.pipeline = genai.TextEmbeddingPipeline(folder, args.device, config, **files.properties(args))
-        self.tokenizer = genai.Tokenizer(args.model)
-        self.pipeline_lock = threading.Lock()
+        with files.model_folder(self.args) as folder:
+            return genai.TextEmbeddingPipeline(folder, self.args.device, config, **files.properties(self.args))
 
-    def routes(self) -> dict[str, Callable[..., Any]]:
+    def _embed_with_encoder(self, text: str) -> Any:
+        ids = ids_of(self.tokenizer, text, max_length=self.context, truncation=True)
+        by_token = next(output for output in self._encoder.run(ids) if output.ndim == 2)
+        vector = np.mean(by_token, axis=0) if self._pooling == "mean" else by_token[-(self._pooling == "last")]
+        return vector if self.args.no_normalize else normalized(vector)
+
+    def routes(self) -> Routes:
         return {"/v1/embeddings": self.embed}
 
     def embed(self, fields: Fields, has_disconnected: Callable[[], bool]) -> dict[str, Any]:
-        texts = fields.texts("input")
-        encoding = fields.take("encoding_format", str, "float or base64", "float")
+        request = EmbeddingRequest(fields)
         fields.finish()
-        if encoding not in ("float", "base64"):
-            raise unsupported("that `encoding_format`")
-        if not texts:
-            raise Refused("there is no `input`", "give a string or a list of strings")
-        lengths = [self.tokenizer.encode(text).input_ids.shape[1] for text in texts]
-        if self.truncates:
+        lengths = [len(ids_of(self.tokenizer, text)) for text in request.texts]
+        # OVMS's earlier graphs leave it to the tokenizer, which is exported to cut a long text short.
+        if self.args.truncate or self.args.tokenizer:
             lengths = [min(length, self.context) for length in lengths]
         if max(lengths) > self.context:
             raise Refused(f"an input has {max(lengths)} tokens, and the model takes {self.context}", "split it")
         vectors: list[Any] = []
-        for start in range(0, len(texts), _BATCH_SIZE):
-            with self.pipeline_lock:
+        for start in range(0, len(request.texts), _BATCH_SIZE):
+            with self._lock:
                 if has_disconnected():
                     raise ConnectionResetError
-                vectors += self.pipeline.embed_documents(texts[start : start + _BATCH_SIZE])
-        if encoding == "base64":
-            vectors = [base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode() for vector in vectors]
-        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(lengths))
-        return {"object": "list", "model": self.name, "data": data, "usage": usage}
+                vectors += self._embed(request.texts[start : start + _BATCH_SIZE])
+        return request.reply(self.args.served_model_name, vectors, sum(lengths), not self.args.no_normalize)

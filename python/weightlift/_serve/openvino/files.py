@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openvino_genai as genai
 
 import weightlift
 
 WEIGHTS = "openvino_model.bin"
+GRAPHS = ("openvino_model.xml", "model.xml")
 
 
 @contextlib.contextmanager
@@ -44,6 +46,17 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
         yield folder
 
 
+def tokenizer(args: argparse.Namespace) -> Any:
+    """The tokenizer that `--tokenizer` names, or else the one beside the model."""
+    if not args.tokenizer:
+        return genai.Tokenizer(args.model)
+    # OpenVINO GenAI finds a tokenizer only under its own names.
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in (".xml", ".bin"):
+            Path(folder, f"openvino_tokenizer{suffix}").symlink_to(args.tokenizer.with_suffix(suffix).resolve(True))
+        return genai.Tokenizer(folder)
+
+
 def read_json(path: Path) -> Any:
     """Parses a JSON file. An absent file reads as an empty object."""
     return json.loads(path.read_bytes()) if path.is_file() else {}
@@ -59,6 +72,14 @@ def context_length(args: argparse.Namespace) -> int:
         config = read_json(args.model / "config.json")
     names = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")
     return int(args.max_model_len or next(filter(None, map(config.get, names)), 4096))
+
+
+def encoder_context_length(args: argparse.Namespace, config: dict[str, Any]) -> int:
+    """The most tokens that a model with this config reads at once: the flag, or its positions, or else 512."""
+    positions = config.get("max_position_embeddings") or config.get("max_trained_positions") or 512
+    # RoBERTa and MPNet number their positions from 2, and have that many more than a power of two.
+    is_offset = int(positions - 2).bit_count() == 1
+    return int(args.max_model_len or positions - 2 * is_offset)
 
 
 def properties(args: argparse.Namespace) -> dict[str, Any]:

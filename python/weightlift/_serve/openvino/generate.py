@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..worker.fields import Fields, Refused, unsupported
+from ..worker.http import Routes, last_line
 from . import files, output, pipeline, tools
 from .answer import Answer, Model
-from .batcher import Batcher, last_line
-from .fields import Fields, Refused, unsupported
+from .batcher import Batcher
 from .grammar import GrammarChecker
 
 
@@ -19,16 +20,16 @@ class TextGenerator:
     def __init__(self, args: argparse.Namespace) -> None:
         built = pipeline.build(args)
         self.tokenizer = built.get_tokenizer()
-        context = files.context_length(args)
+        self.context = files.context_length(args)
         defaults = built.get_config()
-        self.model = Model(args, context, self.tokenizer, defaults, Batcher(built), GrammarChecker(args.model))
+        self.model = Model(args, self.context, self.tokenizer, defaults, Batcher(built), GrammarChecker(args.model))
         template = self.tokenizer.get_original_chat_template()
         self.form = tools.tool_parser_for(args.tool_parser, template)
         self.marks = output.marks_for(args.reasoning_parser, template)
         if args.enable_tool_guided_generation and not (self.form and self.form.around):
             print("warning: guided generation is not honoured with this tool parser", file=sys.stderr)
 
-    def routes(self) -> dict[str, Callable[..., Any]]:
+    def routes(self) -> Routes:
         return {"/v1/chat/completions": self.chat, "/v1/completions": self.complete}
 
     def chat(self, fields: Fields, has_disconnected: Callable[[], bool]) -> Any:

@@ -16,8 +16,8 @@ import openvino
 import openvino.opset13 as ops
 import openvino_genai as genai
 
-from .batcher import last_line
-from .fields import Refused
+from ..worker.fields import Refused
+from ..worker.http import last_line
 
 
 class GrammarChecker:

@@ -7,7 +7,7 @@ from typing import Any
 
 import openvino_genai as genai
 
-from .fields import Fields, Refused, unsupported
+from ..worker.fields import Fields, Refused, unsupported
 from .tools import Tools
 
 _RANGES = {
@@ -78,14 +78,22 @@ def _tool_call_grammar(tools: Tools, before: str, after: str) -> Any:
     return kind(structural_tags_config=kind.TriggeredTags([mark], tags))
 
 
+def _looks_up(args: argparse.Namespace) -> bool:
+    return str(args.plugin_config.get("prompt_lookup")).lower() == "true"
+
+
+def speculates(args: argparse.Namespace) -> bool:
+    return bool(args.draft_models_path) or _looks_up(args)
+
+
 def _speculation(fields: Fields, args: argparse.Namespace) -> dict[str, Any]:
     """Reads the options for speculative decoding.
 
     Without a draft model or prompt lookup, these fields are left unread, and so are refused.
     """
-    looks_up = str(args.plugin_config.get("prompt_lookup")).lower() == "true"
-    if not args.draft_models_path and not looks_up:
+    if not speculates(args):
         return {}
+    looks_up = _looks_up(args)
     if not looks_up and (threshold := fields.number("assistant_confidence_threshold", 0, 1)):
         return {"assistant_confidence_threshold": threshold}
     options = {"num_assistant_tokens": fields.number("num_assistant_tokens", 1, 1024, whole=True) or 5}

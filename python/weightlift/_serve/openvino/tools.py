@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .fields import Fields, Refused, unsupported
+from ..worker.fields import Fields, Refused, unsupported
 
 ToolCall = tuple[str, Any]
 """A function's name, and its arguments."""

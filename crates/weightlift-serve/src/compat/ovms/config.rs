@@ -4,15 +4,15 @@
 //! and returns plain tensors, and is not served here.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use weightlift::{Error, ErrorCode, Result};
 
 use super::graph::{Servable, resolve_location};
+use super::subconfig::ClassicModel;
 use crate::config::read_text;
 use crate::spec::{ModelSpec, name_problem};
 
@@ -47,12 +47,12 @@ macro_rules! servable_config {
             graph_path: Option<String>,
             subconfig: Option<String>,
             idle_unload_timeout_seconds: Option<u32>,
-            $($classic: Option<IgnoredAny>,)*
+            $($classic: Option<Value>,)*
         }
 
         impl ServableConfig {
             fn classic_keys(&self) -> impl Iterator<Item = &'static str> {
-                [$(self.$classic.map(|_| stringify!($classic))),*].into_iter().flatten()
+                [$(self.$classic.as_ref().map(|_| stringify!($classic))),*].into_iter().flatten()
             }
         }
     };
@@ -62,6 +62,23 @@ servable_config!(
     target_device plugin_config model_version_policy nireq batch_size shape layout allow_cache custom_loader_options
     mean scale color_format precision stateful idle_sequence_cleanup low_latency_transformation max_sequence_number
 );
+
+impl ServableConfig {
+    /// The model's folder. `folder` is that of the config.
+    fn location(&self, folder: &Path) -> PathBuf {
+        resolve_location(non_empty(&self.base_path).unwrap_or(&self.name), folder)
+    }
+
+    fn as_classic(&self, folder: &Path) -> ClassicModel {
+        ClassicModel {
+            name: self.name.clone(),
+            base_path: Some(self.location(folder)),
+            target_device: self.target_device.as_ref().and_then(Value::as_str).map(String::from),
+            plugin_config: self.plugin_config.clone(),
+            model_version_policy: self.model_version_policy.clone(),
+        }
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -104,10 +121,13 @@ pub(super) fn read(path: &Path) -> Result<OvmsConfig> {
         return Err(refuse(" has no `model_config_list`".into(), "add it, even if it is only []"));
     }
 
+    let listed = file.model_config_list.iter().flatten();
+    let classic_models: Vec<_> = listed.map(|item| item.config.as_classic(folder)).collect();
     let models = file.model_config_list.into_iter().flatten().map(|wrapped| (wrapped.config, true));
     let graphs = file.mediapipe_config_list.into_iter().flatten().map(|entry| (entry, false));
     let mut servables: Vec<_> =
         models.chain(graphs).map(|(entry, may_be_classic)| servable(&entry, may_be_classic, folder)).collect();
+    servables.iter_mut().for_each(|(servable, _)| servable.classic_models.clone_from(&classic_models));
     for pipeline in &file.pipeline_config_list {
         let name = pipeline.get("name").and_then(Value::as_str).unwrap_or_default();
         servables.push((Servable::new(name, folder.into(), None), Some("a pipeline of classic models")));
@@ -135,23 +155,22 @@ pub(super) fn read(path: &Path) -> Result<OvmsConfig> {
 }
 
 fn servable(entry: &ServableConfig, may_be_classic: bool, folder: &Path) -> (Servable, Option<&'static str>) {
-    let location = resolve_location(non_empty(&entry.base_path).unwrap_or(&entry.name), folder);
-    let mut servable = Servable::new(&entry.name, location, non_empty(&entry.graph_path));
+    let mut servable = Servable::new(&entry.name, entry.location(folder), non_empty(&entry.graph_path));
     servable.idle = entry.idle_unload_timeout_seconds.filter(|&n| n > 0).map(|n| Duration::from_secs(n.into()));
     if may_be_classic && servable.graph_file().is_none() && is_classic(servable.base()) {
         return (servable, Some("a classic tensor model, since it has no graph.pbtxt"));
     }
     let ignored = entry.classic_keys().map(|key| format!("`{key}` in the config does nothing for a graph, as in OVMS"));
     servable.warnings.extend(ignored);
-    if servable.base().join(non_empty(&entry.subconfig).unwrap_or("subconfig.json")).is_file() {
-        servable.warnings.push("the classic models of its subconfig are not loaded".into());
+    if let Some(subconfig) = non_empty(&entry.subconfig) {
+        servable.subconfig = subconfig.into();
     }
     (servable, None)
 }
 
 /// Whether a model with no graph file looks like a classic one, which has numbered folders for its versions. So does
 /// any model in a bucket, since OVMS never reads a graph from one.
-fn is_classic(base: &Path) -> bool {
+pub(super) fn is_classic(base: &Path) -> bool {
     let mut inside = std::fs::read_dir(base).into_iter().flatten().flatten();
     base.to_string_lossy().contains("://") || inside.any(|it| it.file_name().to_string_lossy().parse::<u64>().is_ok())
 }
@@ -161,7 +180,8 @@ impl OvmsConfig {
     pub(super) fn into_models(self, compile_cache: Option<&Path>) -> (Vec<ModelSpec>, Vec<String>) {
         let model = |(servable, kind): &(Servable, Option<&str>)| match kind {
             Some(kind) => {
-                let hint = "weightlift serves only graphs for text generation and embeddings; keep this one on OVMS";
+                let hint =
+                    "only graphs are served, for text generation, embeddings and reranking; keep this one on OVMS";
                 servable.failing_spec(Error::new(
                     ErrorCode::Unsupported,
                     format!("`{}` is {kind}", servable.name),

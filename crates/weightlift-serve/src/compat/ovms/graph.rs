@@ -7,28 +7,15 @@ use serde_json::Value as Json;
 use weightlift::internal::short_digest;
 use weightlift::{Error, ErrorCode, Result};
 
-use super::options::{self, OptionValues, Schema};
-use super::pbtxt::{self, Field};
+use super::calculator::Graph;
+use super::options::OptionValues;
+use super::pbtxt;
+use super::subconfig::{self, ClassicModel};
 use crate::config::{Document, read_text};
 use crate::engines::drivers::openvino;
-use crate::engines::{Launch, Source};
+use crate::engines::{Launch, Source, Task};
 use crate::spec::ModelSpec;
 
-/// A kind of node in a graph, which MediaPipe calls a calculator.
-pub(super) struct Calculator {
-    pub(super) name: &'static str,
-    /// The name of the protobuf message that holds its options.
-    pub(super) options: &'static str,
-    schema: Schema,
-}
-
-pub(super) const LLM: Calculator =
-    Calculator { name: "HttpLLMCalculator", options: "LLMCalculatorOptions", schema: options::LLM };
-pub(super) const EMBEDDINGS: Calculator = Calculator {
-    name: "EmbeddingsCalculatorOV",
-    options: "EmbeddingsCalculatorOVOptions",
-    schema: options::EMBEDDINGS,
-};
 /// The formats that python/weightlift/_serve/openvino/tools.py and output.py read.
 const TOOL_PARSERS: [&str; 8] = ["none", "devstral", "hermes3", "lfm2", "llama3", "mistral", "phi4", "qwen3coder"];
 const REASONING_PARSERS: [&str; 4] = ["none", "gemma4", "lfm2", "qwen3"];
@@ -40,6 +27,10 @@ pub(super) struct Servable {
     base: PathBuf,
     /// The path of its graph, from `base`.
     graph: PathBuf,
+    /// The path of its subconfig, from `base`.
+    pub(super) subconfig: PathBuf,
+    /// The classic models of the config, which its graph may run as it may those of its subconfig.
+    pub(super) classic_models: Vec<ClassicModel>,
     pub(super) idle: Option<Duration>,
     pub(super) warnings: Vec<String>,
 }
@@ -47,7 +38,15 @@ pub(super) struct Servable {
 impl Servable {
     pub(super) fn new(name: &str, base: PathBuf, graph: Option<&str>) -> Self {
         let graph = graph.unwrap_or("graph.pbtxt").into();
-        Self { name: name.trim().into(), base, graph, idle: None, warnings: Vec::new() }
+        Self {
+            name: name.trim().into(),
+            base,
+            graph,
+            subconfig: "subconfig.json".into(),
+            classic_models: Vec::new(),
+            idle: None,
+            warnings: Vec::new(),
+        }
     }
 
     pub(super) fn base(&self) -> &Path {
@@ -92,9 +91,13 @@ impl Servable {
 
     /// Also returns a warning for each option that is ignored.
     fn translate(&self, document: Document<'_>, compile_cache: Option<&Path>) -> Result<(Launch, Vec<String>)> {
-        let graph = pbtxt::parse(document)?;
-        let (calculator, fields) = find_options(document, &graph)?;
-        let mut options = options::read(document, fields, calculator.schema)?;
+        let fields = pbtxt::parse(document)?;
+        let graph = Graph::new(document, &fields)?;
+        let mut options = graph.options()?;
+        let session_tag = graph.calculator.session_tag;
+        if let Some(tag) = session_tag {
+            options.extend(self.session_options(&graph, tag)?);
+        }
         let path = |value: Json| resolve_location(value.as_str().unwrap_or_default(), &self.base);
         let models_path = options.remove("models_path").map(path).unwrap_or_default();
         refuse_vision(&options, &models_path)?;
@@ -108,10 +111,33 @@ impl Servable {
         if let Some(draft) = options.get_mut("draft_models_path") {
             *draft = path(draft.take()).to_string_lossy().into();
         }
-        let (args, warnings) = arguments(options, calculator.name == LLM.name);
+        let (args, mut warnings) = arguments(options, graph.calculator.task);
+        if session_tag.is_none() && self.base.join(&self.subconfig).is_file() {
+            warnings.push("the classic models of its subconfig are not loaded".into());
+        }
         let source = Source { uri: models_path.to_string_lossy().into(), ..Source::default() };
         let warnings = warnings.into_iter().map(|warning| format!("{}: {warning}", document.name)).collect();
         Ok((Launch { source, engine: Some(openvino::ENGINE), args, ..Launch::default() }, warnings))
+    }
+
+    /// For an earlier graph, the options that a later one has in its node. The model arrives under `tag`.
+    fn session_options(&self, graph: &Graph<'_>, tag: &str) -> Result<OptionValues> {
+        let path = self.base.join(&self.subconfig);
+        let models = [subconfig::read(&path)?, self.classic_models.clone()].concat();
+        let find = |tag| -> Result<_> {
+            let session = graph.session(tag)?;
+            let model = ClassicModel::of_session(&session, &models, &path)?;
+            Ok((model, model.version_folder(&session)?))
+        };
+        let (model, folder) = find(tag)?;
+        let tokenizer = subconfig::tokenizer_file(&find("TOKENIZER_SESSION")?.1)?;
+        let options = [
+            ("models_path", Some(Json::from(folder.to_string_lossy()))),
+            ("tokenizer", Some(tokenizer.to_string_lossy().into())),
+            ("target_device", Some(model.target_device.as_deref().unwrap_or("CPU").trim().into())),
+            ("plugin_config", model.plugin_config.clone().filter(Json::is_object)),
+        ];
+        Ok(options.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
     }
 }
 
@@ -123,39 +149,6 @@ pub(super) fn resolve_location(text: &str, folder: &Path) -> PathBuf {
         // Configs that were exported on Windows have its separators.
         path => crate::config::resolve_path(&path.replace('\\', "/"), folder),
     }
-}
-
-fn named<'a>(fields: &'a [Field], names: &'a [&str]) -> impl Iterator<Item = &'a Field> {
-    fields.iter().filter(|field| names.contains(&field.name.as_str()))
-}
-
-/// The kind of the graph's only node, and the field that holds its options. Any other graph is refused.
-fn find_options<'a>(document: Document<'_>, graph: &'a [Field]) -> Result<(&'static Calculator, &'a Field)> {
-    let calculator = |node: &'a Field| named(node.fields(), &["calculator"]).next().and_then(Field::scalar);
-    let nodes: Vec<_> = named(graph, &["node"]).collect();
-    let known = |node: &'a Field| {
-        let is_named = |known: &&Calculator| calculator(node).is_some_and(|it| it.eq_ignore_ascii_case(known.name));
-        [&LLM, &EMBEDDINGS].into_iter().find(is_named)
-    };
-    let (node, kind) = match nodes[..] {
-        [] => return Err(document.error(0, "the graph has no `node`", "copy the graph that came with the model")),
-        [node] if let Some(kind) = known(node) => (node, kind),
-        _ => {
-            let all: Vec<_> = nodes.iter().take(5).map(|node| calculator(node).unwrap_or("no calculator")).collect();
-            let message = format!("{} runs {}", document.name, all.join(" and "));
-            let hint = format!("only a graph of one {} or {} is served", LLM.name, EMBEDDINGS.name);
-            return Err(Error::new(ErrorCode::Unsupported, message, hint));
-        }
-    };
-    let is_own = |field: &&Field| field.name.trim_end_matches(']').trim_end_matches(".ext").ends_with(kind.options);
-    let found = named(node.fields(), &["node_options", "options"]).flat_map(Field::fields).find(is_own);
-    found.map(|options| (kind, options)).ok_or_else(|| {
-        let hint = format!(
-            "add node_options {{ [type.googleapis.com/mediapipe.{}] {{ models_path: \"./\" }} }}",
-            kind.options
-        );
-        document.error(node.name_offset, format!("the node has no {}", kind.options), hint)
-    })
 }
 
 /// Renames a property that OVMS accepts and OpenVINO no longer does. The number of streams also becomes text, which is
@@ -183,10 +176,14 @@ fn refuse_vision(options: &OptionValues, folder: &Path) -> Result<()> {
 }
 
 /// The engine's arguments, and a warning for each option that it cannot honour.
-fn arguments(mut options: OptionValues, is_llm: bool) -> (Vec<String>, Vec<String>) {
+fn arguments(mut options: OptionValues, task: Task) -> (Vec<String>, Vec<String>) {
     let device = options.remove("device").or(options.remove("target_device"));
     let device = device.as_ref().and_then(Json::as_str).map_or("auto".into(), str::to_ascii_uppercase);
-    let task_flags = if is_llm { "--default-top-k=40 --default-max-tokens=0" } else { "--embeddings" };
+    let task_flags = match task {
+        Task::Generation => "--default-top-k=40 --default-max-tokens=0",
+        Task::Embedding => "--embeddings",
+        Task::Reranking => "--rerank",
+    };
     let mut args: Vec<String> =
         ["--device", &device].into_iter().chain(task_flags.split(' ')).map(String::from).collect();
     let mut scheduler = OptionValues::new();
@@ -216,6 +213,7 @@ fn arguments(mut options: OptionValues, is_llm: bool) -> (Vec<String>, Vec<Strin
             }
             ("dynamic_split_fuse" | "cache_interval_multiplier", _) => drop(scheduler.insert(name, value)),
             ("cache_eviction_config" | "sparse_attention_config", _) => drop(scheduler.insert(name, value)),
+            ("max_position_embeddings", _) => args.extend(["--max-model-len".into(), text]),
             ("draft_device", device) => args.extend([flag, device.to_ascii_uppercase()]),
             (other, _) if other.starts_with("draft_") && other != "draft_models_path" => {
                 draft.insert(other["draft_".len()..].into(), value);

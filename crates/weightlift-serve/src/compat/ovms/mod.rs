@@ -1,5 +1,7 @@
 //! `weightlift ovms`: a replacement for OpenVINO Model Server (OVMS), with the same flags, files and routes.
 
+mod actions;
+mod calculator;
 mod config;
 mod flags;
 mod graph;
@@ -7,6 +9,7 @@ mod options;
 mod pbtxt;
 mod repository;
 mod routes;
+mod subconfig;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -31,15 +34,20 @@ enum ModelList {
     One(Servable, Option<String>),
 }
 
-/// Serves until SIGTERM or SIGINT. With `--pull`, it only downloads.
+/// Serves until SIGTERM or SIGINT. With `--pull` it only downloads, and other flags make it only edit or list files.
 pub fn ovms(flags: OvmsFlags, json: bool) -> Result<()> {
     log::start(json, flags.log_level()?, flags.log_path.as_deref())?;
-    block_on(run(flags))?
+    flags.warnings().iter().for_each(|warning| log::warn("", warning));
+    block_on(async {
+        match actions::run(&flags, json) {
+            Some(outcome) => outcome,
+            None => run(flags).await,
+        }
+    })?
 }
 
 async fn run(flags: OvmsFlags) -> Result<()> {
     flags.check()?;
-    flags.warnings().iter().for_each(|warning| log::warn("", warning));
     let models = match (&flags.config_path, &flags.source_model) {
         (Some(path), _) => ModelList::Config(absolute(path)),
         (None, Some(source)) => repository::pull(source, &flags).await.map(|(it, graph)| ModelList::One(it, graph))?,

@@ -58,6 +58,14 @@ pub(super) const EMBEDDINGS: Schema = &[
     (Boolean, "normalize_embeddings truncate"),
     (OneOf("CLS LAST MEAN"), "pooling"),
 ];
+pub(super) const RERANK: Schema = &[
+    (Text, "models_path! target_device"),
+    (Object, "plugin_config"),
+    (Count, "max_allowed_chunks max_position_embeddings"),
+];
+pub(super) const SESSION: Schema = &[(Text, "servable_name servable_version service_url server_config")];
+pub(super) const SESSION_EMBEDDINGS: Schema = &[(Boolean, "normalize_embeddings")];
+pub(super) const SESSION_RERANK: Schema = &[(Count, "max_allowed_chunks max_position_embeddings")];
 
 /// Checks the fields of `message` against `schema`, and converts them to JSON. Empty text counts as not given.
 pub(super) fn read(document: Document<'_>, message: &Field, schema: Schema) -> Result<OptionValues> {

@@ -1,23 +1,27 @@
 //! `--source_model`: downloads a model into the repository, and writes its graph there.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use weightlift::internal::refuse_url;
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
+use super::flags::invalid;
 use super::graph::Servable;
 use super::{OvmsFlags, absolute};
 use crate::spec::name_problem;
 use crate::{env, log};
 
+/// The folder of the repository, as it was given.
+pub(super) fn path(flags: &OvmsFlags) -> Result<PathBuf> {
+    let given = flags.model_repository_path.clone().or(env::text("OVMS_MODEL_REPOSITORY_PATH").map(Into::into));
+    given.ok_or_else(|| invalid("the models have no folder", "give --model_repository_path"))
+}
+
 /// Downloads the model unless it is there already. Also returns the text of a graph made from the flags, if that is to
 /// be used in place of the graph in the model's folder.
 pub(super) async fn pull(source: &str, flags: &OvmsFlags) -> Result<(Servable, Option<String>)> {
     let source = source.trim();
-    let repository = flags.model_repository_path.clone().or(env::text("OVMS_MODEL_REPOSITORY_PATH").map(Into::into));
-    let invalid = |message: String, hint| Error::new(ErrorCode::InvalidArgument, message, hint);
-    let repository =
-        repository.ok_or_else(|| invalid("the model has no folder".into(), "give --model_repository_path"))?;
+    let repository = path(flags)?;
     refuse_url("the repository to download into", &repository)?;
     let draft = flags.graph.draft_source_model.as_deref().map(str::trim);
     let names = [Some(source), draft, flags.gguf_filename.as_deref()].into_iter().flatten();

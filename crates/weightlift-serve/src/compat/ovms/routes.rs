@@ -56,9 +56,9 @@ pub(super) fn routes(
         tokio::spawn(retry_failed_models(app.clone(), known.clone(), poll.max(http::RETRY_INTERVAL)));
     }
     for prefix in ["/v3", "/v3/v1", "/v1"] {
-        for route in ["chat/completions", "completions", "embeddings"] {
+        for route in ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/tokenize"] {
             let handler = move |app, known, request| generate(app, known, route, request);
-            generative = generative.route(&format!("{prefix}/{route}"), post(handler));
+            generative = generative.route(&format!("{prefix}{}", route.trim_start_matches("/v1")), post(handler));
         }
         router = router.route(&format!("{prefix}/models"), get(list_models));
         router = router.route(&format!("{prefix}/models/{{*name}}"), get(get_model));
@@ -242,7 +242,7 @@ async fn generate(
         };
         return Ok(error(StatusCode::NOT_FOUND, format!("{text}: {}", with_hint(&failure.message, &failure.hint))));
     }
-    head.uri = format!("/v1/{route}").parse().unwrap_or_default();
+    head.uri = Uri::from_static(route);
     head.headers.remove(header::CONTENT_TYPE);
     proxy::forward_body(&app, head, bytes).await
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use weightlift::{Error, ErrorCode, Result};
 
 use super::flags::{self, ALIASES, VariableKind};
-use super::variables::{Variables, cleaned};
+use super::variables::{Setting, Variables, cleaned};
 use crate::config::read_text;
 use crate::engines::check_argument;
 use crate::env;
@@ -16,6 +16,10 @@ use crate::env;
 const YAML_FILE_VARIABLE: &str = "VLLM_CONFIG_FILE";
 const BAKED_FILE_VARIABLE: &str = "WEIGHTLIFT_RUNPOD_BAKED";
 const EXTRA_ARGS_VARIABLE: &str = "VLLM_EXTRA_ARGS";
+const LAYER_VARIABLES: [&str; 3] = [YAML_FILE_VARIABLE, BAKED_FILE_VARIABLE, EXTRA_ARGS_VARIABLE];
+const PRIVATE_SOCKET: &str = "vLLM listens on a private socket";
+/// vLLM's settings that choose the files and their loader, and that weightlift therefore reads first.
+const READ_BY_THE_LOADER: [&str; 3] = ["LOAD_FORMAT", "MODEL_LOADER_EXTRA_CONFIG", "REVISION"];
 /// Flags whose variable does not follow from their name.
 const IRREGULAR_FLAGS: [(&str, &str); 5] = [
     ("--api-key", "VLLM_API_KEY"),
@@ -86,6 +90,8 @@ impl Layers {
             let name = variable_of_flag(&flag);
             let origin = format!("{key} in {path}");
             match (flags::kind_of(&name), &value) {
+                _ if name == "PORT" => self.variables.ignore(&origin, PRIVATE_SOCKET),
+                (_, Value::Array(items)) if items.is_empty() => self.variables.ignore(&origin, "it is empty"),
                 (Some(_), _) => self.variables.set(&name, &text_of(&value), &origin),
                 (None, Value::Null) => self.variables.ignore(&origin, "it is empty"),
                 (None, Value::Bool(true)) => self.pass_through(vec![flag], origin)?,
@@ -121,9 +127,14 @@ impl Layers {
                 self.variables.ignore(&spelling, "the model is given in MODEL_NAME");
             } else if flags::kind_of(&name).is_some() {
                 self.variables.set(&name, &value, &spelling);
-            } else if let Some(near) = likely_intended(&name).filter(|_| {
-                ![YAML_FILE_VARIABLE, BAKED_FILE_VARIABLE, EXTRA_ARGS_VARIABLE].contains(&spelling.as_str())
-            }) {
+            } else if LAYER_VARIABLES.contains(&spelling.as_str()) {
+                if cleaned(&value).is_none() {
+                    self.variables.ignore(&spelling, "it is empty or None, and so unset");
+                }
+            } else if flags::is_other_flag(&name) {
+                let flag = flags::flag_of(&name);
+                self.variables.ignore(&spelling, format!("it is not a setting; put {flag} in {EXTRA_ARGS_VARIABLE}"));
+            } else if let Some(near) = likely_intended(&name) {
                 self.variables.ignore(&spelling, format!("it is not a setting; did you mean {near}?"));
             }
         }
@@ -189,8 +200,14 @@ impl Layers {
                 }
                 Some(_) if values.is_empty() => return Err(refuse(&format!("has no value after {flag}"), "add one")),
                 Some(_) if name == "MIDDLEWARE" => self.pass_through(words.to_vec(), EXTRA_ARGS_VARIABLE.into())?,
-                Some(_) if name == "PORT" => self.variables.ignore(&origin, "vLLM listens on a private socket"),
-                Some(_) => self.variables.set(name, &value, &origin),
+                Some(_) if name == "PORT" => self.variables.ignore(&origin, PRIVATE_SOCKET),
+                Some(kind) if kind == VariableKind::Internal || READ_BY_THE_LOADER.contains(&name) => {
+                    self.variables.set(name, &value, &origin)
+                }
+                Some(_) => {
+                    let verbatim = Some(values.into_iter().map(String::from).collect());
+                    self.variables.insert(name, Setting { value, origin, verbatim })
+                }
                 None => self.pass_through(words.to_vec(), EXTRA_ARGS_VARIABLE.into())?,
             }
         }
@@ -202,7 +219,13 @@ impl Layers {
 /// programs' variables are not reported.
 fn likely_intended(name: &str) -> Option<&'static str> {
     let known = flags::all().filter(|(_, kind)| !matches!(kind, VariableKind::Unused(_))).map(|(known, _)| known);
-    let known = known.chain(ALIASES.map(|(alias, _)| alias)).filter(|known| known.len() >= 10);
+    let known: Vec<_> = known.chain(ALIASES.map(|(alias, _)| alias)).chain(LAYER_VARIABLES).collect();
+    // Some versions of the worker read their settings with a prefix.
+    let bare = name.strip_prefix("VLLM_RUNPOD_").or(name.strip_prefix("VLLM_"));
+    if let Some(known) = known.iter().find(|known| Some(**known) == bare) {
+        return Some(known);
+    }
+    let known = known.into_iter().filter(|known| known.len() >= 10);
     let distances =
         known.map(|known| (strsim::damerau_levenshtein(&name[..name.floor_char_boundary(80)], known), known));
     distances.min().filter(|(distance, known)| *distance <= known.len() / 4).map(|(_, known)| known)

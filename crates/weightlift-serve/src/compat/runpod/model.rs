@@ -230,6 +230,9 @@ fn credentials(
     let mut storage = BTreeMap::new();
     for (variable, option, loader_name) in TENSORIZER_CREDENTIALS.into_iter().filter(|_| uri.starts_with("s3://")) {
         let setting = loader_config.remove(option).and_then(|value| value.as_str().map(String::from));
+        if setting.is_some() {
+            variables.ignore_setting(variable, &format!("{option} in MODEL_LOADER_EXTRA_CONFIG overrides it"));
+        }
         storage
             .extend(setting.or(variables.take(variable).map(|it| it.value)).map(|value| (loader_name.into(), value)));
     }

@@ -40,7 +40,7 @@ impl PlanSummary {
         let model_path = &launch.config_source.as_ref().unwrap_or(&launch.source).uri;
         let args =
             vllm::base_job(&model.name, launch, model_path, launch.source.loader_options(cache_dir), adapters)?.args;
-        let setting = |(name, Setting { value, origin }): &(String, Setting)| SettingRow {
+        let setting = |(name, Setting { value, origin, .. }): &(String, Setting)| SettingRow {
             name: secrets.hide_named("", name),
             value: secrets.hide_named(name, value),
             origin: origin.clone(),

@@ -11,6 +11,8 @@ pub(super) struct Setting {
     pub(super) value: String,
     /// Where it was given, in words for a message, such as `MAX_MODEL_LEN` or `dtype in /vllm_config.yaml`.
     pub(super) origin: String,
+    /// The words after its flag in VLLM_EXTRA_ARGS, if it is from there and vLLM is to get them as they are.
+    pub(super) verbatim: Option<Vec<String>>,
 }
 
 #[derive(Clone, Serialize)]
@@ -25,19 +27,24 @@ pub(super) struct Variables {
     pub(super) ignored: Vec<IgnoredSetting>,
 }
 
+/// The settings of which `none`, in lower case, is one of vLLM's choices.
+const TAKES_NONE: [&str; 2] = ["CONVERT", "MAMBA_CACHE_MODE"];
+
 /// Removes the space and the quotes that env files and web forms leave around a value.
-///
-/// Returns `None` for a value that means unset: nothing, `None` or `null`.
-pub(super) fn cleaned(value: &str) -> Option<&str> {
+fn unquoted(value: &str) -> &str {
     let value = value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
     let inside = |(open, close)| value.strip_prefix(open)?.strip_suffix(close).filter(|it: &&str| !it.contains(close));
-    let value = [('"', '"'), ('\'', '\''), ('“', '”')].into_iter().find_map(inside).map_or(value, str::trim);
-    Some(value).filter(|value| !["", "none", "null"].contains(&value.to_ascii_lowercase().as_str()))
+    [('"', '"'), ('\'', '\''), ('“', '”')].into_iter().find_map(inside).map_or(value, str::trim)
+}
+
+/// The unquoted value, or `None` for one that means unset: nothing, `None` or `null`.
+pub(super) fn cleaned(value: &str) -> Option<&str> {
+    Some(unquoted(value)).filter(|value| !["", "none", "null"].contains(&value.to_ascii_lowercase().as_str()))
 }
 
 impl Setting {
     pub(super) fn new(value: impl Into<String>, origin: impl Into<String>) -> Self {
-        Self { value: value.into(), origin: origin.into() }
+        Self { value: value.into(), origin: origin.into(), verbatim: None }
     }
 
     /// The error for a value that is not what was `expected`. It quotes the value only if too short to be a secret.
@@ -64,21 +71,36 @@ impl Setting {
     }
 
     pub(super) fn json(&self) -> Result<serde_json::Value> {
-        serde_json::from_str(&self.value).map_err(|error| {
-            let what = format!("JSON (see its column {})", error.column());
-            self.invalid(&what, "write it like {\"name\": \"value\"}, with double quotes")
-        })
+        serde_json::from_str(&self.value).map_err(|error| self.not_json(&error))
+    }
+
+    /// Checks JSON that only vLLM reads, and that may therefore have Python's `Infinity` and `NaN`.
+    pub(super) fn check_python_json(&self) -> Result<()> {
+        weightlift::internal::parse_config(self.value.as_bytes()).map(drop).map_err(|error| self.not_json(&error))
+    }
+
+    fn not_json(&self, error: &serde_json::Error) -> Error {
+        let what = format!("JSON (see its column {})", error.column());
+        self.invalid(&what, "write it like {\"name\": \"value\"}, with double quotes")
     }
 }
 
 impl Variables {
     /// Sets a value. Any different one that it replaces is listed as ignored.
     pub(super) fn set(&mut self, name: &str, value: &str, origin: &str) {
-        let Some(value) = cleaned(value) else { return self.ignore(origin, "it is empty or None, and so unset") };
-        if let Some(old) = self.values.insert(name.into(), Setting::new(value, origin)).filter(|old| old.value != value)
-        {
-            self.ignore(&old.origin, format!("{origin} overrides it"));
+        let is_choice = unquoted(value) == "none" && TAKES_NONE.contains(&name);
+        match cleaned(value).or(is_choice.then_some("none")) {
+            Some(value) => self.insert(name, Setting::new(value, origin)),
+            None => self.ignore(origin, "it is empty or None, and so unset"),
         }
+    }
+
+    /// As `set`, with the value as it is.
+    pub(super) fn insert(&mut self, name: &str, setting: Setting) {
+        if let Some(old) = self.values.remove(name).filter(|old| old.value != setting.value) {
+            self.ignore(&old.origin, format!("{} overrides it", setting.origin));
+        }
+        self.values.insert(name.into(), setting);
     }
 
     /// Records, for the user, that what was given at `origin` has no effect.
@@ -95,7 +117,7 @@ impl Variables {
 
     /// Ignores the setting if it is zero, which RunPod's templates write where they mean no value.
     pub(super) fn ignore_if_zero(&mut self, name: &str) {
-        if self.get(name).is_some_and(|setting| setting.integer().is_ok_and(|number| number == 0)) {
+        if self.get(name).is_some_and(|it| it.verbatim.is_none() && it.integer().is_ok_and(|number| number == 0)) {
             self.ignore_setting(name, "0 means unset here");
         }
     }

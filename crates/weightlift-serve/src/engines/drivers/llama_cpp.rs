@@ -7,12 +7,27 @@ use weightlift::ErrorCode;
 use weightlift::internal::Format;
 
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError,
-    Launch, ManagedSetting, Model, RequestField, Runtime, Shape, StartContext,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField, Install, Job,
+    KnownError, Launch, ManagedSetting, Model, RequestField, Runtime, Shape, StartContext, Task, ignored,
 };
 use crate::failure::Result;
 
 pub(crate) const ENGINE: Engine = Engine(&LlamaCpp);
+
+const IGNORED_IN_CHAT: &[IgnoredField] = &[
+    IgnoredField::AUDIO,
+    IgnoredField::FUNCTIONS,
+    IgnoredField::FUNCTION_CALL,
+    IgnoredField::MODALITIES,
+    IgnoredField::REASONING_EFFORT,
+    IgnoredField::VERBOSITY,
+    IgnoredField::WEB_SEARCH,
+    // It takes the choice of one function for `auto`.
+    ignored("tool_choice", &[r#""auto""#, r#""none""#, r#""required""#]),
+];
+const IGNORED_IN_RESPONSES: &[IgnoredField] = &[IgnoredField::BACKGROUND, IgnoredField::CONVERSATION];
+const IGNORED_IN_EMBEDDINGS: &[IgnoredField] = &[ignored("dimensions", &[])];
+const IGNORED_IN_RERANKING: &[IgnoredField] = &[ignored("return_documents", &["false"])];
 
 struct LlamaCpp;
 
@@ -56,6 +71,7 @@ impl Driver for LlamaCpp {
         Flags {
             context_length: &["--ctx-size", "-c"],
             embeddings: &["--embedding", "--embeddings"],
+            reranking: &["--rerank", "--reranking"],
             reserved: &[
                 (ManagedSetting::Address, &["--host", "--port"]),
                 (ManagedSetting::Source, &["--model", "-m", "-hf", "--hf-repo", "--model-url"]),
@@ -85,8 +101,18 @@ impl Driver for LlamaCpp {
             ],
             health_route: "/health",
             omits_unsuited_routes: false,
-            serves_embeddings: true,
+            tasks: Task::ALL,
             adapters: AdapterSupport::ByField(adapter_scales),
+        }
+    }
+
+    fn ignored_fields(&self, route: &str) -> &'static [IgnoredField] {
+        match route {
+            "/v1/chat/completions" => IGNORED_IN_CHAT,
+            "/v1/responses" => IGNORED_IN_RESPONSES,
+            "/v1/embeddings" => IGNORED_IN_EMBEDDINGS,
+            "/v1/rerank" | "/rerank" => IGNORED_IN_RERANKING,
+            _ => &[],
         }
     }
 
@@ -102,7 +128,7 @@ impl Driver for LlamaCpp {
         GpuAllocation::OnDemand
     }
 
-    fn memory_overhead(&self) -> u64 {
+    fn memory_overhead(&self, _: &Install, _: &Shape) -> u64 {
         256 << 20
     }
 
@@ -127,9 +153,7 @@ impl Driver for LlamaCpp {
         if let Some(projector) = &model.projector {
             job.add("--mmproj", model.folder.join(projector).display());
         }
-        if model.shape.embeds && !args.has(self.flags().embeddings) && !args.has(&["--rerank", "--reranking"]) {
-            job.args.push("--embeddings".into());
-        }
+        job.args.extend(self.flags().missing_for(model.shape.task, args));
         if !model.adapters.is_empty() {
             let paths = model.adapters.iter().map(|adapter| csv_field(&adapter.folder.join(&adapter.file)));
             job.add("--lora", paths.collect::<Vec<_>>().join(","));

@@ -8,8 +8,8 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError,
-    Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext,
+    AdapterSupport, Api, Args, Cause, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField, Install, Job,
+    KnownError, Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, Source, StartContext, Task,
 };
 use crate::failure::{Failure, Result};
 
@@ -57,8 +57,12 @@ impl Driver for OpenVino {
         if launch.source.is_gguf_file() {
             return Ok(());
         }
-        let mut needed = vec!["openvino_model.xml", "openvino_tokenizer.xml", "openvino_tokenizer.bin"];
-        if !model.shape.embeds {
+        let graph = Path::new(&model.first_file).with_extension("xml");
+        let mut needed = vec![graph.to_str().unwrap_or_default()];
+        if !Args(&launch.args).has(&["--tokenizer"]) {
+            needed.extend(["openvino_tokenizer.xml", "openvino_tokenizer.bin"]);
+        }
+        if model.shape.task == Task::Generation {
             needed.extend(["openvino_detokenizer.xml", "openvino_detokenizer.bin"]);
         }
         let hint = "export the model again with `optimum-cli export openvino`, with openvino-tokenizers installed";
@@ -69,6 +73,7 @@ impl Driver for OpenVino {
         Flags {
             context_length: &["--max-model-len"],
             embeddings: &["--embedding", "--embeddings"],
+            reranking: &["--rerank"],
             reserved: &[
                 (ManagedSetting::Address, &["--uds"]),
                 (ManagedSetting::Source, &["--model"]),
@@ -79,12 +84,24 @@ impl Driver for OpenVino {
 
     fn api(&self) -> Api {
         Api {
-            inference_routes: &["/v1/chat/completions", "/v1/completions", "/v1/embeddings"],
+            inference_routes: &[
+                "/v1/chat/completions",
+                "/v1/completions",
+                "/v1/embeddings",
+                "/v1/rerank",
+                "/rerank",
+                "/tokenize",
+            ],
             health_route: "/health",
             omits_unsuited_routes: false,
-            serves_embeddings: true,
+            tasks: Task::ALL,
             adapters: AdapterSupport::Unsupported,
         }
+    }
+
+    /// The worker itself refuses any field that it does not read.
+    fn ignored_fields(&self, _: &str) -> &'static [IgnoredField] {
+        &[]
     }
 
     fn uses_gpus(&self, _: &Install) -> bool {
@@ -95,7 +112,7 @@ impl Driver for OpenVino {
         GpuAllocation::OnDemand
     }
 
-    fn memory_overhead(&self) -> u64 {
+    fn memory_overhead(&self, _: &Install, _: &Shape) -> u64 {
         1 << 30
     }
 
@@ -121,9 +138,7 @@ impl Driver for OpenVino {
         job.add("--served-model-name", name);
         job.add("--loader", Value::Object(model.source.loader_options(cache)));
         job.add("--compiled", compile_cache(cache, ENGINE, "openvino"));
-        if model.shape.embeds && !Args(&launch.args).has(&["--embeddings"]) {
-            job.args.push("--embeddings".into());
-        }
+        job.args.extend(self.flags().missing_for(model.shape.task, Args(&launch.args)));
         job.add("--uds", socket.display());
         Ok(job)
     }

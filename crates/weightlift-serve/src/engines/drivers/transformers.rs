@@ -6,12 +6,66 @@ use weightlift::internal::Format;
 
 use crate::engines::environment::folder_with_link;
 use crate::engines::{
-    AdapterSupport, Api, Cause, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job, KnownError, Launch,
-    ManagedSetting, Model, PythonPackage, Runtime, Shape, StartContext,
+    AdapterSupport, Api, Cause, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField, Install, Job,
+    KnownError, Launch, ManagedSetting, Model, PythonPackage, Runtime, Shape, StartContext, Task, ignored,
 };
 use crate::failure::Result;
 
 pub(crate) const ENGINE: Engine = Engine(&Transformers);
+
+/// tests/engines/test_serve_fields.py compares these with the fields that the server says that it ignores.
+const IGNORED_IN_CHAT: &[IgnoredField] = &[
+    IgnoredField::AUDIO,
+    IgnoredField::FUNCTIONS,
+    IgnoredField::FUNCTION_CALL,
+    IgnoredField::MODALITIES,
+    IgnoredField::REASONING_EFFORT,
+    IgnoredField::VERBOSITY,
+    IgnoredField::WEB_SEARCH,
+    ignored("logprobs", &["false"]),
+    ignored("moderation", &[]),
+    ignored("n", &["1"]),
+    ignored("parallel_tool_calls", &["true"]),
+    ignored("presence_penalty", &["0"]),
+    ignored("response_format", &[r#"{"type": "text"}"#]),
+    ignored("tool_choice", &[r#""auto""#]),
+    ignored("top_logprobs", &["0"]),
+];
+const IGNORED_IN_COMPLETIONS: &[IgnoredField] = &[
+    IgnoredField::BEST_OF,
+    ignored("echo", &["false"]),
+    ignored("logit_bias", &["{}"]),
+    ignored("logprobs", &["false"]),
+    ignored("n", &["1"]),
+    ignored("presence_penalty", &["0"]),
+];
+const IGNORED_IN_RESPONSES: &[IgnoredField] = &[
+    IgnoredField::BACKGROUND,
+    IgnoredField::CONVERSATION,
+    ignored("context_management", &["[]"]),
+    ignored("include", &["[]"]),
+    ignored("max_tool_calls", &[]),
+    ignored("moderation", &[]),
+    ignored("parallel_tool_calls", &["true"]),
+    ignored("previous_response_id", &[]),
+    ignored("prompt", &[]),
+    ignored("reasoning", &["{}"]),
+    ignored("text", &["{}", r#"{"format": {"type": "text"}}"#]),
+    ignored("tool_choice", &[r#""auto""#]),
+    ignored("top_logprobs", &["0"]),
+    ignored("truncation", &[r#""disabled""#]),
+];
+const IGNORED_IN_TRANSCRIPTIONS: &[IgnoredField] = &[
+    ignored("chunking_strategy", &[r#""auto""#]),
+    ignored("include", &[]),
+    ignored("keywords", &[]),
+    ignored("language", &[r#""""#]),
+    ignored("languages", &[]),
+    ignored("prompt", &[r#""""#]),
+    ignored("response_format", &[r#""json""#]),
+    ignored("temperature", &["0"]),
+    ignored("timestamp_granularities", &[]),
+];
 
 struct Transformers;
 
@@ -49,6 +103,7 @@ impl Driver for Transformers {
         Flags {
             context_length: &[],
             embeddings: &[],
+            reranking: &[],
             reserved: &[(ManagedSetting::Address, &["--host", "--port", "--uds"])],
         }
     }
@@ -58,8 +113,18 @@ impl Driver for Transformers {
             inference_routes: &["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/audio/transcriptions"],
             health_route: "/health",
             omits_unsuited_routes: false,
-            serves_embeddings: false,
+            tasks: &[Task::Generation],
             adapters: AdapterSupport::Unsupported,
+        }
+    }
+
+    fn ignored_fields(&self, route: &str) -> &'static [IgnoredField] {
+        match route {
+            "/v1/chat/completions" => IGNORED_IN_CHAT,
+            "/v1/completions" => IGNORED_IN_COMPLETIONS,
+            "/v1/responses" => IGNORED_IN_RESPONSES,
+            "/v1/audio/transcriptions" => IGNORED_IN_TRANSCRIPTIONS,
+            _ => &[],
         }
     }
 
@@ -71,7 +136,7 @@ impl Driver for Transformers {
         GpuAllocation::OnDemand
     }
 
-    fn memory_overhead(&self) -> u64 {
+    fn memory_overhead(&self, _: &Install, _: &Shape) -> u64 {
         1 << 30
     }
 

@@ -8,9 +8,9 @@ use weightlift::internal::{Format, Handover};
 
 use crate::engines::environment::compile_cache;
 use crate::engines::{
-    AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, Install, Job,
-    KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters, Shape,
-    StartContext, WeightSwap,
+    AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField,
+    Install, Job, KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters,
+    Shape, StartContext, Task, WeightSwap, ignored,
 };
 use crate::failure::{Failure, Result};
 
@@ -69,6 +69,7 @@ impl Driver for Vllm {
         Flags {
             context_length: &["--max-model-len"],
             embeddings: &[],
+            reranking: &[],
             reserved: &[
                 (ManagedSetting::Address, &["--host", "--port", "--uds"]),
                 (ManagedSetting::Source, &["--model"]),
@@ -103,9 +104,25 @@ impl Driver for Vllm {
             ],
             health_route: "/health",
             omits_unsuited_routes: true,
-            serves_embeddings: true,
+            tasks: Task::ALL,
             adapters: AdapterSupport::ByModelName,
         }
+    }
+
+    fn ignored_fields(&self, route: &str) -> &'static [IgnoredField] {
+        const IGNORED: &[IgnoredField] = &[
+            IgnoredField::BEST_OF,
+            IgnoredField::FUNCTIONS,
+            IgnoredField::FUNCTION_CALL,
+            IgnoredField::VERBOSITY,
+            IgnoredField::WEB_SEARCH,
+            // `structured_outputs` has replaced these.
+            ignored("guided_choice", &[]),
+            ignored("guided_grammar", &[]),
+            ignored("guided_json", &[]),
+            ignored("guided_regex", &[]),
+        ];
+        if matches!(route, "/v1/chat/completions" | "/v1/completions") { IGNORED } else { &[] }
     }
 
     fn runtime_adapters(&self, launch: &Launch, model: &Model) -> Option<RuntimeAdapters> {
@@ -162,8 +179,9 @@ impl Driver for Vllm {
         })
     }
 
-    fn memory_overhead(&self) -> u64 {
-        2 * GIB
+    fn memory_overhead(&self, install: &Install, shape: &Shape) -> u64 {
+        // A model that makes no text has no logits and no sampler.
+        if shape.task == Task::Generation || self.uses_gpus(install) { 2 * GIB } else { GIB }
     }
 
     fn kv_cache_bytes(&self, launch: &Launch, shape: &Shape) -> u64 {

@@ -9,6 +9,7 @@ use crate::api::files::Caching;
 use crate::api::files::check::{self, CheckedFile};
 use crate::api::files::pull::{ModelFolder, PullOutcome, companions};
 use crate::base::error::{Error, Result};
+use crate::base::runtime::blocking;
 use crate::fetch::cache::Lease;
 use crate::format::Format;
 use crate::load::pipeline::Purpose;
@@ -36,6 +37,18 @@ impl Checkpoint {
     /// The small files are there when it returns. `SourceFiles::complete_folder` adds the large ones.
     pub async fn prepare_folder(&self, lease: &Arc<Lease>, options: &LoadOptions) -> Result<Arc<ModelFolder>> {
         self.source_files.prepare_folder(lease, Some(Arc::clone(&self.catalog)), options).await
+    }
+
+    /// Makes a whole folder in the checkpoint's cache, which stays there for as long as the result lives.
+    pub async fn local_folder(&self, options: &LoadOptions) -> Result<Arc<ModelFolder>> {
+        let files = &self.source_files;
+        let settings = files.options.clone();
+        let lease = files.connection().await?.threads.spawn(blocking(move || Lease::new(&settings))).await??;
+        let folder = self.prepare_folder(&Arc::new(lease), options).await?;
+        // The warnings that this returns reach the options' reporter too.
+        files.complete_folder(&folder, options).await?;
+        files.remember_for_local_loads().await;
+        Ok(folder)
     }
 
     /// The names of the files that a load with these options would compare with their SHA-256, reading all of each.

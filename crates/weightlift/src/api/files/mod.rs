@@ -8,10 +8,12 @@ mod session;
 mod verified;
 mod versions;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::try_join_all;
 use pull::{Pull, PullOutcome};
 use session::start_threads;
 pub(crate) use session::{Caching, Connection, Session};
@@ -28,6 +30,7 @@ use crate::fetch::transfer::shared::SharedLocation;
 use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
+use crate::store;
 use crate::store::source::Source;
 
 /// The chosen files of a source, pinned to the versions that were found. No part of the stable interface.
@@ -138,6 +141,25 @@ impl SourceFiles {
         options.file = Some(folder.into());
         let threads = start_threads(&source, tuning, None)?;
         threads.spawn(open::names(source, options, tuning)).await?
+    }
+
+    /// Reads those of these small files that lie beside the weights, and returns them by name.
+    pub async fn read_beside(
+        &self,
+        names: &'static [&'static str],
+        options: &LoadOptions,
+    ) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+        let Session { threads, transfer, .. } = self.session(options, Caching::BestEffort).await?;
+        let read = |&name: &&'static str| {
+            let transfer = Arc::clone(&transfer);
+            let path = store::join(&self.origin.folder, name);
+            async move {
+                let Some(object) = transfer.probe(&path).await? else { return Ok(None) };
+                transfer.whole(&Arc::new(object)).await.map(|bytes| Some((name, bytes)))
+            }
+        };
+        let reads: Vec<_> = names.iter().map(read).collect();
+        Ok(threads.spawn(try_join_all(reads)).await??.into_iter().flatten().collect())
     }
 
     /// Copies the config, the tokenizer and whatever else lies beside the weights into `folder`.

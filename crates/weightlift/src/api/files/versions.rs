@@ -88,6 +88,28 @@ impl SourceFiles {
         }
     }
 
+    /// Records this version of any remote source for `local_files_only` to find, once its small files are cached.
+    ///
+    /// Those can then be opened by [`Self::without_weights`], whether or not the weights are cached too.
+    pub async fn remember_for_local_loads(&self) {
+        // The load has already warned of a cache that cannot be written to.
+        let _ = self.remember().await;
+        let _ = self.remember_small_files().await;
+    }
+
+    async fn remember_small_files(&self) -> Result<()> {
+        let is_folder = self.origin.replay.is_none() && !self.origin.source_is_file;
+        let Some(mut manifest) = self.manifest().filter(|_| is_folder) else { return Ok(()) };
+        manifest.set_weights(std::iter::empty());
+        let (source, options) = (self.source.clone(), self.options.clone());
+        let write = async move {
+            let versions = open::known_versions(source, options.clone(), OpenMode::FolderOnly).await?;
+            let Some(versions) = versions else { return Ok(()) };
+            blocking(move || versions.set_latest(&Arc::new(Lease::new(&options)?), &manifest)).await
+        };
+        self.connection().await?.threads.spawn(write).await?
+    }
+
     /// Records this version in the cache as the latest of its source.
     pub(super) async fn remember(&self) -> Result<()> {
         let manifest = self.manifest().filter(|_| self.origin.replay.is_none());

@@ -17,8 +17,17 @@ use crate::store::source::{HubSource, Source};
 /// How long to keep trying the Hub when a complete cached copy can be used instead.
 const TIMEOUT_WITH_A_COPY: Duration = Duration::from_secs(3);
 
-/// Moves the option `revision` into `source`.
-pub(super) fn move_revision(source: &mut HubSource, options: &mut OpenOptions) -> Result<()> {
+/// Gives `source` the options `revision` and `hub_cache`, and the options the variant that `source` names.
+pub(super) fn merge_options(source: &mut HubSource, options: &mut OpenOptions) -> Result<()> {
+    if let Some(written) = &source.variant {
+        let given = options.variant.as_deref().unwrap_or("").trim();
+        if !given.is_empty() && !given.eq_ignore_ascii_case(written) {
+            let message = format!("the source says variant `{written}`, and the option `{}`", shown(given));
+            return Err(Error::invalid(message, "give it once"));
+        }
+        options.variant = Some(written.clone());
+    }
+    source.cache = options.hub_cache.clone();
     // A leading slash would lead out of the cache's folder.
     source.path = source.path.trim_start_matches('/').into();
     source.revision.take_if(|revision| revision.is_empty());
@@ -113,12 +122,12 @@ async fn offline_copies(
 /// The outcome in offline mode, given that of using the `cached` copy.
 ///
 /// If the copy is absent or incomplete, the error says that offline mode is on.
-fn offline_outcome<T>(source: &HubSource, cached: Option<Result<T>>) -> Result<T> {
+fn offline_outcome<T>(source: &HubSource, options: &OpenOptions, cached: Option<Result<T>>) -> Result<T> {
     let revision = source.revision.as_ref().map(|name| format!(" --revision {}", shown(name))).unwrap_or_default();
-    let hint = format!(
-        "unset HF_HUB_OFFLINE, or run `hf download {}{revision}` or `weightlift cache fill` first",
-        source.repo
-    );
+    let switch = if is_offline() { "unset HF_HUB_OFFLINE" } else { "leave `local_files_only` out" };
+    let switch =
+        if is_offline() && options.local_files_only { &format!("{switch} and `local_files_only`") } else { switch };
+    let hint = format!("{switch}, or run `hf download {}{revision}` or `weightlift cache fill` first", source.repo);
     let absent = || Err(Error::new(ErrorCode::NotFound, format!("{} is not in the Hub's cache", source.repo), ""));
     cached.unwrap_or_else(absent).map_err(|error| match error.code() {
         ErrorCode::NotFound | ErrorCode::NoWeights | ErrorCode::MissingShards => {
@@ -134,8 +143,8 @@ pub(super) async fn source_to_list(
     options: &mut OpenOptions,
     tuning: TransferSettings,
 ) -> Result<Source> {
-    move_revision(&mut source, options)?;
-    if !is_offline() || has_manifest(&source, options, OpenMode::Weights).await? {
+    merge_options(&mut source, options)?;
+    if !(is_offline() || options.local_files_only) || has_manifest(&source, options, OpenMode::Weights).await? {
         return Ok(Source::Hub(source));
     }
     let OfflineCopies { snapshot, node } = offline_copies(&source, options, OpenMode::Weights, tuning).await?;
@@ -144,7 +153,7 @@ pub(super) async fn source_to_list(
         *options = replaying;
         return Ok(Source::Hub(source));
     }
-    offline_outcome(&source, snapshot.map(Ok))
+    offline_outcome(&source, options, snapshot.map(Ok))
 }
 
 /// Opens a Hub model.
@@ -157,18 +166,18 @@ pub(super) async fn open(
     mode: OpenMode,
     tuning: TransferSettings,
 ) -> Result<Opened> {
-    move_revision(&mut source, &mut options)?;
+    merge_options(&mut source, &mut options)?;
     if has_manifest(&source, &options, mode).await? {
         return open_in_store(Source::Hub(source), &options, mode, tuning).await;
     }
     let open_snapshot = |snapshot: Option<Source>| {
         OptionFuture::from(snapshot.map(|snapshot| open_in_store(snapshot, &options, mode, tuning)))
     };
-    if is_offline() {
+    if is_offline() || options.local_files_only {
         let OfflineCopies { snapshot, node } = offline_copies(&source, &options, mode, tuning).await?;
         return match (open_snapshot(snapshot).await, node) {
             (None | Some(Err(_)), Some(options)) => open_in_store(Source::Hub(source), &options, mode, tuning).await,
-            (cached, _) => offline_outcome(&source, cached),
+            (cached, _) => offline_outcome(&source, &options, cached),
         };
     }
 

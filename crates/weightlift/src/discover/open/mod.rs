@@ -2,6 +2,7 @@
 
 mod headers;
 mod hub;
+mod offline;
 mod prefetch;
 pub(crate) mod sidecars;
 
@@ -19,7 +20,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::discover::resolve::{
-    self, Catalog, Choice, Fact, Folder, Index, Need, Resolution, SourceFacts, Unresolved, WeightFile,
+    self, Catalog, Choice, Component, Fact, Folder, Index, Need, Resolution, SourceFacts, Unresolved, WeightFile,
 };
 use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
@@ -53,6 +54,8 @@ pub(crate) struct Origin {
     pub(crate) files: Vec<WeightFile>,
     /// The name of their index.
     pub(crate) index: Option<String>,
+    /// The folders of a model that was opened with all its components, such as a pipeline. Otherwise it is empty.
+    pub(crate) components: Vec<Component>,
     /// Whether the source named a file rather than a folder. The other files in its folder may then be unrelated.
     pub(crate) source_is_file: bool,
     /// Whether the source named a commit or a digest, whose bytes never change.
@@ -126,13 +129,24 @@ pub(crate) enum OpenMode {
 /// Finds the weight files at `source`, and reads their headers.
 pub(crate) async fn open(
     source: Source,
-    options: OpenOptions,
+    mut options: OpenOptions,
     mode: OpenMode,
     tuning: TransferSettings,
 ) -> Result<Opened> {
     match source {
         Source::Hub(source) => hub::open(source, options, mode, tuning).await,
-        source => open_in_store(source, &options, mode, tuning).await,
+        source if options.local_files_only && !matches!(source, Source::Local(_)) => {
+            offline::open(source, options, mode, tuning).await
+        }
+        source => match open_in_store(source.clone(), &options, mode, tuning).await {
+            // Files are cached under the versions in their listing, so all of it is done again with their own.
+            Err(error) if error.hint() == store::WRONG_LISTING_HINT => {
+                tracing::info!("{}, so each file is asked for its own", error.message());
+                options.storage_options.insert("ignore_listed_etags".into(), "true".into());
+                open_in_store(source, &options, mode, tuning).await
+            }
+            outcome => outcome,
+        },
     }
 }
 
@@ -172,7 +186,7 @@ pub(crate) async fn known_versions(
     mode: OpenMode,
 ) -> Result<Option<KnownVersions>> {
     if let Source::Hub(source) = &mut source {
-        hub::move_revision(source, &mut options)?;
+        hub::merge_options(source, &mut options)?;
     }
     Ok(connect(&source, &options, mode).await?.known_versions)
 }
@@ -283,7 +297,7 @@ async fn open_in_store(
     let resolve_time = began.elapsed();
 
     let first = resolution.chosen.first().and_then(|file| file.object.path.strip_suffix(&file.name));
-    let folder = first.unwrap_or(&path).trim_end_matches('/').to_owned();
+    let folder = first.unwrap_or(&wanted).trim_end_matches('/').to_owned();
     let objects: Vec<_> = resolution.chosen.iter().map(|file| Arc::clone(&file.object)).collect();
     let root = if given.len() < folder.len() { given } else { folder.clone() };
     let indexes = std::mem::take(&mut *lock(&indexes));
@@ -315,6 +329,7 @@ async fn open_in_store(
         folder,
         files: resolution.chosen.clone(),
         index: resolution.index_name().map(String::from),
+        components: resolution.components.clone(),
         pinned: match &source {
             Source::Hub(hub) => hub.revision.as_deref().is_some_and(store::hub::is_commit),
             Source::Oci(reference) => reference.digest.is_some(),

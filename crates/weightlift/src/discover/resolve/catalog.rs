@@ -28,7 +28,11 @@ pub(crate) struct Catalog {
 impl Catalog {
     /// Builds the catalog, and checks the tensors against the index. `tables` has one table for each chosen file.
     pub(crate) fn assemble(resolution: Resolution, tables: Vec<Table>) -> Result<Self> {
-        let Resolution { url, chosen, index, files, mut warnings, has_untied_head, is_conclusive } = resolution;
+        let Resolution { url, chosen, index, files, mut warnings, has_untied_head, is_conclusive, parts, .. } =
+            resolution;
+        if !parts.is_empty() {
+            return Self::of_components(parts, tables, warnings);
+        }
         let total: usize = tables.iter().map(|table| table.entries.len()).sum();
         if total > limits::TENSORS {
             let message = format!("{url} has {total} tensors, which is past the limit of {}", limits::TENSORS);
@@ -88,6 +92,21 @@ impl Catalog {
             }
         }
         Ok(Self { tensors, files, metadata, warnings, is_conclusive })
+    }
+
+    /// Checks each component by itself, and lists the tensors of all. Two components may use the same name.
+    fn of_components(parts: Vec<Resolution>, tables: Vec<Table>, warnings: Vec<Warning>) -> Result<Self> {
+        let mut whole =
+            Self { tensors: Vec::new(), files: Vec::new(), metadata: BTreeMap::new(), warnings, is_conclusive: false };
+        let mut tables = tables.into_iter();
+        for part in parts {
+            let own_tables = tables.by_ref().take(part.chosen.len()).collect();
+            let Self { tensors, files, warnings, .. } = Self::assemble(part, own_tables)?;
+            whole.tensors.extend(tensors);
+            whole.files.extend(files);
+            whole.warnings.extend(warnings);
+        }
+        Ok(whole)
     }
 }
 

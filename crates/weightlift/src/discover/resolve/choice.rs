@@ -1,6 +1,6 @@
 //! Validates the options that say which files to load.
 
-use super::names::Family;
+use super::names::{Family, VariantMatch};
 use crate::base::error::{Error, Result};
 use crate::base::text::shown;
 use crate::format::Format;
@@ -8,14 +8,18 @@ use crate::request::options::OpenOptions;
 use crate::request::shard::Shard;
 
 /// The [`OpenOptions`] that affect which files are chosen, after validation.
+#[derive(Clone)]
 pub(crate) struct Choice {
     pub(super) revision: Option<String>,
+    /// The folder that the caller has already gone into, for hints.
+    pub(super) subfolder: String,
     pub(super) variant: Option<String>,
     pub(super) format: Option<Format>,
     /// Whether the format `mistral` was asked for, which allows only safetensors files named `consolidated`.
     pub(super) mistral: bool,
     pub(super) extras: bool,
     pub(super) shard: Option<Shard>,
+    pub(super) components: bool,
 }
 
 impl Choice {
@@ -39,11 +43,13 @@ impl Choice {
         };
         Ok(Self {
             revision: text(&options.revision),
+            subfolder: text(&options.subfolder).unwrap_or_default().trim_matches('/').into(),
             variant: text(&options.variant),
             format,
             mistral: name.as_deref() == Some("mistral"),
             extras: options.extras,
             shard: options.shard.clone(),
+            components: options.components,
         })
     }
 
@@ -53,6 +59,11 @@ impl Choice {
 
     /// Whether the family has both the format and the variant that were asked for.
     pub(super) fn allows(&self, family: &Family) -> bool {
-        self.allows_format(family) && self.variant.as_ref().is_none_or(|variant| family.has_variant(variant))
+        self.allows_format(family) && (self.variant.is_none() || self.match_variant(family).is_some())
+    }
+
+    /// How the family fits the variant, or `None` if it does not or none was asked for.
+    pub(super) fn match_variant(&self, family: &Family) -> Option<VariantMatch> {
+        family.match_variant(self.variant.as_ref()?)
     }
 }

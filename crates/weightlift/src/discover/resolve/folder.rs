@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::index::{Config, bad_index};
 use super::known::{UNLISTED, all};
-use super::names::{self, Family, Kind, Tier};
+use super::names::{self, Family, Kind, Tier, VariantMatch};
 use super::survey::{FolderSurvey, WeightSet};
 use super::trainers::{self, TrainerLayout};
 use super::{Choice, Folder, Need, Resolution, Resolved, Unresolved, sets};
@@ -31,7 +31,8 @@ pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved
             let family = choose(&mut survey, choice)?;
             let mut set = sets::of_family(&survey, &family, choice)?;
             set.warnings.extend(unexpected_choice_warning(&survey, &family, choice)?);
-            let as_asked = choice.mistral || (family.format == Format::Gguf && choice.variant.is_some());
+            let is_exact = choice.match_variant(&family).is_some_and(|fit| fit < VariantMatch::Partial);
+            let as_asked = choice.mistral || (family.format == Format::Gguf && is_exact);
             let first_of_its_format = family.tier() == Tier::StandardPytorch && choice.format.is_some();
             let why =
                 if family.tier() < Tier::Adapter { "the first set by precedence" } else { "the only set that fits" };
@@ -56,7 +57,8 @@ fn best_families<'s>(survey: &'s FolderSurvey<'_>, choice: &Choice) -> Vec<&'s F
         choice.allows(family) && !survey.is_draft(family) && !(family.tier() == Tier::Adapter && is_superseded(family))
     };
     let allowed = || survey.families.keys().filter(competes);
-    let precedence = |family: &Family| family.precedence(survey.file("adapter_config.json").is_some());
+    let has_adapter_config = survey.file("adapter_config.json").is_some();
+    let precedence = |family: &Family| (family.precedence(has_adapter_config), choice.match_variant(family));
     let best = allowed().map(precedence).min();
     allowed().filter(|family| Some(precedence(family)) == best).collect()
 }
@@ -108,7 +110,7 @@ fn choose(survey: &mut FolderSurvey<'_>, choice: &Choice) -> Resolved<Family> {
     match best_families(survey, choice)[..] {
         [family] => Ok(family.clone()),
         [] => Err(no_weights_error(survey, choice, &subfolders.with_weights).into()),
-        ref several => Err(ambiguity_error(survey, several).into()),
+        ref several => Err(ambiguity_error(survey, several, choice).into()),
     }
 }
 
@@ -208,7 +210,7 @@ fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[St
     let in_format: Vec<_> = survey.families.keys().filter(|family| choice.allows_format(family)).collect();
     let (what, hint) = match (&choice.variant, choice.format) {
         (Some(variant), _) if !in_format.is_empty() => {
-            let models = in_format.iter().filter(|family| !survey.is_draft(family));
+            let models = in_format.iter().filter(|family| !survey.is_draft(family) && !choice.allows(family));
             let present: BTreeSet<_> = models.filter_map(|family| family.variant_name()).collect();
             let hint = if present.is_empty() {
                 "leave `variant` out".into()
@@ -224,7 +226,10 @@ fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[St
         _ if survey.unlisted().is_some() => ("weights under their usual names".into(), UNLISTED.into()),
         _ if !subfolders.is_empty() => (
             "weights at its top".into(),
-            format!("set `subfolder` to one that has them: {}", abridged_list(subfolders)),
+            format!(
+                "set `subfolder` to one that has them: {}",
+                abridged_list(subfolders.iter().map(|name| store::join(&choice.subfolder, name)))
+            ),
         ),
         _ => ("weights".into(), "give the folder that holds the .safetensors, .bin, .tensors or .gguf files".into()),
     };
@@ -232,12 +237,13 @@ fn no_weights_error(survey: &FolderSurvey<'_>, choice: &Choice, subfolders: &[St
 }
 
 /// The error for several families of equal precedence.
-fn ambiguity_error(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
-    let sets = families.iter().map(|family| {
+fn ambiguity_error(survey: &FolderSurvey<'_>, families: &[&Family], choice: &Choice) -> Error {
+    let variants: Vec<_> = families.iter().map(|family| variant_that_selects(family, families)).collect();
+    let sets = families.iter().zip(&variants).map(|(family, variant)| {
         let members = &survey.families[family];
         let names = || members.pieces.iter().map(|(_, name)| name);
         let size = names().filter_map(|name| survey.file(name)).fold(0u64, |sum, file| sum.saturating_add(file.size));
-        let variant = family.variant_name().map(|name| format!("  variant {}", shown(name))).unwrap_or_default();
+        let variant = variant.map(|name| format!("  variant {}", shown(name))).unwrap_or_default();
         format!(
             "{}  {}{variant}",
             shown(members.index.iter().chain(names()).next().map_or("", |name| name)),
@@ -245,13 +251,24 @@ fn ambiguity_error(survey: &FolderSurvey<'_>, families: &[&Family]) -> Error {
         )
     });
     let message = format!("{} holds {} sets of weights:{}", survey.url(""), families.len(), rows(sets));
-    let by_variant = families.iter().any(|family| family.variant_name().is_some());
-    let hint = if by_variant {
-        "choose one with `variant`, or give its file as the source"
-    } else {
-        "give one file as the source"
+    let hint = match (variants.iter().any(Option::is_some), &choice.variant) {
+        (false, _) => "give one file as the source".into(),
+        (true, None) => "choose one with `variant`, or give its file as the source".into(),
+        (true, Some(given)) => format!(
+            "`{}` fits them all; give a longer `variant` from this list, or one file as the source",
+            shown(given)
+        ),
     };
     survey.error(ErrorCode::Ambiguous, message, hint)
+}
+
+/// A value of the option `variant` that tells `family` from the rest of `families`: its quant, or else its whole name.
+fn variant_that_selects<'f>(family: &'f Family, families: &[&Family]) -> Option<&'f str> {
+    let selects = |variant: &&str| {
+        let Some(own) = family.match_variant(variant) else { return false };
+        families.iter().all(|other| *other == family || other.match_variant(variant).is_none_or(|fit| fit > own))
+    };
+    [family.variant_name()?, family.stem.as_str()].into_iter().find(selects)
 }
 
 /// A warning if the chosen family may not be what the caller expects.

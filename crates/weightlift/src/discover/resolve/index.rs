@@ -54,14 +54,19 @@ impl Index {
 /// Decodes a file's text, replacing any invalid bytes.
 ///
 /// Those are usually in a field that is not used. In a name, they match no file or tensor, which is reported later.
-pub(crate) fn text_of(bytes: &[u8]) -> Cow<'_, str> {
+fn text_of(bytes: &[u8]) -> Cow<'_, str> {
     decode_text(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes))
 }
 
 /// Reads JSON as Python writes it, which may be with `NaN` and `Infinity`.
-pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+fn from_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(text)
         .or_else(|error| if error.is_syntax() { serde_json::from_str(&replace_non_finite(text)) } else { Err(error) })
+}
+
+/// Reads a model's config as Python would, but for `NaN` and `Infinity`, which become zeros.
+pub fn parse_config(bytes: &[u8]) -> serde_json::Result<serde_json::Value> {
+    from_json(&text_of(bytes))
 }
 
 /// Replaces `NaN` and `Infinity` outside strings with zeros of the same width, so that an error's column stays right.

@@ -8,7 +8,7 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::store::{self, Listing, Object, Store};
 
 /// The hint for a source that cannot be listed.
-pub(super) const UNLISTED: &str = "a web server cannot be listed, so give the URL of the weight file or of its index";
+pub(super) const UNLISTED: &str = "this server cannot be listed, so give the URL of the weight file or of its index";
 
 /// Something that `resolve` asks its caller to fetch.
 pub(crate) enum Need {

@@ -5,10 +5,12 @@
 mod catalog;
 mod choice;
 mod companions;
+mod components;
 mod folder;
 mod index;
 mod known;
 mod names;
+mod quant;
 mod record;
 mod sets;
 mod survey;
@@ -19,7 +21,9 @@ use std::sync::Arc;
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
 pub(crate) use companions::{USUAL_COMPANIONS, USUAL_STEMS, is_self_contained};
-pub(crate) use index::{Index, from_json, text_of};
+pub(crate) use components::{Component, PIPELINE_INDEX};
+pub(crate) use index::Index;
+pub use index::parse_config;
 pub(crate) use known::{Fact, Folder, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;
 use names::Kind;
@@ -74,6 +78,10 @@ pub(crate) struct Resolution {
     has_untied_head: bool,
     /// Whether the same files would be chosen whatever other files the source had.
     is_conclusive: bool,
+    /// The components of a model that was opened with all of them.
+    pub(crate) components: Vec<Component>,
+    /// One for each of those that has weights. `chosen` then has the files of all, in the same order.
+    parts: Vec<Resolution>,
 }
 
 impl Resolution {
@@ -112,6 +120,11 @@ pub(crate) fn resolve(known: &SourceFacts, path: &str, subfolder: &str, choice: 
     if choice.format == Some(Format::OpenVino) {
         return openvino_weights(known, &folder);
     }
+    if choice.components
+        && let Some(whole) = components::resolve(known, &folder, choice)?
+    {
+        return Ok(whole);
+    }
     if let Some(survey) = FolderSurvey::of(known, &folder, choice)? {
         return folder::resolve(survey, choice);
     }
@@ -142,11 +155,18 @@ fn given_file(known: &SourceFacts, object: Arc<Object>, choice: &Choice) -> Reso
 }
 
 fn openvino_weights(known: &SourceFacts, folder: &str) -> Resolved<Resolution> {
-    let Some(object) = known.file(&store::join(folder, openvino::WEIGHTS))? else {
+    let find = |name| known.file(&store::join(folder, name));
+    let found = match find(openvino::WEIGHTS)? {
+        None if find(openvino::PLAIN_GRAPH)?.is_some() => {
+            find(openvino::PLAIN_WEIGHTS)?.map(|object| (openvino::PLAIN_WEIGHTS, object))
+        }
+        found => found.map(|object| (openvino::WEIGHTS, object)),
+    };
+    let Some((name, object)) = found else {
         let message = format!("{} has no {}", known.url(folder), openvino::WEIGHTS);
         return Err(Error::new(ErrorCode::NoWeights, message, "export the model with optimum-cli").into());
     };
-    let file = WeightFile { name: openvino::WEIGHTS.into(), object, format: Some(Format::OpenVino), extra: false };
+    let file = WeightFile { name: name.into(), object, format: Some(Format::OpenVino), extra: false };
     let set = WeightSet { files: vec![file], ..Default::default() };
     Ok(FolderSurvey::empty(known, folder).conclude(set, "the weights of an OpenVINO model", true))
 }

@@ -1,5 +1,6 @@
 //! What a file's name says about it.
 
+use super::quant;
 use crate::format::Format;
 
 /// The stems under which transformers and diffusers save safetensors files.
@@ -14,8 +15,6 @@ const PARTIAL: [&str; 7] = [".incomplete", ".part", ".partial", ".tmp", ".aria2"
 pub(crate) const CONTROL_SUFFIXES: [&str; 3] = [".aria2", ".st", ".lftp-pget-status"];
 /// The variants that are recognised after a non-standard stem, where other text after a dot is likely a version number.
 const USUAL_VARIANTS: [&str; 7] = ["fp8", "fp16", "bf16", "fp32", "int8", "ema", "non_ema"];
-/// The letters before the number of bits in the name of a GGUF quantisation, such as the `q` of `Q4_K_M`.
-const QUANTS: [&str; 8] = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"];
 /// Words that mark a draft model for speculative decoding. Only drafts have the first two in their names.
 const DRAFT_MARKS: [&str; 4] = ["draft", "dflash", "eagle", "mtp"];
 
@@ -63,6 +62,16 @@ pub(super) enum Tier {
     Other,
 }
 
+/// How closely a family fits the option `variant`, from the best fit to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum VariantMatch {
+    WholeName,
+    /// It is the family's [`Family::variant_name`].
+    Exact,
+    /// It is some words of a GGUF's name, as `Q4_K_M` is of `UD-Q4_K_M`.
+    Partial,
+}
+
 impl Family {
     pub(super) fn tier(&self) -> Tier {
         match (self.format, self.stem.as_str()) {
@@ -106,7 +115,7 @@ impl Family {
         }
         let folders = self.stem.rfind('/').map_or(0, |end| self.stem[..end].split(SEPARATORS).count());
         // What follows a leading mark is the model's name, unless it is a size or a quant.
-        let is_name = |word: &str| word.starts_with(char::is_alphabetic) && !QUANTS.contains(&word);
+        let is_name = |word: &str| word.starts_with(char::is_alphabetic) && !quant::PREFIXES.contains(&word);
         let name = match &own[folders..] {
             [mark, name, ..] if DRAFT_MARKS.contains(&mark.as_str()) && is_name(name) => Some(name),
             words => words.first(),
@@ -127,26 +136,27 @@ impl Family {
         (self.format, self.tier()) == (Format::Safetensors, Tier::Other) && self.variant.is_none() && !is_copy
     }
 
-    /// Whether it is the variant `wanted`, ignoring case. For a GGUF, any run of whole words in its name matches.
-    pub(super) fn has_variant(&self, wanted: &str) -> bool {
+    /// How it fits the variant `wanted`, ignoring case. For a GGUF, any run of whole words in its name fits.
+    pub(super) fn match_variant(&self, wanted: &str) -> Option<VariantMatch> {
         if self.format != Format::Gguf {
-            return self.variant.as_deref().is_some_and(|variant| variant.eq_ignore_ascii_case(wanted));
+            return self.variant.as_deref()?.eq_ignore_ascii_case(wanted).then_some(VariantMatch::Exact);
         }
-        let tokens = |text: &str| format!("-{}-", text.to_ascii_lowercase().replace(['.', '/'], "-"));
-        tokens(&self.stem).contains(&tokens(wanted))
+        let own = quant::words(&self.stem);
+        let wanted = quant::words(wanted.strip_suffix(".gguf").unwrap_or(wanted));
+        if wanted.is_empty() {
+            None
+        } else if own == wanted {
+            Some(VariantMatch::WholeName)
+        } else if self.variant_name().is_some_and(|name| quant::words(name) == wanted) {
+            Some(VariantMatch::Exact)
+        } else {
+            own.windows(wanted.len()).any(|run| run == wanted).then_some(VariantMatch::Partial)
+        }
     }
 
     /// The value of the option `variant` that selects this family. For a GGUF, it is the quantisation.
     pub(super) fn variant_name(&self) -> Option<&str> {
-        let is_quant = |token: &&str| {
-            let lower = token.to_ascii_lowercase();
-            let after = QUANTS.map(|prefix| lower.strip_prefix(prefix));
-            after.into_iter().flatten().any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-        };
-        match self.format {
-            Format::Gguf => self.stem.rsplit(['-', '.', '/']).find(is_quant),
-            _ => self.variant.as_deref(),
-        }
+        if self.format == Format::Gguf { quant::find(&self.stem) } else { self.variant.as_deref() }
     }
 }
 

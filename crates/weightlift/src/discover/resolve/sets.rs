@@ -271,7 +271,10 @@ fn of_rank<'a>(
     let world_size = ranks.last_key_value().map_or(0, |(rank, _)| u64::from(*rank) + 1);
     let Some(shard) = choice.shard.as_ref().filter(|shard| u64::from(shard.world_size()) == world_size) else {
         let message = format!("{} holds files saved for each of {world_size} ranks", survey.url(""));
-        let hint = format!("say which to load with `shard`, whose world size must be {world_size}");
+        let hint = match choice.shard.as_ref().map(|shard| shard.world_size()) {
+            None => format!("say which to load with `shard`, whose world size must be {world_size}"),
+            Some(given) => format!("`shard` has a world size of {given}, and it must be {world_size} for these files"),
+        };
         return Err(survey.error(ErrorCode::Ambiguous, message, hint).into());
     };
     let lacks = |what: String| -> Error {

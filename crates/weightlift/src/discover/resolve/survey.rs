@@ -204,7 +204,7 @@ impl<'a> FolderSurvey<'a> {
         }
         let WeightSet { files: chosen, index, warnings, .. } = set;
         let is_conclusive = is_conclusive && warnings.is_empty();
-        Resolution { url: self.url(""), chosen, index, files, warnings, has_untied_head: false, is_conclusive }
+        Resolution { url: self.url(""), chosen, index, files, warnings, is_conclusive, ..Resolution::default() }
     }
 }
 

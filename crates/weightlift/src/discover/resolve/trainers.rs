@@ -132,7 +132,7 @@ pub(super) fn layout_around(survey: &FolderSurvey<'_>) -> Resolved<Option<Traine
         return Ok(layout_in(survey.known.folder(parent)?));
     }
     if let (Some(_), Some(config)) = (survey.file("rank0.safetensors"), survey.file("config.json")) {
-        let config: serde_json::Value = serde_json::from_slice(survey.known.text(config)?).unwrap_or_default();
+        let config = super::parse_config(survey.known.text(config)?).unwrap_or_default();
         return Ok((config["mapping"]["world_size"].as_u64() > Some(1)).then_some(TrainerLayout::TensorRtLlm));
     }
     // Meta's list of checksums still names the parts that were not copied.

@@ -6,6 +6,7 @@ mod cached;
 mod latencies;
 pub(crate) mod layers;
 mod limiter;
+mod rate_limit;
 mod retry;
 pub(crate) mod shared;
 mod split;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use latencies::{RecentLatencies, RecentPauses};
 use limiter::{ConcurrencyLimiter, RequestPermit};
+use rate_limit::RateLimitNotice;
 use retry::Job;
 use shared::SharedTier;
 use tokio::sync::Semaphore;
@@ -51,6 +53,7 @@ pub(crate) struct Transfer {
     limiter: ConcurrencyLimiter,
     latencies: RecentLatencies,
     pauses: RecentPauses,
+    rate_limit: RateLimitNotice,
     cache: Option<Cache>,
     /// The shared cache, with the guard that stops its work when this is dropped.
     shared: OnceLock<(Arc<SharedTier>, DropGuard)>,
@@ -77,6 +80,7 @@ impl Transfer {
             tuning,
             latencies: RecentLatencies::default(),
             pauses: RecentPauses::default(),
+            rate_limit: RateLimitNotice::default(),
             cache,
             shared: OnceLock::new(),
             cached_reads: Arc::new(Semaphore::new(cached::MAX_CACHED_READS)),
@@ -88,7 +92,7 @@ impl Transfer {
     /// A new transfer to the same store and with the same counters, but with no cache and a timeout of at most
     /// `timeout`.
     pub(crate) fn with_timeout(&self, timeout: Duration) -> Arc<Self> {
-        let tuning = TransferSettings { timeout: timeout.min(self.tuning.timeout), ..self.tuning };
+        let tuning = self.tuning.with_max_timeout(Some(timeout));
         Self::new(Arc::clone(&self.store), tuning, Arc::clone(&self.counters), None, true)
     }
 

@@ -16,9 +16,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Transfer;
 use super::latencies::RecentPauses;
 use super::limiter::RequestPermit;
+use super::{Transfer, rate_limit};
 use crate::base::error::{Error, Fault, Result};
 use crate::base::memory::Sink;
 use crate::base::text::count;
@@ -161,6 +161,7 @@ impl Transfer {
         let mut progress = ProgressTracker::new(cursor());
         let mut overall_progress = ProgressTracker::new(self.counters.bytes.load(Relaxed));
         let mut failures = 0;
+        let mut quota_waits = 0;
         let began = Instant::now();
         let mut attempts = vec![start_full()];
         let mut next_check = Instant::now() + GRACE_PERIOD;
@@ -200,7 +201,7 @@ impl Transfer {
                 Some((_, Err(error))) => {
                     let Some(fault) = error.fault() else { return Err(error) };
                     failures += 1;
-                    let throttled = matches!(fault, Fault::Throttled(_));
+                    let throttled = matches!(fault, Fault::Throttled(_) | Fault::RateLimited(_));
                     if throttled {
                         self.counters.throttles.fetch_add(1, Relaxed);
                         self.limiter.throttled();
@@ -210,13 +211,21 @@ impl Transfer {
                         next_check = Instant::now() + wait.unwrap_or(GRACE_PERIOD);
                         continue;
                     }
-                    let Some(wait) = wait else {
+                    let quota_wait = self.quota_wait(fault, quota_waits);
+                    let Some(wait) = quota_wait.or(wait) else {
                         let tries = count(failures as usize, "attempt");
-                        let time = progress.changed_at.elapsed().as_secs_f64();
+                        let time = if quota_waits > 0 { began } else { progress.changed_at }.elapsed().as_secs_f64();
                         return Err(error.map_message(|cause| format!("{cause}; gave up after {tries} in {time:.1} s")));
                     };
                     tracing::info!("retrying in {wait:.0?}: {}", error.message());
+                    if let Fault::RateLimited(asked) = fault {
+                        self.rate_limit.give(&error, asked);
+                    }
                     sleep(wait).await;
+                    if quota_wait.is_some() {
+                        quota_waits += 1;
+                        progress.changed_at = Instant::now();
+                    }
                     if throttled {
                         // Taking a new permit makes the lowered limit apply to this request. The wait for it is not the
                         // server's fault, so it does not count towards the timeout.
@@ -272,10 +281,18 @@ impl Transfer {
         let jittered = exponential.mul_f64(0.5 + fastrand::f64() / 2.0);
         let wait = match fault {
             Fault::Unreachable if failures >= MAX_FIRST_CONNECT_ATTEMPTS && !self.reached.load(Relaxed) => return None,
-            Fault::Throttled(Some(retry_after)) => retry_after + jittered,
+            Fault::Throttled(Some(retry_after)) | Fault::RateLimited(retry_after) => retry_after + jittered,
             _ => jittered,
         };
         (progress_at.elapsed() + wait < self.tuning.timeout).then_some(wait)
+    }
+
+    /// How long to wait for a used-up quota without regard to the timeout, after having waited `earlier` times.
+    fn quota_wait(&self, fault: Fault, earlier: u32) -> Option<Duration> {
+        let Fault::RateLimited(wait) = fault else { return None };
+        let may_wait = self.tuning.waits_out_rate_limits && earlier < rate_limit::MAX_WAITS;
+        // The server rounds its figure down to whole seconds.
+        Some(wait + Duration::from_secs(1)).filter(|wait| may_wait && *wait <= rate_limit::MAX_WAIT)
     }
 
     /// Drops the loser of a race between two full attempts, and returns whether to start a hedge.

@@ -109,7 +109,12 @@ struct Run {
 fn connect(script: Script, concurrency: usize, reached: bool) -> (Arc<Scripted>, Arc<Transfer>) {
     let (log, under_way, lookups) = Default::default();
     let store = Arc::new(Scripted { script, log, under_way, began: Instant::now(), lookups });
-    let tuning = TransferSettings { timeout: Duration::from_secs(30), concurrency: Some(concurrency), cores: 2 };
+    let tuning = TransferSettings {
+        timeout: Duration::from_secs(30),
+        waits_out_rate_limits: true,
+        concurrency: Some(concurrency),
+        cores: 2,
+    };
     (Arc::clone(&store), Transfer::new(store, tuning, Arc::default(), None, reached))
 }
 
@@ -239,6 +244,18 @@ async fn a_wait_past_the_timeout_fails_at_once() {
     let run = run(1, 4, once(0, Reply::Fails(Fault::Throttled(Some(Duration::from_secs(600)))))).await;
     assert_eq!(run.outcome.unwrap_err().code(), ErrorCode::Unavailable);
     assert!(run.took < USUAL);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_limit_is_waited_out_five_times_whatever_the_timeout() {
+    let limited = |times| {
+        let window = Fault::RateLimited(Duration::from_secs(300));
+        move |_, earlier| if earlier < times { Reply::Fails(window) } else { Reply::Takes(USUAL) }
+    };
+    let five = run(1, 4, limited(5)).await;
+    five.outcome.unwrap();
+    assert_eq!(five.log[5].0.as_secs(), 5 * 301);
+    assert_eq!(run(1, 4, limited(6)).await.outcome.unwrap_err().code(), ErrorCode::Unavailable);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,9 +1,9 @@
 //! What a file's name says about its part in a model.
 
-use crate::discover::resolve::USUAL_STEMS;
+use crate::discover::resolve::{PIPELINE_INDEX, USUAL_STEMS};
 use crate::format::has_weights_suffix;
 
-pub(super) const CONFIGS: [&str; 3] = ["config.json", "params.json", "adapter_config.json"];
+pub(super) const CONFIGS: [&str; 4] = ["config.json", "params.json", "adapter_config.json", PIPELINE_INDEX];
 
 fn is_index(name: &str) -> bool {
     name.ends_with(".json") && [".safetensors.index.", ".bin.index."].iter().any(|part| name.contains(part))

@@ -11,12 +11,13 @@ use super::survey::Survey;
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, Result, Warning};
 use crate::base::text::{abridged_list, rows, shown};
-use crate::discover::resolve::{USUAL_COMPANIONS, is_for_one_rank, is_self_contained};
+use crate::discover::resolve::{PIPELINE_INDEX, USUAL_COMPANIONS, is_for_one_rank, is_self_contained};
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
 use crate::publish::job::Job;
 use crate::publish::parts;
+use crate::store;
 
 const FILES_AT_ONCE: usize = 16;
 /// How much of two files is compared before either is read whole. Two fine-tunes differ almost everywhere.
@@ -135,9 +136,14 @@ impl Plan {
         // A model that only lies beside another may change the files that they share, and keep its own weights.
         let has_default_weights = ours.iter().any(|name| names::is_loaded_by_default(name));
         let has_rivals = changes_weights || (replaces_any && !has_default_weights);
+        // Each of a pipeline's components is a model in a folder of its own.
+        let weights = ours.iter().filter(|name| ours.contains(PIPELINE_INDEX) && names::is_weights(name));
+        let components: BTreeSet<_> = weights.map(|name| store::split(name).0).collect();
         for &name in others.iter().filter(|name| has_rivals && names::is_weights(name)) {
-            let is_rival = names::is_loaded_by_default(name);
-            let is_known = names::has_standard_stem(name) || survey.published.contains(name);
+            let (folder, own) = store::split(name);
+            let in_model = if components.contains(folder) { own } else { name.as_str() };
+            let is_rival = names::is_loaded_by_default(in_model);
+            let is_known = names::has_standard_stem(in_model) || survey.published.contains(name);
             if (takes_folder && is_rival && is_known) || sets.contains(&names::unsharded(name)) {
                 removed.push(name.clone());
             } else if is_rival {

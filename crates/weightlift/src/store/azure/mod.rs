@@ -37,6 +37,8 @@ struct Azure {
     root: String,
     container: Url,
     access: Access,
+    /// Whether the user asked for requests with no credentials.
+    anonymous: bool,
     client: Client,
     /// Whether it is a destination, which needs more permissions.
     writes: bool,
@@ -57,7 +59,14 @@ impl Azure {
             None => Access::Entra(Box::new(Renewing::new(Entra::find(options, &client)?))),
         };
         let container = net::append_path(&endpoint, &source.container);
-        Ok(Self { root: source.root.clone(), container, access, client, writes: false })
+        Ok(Self {
+            root: source.root.clone(),
+            container,
+            access,
+            anonymous: options.switch("anonymous")?,
+            client,
+            writes: false,
+        })
     }
 
     /// Sends an authorised request, and turns an unsuccessful reply into an error that names `path`.
@@ -122,6 +131,9 @@ impl Azure {
                 "give the identity from {identity} the role Storage Blob Data Reader (Owner is not enough), and check \
                  the account's firewall; for a public container, set the storage option `anonymous`"
             ),
+            (_, None) if self.anonymous => {
+                "the request had no credentials; leave the storage option `anonymous` out".into()
+            }
             (_, None) => {
                 "the request had no credentials; set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_SAS_TOKEN \
                           or AZURE_STORAGE_ACCOUNT_KEY, run `az login`, or give the machine a managed identity"
@@ -140,6 +152,13 @@ impl Azure {
                 "check its spelling and its account; in az://container/path, the container comes first",
             ),
             "BlobArchived" | "BlobBeingRehydrated" => denied("the blob is archived; rehydrate it first"),
+            // Its status is 412, which otherwise means that the blob has been replaced.
+            "LeaseIdMissing" => denied("another program holds a lease on the blob; wait for it, or break the lease"),
+            "BlobUsesCustomerSpecifiedEncryption" => Error::new(
+                ErrorCode::Unsupported,
+                format!("{what} is encrypted with a customer-provided key"),
+                "copy it to a blob that the account's own keys encrypt",
+            ),
             "BlobAlreadyExists" => Error::changed(what),
             "Md5Mismatch" => net::checksum::mismatch(&what),
             "InvalidBlockList" => {

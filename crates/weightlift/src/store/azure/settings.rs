@@ -127,6 +127,13 @@ impl Account {
     ) -> Result<Self> {
         let mut endpoint =
             endpoint.map(|text| net::endpoint(&format!("the Azure endpoint in {origin}"), &text)).transpose()?;
+        // The portal shows this host for an account with a hierarchical namespace, and it lacks the Blob API.
+        if let Some(endpoint) = &mut endpoint
+            && let Some((name, cloud)) = endpoint.domain().and_then(|host| host.split_once(".dfs.core."))
+        {
+            let host = format!("{name}.blob.core.{cloud}");
+            let _ = endpoint.set_host(Some(&host));
+        }
         let in_host = || {
             let (name, rest) = endpoint.as_ref()?.domain()?.split_once('.')?;
             rest.starts_with("blob.").then(|| name.trim_end_matches("-secondary").to_owned())
@@ -160,7 +167,9 @@ impl Account {
                     "copy the whole connection string, and quote it: a shell ends a command at `;`",
                 )
             })?;
-        Self::new(origin, field("AccountName"), Some(endpoint), field("AccountKey"), field("SharedAccessSignature"))
+        // As in Azure's libraries, a string that has both is used for its key.
+        let sas = field("SharedAccessSignature").filter(|_| field("AccountName").and(field("AccountKey")).is_none());
+        Self::new(origin, field("AccountName"), Some(endpoint), field("AccountKey"), sas)
     }
 }
 
@@ -191,6 +200,14 @@ mod tests {
             (
                 "BlobEndpoint=https://own.example/;SharedAccessSignature=?sv=1&sig=a%3D",
                 "https://own.example/ ?sv=1&sig=a%3D",
+            ),
+            (
+                "AccountName=ours;AccountKey=ab==;SharedAccessSignature=sig=a",
+                "https://ours.blob.core.windows.net/ ours:ab==",
+            ),
+            (
+                "BlobEndpoint=https://ours.dfs.core.windows.net;AccountKey=ab==",
+                "https://ours.blob.core.windows.net/ ours:ab==",
             ),
             ("UseDevelopmentStorage=true", "http://127.0.0.1:10000/devstoreaccount1 devstoreaccount1:Eby8"),
         ] {

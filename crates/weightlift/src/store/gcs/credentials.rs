@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use reqsign_google::{
     AuthorizedUserCredentialProvider, ServiceAccountTokenCredentialProvider, StaticCredentialProvider,
 };
@@ -28,6 +30,8 @@ pub(super) struct Credentials {
     origin: String,
     /// What a service account's token is to allow.
     scope: &'static str,
+    /// Whether tokens are sent to Google's public cloud, for lack of another endpoint.
+    is_for_public_cloud: bool,
     client: Client,
 }
 
@@ -46,7 +50,10 @@ impl Credentials {
     /// An emulator is sent only credentials that are given in the options.
     pub(super) async fn find(options: &StorageOptions, emulated: bool, writes: bool, client: &Client) -> Result<Self> {
         let scope = if writes { READ_WRITE_SCOPE } else { READ_ONLY_SCOPE };
-        let found = |source, origin: &str| Ok(Self { source, origin: origin.into(), scope, client: client.clone() });
+        let is_for_public_cloud = options.text("endpoint_url").is_none() && !emulated;
+        let found = |source, origin: &str| {
+            Ok(Self { source, origin: origin.into(), scope, is_for_public_cloud, client: client.clone() })
+        };
         if options.switch("anonymous")? {
             return found(GoogleCredentialSource::Anonymous, "");
         }
@@ -99,7 +106,7 @@ impl Provider for Credentials {
         match &self.source {
             GoogleCredentialSource::Anonymous => Ok(None),
             GoogleCredentialSource::Token(token) => Ok(Some(Token::new(token.clone(), None, &self.origin))),
-            GoogleCredentialSource::Json(json) => from_json(&attempt, json, self.scope).await.map(Some),
+            GoogleCredentialSource::Json(json) => from_json(&attempt, json, self).await.map(Some),
             GoogleCredentialSource::File(path) => {
                 let bytes = tokio::fs::read(path).await.map_err(|error| {
                     // A quoted or encoded key is easily mistaken for a path, so text that may be a key is not shown.
@@ -108,7 +115,7 @@ impl Provider for Credentials {
                     let name = if is_path { shown(&path) } else { "its file".into() };
                     attempt.refused(&format!("cannot read {name}: {error}"))
                 })?;
-                from_json(&attempt, &decode_text(&bytes).unwrap_or_default(), self.scope).await.map(Some)
+                from_json(&attempt, &decode_text(&bytes).unwrap_or_default(), self).await.map(Some)
             }
             GoogleCredentialSource::MetadataServer => from_metadata_server(&attempt).await,
         }
@@ -116,17 +123,22 @@ impl Provider for Credentials {
 }
 
 /// Exchanges the credentials in a Google JSON file for an access token.
-async fn from_json(attempt: &TokenRequest<'_>, json: &str, scope: &str) -> Result<Token> {
+async fn from_json(attempt: &TokenRequest<'_>, json: &str, wanted: &Credentials) -> Result<Token> {
     let file: Value = serde_json::from_str(json).map_err(|error| {
         attempt.refused(&format!("it is not valid JSON (line {}, column {})", error.line(), error.column()))
     })?;
+    let universe = file["universe_domain"].as_str().filter(|domain| !matches!(*domain, "" | "googleapis.com"));
+    if let Some(universe) = universe.filter(|_| wanted.is_for_public_cloud).map(shown) {
+        let hint = format!("set the storage option `endpoint_url` to https://storage.{universe}");
+        return Err(attempt.refused(&format!("it is for {universe}, and not for googleapis.com")).with_hint(hint));
+    }
     let lacks = |fields: &str| attempt.refused(&format!("it lacks {fields}"));
     let bad_uri = |_| attempt.refused("its token_uri is not an HTTP or HTTPS URL");
     let token_uri = file["token_uri"].as_str().unwrap_or(TOKEN_URI);
     let credential = match file["type"].as_str() {
         Some("service_account") => {
             let account = serde_json::from_str(json).map_err(|_| lacks("client_email or private_key"))?;
-            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(scope);
+            let provider = ServiceAccountTokenCredentialProvider::new(account).with_scope(wanted.scope);
             attempt.run_provider(provider.with_token_uri(token_uri).map_err(bad_uri)?).await?
         }
         Some("authorized_user") => {
@@ -137,14 +149,28 @@ async fn from_json(attempt: &TokenRequest<'_>, json: &str, scope: &str) -> Resul
         Some("external_account" | "impersonated_service_account") => {
             attempt.run_provider(StaticCredentialProvider::new(json)).await?
         }
+        Some("external_account_authorized_user") => return from_workforce_login(attempt, &file).await,
         _ => {
             return Err(attempt.refused(
-                "its `type` is not service_account, authorized_user, external_account or impersonated_service_account",
+                "its `type` is not service_account, authorized_user, external_account, \
+                 external_account_authorized_user or impersonated_service_account",
             ));
         }
     };
     let token = credential.and_then(|credential| credential.token).ok_or_else(|| attempt.refused("it gives none"))?;
     Ok(Token::new(token.access_token, token.expires_at, attempt.origin))
+}
+
+/// Refreshes the login that gcloud saves for a user of workforce identity federation, which reqsign does not know.
+async fn from_workforce_login(attempt: &TokenRequest<'_>, file: &Value) -> Result<Token> {
+    let field = |name: &str| file[name].as_str().ok_or_else(|| attempt.refused(&format!("it lacks {name}")));
+    let url = net::endpoint("the token_url of the Google credentials", field("token_url")?)?;
+    let client = STANDARD.encode(format!("{}:{}", field("client_id")?, field("client_secret")?));
+    let form = net::query(&[("grant_type", "refresh_token"), ("refresh_token", field("refresh_token")?)]);
+    let request = http::Request::post(url.as_str())
+        .header("authorization", format!("Basic {client}"))
+        .header("content-type", "application/x-www-form-urlencoded");
+    attempt.exchange(&url, request.body(form.into())).await
 }
 
 fn is_on_google() -> bool {
@@ -154,7 +180,9 @@ fn is_on_google() -> bool {
 /// Gets the token of the machine's service account. Returns `None` if it has none, or no metadata server answers.
 async fn from_metadata_server(attempt: &TokenRequest<'_>) -> Result<Option<Token>> {
     // The default is an IP address, since DNS may be slow to say that a name does not exist.
-    let host = env::GCE_METADATA_HOST.text().or_else(|| env::GCE_METADATA_IP.text());
+    let host = [env::GCE_METADATA_HOST, env::GCE_METADATA_ROOT, env::GCE_METADATA_IP]
+        .into_iter()
+        .find_map(env::Variable::text);
     let root = format!("http://{}", host.as_deref().unwrap_or("169.254.169.254").trim_start_matches("http://"));
     let root = net::endpoint(env::GCE_METADATA_HOST.0, &root)?;
     // GKE's server refuses a request without the header, and may not answer in a new pod's first seconds.

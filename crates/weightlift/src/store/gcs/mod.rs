@@ -45,6 +45,8 @@ struct Gcs {
     endpoint: Url,
     billing_project: Option<String>,
     tokens: Renewing<Credentials>,
+    /// Whether the user asked for requests with no credentials.
+    anonymous: bool,
     client: Client,
     /// Whether it is a destination, which needs more permissions.
     writes: bool,
@@ -98,6 +100,7 @@ impl Gcs {
             )?,
             billing_project: billing_project(options)?,
             tokens: Renewing::new(credentials),
+            anonymous: options.switch("anonymous")?,
             client,
             writes,
         })
@@ -151,7 +154,7 @@ impl Gcs {
         let json: Value = serde_json::from_slice(body).unwrap_or_default();
         let reason = json["error"]["errors"][0]["reason"].as_str();
         let hint = match (response.status().as_u16(), origin) {
-            (400, _) if body_text.contains("requester pays") => {
+            (400, _) if self.billing_project.is_none() && body_text.contains("requester pays") => {
                 let message = format!("access to {what} is denied: its bucket bills the requester");
                 let hint = "set the storage option `billing_project` to the project that pays";
                 return Error::new(ErrorCode::AccessDenied, message, hint);
@@ -162,6 +165,19 @@ impl Gcs {
                     "check `billing_project`",
                 );
             }
+            // A download's error is plain text, with no reason.
+            (400, _)
+                if body_text.contains("customer-supplied encryption key")
+                    || body_text.contains("customerencryptionkey") =>
+            {
+                let message = format!("{what} is encrypted with a customer-supplied key");
+                return Error::new(ErrorCode::Unsupported, message, "rewrite it under a Cloud KMS key");
+            }
+            // This status otherwise means that the object has been replaced.
+            (412, _) if reason == Some("orgPolicyConstraintFailed") => {
+                let message = format!("a policy of the organisation forbids the request for {what}");
+                return Error::new(ErrorCode::AccessDenied, message, "Cloud Audit Logs name the constraint");
+            }
             (400 | 409, _) if body_text.contains("crc32c") => return net::checksum::mismatch(&what),
             (404, _) if body_text.contains("bucket does not exist") => {
                 return Error::new(
@@ -169,6 +185,9 @@ impl Gcs {
                     format!("there is no bucket {}", self.bucket),
                     "check its spelling",
                 );
+            }
+            (_, None) if self.anonymous => {
+                "the request had no credentials; leave the storage option `anonymous` out".into()
             }
             (_, None) => "the request had no credentials; set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth \
                           application-default login`, or give the machine a service account"

@@ -10,9 +10,10 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use url::Url;
 
+use super::mirror::MirrorState;
 use super::settings;
 use crate::base::env;
-use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::shown;
 use crate::store::net::{self, Client, Redirects, Service};
@@ -21,14 +22,18 @@ use crate::store::{self, Listing, Object, StorageOptions, Version};
 
 /// The start of the message for a repository that is absent or private. [`is_absent_or_private`] recognises the error by it.
 const HIDDEN_PREFIX: &str = "the Hub has no model";
-const LOG_IN_HINT: &str = "set HF_TOKEN or run `hf auth login`";
+/// The `type` of a folder in a listing.
+pub(super) const DIRECTORY: &str = "directory";
 
 /// Lists and downloads the files of one repository on the Hub.
 pub(super) struct Api {
-    source: HubSource,
-    endpoint: Url,
-    redirects: Redirects,
+    pub(super) source: HubSource,
+    pub(super) endpoint: Url,
+    pub(super) redirects: Redirects,
     has_token: bool,
+    /// Whether the option `anonymous` keeps any token from being sent.
+    anonymous: bool,
+    pub(super) mirror: MirrorState,
     /// The repository's folder in the user's Hub cache.
     cache: PathBuf,
     /// The revision's commit. A permanent error is cached too, so that each lookup of a file does not ask again.
@@ -40,21 +45,23 @@ struct Revision {
     sha: String,
 }
 
-#[derive(Deserialize)]
-struct TreeEntry {
-    r#type: String,
-    path: String,
+/// A file or a folder in a listing.
+#[derive(Deserialize, Default)]
+pub(super) struct TreeEntry {
+    pub(super) r#type: String,
+    pub(super) path: String,
+    /// A mirror may leave it out.
+    pub(super) size: Option<u64>,
     #[serde(default)]
-    size: u64,
-    #[serde(default)]
-    oid: String,
-    lfs: Option<Lfs>,
+    pub(super) oid: String,
+    pub(super) lfs: Option<Lfs>,
 }
 
-#[derive(Deserialize)]
-struct Lfs {
-    #[serde(default)]
-    oid: String,
+#[derive(Deserialize, Clone)]
+pub(super) struct Lfs {
+    oid: Option<String>,
+    /// The same hash, as a model's description names it.
+    sha256: Option<String>,
 }
 
 impl Api {
@@ -67,13 +74,15 @@ impl Api {
             source: source.clone(),
             endpoint: net::endpoint(env::HF_ENDPOINT.0, endpoint.as_deref().unwrap_or("https://huggingface.co"))?,
             has_token: token.is_some(),
+            anonymous,
+            mirror: MirrorState::default(),
             redirects: Redirects::new(client, token.as_deref().map(net::bearer).transpose()?),
-            cache: settings::repo_cache(&source.repo),
+            cache: settings::repo_cache(source),
             commit: OnceCell::new(),
         })
     }
 
-    fn revision(&self) -> &str {
+    pub(super) fn revision(&self) -> &str {
         self.source.revision.as_deref().unwrap_or("main")
     }
 
@@ -83,16 +92,15 @@ impl Api {
             if settings::is_commit(self.revision()) {
                 return Ok(self.revision().to_owned());
             }
-            let mut url = net::append_path(&self.endpoint, &format!("api/models/{}/revision", self.source.repo));
-            url.set_path(&format!("{}/{}", url.path(), net::encode(self.revision())));
-            url.set_query(Some("expand=sha"));
-            let mut response = self.call(Method::GET, &url, "", HeaderMap::new()).await?;
+            let Some(mut response) = self.ask(&self.info_url(self.revision(), Some("expand=sha")), "").await? else {
+                return self.commit_from_mirror().await;
+            };
             let Revision { sha } = json(&mut response).await?;
             if settings::is_commit(&sha) { Ok(sha) } else { Err(not_the_hub(&response, "it names no commit")) }
         };
         // A transient error is the outer one, which leaves the cell empty for a retry.
         let resolve_unless_transient = || async {
-            match resolve().await {
+            match resolve().await.map_err(|error| self.mention_local_path(error)) {
                 Err(error) if error.fault().is_some() => Err(error),
                 outcome => Ok(outcome),
             }
@@ -105,23 +113,107 @@ impl Api {
         self.commit.get()?.as_ref().ok().cloned()
     }
 
-    /// Sends a request, and turns an unsuccessful reply into an error that names `path`.
-    async fn call(&self, method: Method, url: &Url, path: &str, headers: HeaderMap) -> Result<Response> {
-        let response = self.redirects.send(method, url, headers).await?;
-        if response.status().is_success() {
-            return Ok(response);
-        }
-        let error = self.explain(&response, path);
-        let maybe_a_path = self.source.bare && error.code() == ErrorCode::NotFound && path.is_empty();
-        Err(if maybe_a_path {
-            error.map_message(|message| format!("{message}, and no local path has that name"))
+    /// Adds to an error about the repository that the source was first looked for on this machine, if it was.
+    fn mention_local_path(&self, error: Error) -> Error {
+        if self.source.bare {
+            error.map_message(|why| format!("{why}, and no local path has that name"))
         } else {
             error
+        }
+    }
+
+    /// The URL of the description of the model at a revision.
+    pub(super) fn info_url(&self, revision: &str, query: Option<&str>) -> Url {
+        let mut url = net::append_path(&self.endpoint, &format!("api/models/{}/revision", self.source.repo));
+        url.set_path(&format!("{}/{}", url.path(), net::encode(revision)));
+        url.set_query(query);
+        url
+    }
+
+    pub(super) fn file_url(&self, revision: &str, path: &str) -> Url {
+        let mut url = net::append_path(&self.endpoint, &format!("{}/resolve", self.source.repo));
+        url.set_path(&format!("{}/{}", url.path(), net::encode(revision)));
+        net::append_path(&url, path)
+    }
+
+    /// Gets a route of the API, and names `path` in any error. Returns `None` if the server seems to lack the route.
+    ///
+    /// The Hub gives a code for whatever it does not find, so a refusal with none is a mirror's.
+    pub(super) async fn ask(&self, url: &Url, path: &str) -> Result<Option<Response>> {
+        let response = self.redirects.send(Method::GET, url, HeaderMap::new()).await?;
+        match response.status().as_u16() {
+            200..=299 => Ok(Some(response)),
+            400 | 404 | 405 | 422 | 501 if net::header(&response, "x-error-code").is_none() => Ok(None),
+            _ => Err(self.explain(&response, path)),
+        }
+    }
+
+    pub(super) async fn tree(&self, commit: &str, folder: &str, page: Option<&str>) -> Result<Option<Response>> {
+        let tree = format!("api/models/{}/tree/{commit}", self.source.repo);
+        let mut url = net::append_path(&self.endpoint, &store::join(&tree, folder));
+        url.set_query(page);
+        self.ask(&url, folder).await
+    }
+
+    /// Makes a listing of entries, in which a file that the user's Hub cache has is read from there.
+    pub(super) async fn listing_of(&self, commit: &str, entries: Vec<TreeEntry>) -> Result<Listing> {
+        let entries = self.with_sizes(commit, entries).await?;
+        let cache = self.cache.clone();
+        let commit = commit.to_owned();
+        blocking(move || {
+            let mut listing = Listing::default();
+            for TreeEntry { r#type, path, size, oid, lfs } in entries {
+                if r#type == DIRECTORY {
+                    listing.folders.push(path);
+                } else if let Some(size) = size {
+                    let hash = lfs.map_or(oid, |lfs| lfs.oid.or(lfs.sha256).unwrap_or_default());
+                    let cached = settings::cached_file(&cache, &commit, &path, &hash, size);
+                    let version = cached.unwrap_or_else(|| version(&commit, &hash));
+                    listing.files.push(Object { path, size, version });
+                }
+            }
+            Ok(listing)
         })
+        .await
+    }
+
+    /// How to get access, which depends on what the caller has already given.
+    fn access_hint(&self) -> String {
+        match (self.has_token, self.anonymous) {
+            (true, _) => format!("check that the token is valid, and that it may read {}", self.source.repo),
+            (false, true) => "leave the storage option `anonymous` out, so that a token is sent".into(),
+            (false, false) if env::HF_HUB_DISABLE_IMPLICIT_TOKEN.is_on() => {
+                "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, or give the storage option `token`".into()
+            }
+            (false, false) => "set HF_TOKEN or run `hf auth login`".into(),
+        }
+    }
+
+    /// The error for HTTP 429. The Hub counts requests in windows of five minutes, and says when this one ends.
+    fn rate_limit_error(&self, response: &Response, path: &str) -> Error {
+        let error = match net::retry_after(response) {
+            None => net::status_error(response, &self.url(path), None, ""),
+            Some(wait) => {
+                let whose = if self.has_token { "this token" } else { "callers with no token" };
+                let message = format!(
+                    "the Hub's rate limit for {whose} is reached (HTTP 429 for {}), and is renewed in {} s",
+                    self.url(path),
+                    wait.as_secs()
+                );
+                Error::from_fault(Fault::RateLimited(wait), message)
+            }
+        };
+        if self.has_token {
+            return error;
+        }
+        error.with_hint(format!(
+            "{}, since strangers share one limit for each address; or raise `timeout`",
+            self.access_hint()
+        ))
     }
 
     /// The error for an unsuccessful reply from the Hub, or from a host that it redirected to.
-    fn explain(&self, response: &Response, path: &str) -> Error {
+    pub(super) fn explain(&self, response: &Response, path: &str) -> Error {
         let repo = &self.source.repo;
         let page = net::redacted(&net::append_path(&self.endpoint, &self.source.repo));
         let from_hub = response.url().origin() == self.endpoint.origin();
@@ -129,6 +221,7 @@ impl Api {
         let bad_token =
             server_message.is_some_and(|text| text.starts_with("Invalid credentials") || text.contains("expired"));
         let code = net::header(response, "x-error-code");
+        let access_hint = self.access_hint();
         match code {
             Some("GatedRepo") => Error::new(
                 ErrorCode::AccessDenied,
@@ -136,7 +229,9 @@ impl Api {
                     "{repo} is gated, and {}",
                     if self.has_token { "this token has no access" } else { "no token was given" }
                 ),
-                format!("ask for access at {page}, then {LOG_IN_HINT} with a token that may read gated repositories"),
+                format!(
+                    "ask for access at {page}, then {access_hint}; a fine-grained token must allow gated repositories"
+                ),
             ),
             Some("RevisionNotFound") => Error::new(
                 ErrorCode::NotFound,
@@ -152,6 +247,7 @@ impl Api {
                 ),
                 "wait until the limit is reset, or raise it in the account's settings",
             ),
+            _ if response.status() == 429 => self.rate_limit_error(response, path),
             _ if !from_hub && self.has_token && response.status() == 401 => {
                 let hint = "HF_ENDPOINT redirects to another host, which is sent no token; set it to that host";
                 net::status_error(response, &self.url(path), None, hint)
@@ -161,10 +257,6 @@ impl Api {
                 let hint = format!("the Hub keeps this file at {cdn}; allow that in any firewall or proxy");
                 net::status_error(response, &self.url(path), None, &hint)
             }
-            _ if response.status() == 429 && !self.has_token => net::status_error(response, &self.url(path), None, "")
-                .with_hint(format!(
-                    "{LOG_IN_HINT}, since strangers share one limit for each address; or raise `timeout`"
-                )),
             _ if server_message == Some("Access to this resource is disabled.") => Error::new(
                 ErrorCode::AccessDenied,
                 format!("{repo} has been disabled on the Hub"),
@@ -174,14 +266,9 @@ impl Api {
             _ if code == Some("RepoNotFound") || (response.status() == 401 && !bad_token) => Error::new(
                 ErrorCode::NotFound,
                 format!("{HIDDEN_PREFIX} {repo}, or it is private"),
-                format!("check its spelling; for a private model, {LOG_IN_HINT}"),
+                format!("check its spelling; for a private model, {access_hint}"),
             ),
-            _ => net::status_error(
-                response,
-                &self.url(path),
-                server_message,
-                &format!("{LOG_IN_HINT} with a valid token that may read {repo}"),
-            ),
+            _ => net::status_error(response, &self.url(path), server_message, &access_hint),
         }
     }
 }
@@ -199,30 +286,17 @@ impl Service for Api {
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
         let commit = self.commit().await?;
-        let tree = format!("api/models/{}/tree/{commit}", self.source.repo);
-        let mut url = net::append_path(&self.endpoint, &store::join(&tree, folder));
-        url.set_query(page);
-        let mut response = self.call(Method::GET, &url, folder, HeaderMap::new()).await?;
-        let mut listing = Listing { next_page: next_page(&response), ..Listing::default() };
-        let mut entries: Vec<TreeEntry> = json(&mut response).await?;
+        let (mut entries, next_page) = match self.tree(commit, folder, page).await? {
+            Some(mut response) => (json::<Vec<TreeEntry>>(&mut response).await?, next_page(&response)),
+            None => match self.entries_from_mirror(commit, folder, page).await? {
+                Some(entries) => (entries, None),
+                None => return Ok(None),
+            },
+        };
         entries.retain(|TreeEntry { path, .. }| {
             store::split(path).0 == folder && !path.starts_with('/') && clean_path(path).is_ok()
         });
-        let cache = self.cache.clone();
-        let commit = commit.to_owned();
-        blocking(move || {
-            for TreeEntry { r#type, path, size, oid, lfs } in entries {
-                if r#type == "directory" {
-                    listing.folders.push(path);
-                    continue;
-                }
-                let hash = lfs.map_or(oid, |lfs| lfs.oid);
-                let cached = settings::cached_file(&cache, &commit, &path, &hash, size);
-                listing.files.push(Object { path, size, version: cached.unwrap_or_else(|| version(&commit, &hash)) });
-            }
-            Ok(Some(listing))
-        })
-        .await
+        Ok(Some(Listing { next_page, ..self.listing_of(commit, entries).await? }))
     }
 
     async fn send(&self, method: Method, path: &str, object: Option<&Object>, headers: HeaderMap) -> Result<Response> {
@@ -230,13 +304,19 @@ impl Service for Api {
             Some((commit, _)) => commit,
             None => self.commit().await?,
         };
-        let url = net::append_path(&self.endpoint, &format!("{}/resolve/{commit}/{path}", self.source.repo));
-        let response = self.call(method, &url, path, headers).await?;
-        // A mirror that keeps only the latest commit may answer with that one.
-        match net::first_header(&response, "x-repo-commit") {
-            Some(served) if settings::is_commit(served) && served != commit => Err(Error::changed(self.url(path))),
-            _ => Ok(response),
+        let response = self.redirects.send(method, &self.file_url(commit, path), headers).await?;
+        if !response.status().is_success() {
+            return Err(self.explain(&response, path));
         }
+        check_commit(&response, commit, &self.url(path)).map(|()| response)
+    }
+}
+
+/// Fails if a reply for the file `what` is of another commit, as that of a mirror which keeps only the latest may be.
+pub(super) fn check_commit(response: &Response, commit: &str, what: &str) -> Result<()> {
+    match net::first_header(response, "x-repo-commit") {
+        Some(served) if settings::is_commit(served) && served != commit => Err(Error::changed(what)),
+        _ => Ok(()),
     }
 }
 
@@ -265,11 +345,11 @@ fn next_page(response: &Response) -> Option<String> {
     response.url().join(target).ok()?.query().map(String::from)
 }
 
-async fn json<T: DeserializeOwned>(response: &mut Response) -> Result<T> {
+pub(super) async fn json<T: DeserializeOwned>(response: &mut Response) -> Result<T> {
     serde_json::from_slice(&net::read_body(response).await?).map_err(|error| not_the_hub(response, &error.to_string()))
 }
 
-fn not_the_hub(response: &Response, why: &str) -> Error {
+pub(super) fn not_the_hub(response: &Response, why: &str) -> Error {
     let message = format!("{} did not answer as the Hub does: {}", net::redacted(response.url()), shown(why));
     Error::new(ErrorCode::Io, message, "check HF_ENDPOINT and any proxy")
 }

@@ -1,6 +1,7 @@
 //! The Hugging Face Hub, with any files that the user's Hub cache already holds read from there.
 
 mod api;
+mod mirror;
 mod settings;
 
 use std::ops::Range;
@@ -19,7 +20,7 @@ use crate::base::error::{ErrorCode, Result};
 use crate::store::source::HubSource;
 
 pub(super) fn connect(source: &HubSource, options: &StorageOptions) -> Result<Arc<dyn Store>> {
-    let cache = Local::new(settings::repo_cache(&source.repo));
+    let cache = Local::new(settings::repo_cache(source));
     Ok(Arc::new(Hub { remote: Remote::new(Api::new(source, options)?), cache }))
 }
 
@@ -54,8 +55,9 @@ impl Store for Hub {
         loop {
             let listing = match self.list(super::split(path).0, page.as_deref()).await {
                 Err(error) if error.code() == ErrorCode::NotFound => return Ok(None),
-                listing => listing?.unwrap_or_default(),
+                listing => listing?,
             };
+            let Some(listing) = listing else { return self.remote.service.stat_unlisted(path).await };
             let found = listing.files.into_iter().find(|file| file.path == path);
             if found.is_some() || listing.next_page.is_none() {
                 return Ok(found);
@@ -101,7 +103,7 @@ mod tests {
     use super::*;
 
     fn hub() -> Arc<dyn Store> {
-        let source = HubSource { repo: "org/name".into(), revision: None, path: String::new(), bare: false };
+        let source = HubSource { repo: "org/name".into(), ..HubSource::default() };
         connect(&source, &StorageOptions::new(&[("anonymous".into(), "true".into())].into()).unwrap()).unwrap()
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use crate::base::digest::{is_hex, is_sha256};
 use crate::base::env;
 use crate::base::text::decode_text;
-use crate::store::source::HubSource;
+use crate::store::source::{HubCache, HubSource};
 use crate::store::{Version, local};
 
 /// Whether `HF_HUB_OFFLINE` is on or, if that is not set, `TRANSFORMERS_OFFLINE`.
@@ -58,9 +58,16 @@ pub(super) fn token() -> Option<String> {
 }
 
 /// The repository's folder in the Hub cache. It may not exist.
-pub(super) fn repo_cache(repo: &str) -> PathBuf {
+pub(super) fn repo_cache(source: &HubSource) -> PathBuf {
+    let name = format!("models--{}", source.repo.replace('/', "--"));
+    match &source.cache {
+        HubCache::Preferred(folder) if folder.join(&name).join("snapshots").is_dir() => return folder.join(name),
+        // Nothing can exist under this path.
+        HubCache::Ignored => return Path::new("/dev/null").join(name),
+        HubCache::Preferred(_) | HubCache::Usual => {}
+    }
     let cache = expanded_path(env::HF_HUB_CACHE).or_else(|| expanded_path(env::HUGGINGFACE_HUB_CACHE));
-    cache.unwrap_or_else(|| home().join("hub")).join(format!("models--{}", repo.replace('/', "--")))
+    cache.unwrap_or_else(|| home().join("hub")).join(name)
 }
 
 /// Finds a copy of a file, of the right size, in the repository's `cache`.
@@ -79,7 +86,7 @@ pub(super) fn cached_file(cache: &Path, commit: &str, path: &str, hash: &str, si
 
 /// The cached snapshot folder of the commit that the source's revision last resolved to, if there is one.
 pub(crate) fn cached_snapshot(source: &HubSource) -> Option<PathBuf> {
-    let cache = repo_cache(&source.repo);
+    let cache = repo_cache(source);
     let revision = source.revision.as_deref().unwrap_or("main");
     let commit = if is_commit(revision) { revision.into() } else { read_trimmed(cache.join("refs").join(revision))? };
     Some(cache.join("snapshots").join(&commit)).filter(|folder| is_commit(&commit) && folder.is_dir())
@@ -87,6 +94,6 @@ pub(crate) fn cached_snapshot(source: &HubSource) -> Option<PathBuf> {
 
 /// When the Hub's cache learnt which commit the source's branch or tag is at.
 pub(crate) fn ref_written_at(source: &HubSource) -> Option<std::time::SystemTime> {
-    let path = repo_cache(&source.repo).join("refs").join(source.revision.as_deref().unwrap_or("main"));
+    let path = repo_cache(source).join("refs").join(source.revision.as_deref().unwrap_or("main"));
     path.metadata().ok()?.modified().ok()
 }

@@ -22,9 +22,20 @@ pub struct Client {
 impl Client {
     /// Makes a client that trusts the system's root certificates, and those in `ca_bundle`.
     pub fn new(ca_bundle: Option<PathBuf>) -> Result<Self> {
+        Self::with(ca_bundle, reqwest::Client::builder)
+    }
+
+    /// As [`Self::new`], for a service whose addresses all serve the same, and should share the connections.
+    #[cfg(feature = "s3")]
+    pub(crate) fn spreading(ca_bundle: Option<PathBuf>) -> Result<Self> {
+        let resolver = std::sync::Arc::new(super::spread::SpreadingResolver::default());
+        Self::with(ca_bundle, || reqwest::Client::builder().dns_resolver(std::sync::Arc::clone(&resolver)))
+    }
+
+    fn with(ca_bundle: Option<PathBuf>, base: impl Fn() -> reqwest::ClientBuilder) -> Result<Self> {
         let tls = tls::config(ca_bundle.map(crate::base::env::expand_home))?;
         let builder = || {
-            reqwest::Client::builder()
+            base()
                 .tls_backend_preconfigured(tls.clone())
                 .user_agent(concat!("weightlift/", env!("CARGO_PKG_VERSION")))
                 .default_headers(HeaderMap::from_iter([(ACCEPT_ENCODING, HeaderValue::from_static("identity"))]))

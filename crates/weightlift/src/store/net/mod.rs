@@ -7,6 +7,8 @@ mod client;
 pub(super) mod listing;
 mod ranged;
 mod redirect;
+#[cfg(feature = "s3")]
+mod spread;
 mod status;
 mod tls;
 mod unversioned;
@@ -22,7 +24,7 @@ pub(crate) use ranged::Validators;
 pub(super) use redirect::{Redirects, first_header};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Response};
-pub(super) use status::status_error;
+pub(super) use status::{retry_after, status_error};
 use url::Url;
 
 use super::{Listing, Object};
@@ -52,6 +54,11 @@ pub(super) trait Service: Send + Sync {
     /// Sends a request for the file at `path`. If the service's URLs name a version, it uses the one in `object`. Any
     /// status but success is an error.
     async fn send(&self, method: Method, path: &str, object: Option<&Object>, headers: HeaderMap) -> Result<Response>;
+
+    /// The true cause, if a file that seems to have been replaced since it was listed has not been.
+    async fn explain_change(&self, _object: &Object) -> Option<Error> {
+        None
+    }
 }
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');

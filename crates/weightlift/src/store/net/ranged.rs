@@ -26,7 +26,7 @@ pub(crate) struct Validators {
 }
 
 impl Validators {
-    fn of(response: &Response) -> Self {
+    pub(crate) fn of(response: &Response) -> Self {
         let text = |name| header(response, name).filter(|value| !value.is_empty()).map(String::from);
         Self { etag: text("etag"), modified: text("last-modified") }
     }
@@ -116,7 +116,12 @@ impl<S: Service> Remote<S> {
     /// As [`Store::read`], for a file whose bytes start at `base` in `object`.
     pub(crate) async fn read_from(&self, object: &Arc<Object>, base: u64, feed: Arc<Feed>) -> Result<()> {
         let wanted = base + feed.range.start..base + feed.range.end;
-        let mut body = self.open_body(object, &feed, &wanted).await?;
+        let mut body = match self.open_body(object, &feed, &wanted).await {
+            Err(error) if error.code() == ErrorCode::Changed => {
+                return Err(self.service.explain_change(object).await.unwrap_or(error));
+            }
+            body => body?,
+        };
         let end = wanted.end.min(body.range.end);
         while body.range.start < end {
             if body.unread.is_empty() {

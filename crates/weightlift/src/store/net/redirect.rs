@@ -87,6 +87,19 @@ impl Redirects {
         Ok(response)
     }
 
+    /// Follows a redirect that another client got, with only `headers`. Returns `None` if `reply` is no redirect.
+    #[cfg(feature = "s3")]
+    pub(crate) async fn follow_anonymously(
+        &self,
+        method: &Method,
+        reply: &Response,
+        headers: &HeaderMap,
+    ) -> Result<Option<Response>> {
+        let Some(target) = target_of(reply) else { return Ok(None) };
+        refuse_downgrade(reply.url(), &target)?;
+        self.follow(None, method, reply.url(), &target, headers).await.map(Some)
+    }
+
     /// Follows redirects, starting at `from`. `origin` is the URL that the credentials belong to.
     async fn follow(
         &self,
@@ -105,16 +118,12 @@ impl Redirects {
                 request.headers_mut().insert(AUTHORIZATION, authorization.clone());
             }
             let mut response = self.send_hop(request).await?;
-            let location = header(&response, "location").filter(|_| response.status().is_redirection());
-            let Some(next) = location.and_then(|location| url.join(location).ok()) else {
+            let Some(next) = target_of(&response) else {
                 response.extensions_mut().insert(earlier);
                 return Ok(response);
             };
             earlier.0.push(std::mem::take(response.headers_mut()));
-            if next.scheme() != "https" && (next.scheme(), url.scheme()) != ("http", "http") {
-                let message = format!("{} redirects to {}, which is less secure", redacted(&url), redacted(&next));
-                return Err(Error::new(ErrorCode::Io, message, "use that address itself if you trust it"));
-            }
+            refuse_downgrade(&url, &next)?;
             url = without_user(&next);
         }
         let message = format!("{} redirects more than {MAX_REDIRECTS} times", redacted(origin));
@@ -139,6 +148,19 @@ impl Redirects {
         }
         Ok(response)
     }
+}
+
+/// Where a reply redirects to, if it does.
+pub(super) fn target_of(response: &Response) -> Option<Url> {
+    response.url().join(header(response, "location").filter(|_| response.status().is_redirection())?).ok()
+}
+
+fn refuse_downgrade(from: &Url, to: &Url) -> Result<()> {
+    if to.scheme() == "https" || (to.scheme(), from.scheme()) == ("http", "http") {
+        return Ok(());
+    }
+    let message = format!("{} redirects to {}, which is less secure", redacted(from), redacted(to));
+    Err(Error::new(ErrorCode::Io, message, "use that address itself if you trust it"))
 }
 
 /// The headers of the redirects that led to a reply.

@@ -27,6 +27,15 @@ pub(crate) fn status_error(response: &Response, what: &str, detail: Option<&str>
             format!("the proxy refused {what} ({status_text})"),
             "put its password in the proxy's URL",
         ),
+        300..=399 if response.headers().contains_key("location") => {
+            let target = super::redirect::target_of(response);
+            let target = target.map_or("nowhere".into(), |target| target.origin().ascii_serialization());
+            Error::new(
+                ErrorCode::Io,
+                format!("the server redirects the request for {what} to {target} ({status_text})"),
+                "credentials follow no redirect, so give an endpoint that answers the request itself",
+            )
+        }
         412 | 416 => Error::changed(what),
         429 | 503 => {
             let wait = retry_after(response);
@@ -49,7 +58,7 @@ pub(crate) fn status_error(response: &Response, what: &str, detail: Option<&str>
 }
 
 /// The wait that the server asks for: `Retry-After` as seconds or a date, or the Hub's `RateLimit: "api";r=0;t=55`.
-fn retry_after(response: &Response) -> Option<Duration> {
+pub(crate) fn retry_after(response: &Response) -> Option<Duration> {
     let seconds = |text: &str| text.trim().parse::<u32>().ok().map(|seconds| Duration::from_secs(seconds.into()));
     if let Some(text) = header(response, "retry-after") {
         return seconds(text).or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok());

@@ -108,6 +108,11 @@ impl TokenRequest<'_> {
     /// Gets a token from a link-local metadata service, which answers with JSON.
     pub(super) async fn fetch(&self, url: &Url, header: (&str, &str)) -> Result<Token> {
         let request = http::Request::get(url.as_str()).header(header.0, header.1).body(Bytes::new());
+        self.exchange(url, request).await
+    }
+
+    /// Sends a request to the token service at `url`, and reads the token in its JSON reply.
+    pub(super) async fn exchange(&self, url: &Url, request: http::Result<http::Request<Bytes>>) -> Result<Token> {
         let request = request.map_err(|_| self.refused("its address or its secret holds a stray character"))?;
         let reply = self.client.exchange(request).await.map_err(|error| self.with_context(error))?;
         if let Some(failure) = reply_error(&net::redacted(url), &reply) {

@@ -20,7 +20,7 @@ use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
 use bytes::Bytes;
 
-use super::Profiles;
+use super::{Profiles, S3Settings};
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::text::causes;
@@ -43,7 +43,7 @@ impl Providers {
     pub(super) async fn new(
         options: &StorageOptions,
         profiles: Profiles,
-        region: &str,
+        settings: &S3Settings,
         client: &Client,
     ) -> Result<Option<Self>> {
         if options.switch("anonymous")? {
@@ -55,7 +55,9 @@ impl Providers {
         let connector = SharedHttpConnector::new(Connector(client.clone()));
         let config = ProviderConfig::without_region()
             .with_behavior_version(Some(BehaviorVersion::latest()))
-            .with_region(Some(Region::new(region.to_owned())))
+            .with_region(Some(Region::new(settings.region.clone())))
+            .with_use_fips(Some(settings.fips))
+            .with_use_dual_stack(Some(settings.dual_stack))
             .with_retry_config(RetryConfig::disabled())
             .with_http_client(http_client_fn(move |_, _| connector.clone()));
         // Web identity sees the profile's STS endpoint only if something has made `config` read the files.
@@ -112,7 +114,7 @@ fn given_keys(options: &StorageOptions) -> Result<Option<Credentials>> {
         None => Ok(given),
         id => {
             let secret = env::AWS_SECRET_ACCESS_KEY.text();
-            let token = env::AWS_SESSION_TOKEN.text();
+            let token = env::AWS_SESSION_TOKEN.text().or_else(|| env::AWS_SECURITY_TOKEN.text());
             pair("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", id, secret, token)
         }
     }

@@ -11,7 +11,7 @@ use reqwest::{Method, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::S3;
+use super::{Call, S3};
 use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::text::shown;
 use crate::store::net::{self, Remote, checksum};
@@ -21,7 +21,7 @@ use crate::store::{StorageOptions, Store};
 const CHECKSUM: &str = "x-amz-checksum-crc32";
 
 pub(in crate::store) async fn connect(bucket: &str, key: &str, options: &StorageOptions) -> Result<WritableFolder> {
-    let store = Arc::new(Remote::new(S3 { writes: true, ..S3::new(bucket, options).await? }));
+    let store = Arc::new(Remote::new(S3::new(bucket, options, true).await?));
     let [checksums, conditional_writes, conditional_removals] = [true; 3].map(AtomicBool::new);
     let writer = S3Writer { store: Arc::clone(&store), checksums, conditional_writes, conditional_removals };
     Ok(WritableFolder { store, writer: Arc::new(writer), path: key.into() })
@@ -64,12 +64,16 @@ impl S3Writer {
             let mut headers = HeaderMap::new();
             used.for_each(|(_, (_, some))| headers.extend(some.clone()));
             let has_more_choices = !headers.is_empty();
+            if method != Method::DELETE {
+                headers.extend(self.store.service.connection.customer_key.clone());
+            }
             let locate = |bucket: &url::Url| {
                 let mut url = net::append_path(bucket, path);
                 url.set_query(query);
                 url
             };
-            match self.store.service.call(method.clone(), path, locate, headers, payload).await {
+            let call = Call { method: method.clone(), locate: &locate, headers, payload };
+            match self.store.service.call(path, &call).await {
                 Err(error) if error.code() == ErrorCode::Unsupported && has_more_choices => left_out += 1,
                 Err(error) => return Err(error),
                 Ok(response) => {
@@ -188,12 +192,16 @@ impl Writer for S3Writer {
             #[serde(default, rename = "Upload")]
             uploads: Vec<ListedUpload>,
         }
+        // A directory bucket takes only a folder as the prefix.
+        let is_directory = self.store.service.connection.bucket.is_directory();
+        let prefix = if is_directory { net::listing::prefix(crate::store::split(path).0) } else { path.into() };
         let locate = |bucket: &url::Url| {
             let mut url = bucket.clone();
-            url.set_query(Some(&format!("prefix={}&uploads=", net::encode(path))));
+            url.set_query(Some(&format!("prefix={}&uploads=", net::encode(&prefix))));
             url
         };
-        let response = self.store.service.call(Method::GET, path, locate, HeaderMap::new(), None).await?;
+        let call = Call { method: Method::GET, locate: &locate, headers: HeaderMap::new(), payload: None };
+        let response = self.store.service.call(path, &call).await?;
         let uploads = self.parse::<Listed>(path, response).await?.uploads.into_iter().filter(|found| found.key == path);
         Ok(uploads.map(|found| MultipartUpload { path: found.key, id: found.upload_id }).collect())
     }

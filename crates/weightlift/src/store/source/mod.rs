@@ -1,10 +1,13 @@
 //! Parses a source: a local path, a URL or a Hub id.
 
+mod hub;
 pub(crate) mod reference;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+pub use hub::HubCache;
+pub(crate) use hub::HubSource;
 use percent_encoding::percent_decode_str;
 use reference::Reference;
 use url::Url;
@@ -15,6 +18,9 @@ use crate::base::text::shown;
 
 const FORMS_HINT: &str = "give a path, file://, s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, \
                           http(s)://, oci://registry/name[:tag], hf://org/name[@revision][/path] or a Hub id";
+
+pub(super) const ARN_HINT: &str =
+    "write s3://arn:aws:s3:REGION:ACCOUNT:accesspoint/NAME/prefix, or for a bucket s3://bucket/prefix";
 
 /// The only domains that a source may name, since the machine's Azure credentials are sent there.
 const AZURE_CLOUDS: [&str; 3] = ["core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net"];
@@ -40,16 +46,6 @@ pub(crate) enum Source {
     Oci(Reference),
 }
 
-/// A path in a model's repository on the Hugging Face Hub.
-#[derive(Clone)]
-pub(crate) struct HubSource {
-    pub(crate) repo: String,
-    pub(crate) revision: Option<String>,
-    pub(crate) path: String,
-    /// Whether it was written with no scheme, and so may be a mistyped local path.
-    pub(crate) bare: bool,
-}
-
 /// A path in an Azure container.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "azure"), allow(dead_code))]
@@ -64,30 +60,34 @@ pub(crate) struct AzureSource {
 }
 
 impl Source {
-    /// Parses a source. Text with no scheme is a local path, unless it has the form `org/name` and no such path exists.
+    /// Parses a source. Text with no scheme is a local path, unless no such path exists and it could be a Hub id.
     pub(crate) fn parse(source: &OsStr) -> Result<Self> {
+        let parsed = Self::parse_destination(source)?;
+        let may_be_id = matches!(parsed, Self::Local(_)) && Path::new(source).symlink_metadata().is_err();
+        Ok(source.to_str().filter(|_| may_be_id).and_then(HubSource::of_bare).map_or(parsed, Self::Hub))
+    }
+
+    /// Parses a place to write to. It may not exist yet, so text with no scheme is always a local path.
+    pub(crate) fn parse_destination(source: &OsStr) -> Result<Self> {
         let Some(text) = source.to_str() else { return Ok(Self::Local(source.into())) };
         if text.trim().is_empty() || text.contains('\0') {
             return Err(Error::invalid("the source is empty or holds a NUL character", FORMS_HINT));
         }
         let is_scheme = |s: &str| !s.is_empty() && s.chars().all(|c| c.is_ascii_alphanumeric() || "+-".contains(c));
         let Some((scheme, rest)) = text.trim_start().split_once("://").filter(|(scheme, _)| is_scheme(scheme)) else {
-            return Ok(if is_hub_id(text) && Path::new(text).symlink_metadata().is_err() {
-                Self::Hub(HubSource { repo: text.into(), revision: None, path: String::new(), bare: true })
-            } else {
-                Self::Local(expand_home(text.into()))
-            });
+            return Ok(Self::Local(expand_home(text.into())));
         };
         match scheme.to_ascii_lowercase().as_str() {
             "file" => parse_file_url(rest),
+            "s3" | "s3a" if rest.starts_with("arn:") => arn_and_key(rest).map(|(bucket, key)| Self::S3 { bucket, key }),
             "s3" | "s3a" => bucket_and_key(rest).map(|(bucket, key)| Self::S3 { bucket, key }),
             "gs" | "gcs" => bucket_and_key(rest).map(|(bucket, key)| Self::Gcs { bucket, key }),
             "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => parse_azure_url(scheme, rest).map(Self::Azure),
             "http" | "https" => Url::parse(text)
-                .map(Self::Http)
+                .map(|url| HubSource::of_page(&url).map_or(Self::Http(url), Self::Hub))
                 .map_err(|error| Error::invalid(format!("the source is not a valid URL: {error}"), FORMS_HINT)),
             "oci" => Reference::parse(rest).map(Self::Oci),
-            "hf" => parse_hub_url(rest).map(Self::Hub),
+            "hf" => HubSource::of_url(rest).map(Self::Hub),
             _ => Err(Error::new(
                 ErrorCode::Unsupported,
                 format!("{scheme}:// is not a known kind of source"),
@@ -102,6 +102,11 @@ pub fn is_on_hub(source: &OsStr) -> bool {
     matches!(Source::parse(source), Ok(Source::Hub(_)))
 }
 
+/// The source as an `hf://` URL, if it names a repository on the Hub in any way.
+pub fn hub_url(source: &str) -> Option<String> {
+    if let Ok(Source::Hub(hub)) = Source::parse(source.as_ref()) { Some(hub.to_string()) } else { None }
+}
+
 /// The source as it may be shown: a web address loses its user, password and query, and all else stays as written.
 pub fn without_secrets(source: OsString) -> OsString {
     let has_secrets = |url: &Url| {
@@ -111,6 +116,7 @@ pub fn without_secrets(source: OsString) -> OsString {
         Ok(Source::Http(url)) if has_secrets(&url) => {
             format!("{}{}", url.origin().ascii_serialization(), url.path()).into()
         }
+        Ok(Source::Hub(hub)) if source.to_string_lossy().contains(['?', '#']) => hub.to_string().into(),
         Ok(_) => source,
         // A source that does not parse may hold a secret anywhere, so none of it is shown.
         Err(_) => "an invalid source".into(),
@@ -138,6 +144,21 @@ fn bucket_and_key(rest: &str) -> Result<(String, String)> {
         ));
     }
     Ok((bucket.into(), clean_path(key)?))
+}
+
+/// Splits `ARN/key` as the AWS CLI does. The ARN ends with the access point's name.
+fn arn_and_key(rest: &str) -> Result<(String, String)> {
+    let name_at = [":accesspoint/", ":accesspoint:", "/accesspoint/", "/accesspoint:"]
+        .iter()
+        .filter_map(|mark| Some(rest.find(mark)? + mark.len()))
+        .min();
+    let end = name_at.map(|at| rest[at..].find('/').map_or(rest.len(), |slash| at + slash));
+    match end.map(|end| rest.split_at(end)) {
+        Some((arn, key)) if arn.chars().all(|c| c.is_ascii_alphanumeric() || "-.:/".contains(c)) => {
+            Ok((arn.into(), clean_path(key.strip_prefix('/').unwrap_or(key))?))
+        }
+        _ => Err(Error::invalid("the source starts with an ARN that is not an access point's", ARN_HINT)),
+    }
 }
 
 /// Parses `container[@account[.host]]/path`, the text after an Azure scheme.
@@ -185,47 +206,6 @@ pub(crate) fn clean_path(path: &str) -> Result<String> {
     Ok(path.trim_end_matches('/').into())
 }
 
-/// Parses `org/name[@revision][/path]`, the text after `hf://`.
-fn parse_hub_url(rest: &str) -> Result<HubSource> {
-    if let Some((kind @ ("datasets" | "spaces" | "kernels" | "buckets"), _)) = rest.split_once('/') {
-        let message = format!("hf://{kind}/ does not name a model's repository");
-        return Err(Error::new(ErrorCode::Unsupported, message, "download the files, and load them from the disk"));
-    }
-    let rest = rest.strip_prefix("models/").unwrap_or(rest);
-    let mut parts = rest.trim_end_matches('/').splitn(3, '/');
-    let org = parts.next().unwrap_or("");
-    let name = parts.next().unwrap_or("");
-    let path = parts.next().unwrap_or("");
-    let (repo, revision, path) = match name.split_once('@') {
-        None => (name, None, path),
-        // A pull request's ref is the one revision that may be written with plain slashes.
-        Some((name, "refs")) if path.starts_with("pr/") => {
-            let (number, path) = path[3..].split_once('/').unwrap_or((&path[3..], ""));
-            (name, Some(format!("refs/pr/{number}")), path)
-        }
-        Some((name, revision)) => (name, Some(percent_decode_str(revision).decode_utf8_lossy().into_owned()), path),
-    };
-    let repo = format!("{org}/{repo}");
-    if !is_hub_id(&repo) {
-        return Err(Error::invalid(
-            format!("`{}` is not a Hub id", shown(&repo)),
-            "write hf://org/name[@revision][/path]",
-        ));
-    }
-    Ok(HubSource { repo, revision, path: clean_path(path)?, bare: false })
-}
-
-fn is_hub_id(text: &str) -> bool {
-    let is_name = |name: &str| {
-        (1..=96).contains(&name.len())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
-            && name.trim_matches(['-', '.']) == name
-            && !name.contains("--")
-            && !name.contains("..")
-    };
-    text.split_once('/').is_some_and(|(org, name)| is_name(org) && is_name(name))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -238,7 +218,10 @@ mod tests {
             Ok(Source::Azure(AzureSource { container, account, suffix, path, .. })) => {
                 format!("azure {container} {} {} {path}", account.unwrap_or_default(), suffix.unwrap_or_default())
             }
-            Ok(Source::Hub(hub)) => format!("hub {} {} {}", hub.repo, hub.revision.unwrap_or_default(), hub.path),
+            Ok(Source::Hub(hub)) => {
+                let variant = hub.variant.map(|variant| format!(" ({variant})")).unwrap_or_default();
+                format!("hub {}{variant} {} {}", hub.repo, hub.revision.unwrap_or_default(), hub.path)
+            }
             Ok(_) => "other".into(),
             Err(error) => error.code().to_string(),
         }
@@ -256,6 +239,11 @@ mod tests {
             ("file://relative", "invalid_argument"),
             ("S3://bucket/a%20b+c?d#e//", "s3 bucket a%20b+c?d#e"),
             ("s3://key:secret@bucket/x", "invalid_argument"),
+            (
+                "s3://arn:aws:s3:eu-west-1:1:accesspoint/ap/a/accesspoint/b",
+                "s3 arn:aws:s3:eu-west-1:1:accesspoint/ap a/accesspoint/b",
+            ),
+            ("s3://arn:aws:s3:::bucket/a", "invalid_argument"),
             ("s3://bucket/a/../b", "invalid_argument"),
             ("gs://my_bucket/a b/", "gcs my_bucket a b"),
             ("az://models/a@b?c", "azure models   a@b?c"),
@@ -270,7 +258,25 @@ mod tests {
             ("hf://org/name@a%2Fb", "hub org/name a/b "),
             ("hf://models/org/name@v1", "hub org/name v1 "),
             ("hf://datasets/org/name", "unsupported"),
-            ("hf://org", "invalid_argument"),
+            ("gpt2", "hub gpt2  "),
+            ("src", "local src"),
+            ("absent.gguf", "local absent.gguf"),
+            ("hf://gpt2", "hub gpt2  "),
+            ("hf://gpt2@v1/onnx/a", "hub gpt2 v1 onnx/a"),
+            ("hf://", "invalid_argument"),
+            ("hf://org/name:", "invalid_argument"),
+            ("org/name:Q4_K_M", "hub org/name (Q4_K_M)  "),
+            ("org/name:latest", "hub org/name  "),
+            ("hf://org/name:Q8_0@v1/a:b", "hub org/name (Q8_0) v1 a:b"),
+            ("hf.co/org/name:Q8_0", "hub org/name (Q8_0)  "),
+            ("https://huggingface.co/org/name/?library=vllm#use", "hub org/name  "),
+            ("https://huggingface.co/org/name/tree/refs%2Fpr%2F7/a%20b", "hub org/name refs/pr/7 a b"),
+            ("https://huggingface.co/gpt2/blob/main/model.safetensors", "hub gpt2 main model.safetensors"),
+            ("https://huggingface.co/org/tree/tree/main", "hub org/tree main "),
+            ("https://huggingface.co/org/tree/resolve/main/m.gguf", "other"),
+            ("https://huggingface.co/gpt2/resolve/main/model.safetensors", "other"),
+            ("https://huggingface.co/datasets/name", "other"),
+            ("https://huggingface.co.example/org/name", "other"),
             ("ftp://host/x", "unsupported"),
             ("", "invalid_argument"),
         ] {

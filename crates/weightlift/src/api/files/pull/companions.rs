@@ -10,7 +10,7 @@ use super::references::{self, References};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::{Origin, sidecars};
-use crate::discover::resolve::{CONTROL_SUFFIXES, USUAL_COMPANIONS};
+use crate::discover::resolve::{CONTROL_SUFFIXES, PIPELINE_INDEX, USUAL_COMPANIONS};
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::{blocks, sums};
 use crate::format::{Format, has_weights_suffix, openvino};
@@ -26,6 +26,8 @@ const MAX_COMPANION_BYTES: u64 = 256 << 20;
 const USUAL_PROJECTORS: [&str; 3] = ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"];
 /// The names that are tried in a module's folder, where that cannot be listed.
 const MODULE_FILES: [&str; 3] = ["config.json", "model.safetensors", "pytorch_model.bin"];
+/// The names that are tried in a component's folder besides the usual ones, where that cannot be listed.
+const COMPONENT_FILES: [&str; 2] = ["scheduler_config.json", "video_preprocessor_config.json"];
 /// The folders of a repository that hold other copies of the model, or no part of it.
 const NON_CODE_FOLDERS: [&str; 10] =
     ["original", "onnx", "openvino", "coreml", "runs", "logs", "wandb", "examples", "tests", "__pycache__"];
@@ -122,7 +124,9 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     let own = origin.index.as_deref().into_iter().chain(openvino::COMPANIONS.into_iter().filter(|_| is_openvino));
     // These are tried where a folder cannot be listed. If the source names a file, only these and the files that they
     // refer to are taken from beside it.
-    let usual: BTreeSet<_> = own.chain(USUAL_COMPANIONS).collect();
+    let lists = [PIPELINE_INDEX, "router_config.json"].into_iter().filter(|_| !origin.components.is_empty());
+    let indexes = origin.components.iter().filter_map(|component| component.index.as_deref());
+    let usual: BTreeSet<_> = own.chain(USUAL_COMPANIONS).chain(lists).chain(indexes).collect();
     let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
     let is_listed = tree.list_folders(vec![String::new()]).await?;
     let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
@@ -159,7 +163,14 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     }
 
     let named = tree.references().await?;
-    let is_module = |folder: &str| named.has_folder(folder) || (!origin.source_is_file && is_part_of_model(folder));
+    let is_component = |folder: &str| origin.components.iter().any(|component| component.folder == folder);
+    let is_module = |folder: &str| {
+        let (parent, own) = store::split(folder);
+        named.has_folder(folder)
+            || is_component(folder)
+            || (!origin.source_is_file && is_part_of_model(folder))
+            || (is_component(parent) && is_part_of_model(own))
+    };
     let is_code = |folder: &str| {
         let is_other =
             |part: &str| NON_CODE_FOLDERS.contains(&part) || part.starts_with('.') || part.starts_with("checkpoint-");
@@ -175,6 +186,10 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
         let names = named.files.iter().cloned().chain(guessed).take(MAX_FOLDERS);
         tree.probe(names.collect::<Vec<_>>()).await?;
     }
+    for component in origin.components.iter().filter(|_| !is_listed) {
+        let names = USUAL_COMPANIONS.iter().chain(&COMPONENT_FILES).map(|name| store::join(&component.folder, name));
+        tree.probe(names.collect::<Vec<_>>()).await?;
+    }
 
     let has_code = |folder: &str| {
         let top = folder.split('/').next().unwrap_or(folder);
@@ -183,6 +198,8 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     let is_needed = |name: &str, file: &Object| match store::split(name) {
         _ if usual.contains(name) || named.files.contains(name) => true,
         ("", _) => is_companion(file),
+        // Its weights have been chosen already.
+        (folder, _) if is_component(folder) => is_companion(file),
         (folder, own) if is_module(folder) => {
             // A module has weights of its own, often in both formats.
             let has_safetensors = tree.files.contains_key(&store::join(folder, "model.safetensors"));
@@ -261,8 +278,9 @@ fn is_companion(file: &Object) -> bool {
     is_kind && !is_other && file.size <= MAX_COMPANION_BYTES
 }
 
-/// Whether a folder holds further chat templates, or a numbered layer of a sentence-transformers model (`1_Pooling`).
+/// Whether a folder holds further chat templates, the model's own `generate`, or a numbered layer of a
+/// sentence-transformers model (`1_Pooling`).
 fn is_part_of_model(folder: &str) -> bool {
-    folder == "additional_chat_templates"
+    matches!(folder, "additional_chat_templates" | "custom_generate")
         || folder.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }

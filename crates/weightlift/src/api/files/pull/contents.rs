@@ -54,7 +54,7 @@ impl PullContents {
             tensor_ranges.entry(&tensor.object().path).or_default().push(tensor.entry().range.clone());
         }
         let Companions { needed: mut beside, projector, left_out } = companions::find(transfer, origin).await?;
-        let has_config = beside.contains_key("config.json");
+        let has_config = beside.contains_key("config.json") && origin.components.is_empty();
         let index = weights.filter(|_| has_config).and_then(|catalog| index::make(origin, catalog));
         beside.retain(|name, _| Some(name) != origin.index.as_ref() || (with_weights && index.is_none()));
         if beside.is_empty() && !origin.files.iter().any(|file| file.name.ends_with(".gguf")) {

@@ -19,7 +19,7 @@ use crate::base::digest::hex;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
-use crate::discover::resolve::{USUAL_STEMS, is_for_one_rank, is_self_contained};
+use crate::discover::resolve::{Component, USUAL_STEMS, is_for_one_rank, is_self_contained};
 use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
@@ -31,6 +31,13 @@ fn is_loaded_by_default(name: &str) -> bool {
     let is_pytorch = name.starts_with("pytorch_model") && name.ends_with(".bin");
     let is_weights = name.ends_with(".safetensors") || name.ends_with(".index.json") || is_pytorch;
     is_weights && !name.starts_with('.') && !name.contains('/')
+}
+
+/// Whether a library could load this file, in the folder of one of these components, without being told to.
+fn is_loaded_as_component(name: &str, components: &[Component]) -> bool {
+    let (folder, own) = store::split(name);
+    let is_pytorch = own.starts_with("diffusion_pytorch_model") && own.ends_with(".bin");
+    (is_loaded_by_default(own) || is_pytorch) && components.iter().any(|component| component.folder == folder)
 }
 
 /// Whether the name is that of a model's weights or their index, rather than a config, a projector or the like.
@@ -46,7 +53,7 @@ fn has_generic_name(name: &str) -> bool {
         "safetensors" | "bin" | "index" | "json" | "of" | "rank" | "part" => true,
         _ => USUAL_STEMS.contains(&word) || (is_shard && word.parse::<u32>().is_ok()),
     };
-    name.split(['-', '.']).all(is_plain)
+    store::split(name).1.split(['-', '.']).all(is_plain)
 }
 
 fn is_adapter(name: &str) -> bool {
@@ -65,8 +72,10 @@ impl Pull {
         let mut changes = self.examine_folder(&sizes).await?;
         let Changes { record, manifest, existing, kept, adopted, listed, removed, set_aside } = &mut changes;
         // A rival is a file that an engine could load in place of the pulled weights.
-        let is_rival =
-            |name: &str| brings_default_weights && is_loaded_by_default(name) && !self.is_another_ranks(name);
+        let is_rival = |name: &str| {
+            (brings_default_weights && is_loaded_by_default(name) && !self.is_another_ranks(name))
+                || is_loaded_as_component(name, &self.origin.components)
+        };
 
         // The existing files that this pull does not bring, and that did not come from its source.
         let mut from_other_sources = BTreeSet::new();
@@ -119,6 +128,8 @@ impl Pull {
                 _ if is_rival && has_generic_name(name) && self.pulls_generically_named_model() => true,
                 // A file of this source stays for as long as the source has it.
                 _ if !is_from_other_source => self.is_gone_from_source(name).await?,
+                // A folder holds one pipeline, whose components would take the last one's files for their own.
+                _ if !self.origin.components.is_empty() && name.contains('/') => true,
                 // Another model's weights stay, and so do its other files if it can share the folder.
                 _ if is_weights(name) || !(other_weights.is_empty() || is_mixed) => false,
                 // An engine would take another model's config or template for this one's.
@@ -194,6 +205,7 @@ impl Pull {
     async fn examine_folder(&self, sizes: &BTreeMap<String, u64>) -> Result<Changes> {
         let folder = self.folder.clone();
         let wanted = sizes.clone();
+        let components = self.origin.components.clone();
         let (record, names) = blocking(move || {
             let mut record = PullRecord::read_and_upgrade(&folder, |name| wanted.contains_key(name));
             // Anyone may have edited the record, so ignore its names that lead out of the folder.
@@ -202,9 +214,13 @@ impl Pull {
                 is_plain_name(name) && folders.all(|path| !path.is_symlink())
             };
             record.0.retain(|name, _| is_inside(name));
-            let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-            let present = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
-            let rivals = present.filter(|name| is_loaded_by_default(name));
+            let names_in = |inner: &str| {
+                let entries = fs::read_dir(folder.join(inner)).into_iter().flatten().flatten();
+                entries.map(|entry| store::join(inner, &entry.file_name().to_string_lossy())).collect::<Vec<_>>()
+            };
+            let nested = components.iter().flat_map(|component| names_in(&component.folder));
+            let nested = nested.filter(|name| is_loaded_as_component(name, &components) && is_inside(name));
+            let rivals = names_in("").into_iter().filter(|name| is_loaded_by_default(name)).chain(nested);
             let names: BTreeSet<_> = rivals.chain(wanted.into_keys()).chain(record.0.keys().cloned()).collect();
             Ok((record, names))
         })

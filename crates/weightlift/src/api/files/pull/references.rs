@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::discover::resolve::{from_json, text_of};
+use crate::discover::resolve::parse_config;
 use crate::store::normalize_relative_path;
 
 /// The paths that were found in a model's configs, relative to the model's folder.
@@ -27,7 +27,7 @@ impl References {
     /// Adds the references in the config `name`. One that cannot be parsed is ignored, and left for the engine to
     /// report.
     pub(super) fn add(&mut self, name: &str, text: &[u8]) {
-        let Ok(config) = from_json::<Value>(&text_of(text)) else { return };
+        let Ok(config) = parse_config(text) else { return };
         // A sentence-transformers `Router` lists its modules' folders as the keys of `types`.
         let routed = config["types"].as_object().filter(|_| name == "router_config.json");
         self.folders.extend(routed.into_iter().flatten().filter_map(|(folder, _)| normalize_relative_path(folder)));

@@ -31,10 +31,8 @@ impl SharedLocation {
             refuse_url("shared_cache", &folder).map_err(|_| refusal().with_hint(hint))?;
             Ok::<_, Error>(Source::Local(std::path::absolute(&folder).unwrap_or(folder).join(ROOT)))
         };
-        Ok(Self(match Source::parse(text.trim().as_ref()).map_err(|_| refusal())? {
+        Ok(Self(match Source::parse_destination(text.trim().as_ref()).map_err(|_| refusal())? {
             Source::Local(folder) => in_folder(folder)?,
-            // A folder that is yet to be made, such as `caches/shared`, looks like a Hub id.
-            Source::Hub(hub) if hub.bare => in_folder(hub.repo.into())?,
             Source::S3 { bucket, key } => Source::S3 { bucket, key: join(&key, ROOT) },
             Source::Gcs { bucket, key } => Source::Gcs { bucket, key: join(&key, ROOT) },
             Source::Azure(mut source) => {

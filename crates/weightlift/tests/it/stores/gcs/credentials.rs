@@ -118,6 +118,26 @@ fn gcloud_login_is_used_and_its_lapse_is_explained() {
 }
 
 #[test]
+fn workforce_login_is_refreshed_and_stays_in_its_own_universe() {
+    isolated(|_| {
+        let gcs = StandIn::start();
+        let service = token_service(&gcs, 3600, |request| {
+            header(request, "authorization") == "Basic aWQ6cw==" && field(request, "refresh_token") == "a+b"
+        });
+        let login = json!({
+            "type": "external_account_authorized_user", "client_id": "id", "client_secret": "s", "refresh_token": "a+b",
+            "token_url": service.url(),
+        });
+        gcs.assert_loads("models", &[("credentials", &login.to_string())]);
+
+        let foreign = json!({"type": "service_account", "universe_domain": "sovereign.example"}).to_string();
+        let opened =
+            weightlift::Checkpoint::open("gs://models/model", &crate::support::options(&[("credentials", &foreign)]));
+        fails(opened, ErrorCode::AccessDenied, "it is for sovereign.example");
+    });
+}
+
+#[test]
 fn external_account_trades_its_token_and_impersonates() {
     isolated(|sandbox| {
         let gcs = StandIn::start();

@@ -15,7 +15,7 @@ class Refused(Exception):
 
 
 def unsupported(what: str) -> Refused:
-    return Refused(f"the openvino engine cannot honour {what}", "leave it out, or use another engine", "unsupported")
+    return Refused(f"this model's engine cannot honour {what}", "leave it out, or use another engine", "unsupported")
 
 
 # Fields that do not affect the answer, and so are ignored.
@@ -48,6 +48,10 @@ class Fields:
     def boolean(self, name: str) -> bool:
         return bool(self.take(name, bool, "true or false"))
 
+    def is_false(self, name: str) -> bool:
+        """Looks at a field, and leaves it unread."""
+        return self._unread.get(name) is False
+
     def number(self, name: str, minimum: float, maximum: float = math.inf, whole: bool = False) -> Any:
         """Takes a number within the bounds, which are inclusive. Returns None if the field is absent."""
         bounds = f"from {minimum} to {maximum}" if maximum < math.inf else f"of at least {minimum}"
@@ -64,6 +68,14 @@ class Fields:
         if not all(isinstance(text, str) for text in texts):
             raise unsupported(f"anything but strings in `{name}`")
         return texts
+
+    def choice(self, name: str, *choices: str) -> str | None:
+        """Takes one of these words. Returns None if the field is absent."""
+        expected = " or ".join(choices)
+        value: str | None = self.take(name, str, expected)
+        if value is not None and value not in choices:
+            raise Refused(f"`{name}` is none of its choices", f"give {expected}", "unsupported")
+        return value
 
     def finish(self) -> None:
         """Refuses the request if it has an unread field that would affect the answer."""

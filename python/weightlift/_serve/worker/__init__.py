@@ -1,0 +1,1 @@
+"""What the servers share that weightlift runs around libraries which have none of their own."""
