@@ -1,16 +1,11 @@
-import os
 import socket
 
+import environment
 import pytest
 
+environment.clean()  # Before any library reads it on import.
 pytest.register_assert_rewrite("support", "manual", "serve.managed")
 pytest_plugins = ["servers", "destinations", "layouts", "big", "registries"]
-
-CLOUD_PREFIXES = (
-    *("AWS_", "AZURE_", "IDENTITY_", "MSI_", "RUNAI_", "WEIGHTLIFT_"),
-    *("GOOGLE_", "GCE_", "CLOUDSDK_", "CLOUD_STORAGE_", "STORAGE_EMULATOR_"),
-    *("DOCKER_", "REGISTRY_", "XDG_RUNTIME_DIR"),
-)
 
 
 @pytest.fixture(scope="session")
@@ -22,12 +17,13 @@ def deaf_url():
 
 
 @pytest.fixture(autouse=True)
-def isolated(monkeypatch, tmp_path_factory, deaf_url):
-    """No test sees the user's credentials or caches, or reaches a metadata service."""
+def isolated(request, monkeypatch, tmp_path_factory, deaf_url):
+    """No test sees the user's credentials or caches, or reaches a metadata service or, unmarked, the Hub."""
     home = tmp_path_factory.mktemp("home")
-    for name in list(os.environ):
-        if name.startswith(CLOUD_PREFIXES) or name in ("HF_TOKEN", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"):
+    if not request.node.get_closest_marker("network"):
+        for name in environment.network_settings():
             monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", deaf_url)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("NO_GCE_CHECK", "true")

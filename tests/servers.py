@@ -472,8 +472,6 @@ def files(serve, tmp_path):
 @pytest.fixture
 def hub(serve, monkeypatch):
     """An empty `Hub`, which HF_ENDPOINT names."""
-    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_OFFLINE"))]:
-        monkeypatch.delenv(name)
     server = serve(Hub())
     for name, value in {"ENDPOINT": server.url, "HUB_DISABLE_TELEMETRY": "1", "HUB_DISABLE_XET": "1"}.items():
         monkeypatch.setenv(f"HF_{name}", value)

@@ -348,8 +348,6 @@ def proxy(serve, tmp_path, monkeypatch):
     server.hook(lambda *_: Reply(200), when=lambda request: request.method == "CONNECT")
     password = "Basic " + base64.b64encode(b"me:secret").decode()
     server.fail(407, when=lambda request: request.headers["Proxy-Authorization"] != password)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     return server
 
 

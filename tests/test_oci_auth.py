@@ -180,8 +180,6 @@ def test_plain_http_beyond_loopback_must_be_asked_for(model, registry, monkeypat
     # The proxy joins every host to this machine's loopback, so the name is never looked up.
     host = f"registry.invalid:{registry.upstream}"
     registry.refuse = lambda request: Reply(200) if request.method == "CONNECT" else None
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("ALL_PROXY", registry.url)
     url = model[0].replace(registry.host, host)
     with fails("io", "does not speak TLS", f"WEIGHTLIFT_PLAIN_HTTP={host}"):

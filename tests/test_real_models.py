@@ -10,6 +10,7 @@ from support import assert_same
 
 import weightlift
 
+pytestmark = pytest.mark.network
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"]
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import sys
 import time
@@ -24,8 +23,6 @@ ROLE = "arn:aws:iam::123456789012:role/reader"
 def proxy(serve, monkeypatch):
     """Takes whatever is addressed to AWS itself, and refuses it."""
     server = serve(Server())
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("ALL_PROXY", server.url)
     return server
 

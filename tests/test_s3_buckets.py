@@ -1,7 +1,6 @@
 """S3 Express, access points, AWS's other hosts, and customers' keys."""
 
 import base64
-import os
 
 import boto3
 import pytest
@@ -29,8 +28,6 @@ def proxy(serve, monkeypatch):
     """Takes whatever is addressed to AWS itself, and refuses it."""
     server = serve(Server())
     server.fail(407)
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     settings = {"ALL_PROXY": server.url, "AWS_REGION": "us-west-2", "AWS_DEFAULT_REGION": "us-west-2"}
     for name, value in {**settings, "AWS_ACCESS_KEY_ID": "ENV", "AWS_SECRET_ACCESS_KEY": "ENV-secret"}.items():
         monkeypatch.setenv(name, value)

@@ -23,8 +23,6 @@ def store(files, tmp_path, monkeypatch):
     for name in (WEIGHTS, "config.json"):
         shutil.copy(MODEL / name, tmp_path / "models/m")
     files.etag = lambda stat: '"one"'
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("HTTP_PROXY", files.url)
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://store.invalid")
     return files

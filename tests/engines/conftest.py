@@ -11,6 +11,10 @@ from servers import FileServer, point_aws_at
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
 
 
+def pytest_itemcollected(item):
+    item.add_marker("network")  # Real models come from the Hub.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_telemetry():
     with pytest.MonkeyPatch.context() as patch:

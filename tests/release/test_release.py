@@ -1,18 +1,18 @@
 """What scripts/package built, and the README's ways to install and to try the product."""
 
 import json
-import os
 import subprocess
 import sys
 
+import environment
 import manual
 import pytest
 from manual import ROOT
 from servers import save_model
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.network]
 # Tests run with a home of their own, in which cargo has no toolchain. One build folder spares several builds.
-BUILDING = {"CARGO_TARGET_DIR": str(ROOT / "target"), **os.environ}
+BUILDING = {"CARGO_TARGET_DIR": str(ROOT / "target"), **environment.ORIGINAL}
 BUILDING.pop("VIRTUAL_ENV", None)
 
 
