@@ -43,7 +43,7 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
         let message = format!("{} names more components than the limit of {MAX_COMPONENTS}", known.url(folder));
         return Err(Error::new(ErrorCode::TooLarge, message, "take them one at a time with `subfolder`").into());
     }
-    let surveys = all(listed.iter().map(|(name, _)| FolderSurvey::of(known, &store::join(folder, name), choice)))?;
+    let surveys = all(listed.keys().map(|name| FolderSurvey::of(known, &store::join(folder, name), choice)))?;
     let families = || surveys.iter().flatten().flat_map(|survey| survey.families.keys());
     if !families().any(|family| choice.allows_format(family)) {
         return Ok(None);
@@ -70,7 +70,7 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
     let parts = all(parts)?;
 
     let mut whole = Resolution { url: known.url(folder), ..Resolution::default() };
-    for (name, _) in &listed {
+    for name in listed.keys() {
         let index = parts.iter().find(|(own, _)| *own == name).and_then(|(_, part)| part.index_name());
         whole.components.push(Component { folder: name.clone(), index: index.map(String::from) });
     }
