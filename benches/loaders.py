@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -117,16 +118,58 @@ def boto3_download(source: str, folder: Path) -> None:
         list(pool.map(lambda key: s3.download_file(bucket, key, str(folder / Path(key).name)), keys))
 
 
-def download(task: Task) -> Callable[[], Pairs]:
+def s5cmd_copy(source: str, destination: str) -> list[str]:
+    """A command that copies 16 parts of 16 MiB at once for each file, since s5cmd's defaults leave the link idle."""
+    options = ["--endpoint-url", os.environ["AWS_ENDPOINT_URL"], "cp", "--concurrency=16", "--part-size=16"]
+    return ["s5cmd", *options, f"{source}/*", f"{destination}/"]
+
+
+def s5cmd_download(source: str, folder: Path) -> None:
+    subprocess.run(s5cmd_copy(source, str(folder)), stdout=subprocess.DEVNULL, check=True)
+
+
+def download(task: Task, copy: Callable[[str, Path], None] = boto3_download) -> Callable[[], Pairs]:
     """What most deployments do: copy the files to a RAM disk, then map them. Its peak leaves that disk out."""
     import boto3  # noqa: F401
 
     def run() -> Pairs:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            boto3_download(task.source, Path(folder))
+            copy(task.source, Path(folder))
             yield from read_safetensors(Path(folder))
 
     return run
+
+
+def s3torchconnector(task: Task) -> Callable[[], Pairs]:
+    """It has no reader of safetensors, so it is told the layout, and reads all the files at once into buffers."""
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    layout = {path: locate(path) for path in shards(task.folder)}
+    config = S3ClientConfig(throughput_target_gbps=25, force_path_style=True)
+    client = S3Checkpoint(os.environ["AWS_REGION"], os.environ["AWS_ENDPOINT_URL"], config)
+
+    def read(path: str) -> mmap.mmap:
+        memory = huge_pages(os.path.getsize(path))
+        client.reader(f"{task.source}/{Path(path).name}").readinto(memory)
+        return memory
+
+    def run() -> Pairs:
+        with ThreadPoolExecutor(len(layout)) as pool:
+            for memory, tensors in zip(pool.map(read, layout), layout.values(), strict=True):
+                yield from tensors_in(memory, tensors)
+
+    return run
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def tensors_in(memory: mmap.mmap, tensors: list[tuple[str, int, int]]) -> Pairs:
+    for name, offset, size in tensors:
+        yield name, torch.frombuffer(memory, dtype=torch.bfloat16, offset=offset, count=size // 2)
 
 
 def locate(path: str) -> list[tuple[str, int, int]]:
@@ -175,15 +218,13 @@ def floor(task: Task, cache_dir: Path | None = None) -> Callable[[], Pairs]:
         files, reads = {}, []
         for path in layout:
             size = os.path.getsize(path)
-            memory = files[path] = mmap.mmap(-1, size + -size % chunk, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory = files[path] = huge_pages(size + -size % chunk)
             view = memoryview(memory)[: None if task.is_local else size]
             reads += [(path, offset, view[offset : offset + chunk]) for offset in range(0, size, chunk)]
         with ThreadPoolExecutor(reader.threads) as pool:
             list(pool.map(lambda arguments: read(*arguments), reads))
         for path, tensors in layout.items():
-            for name, offset, size in tensors:
-                yield name, torch.frombuffer(files[path], dtype=torch.bfloat16, offset=offset, count=size // 2)
+            yield from tensors_in(files[path], tensors)
 
     return run
 
@@ -200,4 +241,8 @@ LOCAL: dict[str, Loader] = {
 REMOTE: dict[str, Loader] = {
     **{name: LOCAL[name] for name in ("weightlift", "floor", "Run:ai", "tensorizer")},
     "download, then load": download,
+}
+S3_CLIENTS: dict[str, Loader] = {
+    "s3torchconnector": s3torchconnector,
+    "s5cmd, then load": partial(download, copy=s5cmd_download),
 }

@@ -33,7 +33,7 @@ from . import (
     uploads,
     vllm_ranks,
 )
-from .loaders import LOCAL, REMOTE, Loader, Task
+from .loaders import LOCAL, REMOTE, S3_CLIENTS, Loader, Task
 from .measure import Figures, Outcome, apart, entrant, race, served
 
 CHAT_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,7 +99,7 @@ def disk(bench: Bench) -> None:
 def s3(bench: Bench) -> None:
     """Loads from the simulated store."""
     for shape in bench.shapes:
-        bench.race(Task(bench.model(shape), "s3"), REMOTE)
+        bench.race(Task(bench.model(shape), "s3"), REMOTE | S3_CLIENTS)
 
 
 def tls(bench: Bench) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from . import measure, store
-from .loaders import Task
+from .loaders import Task, s5cmd_copy
 from .measure import Figures
 
 PART = 8 << 20
@@ -72,9 +72,7 @@ def push(task: Task, destination: str, scratch: Path) -> int:
 
 
 def s5cmd(task: Task, destination: str, scratch: Path) -> int:
-    """Both ways with 16 parts of 16 MiB at once for each file, since its defaults leave the link idle."""
-    copy = ("s5cmd", "--endpoint-url", os.environ["AWS_ENDPOINT_URL"], "cp", "--concurrency=16", "--part-size=16")
-    return max(_run(*copy, f"{task.source}/*", f"{scratch}/"), _run(*copy, f"{scratch}/*", f"{destination}/"))
+    return max(_run(*s5cmd_copy(task.source, str(scratch))), _run(*s5cmd_copy(str(scratch), destination)))
 
 
 def floor(task: Task, destination: str, scratch: Path) -> int:
