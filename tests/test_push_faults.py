@@ -214,6 +214,22 @@ def test_an_interrupted_upload_leaves_nothing(s3, models, serve, number, has_mod
     assert (digests(s3.files()), s3.open_uploads()) == (before, [])
 
 
+def test_an_upload_is_not_aborted_while_the_store_is_storing_a_part(s3, models, serve):
+    """The store would keep that part for good. The writer waits two seconds for its reply."""
+    relay = serve(Relay(s3))
+    gate = Gate(relay, is_part)
+    with start_push(models["tuned"].folder, s3.url, environment=relay.environment) as process:
+        assert gate.reached.wait(60)
+        began = time.monotonic()
+        process.terminate()
+        time.sleep(0.5)
+        aborts = [request for request in relay.log if request.method == "DELETE" and "uploadId" in request.query]
+        assert not aborts or time.monotonic() - began > 2
+        gate.opened.set()
+        process.wait(60)
+    assert s3.open_uploads() == []
+
+
 def test_a_signal_during_the_swap_lets_it_end(s3, models, serve):
     push(models["old"].folder, s3.url)
     relay = serve(Relay(s3))
