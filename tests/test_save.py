@@ -273,7 +273,12 @@ def test_a_wrong_call_writes_nothing(folder, change, text):
 
 @pytest.mark.parametrize(
     ("memory", "view"),
-    [(np.zeros(3, "u1"), None), (np.zeros(4, "u1"), (1, [1])), (np.zeros(8, "u1")[::2], None), (np.zeros(4), None)],
+    [
+        (np.zeros(3, "u1"), None),
+        (torch.UntypedStorage(4), (1, [1])),
+        (np.zeros(8, "u1")[::2], None),
+        (np.zeros(4), None),
+    ],
 )
 def test_the_native_module_reads_only_the_memory_that_it_is_given(folder, memory, view):
     weights = WeightsRequest(None, [TensorRequest("a", "U8", [4], memory, view)], {})

@@ -35,8 +35,8 @@ def describe(name: object, value: Any) -> TensorRequest:
 
 def _of_torch(torch: Any, name: str, tensor: Any) -> TensorRequest:
     _check_has_values(torch, name, tensor)
-    # An alias keeps this memory alive even if the caller's tensor is given other memory.
-    tensor = tensor.detach().as_subclass(torch.Tensor)
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.detach().as_subclass(torch.Tensor)
     dtype = _dtype(name, str(tensor.dtype).removeprefix("torch."))
     shape = list(tensor.shape)
     if dtype == "F4":
@@ -46,15 +46,15 @@ def _of_torch(torch: Any, name: str, tensor: Any) -> TensorRequest:
         shape[-1] *= 2
         tensor = tensor.view(torch.uint8)
     if dtype == "F4" or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-        return TensorRequest(name, dtype, shape, functools.partial(_stage_torch, torch, tensor))
-    memory = _frameworks.bytes_of(tensor.untyped_storage())
-    return TensorRequest(name, dtype, shape, memory, (tensor.storage_offset(), tensor.stride()))
+        # An alias keeps this memory alive even if the caller's tensor is given other memory.
+        return TensorRequest(name, dtype, shape, functools.partial(_stage_torch, torch, tensor.detach()))
+    return TensorRequest(name, dtype, shape, tensor.untyped_storage(), (tensor.storage_offset(), tensor.stride()))
 
 
 def _check_has_values(torch: Any, name: str, tensor: Any) -> None:
     """Raises unless the tensor's values are all in one piece of memory of this process."""
-    kinds = {kind.__name__ for kind in type(tensor).__mro__}
-    if torch.nn.parameter.is_lazy(tensor):
+    kinds = _class_names(type(tensor))
+    if "UninitializedTensorMixin" in kinds:
         raise invalid(f"{name!r} is a lazy parameter, which has no values yet", "run the module once before saving it")
     if kinds & {"DTensor", "ShardedTensor"}:
         what = "distributed over several ranks"
@@ -76,20 +76,30 @@ def _check_has_values(torch: Any, name: str, tensor: Any) -> None:
     raise make_error("unsupported", f"{name!r} is {what}, which safetensors cannot hold", hint)
 
 
+@functools.lru_cache(maxsize=16)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
+
+
 def _reach(tensor: Any) -> int:
     """How many bytes of its storage a tensor that is not empty needs."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.is_contiguous():
+        last = tensor.numel() - 1
+    else:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int((tensor.storage_offset() + last + 1) * tensor.element_size())
 
 
 def _stage_torch(torch: Any, tensor: Any, scratch: bytearray, start: int, end: int) -> Any:
     """`copy_` brings the values to the host on the caller's stream, and applies a pending conjugation or negation."""
+    import numpy
+
     piece = torch.frombuffer(scratch, dtype=torch.uint8, count=end - start)
     # Not every device has a copy kernel for each 8-bit float.
     tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 and not tensor.is_neg() else tensor
     for target, source in _pairs(piece.view(tensor.dtype), tensor, start // tensor.element_size()):
         target.copy_(source)
-    return piece
+    return numpy.frombuffer(scratch, numpy.uint8, end - start)
 
 
 def _of_numpy(numpy: Any, name: str, array: Any) -> TensorRequest:

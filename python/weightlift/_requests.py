@@ -113,10 +113,10 @@ class TensorRequest(NamedTuple):
     dtype: str
     shape: Sequence[int]
     memory: Any
-    """A flat array of bytes on the host. Or else a function of a buffer, a start and an end, which copies that range
-    of the tensor's bytes to the buffer, and returns them as such an array."""
+    """A flat numpy array of bytes or, with `view`, a torch storage on the host. Or else a function of a buffer, a start
+    and an end, which copies that range of the tensor's bytes to the buffer, and returns them as a flat array."""
     view: tuple[int, Sequence[int]] | None = None
-    """The offset and the strides of its elements in that array. Without them, it is all of the array."""
+    """The offset and the strides of its elements in the storage."""
 
 
 class WeightsRequest(NamedTuple):

@@ -7,9 +7,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
-
-use crate::dlpack::ImportedBytes;
 
 /// How long a call that has ended waits for reads that are still under way, such as a write to a dead mount.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
@@ -17,7 +16,7 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 /// The bytes of a flat array on the host, which stay allocated for as long as this value lives.
 pub(crate) struct Readable {
     addresses: Range<usize>,
-    _owner: Box<dyn Send>,
+    _owner: Py<PyAny>,
     /// It is declared last, so that it is dropped after the owner.
     _alive: mpsc::Sender<Infallible>,
 }
@@ -46,21 +45,28 @@ impl Imports {
         Self { alive, released }
     }
 
-    /// Imports a flat, contiguous array of bytes, of torch or numpy.
-    pub(crate) fn import(&self, array: &Bound<'_, PyAny>) -> PyResult<Readable> {
-        // numpy gives no read-only array to DLPack.
-        let Some(interface) = array.getattr_opt("__array_interface__")? else {
-            let bytes = ImportedBytes::of(array)?;
-            return Ok(Readable { addresses: bytes.addresses(), _owner: Box::new(bytes), _alive: self.alive.clone() });
-        };
+    /// Imports a torch storage that is on the host.
+    pub(crate) fn storage(&self, storage: &Bound<'_, PyAny>) -> PyResult<Readable> {
+        let start = storage.call_method0(intern!(storage.py(), "data_ptr"))?.extract()?;
+        self.hold(storage, start, storage.call_method0(intern!(storage.py(), "nbytes"))?.extract()?)
+    }
+
+    /// Imports a flat, contiguous numpy array of bytes.
+    pub(crate) fn array(&self, array: &Bound<'_, PyAny>) -> PyResult<Readable> {
+        let interface = array.getattr("__array_interface__")?;
         let shape: Vec<usize> = interface.get_item("shape")?.extract()?;
         let is_flat = shape.len() == 1 && interface.get_item("strides")?.is_none();
         if !is_flat || interface.get_item("typestr")?.ne("|u1")? {
             return Err(PyValueError::new_err("a tensor's memory must be a flat, contiguous array of bytes"));
         }
-        let start: usize = interface.get_item("data")?.get_item(0)?.extract()?;
-        let owner = Box::new(array.clone().unbind());
-        Ok(Readable { addresses: start..start + shape[0], _owner: owner, _alive: self.alive.clone() })
+        self.hold(array, interface.get_item("data")?.get_item(0)?.extract()?, shape[0])
+    }
+
+    fn hold(&self, owner: &Bound<'_, PyAny>, start: usize, len: usize) -> PyResult<Readable> {
+        if start == 0 && len > 0 {
+            return Err(PyValueError::new_err("a tensor has no memory"));
+        }
+        Ok(Readable { addresses: start..start + len, _owner: owner.clone().unbind(), _alive: self.alive.clone() })
     }
 
     /// Waits until the workers have dropped every array.

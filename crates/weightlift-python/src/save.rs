@@ -136,9 +136,9 @@ impl<'py> Saver<'py> {
             self.stagers.push(memory);
             self.staging.tensor(name, dtype, &shape, self.stagers.len() - 1)
         } else if let Some((offset, strides)) = view {
-            TensorData::view(name, dtype, &shape, self.imports.import(&memory)?, offset, &strides)
+            TensorData::view(name, dtype, &shape, self.imports.storage(&memory)?, offset, &strides)
         } else {
-            TensorData::new(name, dtype, &shape, self.imports.import(&memory)?)
+            TensorData::new(name, dtype, &shape, self.imports.array(&memory)?)
         };
         described.or_raise(self.py)
     }
@@ -172,7 +172,7 @@ impl<'py> Saver<'py> {
             self.scratch = PyByteArray::new_with(self.py, (end - start) as usize, |_| Ok(()))?;
         }
         let piece = self.stagers[request.key].call1((&self.scratch, start, end))?;
-        request.answer(self.imports.import(&piece)?.as_ref());
+        request.answer(self.imports.array(&piece)?.as_ref());
         Ok(())
     }
 }
