@@ -20,17 +20,18 @@ use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
 use crate::discover::resolve::{
-    self, Catalog, Choice, Component, Fact, Folder, Index, Need, Resolution, SourceFacts, Unresolved, WeightFile,
+    self, Catalog, Choice, Component, Fact, Folder, FolderListing, Index, Need, Resolution, SourceFacts, Unresolved,
+    WeightFile,
 };
 use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
-use crate::fetch::verify::ExpectedHashes;
 use crate::fetch::verify::blocks::{ExpectedBlocks, FoundManifests};
+use crate::fetch::verify::{ExpectedHashes, sums};
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::request::report::Report;
 use crate::store::manifest::{Manifest, Recorder, Replay};
 use crate::store::source::{Source, clean_path};
-use crate::store::{self, Object, Store};
+use crate::store::{self, Medium, Object, Store};
 
 /// The result of opening a source.
 pub(crate) struct Opened {
@@ -52,6 +53,9 @@ pub(crate) struct Origin {
     /// The path of the folder that the files' names are relative to.
     pub(crate) folder: String,
     pub(crate) files: Vec<WeightFile>,
+    /// The listing of a remote `folder` that the files were chosen from. What lies beside them is taken from it too,
+    /// which saves round trips and gives versions of one moment.
+    pub(crate) listing: Option<Arc<FolderListing>>,
     /// The name of their index.
     pub(crate) index: Option<String>,
     /// The folders of a model that was opened with all its components, such as a pipeline. Otherwise it is empty.
@@ -92,7 +96,16 @@ impl Origin {
         transfer: &Arc<Transfer>,
         objects: &[Arc<Object>],
     ) -> Result<ExpectedHashes> {
-        ExpectedHashes::gather(transfer, &self.root, &self.manifests, objects).await
+        let find = |path: String| async move {
+            match self.listing.as_ref().filter(|_| store::split(&path).0 == self.folder) {
+                Some(listing) => Ok(listing.files.get(&path).cloned()),
+                None => transfer.probe(&path).await.map(|found| found.map(Arc::new)),
+            }
+        };
+        let lookups: Vec<_> =
+            ExpectedHashes::list_paths(&self.root, objects, sums::NAME).into_iter().map(find).collect();
+        let lists: Vec<_> = try_join_all(lookups).await?.into_iter().flatten().collect();
+        ExpectedHashes::gather(transfer, &lists, &self.manifests, objects).await
     }
 
     /// Whether the file can be verified block by block.
@@ -325,6 +338,7 @@ async fn open_in_store(
         manifests,
         verified_headers: Arc::default(),
         holes,
+        listing: known.listing(&folder).filter(|_| store.usual_medium() == Medium::Network).map(Arc::new),
         source_is_file: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),

@@ -52,6 +52,12 @@ impl Folder {
     }
 }
 
+/// A folder's files and subfolders, by their paths in the store.
+pub(crate) struct FolderListing {
+    pub(crate) files: BTreeMap<String, Arc<Object>>,
+    pub(crate) folders: BTreeSet<String>,
+}
+
 /// Every [`Fact`] that has been fetched, by path. A look-up of any other returns the [`Need`] for it.
 pub(crate) struct SourceFacts {
     /// Used only to describe paths.
@@ -106,6 +112,12 @@ impl SourceFacts {
     /// file.
     pub(crate) fn peek(&self, path: &str) -> Option<Option<Arc<Object>>> {
         self.file(path).ok()
+    }
+
+    /// The listing of a folder, if it has been fetched.
+    pub(crate) fn listing(&self, path: &str) -> Option<FolderListing> {
+        let Folder::Listed { files, folders } = self.folders.get(path)? else { return None };
+        Some(FolderListing { files: files.clone(), folders: folders.clone() })
     }
 
     pub(super) fn folder(&self, path: &str) -> Resolved<&Folder> {

@@ -24,7 +24,7 @@ pub(crate) use companions::{USUAL_COMPANIONS, USUAL_STEMS, is_self_contained};
 pub(crate) use components::{Component, PIPELINE_INDEX};
 pub(crate) use index::Index;
 pub use index::parse_config;
-pub(crate) use known::{Fact, Folder, Need, SourceFacts};
+pub(crate) use known::{Fact, Folder, FolderListing, Need, SourceFacts};
 pub(crate) use names::CONTROL_SUFFIXES;
 use names::Kind;
 pub use record::FileInfo;

@@ -47,21 +47,17 @@ impl ExpectedBlocks {
 pub(crate) struct ExpectedHashes(HashMap<String, Vec<ExpectedHash>>);
 
 impl ExpectedHashes {
-    /// Collects hashes from the store, from `manifests`, and from any `SHA256SUMS` in `root` or in a folder between it
-    /// and one of the files.
+    /// Collects hashes from the store, from `manifests`, and from the `SHA256SUMS` files `lists`.
     pub(crate) async fn gather(
         transfer: &Arc<Transfer>,
-        root: &str,
+        lists: &[Arc<Object>],
         manifests: &FoundManifests,
         objects: &[Arc<Object>],
     ) -> Result<Self> {
         let mut hashes = Self::of_store(transfer, objects).await;
         hashes.add_layers(transfer, objects).await?;
-        let paths = Self::list_paths(root, objects, sums::NAME);
-        let lists = try_join_all(paths.iter().map(|path| transfer.probe(path)).collect::<Vec<_>>()).await?;
-        let lists: Vec<_> = lists.into_iter().flatten().map(Arc::new).collect();
         let texts = try_join_all(lists.iter().map(|list| transfer.whole(list)).collect::<Vec<_>>()).await?;
-        hashes.add_lists(transfer, &lists, texts, objects).await?;
+        hashes.add_lists(transfer, lists, texts, objects).await?;
         hashes.add_manifests(transfer, manifests, objects)?;
         Ok(hashes)
     }

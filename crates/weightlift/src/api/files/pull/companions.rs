@@ -64,12 +64,20 @@ impl SourceTree<'_> {
         let is_listed = listings.iter().all(Option::is_some);
         self.folders.extend(folders.into_iter().map(|folder| (folder, true)));
         for Listing { files, folders, .. } in listings.into_iter().flatten() {
-            files.into_iter().for_each(|file| self.add(file));
-            for folder in folders {
-                self.folders.entry(self.name_of(&folder)).or_insert(false);
-            }
+            self.add_listing(files.into_iter().map(Arc::new), &folders);
         }
         Ok(is_listed)
+    }
+
+    fn add_listing<'f>(
+        &mut self,
+        files: impl Iterator<Item = Arc<Object>>,
+        folders: impl IntoIterator<Item = &'f String>,
+    ) {
+        files.for_each(|file| self.add(file));
+        for folder in folders {
+            self.folders.entry(self.name_of(folder)).or_insert(false);
+        }
     }
 
     /// Lists the folders that are `wanted`, and in turn those of their subfolders that are too.
@@ -90,12 +98,12 @@ impl SourceTree<'_> {
     async fn probe(&mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
         let paths: Vec<_> = names.into_iter().map(|name| store::join(self.root, name.as_ref())).collect();
         let found = try_join_all(paths.iter().map(|path| self.transfer.probe(path)).collect::<Vec<_>>()).await?;
-        found.into_iter().flatten().for_each(|file| self.add(file));
+        found.into_iter().flatten().for_each(|file| self.add(Arc::new(file)));
         Ok(())
     }
 
-    fn add(&mut self, file: Object) {
-        self.files.insert(self.name_of(&file.path), Arc::new(file));
+    fn add(&mut self, file: Arc<Object>) {
+        self.files.insert(self.name_of(&file.path), file);
     }
 
     fn name_of(&self, path: &str) -> String {
@@ -128,7 +136,13 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
     let indexes = origin.components.iter().filter_map(|component| component.index.as_deref());
     let usual: BTreeSet<_> = own.chain(USUAL_COMPANIONS).chain(lists).chain(indexes).collect();
     let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
-    let is_listed = tree.list_folders(vec![String::new()]).await?;
+    let is_listed = match &origin.listing {
+        Some(listing) => {
+            tree.add_listing(listing.files.values().cloned(), &listing.folders);
+            true
+        }
+        None => tree.list_folders(vec![String::new()]).await?,
+    };
     let gguf = origin.files.first().filter(|file| file.format == Some(Format::Gguf));
     if !is_listed {
         tree.probe(usual.iter().chain(gguf.iter().flat_map(|_| &USUAL_PROJECTORS))).await?;
