@@ -4,6 +4,7 @@ vLLM is given `ControlRoutes` as its `--middleware`. Its own routes for this wou
 lets a request call any method of a worker, and none of them changes the name that it serves.
 """
 
+import asyncio
 import json
 import logging
 import os
@@ -87,16 +88,20 @@ async def _swap(state: Any, body: dict[str, Any]) -> None:
         await engine.remove_lora(adapter)
     state.openai_serving_models.lora_requests.clear()
 
-    await engine.collective_rpc("weightlift_swap", args=(body["loader_config"], body["handover"]))
-    if not await engine.reset_prefix_cache(reset_running_requests=True):
+    loading = engine.collective_rpc("weightlift_swap", args=(body["loader_config"], body["handover"]))
+    # This process has nothing else to do while the workers load.
+    await asyncio.gather(loading, _rename(state, body["name"]))
+    resets = (
+        engine.reset_prefix_cache(reset_running_requests=True),
+        engine.reset_mm_cache(),
+        engine.reset_encoder_cache(),
+    )
+    if not (await asyncio.gather(*resets))[0]:
         raise RuntimeError("the prefix cache could not be cleared")
-    await engine.reset_mm_cache()
-    await engine.reset_encoder_cache()
-    _rename(state, body["name"])
     await engine.resume_generation()
 
 
-def _rename(state: Any, name: str) -> None:
+async def _rename(state: Any, name: str) -> None:
     """Changes the name in replies, errors and metrics. The metrics begin at zero, as a new engine's would."""
     from vllm.parser.metrics import init_parser_metrics
     from vllm.v1.metrics.loggers import PrometheusStatLogger
