@@ -3,6 +3,7 @@
 import os
 import re
 
+# For cargo and pip, which need the caller's home and settings.
 ORIGINAL = dict(os.environ)
 
 _THE_MACHINE = (

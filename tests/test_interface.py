@@ -1,11 +1,11 @@
 """The public interfaces, which only ever grow. `--snapshot-update` records an addition."""
 
 import json
-import os
 import subprocess
 import sys
 from unittest.mock import MagicMock
 
+import environment
 import interface
 from manual import ROOT
 from servers import save_model
@@ -13,14 +13,11 @@ from support import command
 
 import weightlift
 
-# Tests run with a home of their own, in which cargo has no toolchain.
-ENVIRONMENT = dict(os.environ)
-
 
 def test_rust(snapshot):
     words = ["cargo", "doc", "--quiet", "--locked", "--no-deps", "--no-default-features", "--package", "weightlift"]
-    subprocess.run(words, cwd=ROOT, env=ENVIRONMENT | {"RUSTDOCFLAGS": "--deny warnings"}, check=True)
-    pages = ROOT / ENVIRONMENT.get("CARGO_TARGET_DIR", "target") / "doc/weightlift"
+    subprocess.run(words, cwd=ROOT, env=environment.ORIGINAL | {"RUSTDOCFLAGS": "--deny warnings"}, check=True)
+    pages = ROOT / environment.ORIGINAL.get("CARGO_TARGET_DIR", "target") / "doc/weightlift"
     assert "\n".join(interface.rust(pages)) == snapshot
 
 

@@ -6,13 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import environment
 import pytest
 import torch
 from on_gpu import MIB, save
 from support import command
-
-# Each test has a home of its own, where cargo would find nothing.
-ENVIRONMENT = dict(os.environ)
 
 
 @pytest.fixture
@@ -58,6 +56,6 @@ def test_the_rust_tests_that_need_a_driver(libraries):
     if not shutil.which("cargo"):
         pytest.skip("cargo is not on PATH")
     words = ["cargo", "test", "--locked", "--test", "it", "--", "cuda::", "--nocapture"]
-    environment = ENVIRONMENT | libraries | {"STAND_IN_STRICT_EXIT": "1"}
-    done = subprocess.run(words, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    variables = environment.ORIGINAL | libraries | {"STAND_IN_STRICT_EXIT": "1"}
+    done = subprocess.run(words, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "3 passed" in done.stdout and "skipped" not in done.stderr, done
