@@ -121,10 +121,11 @@ def test_a_killed_writer_leaves_the_old_model_the_new_one_or_an_error(place, kil
         assert found in (current, new, "unfinished")
         seen.add("old" if found == current else found)
         assert_no_mixture_for_other_readers(place, models)
-        current = found
+        # The unfinished upload may still be an earlier writer's, which only `--overwrite` takes over.
+        flags, current = ["--overwrite"] * (current == "unfinished"), found
         # Half of the time, the next writer finds what this one left.
         if found == "unfinished" and (rng.random() < 0.5 or not kills):
-            push(models[new].folder, place.url)
+            push(models[new].folder, place.url, *flags)
             place.assert_holds(models[new].folder)
             current = new
     assert {"old", "unfinished"} <= seen
