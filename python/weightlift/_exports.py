@@ -69,7 +69,7 @@ def _check_has_values(torch: Any, name: str, tensor: Any) -> None:
         what, hint = "in one of torch's quantized types", "save its `dequantize()`, or its `int_repr()` and its scales"
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         what, hint = f"a {type(tensor).__name__}, whose values are computed", "save the plain tensors inside it"
-    elif tensor.numel() and (tensor.is_cpu or tensor.is_cuda) and _reach(tensor) > tensor.untyped_storage().nbytes():
+    elif (tensor.is_cpu or tensor.is_cuda) and _frameworks.is_freed(tensor):
         raise invalid(f"the memory of {name!r} has been freed", "gather the parameters of a sharded module first")
     else:
         return
@@ -79,15 +79,6 @@ def _check_has_values(torch: Any, name: str, tensor: Any) -> None:
 @functools.lru_cache(maxsize=16)
 def _class_names(kind: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in kind.__mro__)
-
-
-def _reach(tensor: Any) -> int:
-    """How many bytes of its storage a tensor that is not empty needs."""
-    if tensor.is_contiguous():
-        last = tensor.numel() - 1
-    else:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
 
 
 def _stage_torch(torch: Any, tensor: Any, scratch: bytearray, start: int, end: int) -> Any:

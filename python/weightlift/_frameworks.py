@@ -83,6 +83,17 @@ def bytes_of(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def is_freed(tensor: Any) -> bool:
+    """Whether a torch tensor's elements lie past the end of its storage, as they do once a sharded module frees it."""
+    if not (count := tensor.numel()):
+        return False
+    if tensor.is_contiguous():
+        last = count - 1
+    else:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool((tensor.storage_offset() + last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes())
+
+
 def import_torch() -> Any:
     try:
         import torch

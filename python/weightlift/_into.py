@@ -39,7 +39,7 @@ class _FillTarget:
                 raise invalid(f"{name!r} has the layout {value.layout}", "give dense tensors")
             self.value = value = value.detach()
             dense = type(value) is self.torch.Tensor
-            if dense and value.numel() and _end_offset(value) > value.untyped_storage().nbytes():
+            if dense and _frameworks.is_freed(value):
                 raise invalid(
                     f"the storage of {name!r} has been freed", "load before the model is sharded or offloaded"
                 )
@@ -99,12 +99,6 @@ class _FillTarget:
         """Tells autograd that the tensor has changed, since a direct write to its memory bypasses torch."""
         if self.torch and not self.value.is_inference():
             self.torch.autograd.graph.increment_version(self.value)
-
-
-def _end_offset(tensor: Any) -> int:
-    """The offset in bytes, within its storage, at which a tensor's last element ends."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return int((tensor.storage_offset() + last + 1) * tensor.element_size())
 
 
 def _refuse_copies(module: Any, state: Mapping[str, Any], selected: Iterable[str]) -> None:
