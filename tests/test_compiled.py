@@ -4,15 +4,20 @@ import io
 import json
 import os
 import socket
+import subprocess
+import venv
 import zipfile
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from servers import point_aws_at
 from support import fails
 
+import weightlift
 from weightlift import _native, _options
 from weightlift._compiled import shared as shared_module
-from weightlift._compiled.entry import BadArchiveError, Entry
+from weightlift._compiled.entry import BadArchiveError, Entry, FolderLease
 from weightlift._compiled.shared import Pointer, SharedEntries
 from weightlift._vllm import prefetch
 
@@ -28,13 +33,21 @@ def contents(entry):
     return {name: (entry.folder / name).read_bytes() for name in everything(entry)}
 
 
-def compiled(root, files=FILES, key=KEY):
-    entry = Entry(root, key, VARIANT)
+def write(entry, files):
     for name, data in files.items():
         (entry.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (entry.folder / name).write_bytes(data)
+
+
+def compiled(root, files=FILES, key=KEY):
+    write(entry := Entry(root, key, VARIANT), files)
     entry.record(everything(entry))
     return entry
+
+
+def reject(entry):
+    with closing(FolderLease(entry.folder)) as lease:
+        entry.reject(lease)
 
 
 def archive(members, comment=f"{KEY}-{VARIANT}"):
@@ -144,8 +157,44 @@ def test_a_damaged_file_on_the_disk_is_removed_and_the_entry_wanted_again(tmp_pa
 
 
 def test_a_rejected_entry_is_not_fetched_again(tmp_path):
-    (entry := compiled(tmp_path)).reject()
+    reject(entry := compiled(tmp_path))
     assert not entry.verify() and not entry.is_wanted() and not contents(entry)
+
+
+def test_a_rejection_spares_a_siblings_entry_unless_the_next_start_fails_too(tmp_path):
+    sibling, entry = compiled(tmp_path), Entry(tmp_path, KEY, "c" * 32)
+    sibling.keep_local()
+    entry.unpack(archive({"graph/other/model": b"bad"}, entry.name))
+    write(entry, {"inductor/cd/half.so": b"left by a killed compiler"})
+    reject(entry)
+    assert sibling.verify() and sibling.is_local_only() and contents(entry) == FILES | {".local-only": b""}
+    assert not (entry.folder / "graph/other").exists()
+    reject(entry)
+    assert not contents(entry)
+
+
+def test_a_rejection_spares_what_another_start_is_writing(tmp_path):
+    entry, other = compiled(tmp_path), {"inductor/cd/new.so": b"being written"}
+    with closing(FolderLease(entry.folder)):
+        write(entry, other)
+        for _ in range(2):
+            reject(entry)
+            assert contents(entry) == other
+    reject(entry)
+    assert not contents(entry)
+
+
+def test_an_environment_that_is_reached_through_a_link_is_the_same_software(tmp_path):
+    venv.create(tmp_path / "real", symlinks=True)
+    (site,) = (tmp_path / "real").glob("lib/*/site-packages")
+    (site / "engine").mkdir()
+    (site / "engine/__init__.py").touch()
+    (site / "weightlift.pth").write_text(str(Path(weightlift.__file__).parents[1]))
+    (tmp_path / "link").symlink_to("real")
+    code = "from weightlift._compiled.machine import *; resolve_environment(); import engine"
+    code += "; print(engine.__file__, software('engine'))"
+    real, link = (subprocess.check_output([tmp_path / name / "bin/python", "-c", code]) for name in ("real", "link"))
+    assert real == link
 
 
 def test_tritons_groups_follow_their_folder(tmp_path, empty):

@@ -1,6 +1,7 @@
 """An entry of the compile cache: a folder that compilers write to, with a record of what a good start left there."""
 
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -19,6 +20,7 @@ LAYOUT = "weightlift-v1"
 
 _NAME = re.compile(r"[0-9a-f]{32}")
 _UNFINISHED = ".unfinished-"
+_LOCAL_ONLY = ".local-only"
 # The start of the name of a file in which Triton lists a kernel's files, by their absolute paths.
 _TRITON_GROUP = "__grp__"
 
@@ -28,6 +30,36 @@ Listing = dict[str, tuple[int, int]]
 
 class BadArchiveError(ValueError):
     """An archive that is damaged, or that is not the one asked for."""
+
+
+class FolderLease:
+    """Tells other processes that a start is using a key's folder, until it is closed or dropped."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = folder.with_suffix(".lock").open("a+b")
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    @contextlib.contextmanager
+    def try_exclusive(self) -> Iterator[bool]:
+        """Yields whether no other start has a lease. If so, none gets one until the block ends.
+
+        It does not wait, since the ranks of two engines could then wait for each other.
+        """
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_alone = True
+        except BlockingIOError:
+            is_alone = False
+        try:
+            yield is_alone
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_SH)
+
+    def close(self) -> None:
+        # Closing is not enough while a forked child has the descriptor too.
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        self._file.close()
 
 
 @dataclass(frozen=True)
@@ -68,7 +100,7 @@ class Entry:
 
     @property
     def _local_only(self) -> Path:
-        return self.folder / ".local-only"
+        return self.folder / _LOCAL_ONLY
 
     def keep_local(self) -> None:
         """Notes, for later starts too, that the folder holds code which other machines should not get."""
@@ -87,9 +119,7 @@ class Entry:
 
     def verify(self) -> bool:
         """Whether it is here and whole. Damaged files are removed, since a compiler would trust them."""
-        try:
-            checksums = {_checked(name): value for name, value in json.loads(self._record.read_bytes()).items()}
-        except (OSError, ValueError, AttributeError):
+        if (checksums := self._checksums()) is None:
             self._record.unlink(missing_ok=True)
             return False
         damaged = [name for name, value in checksums.items() if _checksum(self.folder / name) != value]
@@ -99,11 +129,26 @@ class Entry:
             self._record.unlink(missing_ok=True)
         return not damaged
 
-    def reject(self) -> None:
-        """Empties the folder, and sees to it that the entry is compiled here and not fetched again."""
+    def reject(self, lease: FolderLease) -> None:
+        """Removes what a start may have failed with, and sees to it that the entry is compiled and not fetched again.
+
+        That is the entry's own files, and those that no other variant has started with, such as a killed compiler's.
+        The latter stay while another start is under way, since its compilers may be writing them.
+        """
+        suspects = set(self._checksums() or ())
+        has_just_failed = self._rejection.exists() and not self._record.exists()
         self._rejection.touch()
         self._record.unlink(missing_ok=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        with lease.try_exclusive() as is_alone:
+            if is_alone:
+                # A second failure in a row leaves only the files that were spared to blame.
+                spared = set() if has_just_failed else self._proven_files() - suspects
+                if not spared:
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                    return
+                suspects |= self.files(lambda name: name not in spared).keys()
+            for name in suspects - {_LOCAL_ONLY}:
+                self._remove(name)
 
     def files(self, is_kept: Callable[[str], bool]) -> Listing:
         """The regular files whose paths `is_kept` accepts. Links are left out, and not followed."""
@@ -151,6 +196,26 @@ class Entry:
             raise BadArchiveError(f"it cannot be unpacked: {error}") from None
         self._arrival.touch()
         self._write_record(checksums)
+
+    def _checksums(self) -> dict[str, int] | None:
+        """What the record holds, or None if it is absent or damaged."""
+        try:
+            return {_checked(name): value for name, value in json.loads(self._record.read_bytes()).items()}
+        except (OSError, ValueError, AttributeError):
+            return None
+
+    def _proven_files(self) -> set[str]:
+        """The files that any variant of the key has recorded after a good start."""
+        variants = (path.stem.partition("-")[2] for path in self.folder.parent.glob(f"{self.key}-*.json"))
+        entries = (Entry(self.root, self.key, variant) for variant in variants if _NAME.fullmatch(variant))
+        return {name for entry in entries if not entry.is_new() for name in entry._checksums() or ()}
+
+    def _remove(self, name: str) -> None:
+        """Also removes the folders that this leaves empty, since a compiler may take one for a finished kernel."""
+        (self.folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            for parent in PurePosixPath(name).parents[:-1]:
+                (self.folder / parent).rmdir()
 
     def _place_of(self, name: str) -> Path:
         path = self.folder / name

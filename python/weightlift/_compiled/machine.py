@@ -29,6 +29,18 @@ def digest(*factors: object) -> str:
     return hashlib.sha256(json.dumps(factors, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def resolve_environment() -> None:
+    """Makes later imports use the real path of a virtual environment that was reached through a link.
+
+    Compilers' own keys hold torch's path, so the same installation would otherwise compile once for each of its names.
+    """
+    if sys.prefix != sys.base_prefix:
+        real = Path(sys.prefix).resolve()
+        for index, entry in enumerate(sys.path):
+            if Path(entry).is_relative_to(sys.prefix):
+                sys.path[index] = str(real / Path(entry).relative_to(sys.prefix))
+
+
 @functools.cache
 def software(engine: str) -> list[object]:
     """Python, the C library, and the engine's packages. Their paths count too, since compilers' own keys hold them."""

@@ -15,6 +15,7 @@ from typing import Any, Protocol, cast
 
 import weightlift
 
+from .._compiled.machine import resolve_environment
 from . import standby
 
 
@@ -79,6 +80,7 @@ def _launch(mode: str, engine: str, version: str) -> None:
         message = f"{sys.executable} has weightlift {weightlift.__version__}, and the manager is {version}"
         raise weightlift.Error("engine_missing", message, f"install weightlift=={version} there")
 
+    resolve_environment()
     adapter = cast(Adapter, importlib.import_module(f"{__package__}.{engine.replace('-', '_')}"))
     if mode == "prefetch":
         return _prefetch(adapter, channel)

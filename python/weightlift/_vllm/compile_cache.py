@@ -16,7 +16,7 @@ from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from .._compiled.entry import Entry, Listing, folder_of
+from .._compiled.entry import Entry, FolderLease, Listing, folder_of
 from .._compiled.shared import Pointer, SharedEntries
 from .._errors import Error
 from .._serve import reports
@@ -74,7 +74,7 @@ class CompileCache:
         self._entry: Entry | None = None
         self.is_hit = False
         folder = folder_of(self._root, self._key)
-        folder.mkdir(parents=True, exist_ok=True)
+        self._lease = FolderLease(folder)
         self.had_files = any(folder.iterdir())
         os.environ.update({name: str(folder / child) for name, child in _FOLDERS.items()})
 
@@ -96,7 +96,7 @@ class CompileCache:
         if entry := self._entry:
             with _warning("cannot remove"):
                 was_fetched = entry.is_new()
-                entry.reject()
+                entry.reject(self._lease)
                 # Every new machine would fail with it too, and no good one could take its place.
                 if was_fetched and (shared := SharedEntries.open(self._options)):
                     shared.remove(entry)
@@ -105,12 +105,13 @@ class CompileCache:
     def store(self) -> None:
         """Records what the folder holds now, and publishes that in the background."""
         if (entry := self._entry) is None or not (listing := entry.files(_is_kept)):
-            return
+            return self._lease.close()
         if os.environ.get(_AHEAD_VARIABLE):
-            return self._record_and_publish(entry, listing)
+            with contextlib.closing(self._lease):
+                return self._record_and_publish(entry, listing)
 
         def work() -> None:
-            with _warning("cannot store"):
+            with _warning("cannot store"), contextlib.closing(self._lease):
                 self._record_and_publish(entry, listing)
 
         threading.Thread(target=work, name="weightlift-publish", daemon=True).start()
