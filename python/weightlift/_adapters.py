@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 from . import _hub_options, _options
 from ._checkpoint import Checkpoint
 from ._errors import Error, invalid, make_error
-from ._hub_options import Location
+from ._hub_options import ModelLocation
 from ._options import Source
 from ._peft_names import PREFIX
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class Model(NamedTuple):
+class OpenedModel(NamedTuple):
     """Open weights, and a folder with the small files that lie beside them."""
 
-    location: Location
+    location: ModelLocation
     checkpoint: Checkpoint
     folder: Path
 
@@ -53,12 +53,14 @@ class Adapter(NamedTuple):
             disk_offload_folder=options.get("offload_folder"),
             ignore_mismatched_sizes=True,
         )
+        # AdaLoRA takes this from its config, and does not save it.
+        info.missing_keys = {key for key in info.missing_keys if not key.endswith(f".ranknum.{name}")}
         return dict(info.to_dict())
 
 
 def open_model(
-    location: Location, adapter_kwargs: Mapping[str, Any], base_model: Source | None, stack: ExitStack
-) -> tuple[Model, Adapter | None]:
+    location: ModelLocation, adapter_kwargs: Mapping[str, Any], base_model: Source | None, stack: ExitStack
+) -> tuple[OpenedModel, Adapter | None]:
     """Opens the model at `location`. If that is an adapter, it is read, and its base is opened in its place.
 
     `adapter_kwargs` are options for the adapter alone. What is opened stays so until `stack` closes.
@@ -92,7 +94,7 @@ def _is_adapter(checkpoint: Checkpoint) -> bool:
     return checkpoint._chosen()[0] in _WEIGHTS
 
 
-def _open_either(location: Location) -> tuple[Location, Checkpoint]:
+def _open_either(location: ModelLocation) -> tuple[ModelLocation, Checkpoint]:
     """Opens a model, or an adapter. The options that choose among a model's files are then meant for its base."""
     try:
         return location, location.open()
@@ -112,14 +114,13 @@ def _open_either(location: Location) -> tuple[Location, Checkpoint]:
         return plain, checkpoint
 
 
-def _with_small_files(location: Location, checkpoint: Checkpoint, stack: ExitStack) -> Model:
+def _with_small_files(location: ModelLocation, checkpoint: Checkpoint, stack: ExitStack) -> OpenedModel:
     folder = location.small_files(stack.enter_context(checkpoint))
-    # The folder goes with its object, which `release` alone would not keep alive.
-    stack.callback(lambda: folder.release())
-    return Model(location, checkpoint, folder.path)
+    stack.callback(folder.release)
+    return OpenedModel(location, checkpoint, folder.path)
 
 
-def _read_adapter(model: Model) -> Adapter | None:
+def _read_adapter(model: OpenedModel) -> Adapter | None:
     """Reads the adapter that was opened, or that lies beside the model that was. Without peft, the latter is none."""
     location, checkpoint, folder = model
     shown = _options.shown(location.source)
@@ -138,10 +139,16 @@ def _read_adapter(model: Model) -> Adapter | None:
             return None
         with location.with_options(variant=None, format=None, use_safetensors=None).open(names[0]) as beside:
             tensors = beside.load()
-    return Adapter(importlib.import_module("peft").PeftConfig.from_pretrained(str(folder)), tensors)
+    config = importlib.import_module("peft").PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning:
+        hint = "load its base, and give `peft.PeftModel.from_pretrained` the adapter's `weightlift.local_folder`"
+        raise make_error("unsupported", f"{shown} holds a learned prompt, which transformers cannot apply", hint)
+    return Adapter(config, tensors)
 
 
-def _locate_base(adapter: Location, own_options: Mapping[str, Any], given: Source | None, named: object) -> Location:
+def _locate_base(
+    adapter: ModelLocation, own_options: Mapping[str, Any], given: Source | None, named: object
+) -> ModelLocation:
     """Where the base model is: at the source that the caller has `given`, or that the adapter's config has `named`."""
     shown = _options.shown(adapter.source)
     hint = "give the base model's source as `base_model`"
@@ -159,7 +166,7 @@ def _locate_base(adapter: Location, own_options: Mapping[str, Any], given: Sourc
         options.pop("revision", None)
     if _store(source) != _store(adapter.source):
         options.pop("storage_options", None)
-    return Location(source, options)
+    return ModelLocation(source, options)
 
 
 def _store(source: Source) -> str:

@@ -40,7 +40,7 @@ def stream(source: Source, **options: Unpack[Options]) -> Generator[tuple[str, A
 def load_into(target: Any, source: Source, *, strict: bool = True, **options: Unpack[IntoOptions]) -> IncompatibleKeys:
     """Fills a `torch.nn.Module`, or a dict of tensors or arrays, in place. See `Checkpoint.load_into`."""
     check_names(options, IntoOptions)
-    with Checkpoint(source, options) as checkpoint:
+    with Checkpoint(source, options, _may_be_adapter=hasattr(target, "peft_config")) as checkpoint:
         return checkpoint.load_into(target, strict=strict)
 
 
@@ -54,7 +54,7 @@ def local_folder(source: Source, **options: Unpack[FolderOptions]) -> AbstractCo
     if options.get("cache_dir") is None and not os.environ.get("WEIGHTLIFT_CACHE_DIR"):
         options["cache_dir"] = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "weightlift")
     # The library that is given an adapter finds its base itself.
-    with Checkpoint(source, options, _fields={"components": True}, _expected=("adapter_only",)) as checkpoint:
+    with Checkpoint(source, options, _request_fields={"components": True}, _may_be_adapter=True) as checkpoint:
         request = checkpoint._begin_load({})
         folder = _native.CacheFolder.whole(checkpoint._native, request)
     raise_warnings(request)

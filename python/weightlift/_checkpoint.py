@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -34,19 +34,19 @@ class Checkpoint:
         source: object,
         options: Mapping[str, object],
         _file: str | None = None,
-        _fields: Mapping[str, Any] | None = None,
-        _expected: Collection[str] = (),
+        _request_fields: Mapping[str, Any] | None = None,
+        _may_be_adapter: bool = False,
     ) -> None:
-        """`_file` and `_fields` are as in `OpenRequest`. `_expected` has the codes of warnings to leave out."""
+        """`_file` and `_request_fields` are for `OpenRequest`. With `_may_be_adapter`, an adapter needs no warning."""
         check_names(options, Options)
         self._defaults = {name: value for name, value in options.items() if name in LoadOptions.__optional_keys__}
         if isinstance(select := options.get("select"), Iterator):
             self._defaults["select"] = list(select)
         self._source = _options.source_text(source)
-        request = replace(_options.open_request(options, _file), **(_fields or {}))
+        request = replace(_options.open_request(options, _file), **(_request_fields or {}))
         self._opened: _native.Checkpoint | None = _native.open(self._source, request)
         self._last_load = self._opened.reporter()
-        warn([(code, message) for code, message in self._opened.warnings() if code not in _expected])
+        warn([(code, text) for code, text in self._opened.warnings() if code != "adapter_only" or not _may_be_adapter])
 
     @property
     def _native(self) -> _native.Checkpoint:

@@ -37,17 +37,23 @@ class PrivateFolder:
 
     Its path is derived from `key`, since vLLM's own compile cache is keyed by the model's path. Processes that give the
     same key share it. A folder left by a killed process is removed when the next one is made.
+
+    `name`, if given, is the last part of its path.
     """
 
-    def __init__(self, key: str) -> None:
-        name = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
-        while (held := _lock_shared(_parent() / f"{name}.lock")) is None:
+    def __init__(self, key: str, name: str = "") -> None:
+        digest = hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+        while (held := _lock_shared(_parent() / f"{digest}.lock")) is None:
             pass
         lock, descriptor = held
-        self.path = lock.with_suffix("")
-        self.path.mkdir(exist_ok=True)
-        self.release = weakref.finalize(self, _release, lock, descriptor, os.getpid())
+        self.path = lock.with_suffix("") / name
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._finalizer = weakref.finalize(self, _release, lock, descriptor, os.getpid())
         _remove_unused(lock.parent)
+
+    def release(self) -> None:
+        """Gives the folder up now. Whatever holds this method, to call it later, keeps the folder until then."""
+        self._finalizer()
 
 
 def _parent() -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import importlib
 import json
 import shutil
@@ -27,25 +28,27 @@ _IGNORED = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Location:
+class ModelLocation:
     """A source, with the options that say how to reach it: weightlift's own, and transformers'."""
 
     source: Source
     options: Mapping[str, Any] = dataclasses.field(repr=False)
 
-    def with_options(self, **options: Any) -> Location:
-        return Location(self.source, {**self.options, **options})
+    def with_options(self, **options: Any) -> ModelLocation:
+        return ModelLocation(self.source, {**self.options, **options})
 
     def open(self, file: str | None = None) -> Checkpoint:
         """Opens the weights, which may be an adapter's."""
-        return Checkpoint(self.source, self._load_options(), file, self._request_fields(), ("adapter_only",))
+        return Checkpoint(self.source, self._load_options(), file, self._request_fields(), _may_be_adapter=True)
 
     def small_files(self, checkpoint: Checkpoint | None) -> PrivateFolder:
         """Copies the config, the tokenizer and the like to a new private folder.
 
         They are those beside the checkpoint's weights or, without one, those in the source's folder.
         """
-        folder = PrivateFolder(uuid.uuid4().hex)
+        # transformers keeps a copy of a model's own code for good, under its folder's name.
+        version = repr([_options.shown(self.source), *map(self.options.get, ("revision", "code_revision"))])
+        folder = PrivateFolder(uuid.uuid4().hex, f"weightlift_{hashlib.sha256(version.encode()).hexdigest()[:16]}")
         try:
             if checkpoint is None:
                 options = self._load_options()
@@ -137,7 +140,7 @@ def _names_own_code(folder: Path) -> bool:
 
 
 def split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Splits options into those for a `Location` and those that are passed on to transformers."""
+    """Splits options into those for a `ModelLocation` and those that are passed on to transformers."""
     if options.get("gguf_file") is not None:
         hint = "give transformers the folder from `weightlift.local_folder`, with its `gguf_file`"
         raise make_error("unsupported", "`gguf_file` asks for a conversion that only transformers makes", hint)

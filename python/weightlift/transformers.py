@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import fnmatch
 import functools
 import inspect
 import os
@@ -21,7 +23,7 @@ from . import _adapters, _hub_options, _options, _pretrained, _saving
 from ._checkpoint import Checkpoint, warn
 from ._errors import Error, invalid, listed, make_error
 from ._folder import PrivateFolder
-from ._hub_options import Location
+from ._hub_options import ModelLocation
 from ._options import Source
 from ._requests import SliceRequest
 
@@ -30,6 +32,8 @@ __all__ = ["from_pretrained", "save_pretrained", "tokenizer"]
 _CONVERSION_TARGETS = (torch.float32, torch.float16, torch.bfloat16)
 _NON_TOKENIZER_FILES = {"config.json", "adapter_config.json", "generation_config.json", "SHA256SUMS", "weightlift.json"}
 _SAVE_PRETRAINED_OPTIONS = ("is_main_process", "state_dict", "variant", "save_peft_format", "save_original_format")
+_MODEL_HINT = "check the config and `model_class`; strict=False leaves these parameters random"
+_ADAPTER_HINT = "check the base and `model_class`; give `vocab_size` or `num_labels` if the adapter's differs"
 
 
 def from_pretrained(
@@ -56,16 +60,20 @@ def from_pretrained(
     wants_info = hf_options.pop("output_loading_info", False)
     strict = not hf_options.pop("ignore_mismatched_sizes", False) and strict
     with contextlib.ExitStack() as stack:
-        opened, adapter = _adapters.open_model(Location(source, own_options), adapter_kwargs, base_model, stack)
+        opened, adapter = _adapters.open_model(ModelLocation(source, own_options), adapter_kwargs, base_model, stack)
         location, checkpoint, folder = opened
         if checkpoint._chosen()[0].endswith(".gguf"):
             raise make_error("unsupported", "GGUF files hold no transformers model", "give its safetensors")
-        config, hf_options = _config(location, folder, hf_options, trust)
+        config, model_options = _config(model_class, location, folder, hf_options, trust)
         dtype = _dtype(checkpoint, config, dtype)
         skeleton = _skeleton(model_class, config, dtype, location, trust)
-        hf_options.setdefault("generation_config", _generation_config(folder))
+        if model_options.get("generation_config") is None:
+            # An Auto class passes on only what the config has left, such as no `eos_token_id`.
+            overrides = {} if _is_auto(model_class) else hf_options
+            model_options["generation_config"] = _generation_config(folder, overrides)
+        hf_options = model_options
         generate = _custom_generate(skeleton, folder) if trust.get("trust_remote_code") else None
-        tensors = _load(checkpoint, skeleton, dtype)
+        tensors = _load(checkpoint, skeleton, dtype, hf_options)
     if own_options.get("device") is not None and torch.device(own_options["device"]).type != "cpu":
         hf_options.setdefault("device_map", own_options["device"])
 
@@ -89,18 +97,21 @@ def from_pretrained(
     if adapter is not None:
         info = adapter.apply(model, adapter_name, dtype, hf_options)
         if strict:
-            _raise_if_mismatched(model, info["missing_keys"], info["mismatched_keys"])
+            _raise_if_mismatched(model, info["missing_keys"], info["mismatched_keys"], _ADAPTER_HINT)
     return (model, info) if wants_info else model
 
 
 def tokenizer(source: Source, tokenizer_class: Any = transformers.AutoTokenizer, **options: Any) -> Any:
     """Loads the tokenizer at a source, with or without weights. `tokenizer_class` may be a processor's class too."""
     own_options, hf_options = _hub_options.split(options)
-    location = Location(source, own_options)
+    location = ModelLocation(source, own_options)
     folder = _tokenizer_files(location)
     if not _has_tokenizer(folder):
         raise make_error("not_found", f"{_options.shown(source)} has no tokenizer", "put its files beside the weights")
-    loaded = tokenizer_class.from_pretrained(folder.path, **location.for_other_repositories(), **hf_options)
+    hf_options |= location.for_other_repositories()
+    if tokenizer_class is transformers.AutoTokenizer and hf_options.get("config") is None:
+        hf_options["config"] = _config_that_names_the_repository(source)
+    loaded = tokenizer_class.from_pretrained(folder.path, **hf_options)
     loaded.name_or_path = _options.shown(source)
     # Some tokenizers read their files again when they are saved.
     weakref.finalize(loaded, folder.release)
@@ -136,7 +147,7 @@ def save_pretrained(model: Any, dest: Source, *, tokenizer: Any = None, **option
     return _saving.write(weights, dest, request)
 
 
-def _tokenizer_files(location: Location) -> PrivateFolder:
+def _tokenizer_files(location: ModelLocation) -> PrivateFolder:
     """The small files beside the weights or, if there is no single set of those, in the source's folder."""
     try:
         checkpoint = location.open()
@@ -151,30 +162,61 @@ def _tokenizer_files(location: Location) -> PrivateFolder:
         return location.small_files(checkpoint)
 
 
+def _config_that_names_the_repository(source: Source) -> Any:
+    """A config for a repository that transformers knows to name the wrong tokenizer class. Otherwise it is None.
+
+    transformers tells those by their ids on the Hub, which a local folder does not show.
+    """
+    found = _options.is_on_hub(source) and re.match(
+        r"(?:hf://|https?://[^/]+/)?([^/]+/[^/@:]+)", _options.shown(source)
+    )
+    patterns = getattr(transformers.models.auto.tokenization_auto, "MODEL_IDS_TO_TOKENIZERS_BACKEND", ())
+    if found and any(fnmatch.fnmatch(found[1].lower(), pattern) for pattern in patterns):
+        return transformers.PretrainedConfig(name_or_path=found[1])
+    return None
+
+
 def _has_tokenizer(folder: PrivateFolder) -> bool:
     """Given only a config, transformers would make a tokenizer with no vocabulary."""
     return bool({path.name for path in folder.path.glob("[!.]*")} - _NON_TOKENIZER_FILES)
 
 
-def _config(location: Location, folder: Path, options: dict[str, Any], trust: dict[str, Any]) -> tuple[Any, Any]:
+def _is_auto(model_class: Any) -> bool:
+    return not issubclass(model_class, transformers.PreTrainedModel)
+
+
+def _config(
+    model_class: Any, location: ModelLocation, folder: Path, options: dict[str, Any], trust: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """Returns the model's config, and the options that the config did not consume."""
+    options = dict(options)
     given = options.pop("config", None)
     if isinstance(given, transformers.PretrainedConfig):
-        return given, options
+        # Building a model changes its config.
+        return copy.deepcopy(given), options
     if given is None and not (folder / "config.json").exists():
         message = f"{_options.shown(location.source)} has no config.json"
         raise make_error("not_found", message, "put the model's config beside its weights, or pass `config`")
-    config, rest = transformers.AutoConfig.from_pretrained(
-        os.fspath(given or folder), return_unused_kwargs=True, **location.for_other_repositories(), **trust, **options
+    # transformers merges this with the checkpoint's own, which it must not replace.
+    overrides = {name: value for name, value in options.items() if name != "quantization_config"}
+    # A model's class may take only a part of the config, as CLIP's text model does, or be unknown to AutoConfig.
+    config_class = None if _is_auto(model_class) else model_class.config_class
+    read = (
+        config_class.from_pretrained
+        if config_class
+        else functools.partial(transformers.AutoConfig.from_pretrained, **trust)
+    )
+    config, rest = read(
+        os.fspath(given or folder), return_unused_kwargs=True, **location.for_other_repositories(), **overrides
     )
     # The config takes in some options that `from_pretrained` needs too.
-    kept = {name: value for name, value in options.items() if name in rest or not hasattr(config, name)}
-    return config, kept
+    consumed = {name for name in overrides if name not in rest and hasattr(config, name)}
+    return config, {name: value for name, value in options.items() if name not in consumed}
 
 
-def _skeleton(model_class: Any, config: Any, dtype: torch.dtype, location: Location, trust: dict[str, Any]) -> Any:
+def _skeleton(model_class: Any, config: Any, dtype: torch.dtype, location: ModelLocation, trust: dict[str, Any]) -> Any:
     """Builds the model on the meta device."""
-    is_auto = not issubclass(model_class, transformers.PreTrainedModel)
+    is_auto = _is_auto(model_class)
     reference = (getattr(config, "auto_map", None) or {}).get(model_class.__name__, "")
     if is_auto and "--" in reference and trust.get("trust_remote_code"):
         # The class is in another repository, for which `from_config` takes none of the Hub's options.
@@ -183,18 +225,22 @@ def _skeleton(model_class: Any, config: Any, dtype: torch.dtype, location: Locat
         found.register_for_auto_class(model_class)
         model_class = transformers.models.auto.auto_factory.add_generation_mixin_to_remote_model(found)
         is_auto = False
-    with torch.device("meta"):
+    # Some constructors draw random numbers even there, which would change the parameters that a seeded load lacks.
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
         if is_auto:
             return model_class.from_config(config, dtype=dtype, **trust)
         return model_class._from_config(config, dtype=dtype)
 
 
-def _generation_config(folder: Path) -> Any:
+def _generation_config(folder: Path, options: dict[str, Any]) -> Any:
+    """The model's settings for `generate`, with those that `options` replace."""
+    default = transformers.GenerationConfig()
+    overrides = {name: value for name, value in options.items() if hasattr(default, name)}
     if (folder / "generation_config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(folder)
+        return default.from_pretrained(folder, **overrides)
     if (folder / "config.json").exists():
-        return transformers.GenerationConfig.from_pretrained(folder, "config.json", _from_model_config=True)
-    return transformers.GenerationConfig()
+        return default.from_pretrained(folder, "config.json", _from_model_config=True, **overrides)
+    return default
 
 
 def _custom_generate(skeleton: Any, folder: Path) -> Any:
@@ -207,7 +253,11 @@ def _custom_generate(skeleton: Any, folder: Path) -> Any:
 def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
     """Resolves the `dtype` option. `auto` is the config's type, or else that of the checkpoint's first float tensor."""
     if given == "auto":
-        floats = (info.dtype for info in checkpoint.tensors.values() if info.dtype in ("F16", "BF16", "F32", "F64"))
+        infos = list(checkpoint.tensors.values())
+        # safetensors' own reader lists a file's tensors by name.
+        if checkpoint._chosen()[0].endswith(".safetensors"):
+            infos.sort(key=lambda info: (info.file, info.name))
+        floats = (info.dtype for info in infos if info.dtype in ("F16", "BF16", "F32", "F64"))
         given = getattr(config, "dtype", None) or next(floats, "F32")
     if isinstance(given, torch.dtype):
         return given
@@ -218,7 +268,9 @@ def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
     return {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[str(_options.dtype_name(given))]
 
 
-def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str, _ReadOnceSlice]:
+def _load(
+    checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype, options: dict[str, Any]
+) -> dict[str, _ReadOnceSlice]:
     """Loads the tensors, converting them to `dtype` on the way, except those that the model keeps in another type."""
     kept = [*(getattr(skeleton, f"_keep_in_fp32_modules{end}", None) or () for end in ("", "_strict"))]
     # The tensors to leave unconverted are matched by shape, since the checkpoint's names may differ from the model's.
@@ -227,7 +279,9 @@ def _load(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> dict[str
         for name, tensor in skeleton.state_dict().items()
         if tensor.dtype != dtype or any(part in name for parts in kept for part in parts)
     }
-    converts = dtype in _CONVERSION_TARGETS and getattr(skeleton.config, "quantization_config", None) is None
+    # A quantizer may choose another type.
+    quantizations = (getattr(skeleton.config, "quantization_config", None), options.get("quantization_config"))
+    converts = dtype in _CONVERSION_TARGETS and all(each is None for each in quantizations)
     wanted = _options.dtype_name(dtype) if converts else None
     infos = checkpoint.tensors.values()
     tensors = checkpoint._load(
@@ -290,11 +344,12 @@ def _optional_parameters(model: Any, missing: set[str]) -> set[str]:
     return optional
 
 
-def _raise_if_mismatched(model: Any, missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]]) -> None:
+def _raise_if_mismatched(
+    model: Any, missing: Iterable[str], misshapen: Iterable[tuple[str, Any, Any]], hint: str = _MODEL_HINT
+) -> None:
     """Raises a `mismatch` if any parameter is missing or has the wrong shape."""
     problems = [f"{name!r} is not in the checkpoint" for name in sorted(missing)]
     for name, stored, wanted in sorted(misshapen):
         problems.append(f"{name!r} is {list(stored)} in the checkpoint, and {list(wanted)} in the model")
     if problems:
-        hint = "check the config and `model_class`; strict=False leaves these parameters random"
         raise make_error("mismatch", listed(f"the checkpoint does not match {type(model).__name__}", problems), hint)

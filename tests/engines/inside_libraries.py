@@ -1,5 +1,6 @@
 """What the tests do with PEFT, sentence-transformers and diffusers, in transformers' environment."""
 
+import warnings
 from pathlib import Path
 
 import diffusers
@@ -22,6 +23,7 @@ ADAPTERS = {
     "dora": lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], use_dora=True),
     "embeddings": lambda: peft.LoraConfig(r=2, target_modules=["embed_tokens"], modules_to_save=["lm_head"]),
     "classifier": lambda: peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="SEQ_CLS"),
+    "adalora": lambda: peft.AdaLoraConfig(init_r=2, target_r=2, total_step=10, target_modules=["q_proj"]),
     "ia3": lambda: peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
     "prompt": lambda: peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"),
 }
@@ -83,6 +85,7 @@ def fill_adapter(source, reference, base, kind, wrapper="peft", change=None, **o
     if change == "merge":
         found.merge_adapter()
     before = found(TOKENS).logits
+    warnings.simplefilter("error", weightlift.LoadWarning)
     keys = weightlift.load_into(found, source, **options)
     weights = peft.load_peft_weights(str(reference), "cpu")
     if wrapper == "transformers":

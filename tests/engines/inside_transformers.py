@@ -36,7 +36,7 @@ def compare(source, reference, auto="AutoModelForCausalLM", **options):
     for (name, ours), theirs in zip(found.state_dict().items(), expected.state_dict().values(), strict=True):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs), name
     inputs = {"decoder_input_ids": TOKENS} if found.config.is_encoder_decoder else {}
-    assert torch.equal(found(TOKENS, **inputs).logits, expected(TOKENS, **inputs).logits)
+    assert torch.equal(found(TOKENS, **inputs)[0], expected(TOKENS, **inputs)[0])
     if found.can_generate():
         assert found.generation_config.to_dict() == expected.generation_config.to_dict()
     assert found.config._attn_implementation == expected.config._attn_implementation
@@ -149,8 +149,48 @@ def vocabulary(source, **options):
     return weightlift.transformers.tokenizer(source, **options).get_vocab()
 
 
+def tokenizer_class(source):
+    return type(weightlift.transformers.tokenizer(source)).__name__
+
+
+def tokenizer_keeps_its_files(source):
+    class Recording(transformers.PreTrainedTokenizerFast):
+        @classmethod
+        def from_pretrained(cls, folder):
+            cls.folder = folder
+            return super().from_pretrained(folder)
+
+    tokenizer = weightlift.transformers.tokenizer(source, Recording)
+    gc.collect()
+    return (tokenizer.folder / "tokenizer.json").exists()
+
+
+def module_of_class(source, **options):
+    return type(weightlift.transformers.from_pretrained(source, **options)).__module__
+
+
+def changes_a_given_config(source):
+    config = transformers.AutoConfig.from_pretrained(source)
+    before = config.to_dict()
+    weightlift.transformers.from_pretrained(source, config=config, dtype="float16")
+    return config.to_dict() != before
+
+
+def compare_dequantized(source):
+    compare(source, source, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+
+
 def generate(source, **options):
     return weightlift.transformers.from_pretrained(source, **options).generate()
+
+
+def seeded_loads_agree(source, auto, **options):
+    """Whether we and transformers give the parameters that the checkpoint lacks the same values, from the same seed."""
+    model_class = getattr(transformers, auto)
+    torch.manual_seed(0)
+    found = weightlift.transformers.from_pretrained(source, model_class, **options)
+    torch.manual_seed(0)
+    return all(map(torch.equal, found.parameters(), model_class.from_pretrained(source, **options).parameters()))
 
 
 def warnings_of(source, auto="AutoModelForCausalLM", **options):

@@ -52,6 +52,7 @@ def renamed(adapter, copy, base):
         ("lora", {}),
         ("lora", {"dtype": "float16", "adapter_name": "sql"}),
         ("embeddings", {}),
+        ("adalora", {}),
         ("classifier", {"auto": "AutoModelForSequenceClassification"}),
     ],
 )
@@ -93,6 +94,12 @@ def test_an_adapter_beside_a_whole_model_is_applied_to_that(inside, base, folder
     assert inside.compare_adapted(SOURCE, folder) == SOURCE
     with pytest.raises(Failed, match="has no adapter"):
         inside.load(base, base_model=base)
+
+
+def test_a_learned_prompt_is_left_to_peft(inside, base, folder):
+    inside.write_adapter(folder, base, "prompt")
+    with pytest.raises(Failed, match=r"(?s)UnsupportedError.*learned prompt.*local_folder"):
+        inside.load(SOURCE)
 
 
 def test_an_adapter_that_lacks_a_tensor_is_refused(inside, base, folder):

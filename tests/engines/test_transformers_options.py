@@ -169,3 +169,61 @@ def test_a_speech_models_mask_embedding_may_be_absent(transformers, tmp_path):
     unmasked = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2], "mask_time_prob": 0.0}
     transformers.write(folder := tmp_path / "speech", "wav2vec2", "AutoModelForCTC", "float32", **unmasked, **TINY)
     assert transformers.warnings_of(folder, "AutoModelForCTC", mask_time_prob=0.05) == ["absent_parameters"]
+    assert transformers.seeded_loads_agree(folder, "AutoModelForCTC", mask_time_prob=0.05)
+
+
+def configure(model, folder, **changes):
+    """Copies a model, and changes its config."""
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
+    return folder
+
+
+def test_a_models_own_class_reads_the_config(transformers, tmp_path):
+    vision = TINY | {"image_size": 4, "patch_size": 2}
+    transformers.write(folder := tmp_path / "clip", "clip", "AutoModel", text_config=TINY, vision_config=vision)
+    transformers.compare(folder, folder, "CLIPTextModel")
+
+
+@pytest.mark.parametrize("auto", ["AutoModelForCausalLM", "LlamaForCausalLM"])
+def test_options_reach_the_generation_config_as_in_transformers(transformers, model, tmp_path, auto):
+    shutil.copytree(model, folder := tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 3, "max_new_tokens": 7}))
+    transformers.compare(folder, folder, auto, eos_token_id=5, generation_config=None)
+
+
+def test_a_given_config_is_left_as_it_is(transformers, model):
+    assert not transformers.changes_a_given_config(model)
+
+
+def test_a_given_quantization_config_does_not_replace_the_checkpoints(transformers, model, tmp_path):
+    own = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    path = configure(model, tmp_path / "fp8", quantization_config=own) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.rand(2, 2)}
+    save_file(tensors, path)
+    transformers.compare_dequantized(path.parent)
+
+
+def test_with_no_dtype_in_the_config_a_mixed_checkpoint_gets_transformers_type(transformers, model, tmp_path):
+    path = configure(model, tmp_path / "mixed", dtype=None) / "model.safetensors"
+    tensors = load_file(path)
+    save_file({name: tensor.float() if "norm" in name else tensor.clone() for name, tensor in tensors.items()}, path)
+    transformers.compare(path.parent, path.parent)
+
+
+def test_a_tokenizer_keeps_its_files_and_has_the_class_that_its_repository_needs(transformers, model, hub):
+    assert transformers.tokenizer_keeps_its_files(NAME)
+    files = contents(model) | {"tokenizer_config.json": b'{"tokenizer_class": "LlamaTokenizer"}'}
+    for name in (NAME, "deepseek-ai/deepseek-coder-1b"):
+        hub.commit(name, files)
+    assert transformers.tokenizer_class(NAME) == "LlamaTokenizer"
+    assert transformers.tokenizer_class("hf://deepseek-ai/deepseek-coder-1b@main") == "TokenizersBackend"
+
+
+def test_each_load_finds_the_models_own_code_where_the_last_one_left_it(transformers, model, tmp_path):
+    folder = configure(model, tmp_path / "own", auto_map={"AutoModelForCausalLM": "own.Model"})
+    (folder / "own.py").write_text(CODE)
+    first, second = (transformers.module_of_class(folder, trust_remote_code=True) for _ in range(2))
+    assert first == second and first.endswith(".own")
