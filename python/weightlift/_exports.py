@@ -53,7 +53,7 @@ def _of_torch(torch: Any, name: str, tensor: Any) -> TensorRequest:
 
 def _check_has_values(torch: Any, name: str, tensor: Any) -> None:
     """Raises unless the tensor's values are all in one piece of memory of this process."""
-    kinds = _class_names(type(tensor))
+    kinds = _class_names(tensor.__class__)
     if "UninitializedTensorMixin" in kinds:
         raise invalid(f"{name!r} is a lazy parameter, which has no values yet", "run the module once before saving it")
     if kinds & {"DTensor", "ShardedTensor"}:
