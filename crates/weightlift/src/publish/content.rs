@@ -36,6 +36,11 @@ pub(crate) trait Content: Send + Sync {
         false
     }
 
+    /// Whether [`Self::verify`] has anything to compare with. If not, a file may be placed before it has been hashed.
+    fn has_hashes(&self) -> bool {
+        false
+    }
+
     /// Is given the SHA-256 of the bytes that were read, before the file becomes visible. An error stops the upload.
     async fn verify(&self, _sha256: &str) -> Result<()> {
         Ok(())

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 
@@ -24,6 +25,9 @@ use crate::store::write::MIN_PART_BYTES;
 /// from the hash, which cannot be spread over cores and would be left to finish alone.
 const MAX_LEAD_BYTES: u64 = 256 << 20;
 
+/// A file's checksums, which may still be being computed.
+pub(super) type PendingChecksums = Shared<BoxFuture<'static, Result<Arc<FileChecksums>>>>;
+
 /// One part of a file, in memory.
 pub(crate) struct FilePart {
     pub(crate) offset: u64,
@@ -44,6 +48,21 @@ where
     T: Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
 {
+    let (checksums, results) = consume_parts(job, content, part_size, consume).await?;
+    Ok((checksums.await?, results))
+}
+
+/// As [`read_in_parts`], but it returns once every part has been consumed, when the hash may still be running.
+pub(super) async fn consume_parts<T, F>(
+    job: &Job,
+    content: &Arc<dyn Content>,
+    part_size: u64,
+    consume: impl Fn(FilePart) -> F + Send + Sync + 'static,
+) -> Result<(PendingChecksums, Vec<T>)>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+{
     let size = content.size();
     let offsets: Vec<_> = (0..size).step_by(part_size as usize).collect();
     let blocks = BlockHasher::with_cuts(content.layout(), offsets.clone());
@@ -60,13 +79,10 @@ where
             let memory = memory.acquire_many_owned(kib).await;
             let early = if content.is_sequential() { Some(read(&*content, range.clone()).await?) } else { None };
             let part = spawn(async move {
-                let _memory = memory;
-                let bytes = if let Some(bytes) = early { Ok(bytes) } else { read(&*content, range).await };
-                let hashing = reader.hash(turn, bytes.clone());
-                let consuming = async { reader.consume(offset, bytes?).await };
-                // The hash is not dropped when the consumer fails, or the other parts would fail with a vaguer error.
-                let ((), result) = tokio::try_join!(biased; hashing, consuming.map(Ok))?;
-                Ok::<_, Error>((offset, result?))
+                let memory = Arc::new(memory);
+                let bytes = if let Some(bytes) = early { bytes } else { read(&*content, range).await? };
+                let hashing = spawn(reader.hash(turn, bytes.clone(), Arc::clone(&memory)));
+                Ok::<_, Error>((offset, reader.consume(offset, bytes).await?, hashing))
             });
             Ok(async move { part.await? })
         });
@@ -74,9 +90,13 @@ where
     // Parts start one after another, each when there is memory for it, and then run at once.
     let running = stream::iter(parts).then(std::convert::identity).try_buffer_unordered(usize::MAX).boxed();
     let mut results: Vec<_> = running.try_collect().await?;
-    results.sort_unstable_by_key(|(offset, _)| *offset);
-    let sha256 = hex(sha256.finish().await?.finish());
-    Ok((Arc::new(reader.blocks.finish(sha256)?), results.into_iter().map(|(_, result)| result).collect()))
+    results.sort_unstable_by_key(|(offset, ..)| *offset);
+    let (results, hashing): (_, Vec<_>) = results.into_iter().map(|(_, result, hashing)| (result, hashing)).unzip();
+    let checksums = async move {
+        let _hashing = hashing;
+        Ok(Arc::new(reader.blocks.finish(hex(sha256.finish().await?.finish()))?))
+    };
+    Ok((checksums.boxed().shared(), results))
 }
 
 async fn read(content: &dyn Content, range: Range<u64>) -> Result<Segments> {
@@ -96,14 +116,15 @@ struct PartReader<C> {
 }
 
 impl<C> PartReader<C> {
-    async fn hash(&self, turn: Turn<FileHasher>, bytes: Result<Segments>) -> Result<()> {
+    /// It keeps `memory` until the bytes have been hashed. An error comes out when the hash is finished.
+    fn hash<M>(&self, turn: Turn<FileHasher>, bytes: Segments, memory: M) -> impl Future<Output = ()> + use<C, M> {
         let hashed = self.hashed.clone();
         let step = move |sha256: &mut FileHasher, bytes: Segments| {
             sha256.update(&bytes);
             hashed.send_modify(|hashed| *hashed += bytes.len() as u64);
             Ok(())
         };
-        turn.run(bytes, step).await
+        turn.run(Ok(bytes), step).map(move |_| drop(memory))
     }
 
     async fn consume<T, F: Future<Output = Result<T>>>(&self, offset: u64, bytes: Segments) -> Result<T>
@@ -121,6 +142,11 @@ impl<C> PartReader<C> {
 /// Reads all of `content` for its checksums alone.
 pub(crate) async fn checksums(job: &Job, content: &Arc<dyn Content>) -> Result<Arc<FileChecksums>> {
     Ok(read_in_parts(job, content, MIN_PART_BYTES, |_| async { Ok(()) }).await?.0)
+}
+
+/// Whether the file may prove to have the wrong bytes.
+pub(super) fn has_expected_hash(file: &OutputFile) -> bool {
+    file.sha256.is_some() || file.content.has_hashes()
 }
 
 /// Fails unless `sha256`, the hash of the bytes that were read, is what the file must have.

@@ -79,6 +79,10 @@ impl Content for StoredFile {
         self.is_sequential
     }
 
+    fn has_hashes(&self) -> bool {
+        !self.hashes.is_empty()
+    }
+
     async fn verify(&self, sha256: &str) -> Result<()> {
         verify::compare(&self.files.transfer, &self.object, sha256, &self.hashes).await
     }

@@ -24,7 +24,7 @@ use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
 use crate::publish::options::{Published, PublishedFile};
-use crate::publish::parts::{self, FilePart};
+use crate::publish::parts::{self, FilePart, PendingChecksums};
 use crate::store::write::{self, Condition, MultipartUpload};
 
 /// A file up to this size waits in memory and is written in one request, as long as all of them stay within the total.
@@ -56,10 +56,10 @@ pub(super) struct Transaction {
     prepared: CancellationToken,
 }
 
-/// A file that has been read and verified, and that is not in place yet.
+/// A file that has been read and, if it has a hash to match, verified, and that is not in place yet.
 struct StagedFile {
     file: OutputFile,
-    checksums: Arc<FileChecksums>,
+    checksums: PendingChecksums,
     body: StagedBody,
 }
 
@@ -256,37 +256,49 @@ impl Transaction {
         let size = file.content.size();
         let is_small = size <= SMALL_FILE_BYTES && self.held_bytes.fetch_add(size, Relaxed) < SMALL_FILES_TOTAL_BYTES;
         let is_held = size == 0 || is_small || (names::is_entry_point(&file.name) && size <= MAX_ENTRY_POINT_BYTES);
-        let part_size = write::part_size(&file.name, size, self.client.writer.min_part_bytes())?;
-        let (checksums, body) = if is_held {
-            let (checksums, parts) =
-                parts::read_in_parts(job, &file.content, part_size, |part| async { Ok(part.bytes) }).await?;
-            job.advance(size);
-            (checksums, StagedBody::Held(Segments::from_iter(parts).to_vec().into()))
-        } else {
-            let (client, prepared, name) = (Arc::clone(&self.client), self.prepared.clone(), file.name.clone());
-            let begin = async move {
-                prepared.cancelled().await;
-                client.begin(&name).await
-            };
-            let begun = begin.boxed().shared();
-            let shared = (Arc::clone(&self.client), begun.clone());
-            let put_part = move |part: FilePart| {
-                let (client, begun) = shared.clone();
-                async move {
-                    let len = part.bytes.len() as u64;
-                    match client.put_part(&begun.await?, part.offset / part_size, part).await {
-                        Err(error) if error.code() == ErrorCode::NotFound => Err(client.lost_race()),
-                        outcome => outcome.inspect(|_| client.job.advance(len)),
-                    }
-                }
-            };
-            let (upload, (checksums, receipts)) =
-                tokio::try_join!(begun, parts::read_in_parts(job, &file.content, part_size, put_part))?;
-            self.client.writer.flush(&upload).await?;
-            (checksums, StagedBody::Parts(upload, receipts))
-        };
-        parts::verify(file, &checksums.sha256).await?;
+        let staged =
+            if is_held { self.hold(file).await.inspect(|_| job.advance(size))? } else { self.upload(file).await? };
+        // With nothing to compare it with, the hash can end during the requests that put the file in place.
+        if parts::has_expected_hash(file) {
+            parts::verify(file, &staged.checksums.clone().await?.sha256).await?;
+        }
+        Ok(staged)
+    }
+
+    /// Reads a file into memory.
+    async fn hold(&self, file: &OutputFile) -> Result<StagedFile> {
+        let keep = |part: FilePart| async { Ok(part.bytes) };
+        let (checksums, parts) =
+            parts::consume_parts(&self.client.job, &file.content, write::MIN_PART_BYTES, keep).await?;
+        let body = StagedBody::Held(Segments::from_iter(parts).to_vec().into());
         Ok(StagedFile { file: file.clone(), checksums, body })
+    }
+
+    /// Sends a file's parts, which stay out of sight until it is placed.
+    async fn upload(&self, file: &OutputFile) -> Result<StagedFile> {
+        let job = &self.client.job;
+        let part_size = write::part_size(&file.name, file.content.size(), self.client.writer.min_part_bytes())?;
+        let (client, prepared, name) = (Arc::clone(&self.client), self.prepared.clone(), file.name.clone());
+        let begin = async move {
+            prepared.cancelled().await;
+            client.begin(&name).await
+        };
+        let begun = begin.boxed().shared();
+        let shared = (Arc::clone(&self.client), begun.clone());
+        let put_part = move |part: FilePart| {
+            let (client, begun) = shared.clone();
+            async move {
+                let len = part.bytes.len() as u64;
+                match client.put_part(&begun.await?, part.offset / part_size, part).await {
+                    Err(error) if error.code() == ErrorCode::NotFound => Err(client.lost_race()),
+                    outcome => outcome.inspect(|_| client.job.advance(len)),
+                }
+            }
+        };
+        let (upload, (checksums, receipts)) =
+            tokio::try_join!(begun, parts::consume_parts(job, &file.content, part_size, put_part))?;
+        self.client.writer.flush(&upload).await?;
+        Ok(StagedFile { file: file.clone(), checksums, body: StagedBody::Parts(upload, receipts) })
     }
 
     async fn place_all(&self, files: Vec<StagedFile>) -> Result<()> {
@@ -299,12 +311,10 @@ impl Transaction {
     /// Places the entry points, which make the model visible to other readers, and `SHA256SUMS` with them.
     async fn place_last(&self, mut entry_points: Vec<StagedFile>) -> Result<()> {
         for StagedFile { file, checksums, .. } in &entry_points {
-            record(&mut lock(&self.journal), file, checksums, None);
+            let checksums = checksums.clone().await?;
+            record(&mut lock(&self.journal), file, &checksums, None);
         }
-        let text = Bytes::from(self.sums_text());
-        let file = OutputFile::from_bytes(sums::NAME, text.clone());
-        let checksums = parts::checksums(&self.client.job, &file.content).await?;
-        entry_points.push(StagedFile { file, checksums, body: StagedBody::Held(text) });
+        entry_points.push(self.hold(&OutputFile::from_bytes(sums::NAME, self.sums_text())).await?);
         self.place_all(entry_points).await
     }
 
@@ -323,6 +333,7 @@ impl Transaction {
             // Either an earlier attempt succeeded and its reply was lost, or another writer has been here.
             let found = self.client.stat(&file.name).await?;
             self.check_record().await?;
+            let checksums = checksums.clone().await?;
             if let Some(found) = found.as_ref().filter(|found| found.size == checksums.size())
                 && parts::checksums(&self.client.job, &self.client.content(found, file.content.layout())).await?.sha256
                     == checksums.sha256
@@ -336,7 +347,8 @@ impl Transaction {
             condition = Condition::unchanged(found.as_deref());
         };
         if file.name != sums::NAME {
-            record(&mut lock(&self.journal), file, checksums, tag);
+            let checksums = checksums.clone().await?;
+            record(&mut lock(&self.journal), file, &checksums, tag);
         }
         if let StagedBody::Parts(upload, _) = body
             && self.client.open_uploads().contains(upload)
