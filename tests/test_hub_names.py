@@ -69,10 +69,22 @@ def test_a_lone_word_is_local_if_it_exists_names_a_file_or_is_written_to(hub, mo
     assert not hub.log
 
 
-def test_a_mistyped_folder_is_still_called_one_when_the_hub_is_unreachable(monkeypatch, deaf_url):
+@pytest.mark.parametrize("offline", ["0", "1"])
+@pytest.mark.parametrize("word", ["lama", "gpt2-tuned", "out:final"])
+def test_a_mistyped_folder_is_not_named_to_the_hub(hub, tmp_path, monkeypatch, word, offline):
+    monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+    with fails("not_found", str(tmp_path / "here" / word)) as caught:
+        weightlift.load(word)
+    assert "Hub" not in str(caught.value) and not hub.log
+
+
+@pytest.mark.parametrize(("offline", "code"), [("0", "unavailable"), ("1", "not_found")])
+@pytest.mark.parametrize("source", ["gpt2", "models/lama"])
+def test_an_id_that_may_be_a_folder_is_called_one_without_the_hub(monkeypatch, deaf_url, source, offline, code):
     monkeypatch.setenv("HF_ENDPOINT", deaf_url)
-    with fails("unavailable", "no local path has that name"):
-        weightlift.load("lama")
+    monkeypatch.setenv("HF_HUB_OFFLINE", offline)
+    with fails(code, "no local path has that name"):
+        weightlift.load(source)
 
 
 @pytest.mark.parametrize("source", ["org/gguf:{}", "hf://org/gguf:{}@main", "hf.co/org/gguf:{}"])

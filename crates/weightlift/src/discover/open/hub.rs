@@ -128,7 +128,10 @@ fn offline_outcome<T>(source: &HubSource, options: &OpenOptions, cached: Option<
     let switch =
         if is_offline() && options.local_files_only { &format!("{switch} and `local_files_only`") } else { switch };
     let hint = format!("{switch}, or run `hf download {}{revision}` or `weightlift cache fill` first", source.repo);
-    let absent = || Err(Error::new(ErrorCode::NotFound, format!("{} is not in the Hub's cache", source.repo), ""));
+    let absent = || {
+        let message = format!("{} is not in the Hub's cache", source.repo);
+        Err(source.mention_local_path(Error::new(ErrorCode::NotFound, message, "")))
+    };
     cached.unwrap_or_else(absent).map_err(|error| match error.code() {
         ErrorCode::NotFound | ErrorCode::NoWeights | ErrorCode::MissingShards => {
             error.map_message(|message| format!("offline mode is on, and {message}")).with_hint(hint)

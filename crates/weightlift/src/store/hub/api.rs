@@ -100,7 +100,7 @@ impl Api {
         };
         // A transient error is the outer one, which leaves the cell empty for a retry.
         let resolve_unless_transient = || async {
-            match resolve().await.map_err(|error| self.mention_local_path(error)) {
+            match resolve().await.map_err(|error| self.source.mention_local_path(error)) {
                 Err(error) if error.fault().is_some() => Err(error),
                 outcome => Ok(outcome),
             }
@@ -111,15 +111,6 @@ impl Api {
     /// The commit, once the revision has been resolved.
     pub(super) fn resolved_commit(&self) -> Option<String> {
         self.commit.get()?.as_ref().ok().cloned()
-    }
-
-    /// Adds to an error about the repository that the source was first looked for on this machine, if it was.
-    fn mention_local_path(&self, error: Error) -> Error {
-        if self.source.bare {
-            error.map_message(|why| format!("{why}, and no local path has that name"))
-        } else {
-            error
-        }
     }
 
     /// The URL of the description of the model at a revision.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 use url::Url;
+use wildmatch::WildMatch;
 
 use super::clean_path;
 use crate::base::env;
@@ -18,6 +19,34 @@ const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 const OTHER_KINDS: [&str; 4] = ["datasets", "spaces", "kernels", "buckets"];
 /// The pages of a repository whose address goes on with a revision.
 const VIEWS: [&str; 3] = ["tree", "blob", "commit"];
+/// The ids that have no owner. They are from the Hub's first years, and no new one can be made.
+const OWNERLESS_IDS: [&str; 25] = [
+    "albert-*-v?",
+    "bert-base-*",
+    "bert-large-*",
+    "camembert-base",
+    "ctrl",
+    "distilbert-base-*",
+    "distilgpt2",
+    "distilroberta-base",
+    "gpt2",
+    "gpt2-large",
+    "gpt2-medium",
+    "gpt2-xl",
+    "openai-gpt",
+    "roberta-base*",
+    "roberta-large*",
+    "t5-11b",
+    "t5-3b",
+    "t5-base",
+    "t5-large",
+    "t5-small",
+    "transfo-xl-wt103",
+    "xlm-?lm-*",
+    "xlm-roberta-base",
+    "xlm-roberta-large*",
+    "xlnet-*-cased",
+];
 
 /// A path in a model's repository on the Hugging Face Hub.
 #[derive(Clone, Default)]
@@ -29,7 +58,7 @@ pub(crate) struct HubSource {
     pub(crate) revision: Option<String>,
     pub(crate) path: String,
     /// Whether it was written with no scheme, and so may be a mistyped local path.
-    pub(crate) bare: bool,
+    pub(in crate::store) bare: bool,
     pub(crate) cache: HubCache,
 }
 
@@ -56,10 +85,12 @@ impl HubSource {
     }
 
     /// Parses text with no scheme: an id, or the address of a page, such as Ollama's `hf.co/org/name:Q4_K_M`.
+    ///
+    /// A lone word is nearly always a folder, whose name is no business of the Hub's. So only known ids count.
     pub(super) fn of_bare(text: &str) -> Option<Self> {
         let source = match text.split_once('/') {
             Some((host, _)) if HOSTS.contains(&host) => Self::of_page(&Url::parse(&format!("https://{text}")).ok()?),
-            None if names_a_file(text) => None,
+            None if names_a_file(text) || !OWNERLESS_IDS.iter().any(|id| WildMatch::new(id).matches(text)) => None,
             _ => Self::of_id(text),
         };
         source.map(|source| Self { bare: true, ..source })
@@ -85,6 +116,11 @@ impl HubSource {
             id => (id.join("/"), None, String::new()),
         };
         Some(Self { revision: revision.map(String::from), path: clean_path(&path).ok()?, ..Self::of_id(&id)? })
+    }
+
+    /// Adds to an error about the repository that the source was first looked for on this machine, if it was.
+    pub(crate) fn mention_local_path(&self, error: Error) -> Error {
+        if self.bare { error.map_message(|why| format!("{why}, and no local path has that name")) } else { error }
     }
 
     /// Parses `[org/]name[:variant][@revision][/path]`, the text after `hf://`.
