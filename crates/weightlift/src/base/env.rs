@@ -189,7 +189,7 @@ pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
     match text.trim_start().split_once(":/") {
         Some((scheme, _)) if is_scheme(scheme) => Err(Error::invalid(
             format!("{setting} is a URL ({scheme}://...), and must be a folder on this machine"),
-            "give a local path; a bucket can be filled from that folder with its own tools",
+            "give a local path; `weightlift push` copies a model to a bucket, and `shared_cache` caches in one",
         )),
         _ => Ok(()),
     }

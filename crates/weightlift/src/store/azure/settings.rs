@@ -167,7 +167,7 @@ impl Account {
                     "copy the whole connection string, and quote it: a shell ends a command at `;`",
                 )
             })?;
-        // As in Azure's libraries, a string that has both is used for its key.
+        // As in Azure's Python library, a string that has both is used for its key.
         let sas = field("SharedAccessSignature").filter(|_| field("AccountName").and(field("AccountKey")).is_none());
         Self::new(origin, field("AccountName"), Some(endpoint), field("AccountKey"), sas)
     }

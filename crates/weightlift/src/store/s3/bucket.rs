@@ -50,8 +50,9 @@ fn is_label(text: &str) -> bool {
 }
 
 fn multi_region_error(name: &str) -> Error {
-    let message = format!("{name} is a multi-region access point, which needs signatures of version 4A");
-    Error::new(ErrorCode::Unsupported, message, "give the nearest of its buckets, or an access point in one region")
+    let message = format!("{name} is a multi-region access point, and weightlift cannot sign for those (SigV4A)");
+    let hint = "give the nearest of its buckets, which `aws s3control list-multi-region-access-points` names";
+    Error::new(ErrorCode::Unsupported, message, hint)
 }
 
 fn parse_arn(arn: &str) -> Result<Kind> {
