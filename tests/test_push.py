@@ -189,6 +189,15 @@ def test_a_source_is_never_converted_in_place(place, tmp_path):
     assert before.items() < place.files().items()
 
 
+def test_a_node_cache_does_not_hide_that_the_destination_is_the_source(s3, tmp_path, monkeypatch):
+    for name, data in files_in(pickled_model(tmp_path / "m", "pytorch_model.bin", "{}")).items():
+        s3.put(name, data)
+    before = s3.files()
+    monkeypatch.setenv("WEIGHTLIFT_CACHE_DIR", str(tmp_path / "cache"))
+    assert "the source itself" in refused("invalid_argument", s3.url, s3.url, "--dtype=bf16", "--overwrite")
+    assert s3.files() == before
+
+
 def test_a_link_does_not_hide_that_the_destination_holds_the_source(tmp_path):
     real = pickled_model(tmp_path / "real", "pytorch_model.bin", "{}")
     (tmp_path / "alias").symlink_to(real)

@@ -85,6 +85,10 @@ impl Store for Recorder {
         self.store.sha256(object).await
     }
 
+    fn address(&self, path: &str) -> Option<String> {
+        self.store.address(path)
+    }
+
     fn site(&self) -> Option<String> {
         self.store.site()
     }
