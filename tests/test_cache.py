@@ -13,6 +13,7 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 from big import CHUNK, MIB, assert_equal, du, flip, is_data, on_small_disk, overwrite, save_big, wait_for, write_sums
 from big import cached_blocks as blocks
 from servers import FileServer, point_aws_at, s3_error
@@ -313,6 +314,19 @@ def test_loads_in_company_wait_for_a_lagging_disk(big, cache, bad_disk, monkeypa
     for process in [big.start(bad_disk(delay=200_000), cache_dir=cache, memory_limit="16MiB") for _ in range(2)]:
         big.finish(process)
     assert big.fetches <= 6
+
+
+def test_a_tensor_that_fails_its_own_checksum_does_not_stay_in_the_cache(files, tmp_path, cache):
+    def garble(request, reply):
+        reply.body = reply.body[:MIB] + b"?" + reply.body[MIB + 1 :]
+
+    torch.save({"w": torch.zeros(3 * MIB, dtype=torch.uint8)}, tmp_path / "model.pt")
+    is_faulty = True
+    files.hook(garble, when=lambda request: is_faulty and request.range and len(request.range) > 2 * MIB)
+    with fails("corrupt", "CRC-32"):
+        load(f"{files.url}/model.pt", cache)
+    is_faulty = False
+    assert not load(f"{files.url}/model.pt", cache)["w"].any()
 
 
 def test_a_full_disk_warns_a_load_and_fails_a_prefetch(big, cache, bad_disk):

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from big import BLOCK, CHUNK, MIB, Big, assert_equal, flip, is_data, save_big, wait_for, with_mount, write_sums
 from destinations import Relay, files_in
 from servers import FileServer, s3_error
@@ -264,10 +265,46 @@ def upload_wrong_bytes(model, shared):
     done.set()
 
 
-def test_bytes_that_were_wrong_before_their_upload_fail_the_hash_and_are_removed(model, shared):
+@pytest.mark.parametrize("node_cache", [False, True])
+def test_a_load_turns_to_the_origin_for_bytes_that_were_wrong_before_their_upload(model, shared, node_cache, tmp_path):
+    upload_wrong_bytes(model, shared)
+    options = {"shared_cache": shared, "cache_dir": tmp_path / "node" if node_cache else None, **PATIENT}
+    with pytest.warns(weightlift.LoadWarning, match="has failed its hash"), model.open(**options) as checkpoint:
+        assert_equal(checkpoint.load(), model.tensors)
+    report = checkpoint.report
+    assert (report.verified, report.tensors) == (True, len(model.tensors))
+    assert len(blocks(shared)) == 3
+    assert load(model, shared).warnings == []
+
+
+def test_a_load_into_a_callers_tensors_turns_to_the_origin_too(model, shared):
+    upload_wrong_bytes(model, shared)
+    target = {name: torch.zeros(len(array), dtype=torch.uint8) for name, array in model.tensors.items()}
+    with pytest.warns(weightlift.LoadWarning, match="has failed its hash"):
+        weightlift.load_into(target, model.url, shared_cache=shared, **PATIENT)
+    assert_equal(target, model.tensors)
+
+
+def test_a_pull_turns_to_the_origin_too(model, shared, tmp_path):
+    upload_wrong_bytes(model, shared)
+    pulled = command("pull", model.url, tmp_path / "copy", "--shared-cache", shared, "--timeout", "150")
+    assert pulled.returncode == 0 and "has failed its hash" in pulled.stderr, pulled.stderr
+    assert_equal(weightlift.load(tmp_path / "copy", framework="numpy", verify=True), model.tensors)
+
+
+def test_a_file_that_is_wrong_at_the_origin_too_fails_the_load(model, shared):
+    write_sums(model.folder)
+    flip(model.folder / "model-00001-of-00002.safetensors", BLOCK)
+    options = {"framework": "numpy", "shared_cache": shared, **PATIENT}
+    weightlift.load(model.url, verify=False, **options)
+    with fails("corrupt", "does not match its hash"):
+        weightlift.load(model.url, **options)
+
+
+def test_a_stream_fails_on_wrong_bytes_and_removes_them(model, shared):
     upload_wrong_bytes(model, shared)
     with fails("corrupt"):
-        weightlift.load(model.url, framework="numpy", shared_cache=shared, **PATIENT)
+        list(weightlift.stream(model.url, framework="numpy", shared_cache=shared, **PATIENT))
     assert len(blocks(shared)) == 3
     assert load(model, shared).warnings == []
 
@@ -284,9 +321,12 @@ def test_a_machine_that_cannot_remove_wrong_bytes_says_so_and_then_reads_the_ori
     relay.before = lambda request: request.method != "GET" and s3_error(403, "AccessDenied")
     with model.open(shared_cache=s3.url, **PATIENT) as checkpoint:
         with fails("corrupt") as caught:
-            checkpoint.load()
+            list(checkpoint.stream())
         assert "cache prune" in caught.value.hint
+        assert_equal(dict(checkpoint.stream()), model.tensors)
+    with pytest.warns(weightlift.LoadWarning) as warned, model.open(shared_cache=s3.url, **PATIENT) as checkpoint:
         assert_equal(checkpoint.load(), model.tensors)
+    assert any("cache prune" in str(warning.message) for warning in warned)
 
 
 def test_a_replaced_file_is_fetched_anew(model, shared):

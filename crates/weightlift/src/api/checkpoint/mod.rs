@@ -11,7 +11,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use crate::api::files::{Caching, Connection, Session, SourceFiles};
+use crate::api::files::{Caching, Connection, OriginFallback, Session, SourceFiles};
 use crate::base::error::{Result, Warning};
 use crate::base::memory::Borrowed;
 use crate::discover::open::OpenMode;
@@ -113,12 +113,17 @@ impl Checkpoint {
 
     /// [`Checkpoint::load`] for async code.
     pub async fn load_async(&self, options: &LoadOptions) -> Result<Vec<Tensor>> {
-        let mut stream = self.start(options, Purpose::Keep, Caching::BestEffort).await?;
-        let mut tensors = Vec::new();
-        while let Some(tensor) = stream.next_async().await {
-            tensors.push(tensor?);
+        let options = self.source_files.with_reporter(options);
+        let mut fallback = OriginFallback::default();
+        loop {
+            let tensors = self.selected(&options)?;
+            let load = self.prepare(&tensors, &options, Caching::BestEffort).await?;
+            let meter = Arc::clone(&load.meter);
+            match Stream::start(load, tensors, Purpose::Keep)?.collect_async().await {
+                Err(error) if fallback.should_retry(&error, &meter) => {}
+                outcome => return outcome,
+            }
         }
-        Ok(tensors)
     }
 
     /// Starts reading the tensors, no further ahead of the caller than `memory_limit`.
@@ -128,7 +133,7 @@ impl Checkpoint {
 
     /// [`Checkpoint::stream`] for async code.
     pub async fn stream_async(&self, options: &LoadOptions) -> Result<Stream> {
-        self.start(options, Purpose::Stream, Caching::BestEffort).await
+        self.start_stream(options, Caching::BestEffort).await
     }
 
     /// Starts a stream that reads the tensor at each of these positions into the buffer that is paired with it.
@@ -161,7 +166,17 @@ impl Checkpoint {
         B: AsMut<[u8]> + Send + 'static,
     {
         let tensors = self.selected(&options.for_names(buffers.iter().map(|(name, _)| name.as_str())))?;
-        pipeline::fill(self.prepare(&tensors, options, Caching::BestEffort).await?, &tensors, buffers).await
+        let options = self.source_files.with_reporter(options);
+        let mut buffers = buffers;
+        let mut fallback = OriginFallback::default();
+        loop {
+            let load = self.prepare(&tensors, &options, Caching::BestEffort).await?;
+            let meter = Arc::clone(&load.meter);
+            match pipeline::fill(load, &tensors, &mut buffers).await {
+                Err(error) if fallback.should_retry(&error, &meter) => {}
+                outcome => return outcome.map(|()| buffers),
+            }
+        }
     }
 
     /// Reads a range of each leading dimension of one tensor, and all of the others. It ignores `select` and `shard`.
@@ -174,9 +189,9 @@ impl Checkpoint {
         Ok(self.load_async(&options.for_slice(name, ranges)?).await?.remove(0))
     }
 
-    async fn start(&self, options: &LoadOptions, purpose: Purpose, caching: Caching) -> Result<Stream> {
+    async fn start_stream(&self, options: &LoadOptions, caching: Caching) -> Result<Stream> {
         let tensors = self.selected(options)?;
-        Stream::start(self.prepare(&tensors, options, caching).await?, tensors, purpose)
+        Stream::start(self.prepare(&tensors, options, caching).await?, tensors, Purpose::Stream)
     }
 
     async fn prepare(&self, tensors: &[TensorInfo], options: &LoadOptions, caching: Caching) -> Result<Load> {

@@ -12,7 +12,6 @@ use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::fetch::cache::Lease;
 use crate::format::Format;
-use crate::load::pipeline::Purpose;
 use crate::request::options::{LoadOptions, Verify};
 use crate::request::report::Progress;
 use crate::request::select::Select;
@@ -121,7 +120,7 @@ impl Checkpoint {
         let mut options = options.clone();
         options.verify = Some(true);
         options.select = Some(Select::predicate(move |info| info.file() == file));
-        let mut stream = self.start(&options, Purpose::Stream, Caching::Off).await?;
+        let mut stream = self.start_stream(&options, Caching::Off).await?;
         while stream.next_async().await.transpose()?.is_some() {}
         Ok(())
     }

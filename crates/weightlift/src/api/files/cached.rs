@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pull::ModelFolder;
 use super::verified::{hash_files, plan_whole_files};
-use super::{Caching, Session, SourceFiles, check};
+use super::{Caching, OriginFallback, Session, SourceFiles, check};
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::runtime::blocking;
@@ -51,17 +51,20 @@ impl SourceFiles {
     ///
     /// Other processes can read each block as soon as it is there.
     pub async fn prefetch(&self, options: &LoadOptions) -> Result<()> {
-        let mut options = options.clone();
-        let reporter = options.reporter.get_or_insert_with(|| self.reporter()).clone();
-        match self.try_prefetch(&options).await {
-            Err(error) if may_be_shared_caches_fault(&error, &reporter.report()) => self.try_prefetch(&options).await,
-            outcome => outcome,
+        self.cache.as_ref().ok_or_else(cache::no_cache)?;
+        let options = self.with_reporter(options);
+        let mut fallback = OriginFallback::default();
+        loop {
+            let session = self.session(&options, Caching::Required).await?;
+            let meter = Arc::clone(&session.meter);
+            match self.prefetch_in(session).await {
+                Err(error) if fallback.should_retry(&error, &meter) => {}
+                outcome => return outcome,
+            }
         }
     }
 
-    async fn try_prefetch(&self, options: &LoadOptions) -> Result<()> {
-        self.cache.as_ref().ok_or_else(cache::no_cache)?;
-        let session = self.session(options, Caching::Required).await?;
+    async fn prefetch_in(&self, session: Session) -> Result<()> {
         let transfer = Arc::clone(&session.transfer);
         if let Some(warning) = self.report().warnings.iter().find(|warning| warning.code() == "cache_failed") {
             return Err(Error::new(ErrorCode::Io, warning.message(), "give another `cache_dir`"));
@@ -89,8 +92,7 @@ impl SourceFiles {
 
     /// Fills the node cache and the shared cache, whichever are set. Unlike a load, it fails if it cannot.
     pub async fn fill(&self, options: &LoadOptions) -> Result<()> {
-        let mut options = options.clone();
-        options.reporter.get_or_insert_with(|| self.reporter());
+        let options = self.with_reporter(options);
         if self.cache.is_some() || self.shared_cache.is_none() {
             self.fill_node_cache(&options).await?;
         }
@@ -180,14 +182,15 @@ impl SourceFiles {
         if folder.has_only_small_files() {
             return Ok(Vec::new());
         }
-        for attempt in 0..MAX_FILL_ATTEMPTS {
-            let Session { threads, transfer, settings, .. } = self.session(options, Caching::Required).await?;
+        let mut fallback = OriginFallback::default();
+        for _ in 0..MAX_FILL_ATTEMPTS {
+            let Session { threads, transfer, settings, meter } = self.session(options, Caching::Required).await?;
             let origin = Arc::clone(&folder.large_origin);
             transfer.allow_past_cache_limit();
             let filled = threads.spawn(fill_cache(Arc::clone(&transfer), origin, settings)).await?;
             transfer.counters.add_to(&mut report);
             match filled {
-                Err(error) if attempt == 0 && may_be_shared_caches_fault(&error, &report) => continue,
+                Err(error) if fallback.should_retry(&error, &meter) => continue,
                 filled => filled?,
             }
 
@@ -212,11 +215,6 @@ impl SourceFiles {
         let message = format!("the cache does not give back the bytes of {} that were written to it", self.origin.name);
         Err(Error::new(ErrorCode::Io, message, "check its disk, or set `cache_dir` to a folder on another"))
     }
-}
-
-/// Whether a fetch is worth another attempt, which will read from the origin alone.
-fn may_be_shared_caches_fault(error: &Error, report: &Report) -> bool {
-    error.code() == ErrorCode::Corrupt && report.bytes_from_shared > 0
 }
 
 /// Brings the origin's remote files into the cache, and hashes the files that a whole load would hash.

@@ -2,17 +2,20 @@
 
 mod cached;
 pub(crate) mod check;
+mod fallback;
 pub(crate) mod pull;
 pub(crate) mod push;
 mod session;
 mod verified;
 mod versions;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+pub(crate) use fallback::OriginFallback;
 use futures_util::future::try_join_all;
 use pull::{Pull, PullOutcome};
 use session::start_threads;
@@ -93,6 +96,14 @@ impl SourceFiles {
 
     pub(crate) fn reporter(&self) -> Reporter {
         Reporter::new(self.opening.clone())
+    }
+
+    /// The options with a reporter, so that the several sessions of one operation make one report.
+    pub(crate) fn with_reporter<'a>(&self, options: &'a LoadOptions) -> Cow<'a, LoadOptions> {
+        match options.reporter {
+            Some(_) => Cow::Borrowed(options),
+            None => Cow::Owned(LoadOptions { reporter: Some(self.reporter()), ..options.clone() }),
+        }
     }
 
     /// Whether a node cache is set.
@@ -177,21 +188,28 @@ impl SourceFiles {
         overwrite: bool,
         options: &LoadOptions,
     ) -> Result<PullOutcome> {
-        let session = self.session(options, Caching::BestEffort).await?;
-        let transfer = Arc::clone(&session.transfer);
-        let origin = Arc::clone(&self.origin);
-        let pull = Pull {
-            threads: Arc::clone(&session.threads),
-            transfer: session.transfer,
-            origin: Arc::clone(&self.origin),
-            weights,
-            settings: session.settings,
-            folder: expand_home(folder.into()),
-            overwrite,
+        let options = self.with_reporter(options);
+        let mut fallback = OriginFallback::default();
+        let pulled = loop {
+            let Session { threads, transfer, settings, meter } = self.session(&options, Caching::BestEffort).await?;
+            let origin = Arc::clone(&self.origin);
+            let pull = Pull {
+                threads: Arc::clone(&threads),
+                transfer: Arc::clone(&transfer),
+                origin: Arc::clone(&origin),
+                weights: weights.clone(),
+                settings,
+                folder: expand_home(folder.into()),
+                overwrite,
+            };
+            let pulled =
+                threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
+            meter.stop();
+            match pulled {
+                Err(error) if fallback.should_retry(&error, &meter) => {}
+                pulled => break pulled,
+            }
         };
-        let pulled =
-            session.threads.spawn(async move { origin.manifests.explain(&transfer, pull.run().await).await }).await?;
-        session.meter.stop();
         self.remember_for_offline_mode().await;
         pulled
     }

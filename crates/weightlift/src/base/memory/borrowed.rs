@@ -6,7 +6,8 @@ use std::sync::mpsc;
 
 /// A buffer that tells a [`Barrier`] when it is dropped.
 pub(crate) struct Tracked<B> {
-    pub(crate) buffer: B,
+    /// It comes first, so that it has been dropped when the barrier hears of that.
+    buffer: B,
     _alive: mpsc::Sender<Infallible>,
 }
 

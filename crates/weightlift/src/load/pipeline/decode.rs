@@ -10,7 +10,7 @@ use super::recode::{ConvertOnRead, Recode};
 use super::span::{FetchedExtent, LoadedTensor, Memory, Output};
 use super::verify::verify;
 use super::workers::{JOB_BYTES, Workers};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::Block;
 use crate::fetch::transfer::Transfer;
 use crate::format::layout::Layout;
@@ -78,10 +78,12 @@ impl Decoder {
             // Tied tensors are adjacent and have the same range and seal, so their bytes are unsealed only once.
             let seal = Some((info.entry().range.clone(), info.entry().seal().cloned()));
             if seal != previous_seal {
-                source = self
-                    .unseal(source, start, &record, &info)
-                    .await
-                    .map_err(|error| self.prefix_with_url(&info, error))?;
+                let unsealed = self.unseal(source, start, &record, &info).await;
+                if unsealed.as_ref().is_err_and(|error| error.code() == ErrorCode::Corrupt) {
+                    // The bytes may have been damaged on their way into a cache, where every later load would get them.
+                    Box::pin(self.transfer.discard_cached(info.object())).await;
+                }
+                source = unsealed.map_err(|error| self.prefix_with_url(&info, error))?;
             }
             previous_seal = seal;
         }

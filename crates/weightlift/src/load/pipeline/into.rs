@@ -4,38 +4,42 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Load, Purpose};
 use crate::base::error::{Error, ErrorCode, Result};
-use crate::base::memory::{Barrier, Loan};
+use crate::base::memory::{Barrier, Loan, Window};
 use crate::base::text::{rows, shown};
 use crate::load::plan::WantedTensor;
 use crate::request::tensor::TensorInfo;
 
-/// Fills each buffer with the tensor of the same name.
+/// Fills each buffer with the tensor of the same name. The buffers are back in `buffers` even if the reads have failed.
 ///
 /// No buffer is written after this has returned, failed or been cancelled.
-pub(crate) async fn fill<B>(load: Load, tensors: &[TensorInfo], buffers: Vec<(String, B)>) -> Result<Vec<(String, B)>>
+pub(crate) async fn fill<B>(load: Load, tensors: &[TensorInfo], buffers: &mut Vec<(String, B)>) -> Result<()>
 where
     B: AsMut<[u8]> + Send + 'static,
 {
+    check_buffers(tensors, buffers.iter_mut().map(|(name, buffer)| (name.as_str(), buffer.as_mut().len() as u64)))?;
+    let (names, lent): (Vec<String>, Vec<B>) = std::mem::take(buffers).into_iter().unzip();
+    let (loans, windows): (Vec<_>, Vec<_>) = lent.into_iter().map(Loan::new).unzip();
+    let outcome = fill_windows(load, tensors, names.iter().map(String::as_str).zip(windows).collect()).await;
+    for (name, loan) in names.into_iter().zip(loans) {
+        buffers.push((name, loan.reclaim()?));
+    }
+    outcome
+}
+
+/// However it ends, every window has been dropped by then.
+async fn fill_windows(load: Load, tensors: &[TensorInfo], windows: Vec<(&str, Window)>) -> Result<()> {
     // The order of these locals matters, since they are dropped last to first: the pipeline stops the reads, the
     // barrier waits for them to end, and only then are their threads released.
     let _threads = std::sync::Arc::clone(&load.threads);
-    let (_barrier, buffers) = Barrier::track(buffers);
-    let lend = |(name, buffer)| {
-        let (loan, window) = Loan::new(buffer);
-        ((name, loan), window)
-    };
-    let (loans, windows): (Vec<(String, _)>, Vec<_>) = buffers.into_iter().map(lend).unzip();
-
-    let names = || loans.iter().map(|(name, _)| name.as_str());
-    check_buffers(tensors, names().zip(windows.iter().map(|window| window.len() as u64)))?;
-    let mut by_name: HashMap<_, _> = names().zip(windows).collect();
+    let (_barrier, windows) = Barrier::track(windows);
+    let mut by_name: HashMap<_, _> = windows.into_iter().map(|(name, window)| (name, Loan::new(window).1)).collect();
     let wanted =
         |info: &TensorInfo| Some(WantedTensor { info: info.clone(), destination: Some(by_name.remove(info.name())?) });
     let wanted = tensors.iter().filter_map(wanted).collect();
 
     let mut pipeline = load.start(wanted, Purpose::Fill)?;
     while pipeline.next().await?.is_some() {}
-    loans.into_iter().map(|(name, loan)| Ok((name, loan.reclaim()?.buffer))).collect()
+    Ok(())
 }
 
 /// Checks that each buffer, given by its name and length, names a different tensor and has that tensor's size.

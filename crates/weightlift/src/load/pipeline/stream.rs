@@ -33,6 +33,14 @@ impl Stream {
             |loaded: LoadedTensor| Tensor { info: loaded.info, block: loaded.block.expect("a stream lends no memory") };
         next.map(|next| next.map(tensor)).transpose()
     }
+
+    pub(crate) async fn collect_async(mut self) -> Result<Vec<Tensor>> {
+        let mut tensors = Vec::new();
+        while let Some(tensor) = self.next_async().await {
+            tensors.push(tensor?);
+        }
+        Ok(tensors)
+    }
 }
 
 impl Iterator for Stream {

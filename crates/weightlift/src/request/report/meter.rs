@@ -69,6 +69,14 @@ impl Meter {
         self.verified.store(verified, Relaxed);
     }
 
+    /// Marks a failed pass that another one repeats. Its time, requests and warnings still count, but not its tensors.
+    pub(crate) fn supersede(&self) {
+        self.tensors.store(0, Relaxed);
+        self.bytes.store(0, Relaxed);
+        // A load is verified if all of its passes are.
+        self.set_verified(true);
+    }
+
     /// Records the end of the pass. Only the first call has an effect.
     pub(crate) fn stop(&self) {
         self.ended.get_or_init(Clocks::now);

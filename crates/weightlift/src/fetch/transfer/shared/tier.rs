@@ -29,6 +29,8 @@ const MIN_FILE_BYTES: u64 = 1 << 20;
 /// The memory that a block takes. With its checksums, it reaches into one more huge page.
 const BUFFER_BYTES: u64 = BLOCK + (2 << 20);
 const MAX_BUFFERS: u64 = 128;
+const PRUNE_HINT: &str = "its copy in the shared cache may be wrong, and this machine cannot remove that; run `weightlift \
+                          cache prune MODEL --shared-cache PLACE` on one that can, or unset `shared_cache`";
 
 pub(crate) struct SharedTier {
     connection: Arc<SharedConnection>,
@@ -243,21 +245,17 @@ impl SharedTier {
         let entry = layout::file_folder(&key);
         let removal = tokio::time::timeout(self.origin.timeout(), self.client.remove_entry(&entry)).await;
         if has_read {
-            self.keeps_wrong_file.fetch_or(!matches!(removal, Ok(Ok(()))), Relaxed);
+            let is_kept = !matches!(removal, Ok(Ok(())));
+            self.keeps_wrong_file.fetch_or(is_kept, Relaxed);
             let url = self.origin.store.url(&object.path);
             let message = format!("{url} has failed its hash, so the shared cache {} is not read", self.client.url(""));
+            let message = if is_kept { format!("{message}; {PRUNE_HINT}") } else { message };
             self.stop_reading(Warning::new("shared_cache_damaged", message));
         }
     }
 
     /// Replaces the hint of a hash's failure if another load would get the same bytes from here.
     pub(crate) fn with_hint_to_prune(&self, error: Error) -> Error {
-        if !self.keeps_wrong_file.load(Relaxed) {
-            return error;
-        }
-        error.with_hint(
-            "its copy in the shared cache may be wrong, and this machine cannot remove that; run `weightlift cache \
-             prune MODEL --shared-cache PLACE` on one that can, or unset `shared_cache`",
-        )
+        if self.keeps_wrong_file.load(Relaxed) { error.with_hint(PRUNE_HINT) } else { error }
     }
 }
