@@ -55,7 +55,7 @@ pub mod internal {
     pub use crate::api::files::pull::{ModelFolder, PullOutcome, PulledFile};
     pub use crate::api::save::{MAX_SHARD_SIZE, PieceRequest, Staging, WeightsFile, save_files};
     pub use crate::api::shared_cache::SharedCache;
-    pub use crate::base::digest::{digest_of_bytes, short_digest};
+    pub use crate::base::digest::short_digest;
     pub use crate::base::env::{expand_home, is_standard_variable, refuse_url, user_cache};
     pub use crate::base::machine::memory;
     pub use crate::base::memory::prefer_huge_pages;

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use weightlift::internal::{digest_of_bytes, has_weights_suffix, short_digest};
+use weightlift::internal::{has_weights_suffix, short_digest};
 
 use super::OpenedModel;
 use crate::engines::{Environment, Launch, Model, WeightSwap};
@@ -118,7 +118,7 @@ fn digest_of_file(path: &Path) -> Option<String> {
         remove_provenance(&mut config);
         bytes = config.to_string().into_bytes();
     }
-    Some(digest_of_bytes(&bytes))
+    Some(short_digest(&bytes))
 }
 
 /// Makes JSON of a config in which Python has written `Infinity` or `NaN`, and keeps those apart from real values.

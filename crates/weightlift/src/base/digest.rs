@@ -15,12 +15,7 @@ pub(crate) fn is_sha256(text: &str) -> bool {
     is_hex(text, 64)
 }
 
-/// The first 32 hex digits of the SHA-256 of `text`, which identify it in a file name without revealing it.
-pub fn short_digest(text: &str) -> String {
-    digest_of_bytes(text.as_bytes())
-}
-
-/// As [`short_digest`], for bytes that need not be text.
-pub fn digest_of_bytes(bytes: &[u8]) -> String {
-    hex(digest(&SHA256, bytes))[..32].into()
+/// The first 32 hex digits of the SHA-256 of `data`, which identify it in a file name without revealing it.
+pub fn short_digest(data: &(impl AsRef<[u8]> + ?Sized)) -> String {
+    hex(digest(&SHA256, data.as_ref()))[..32].into()
 }

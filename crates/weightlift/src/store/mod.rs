@@ -302,6 +302,16 @@ pub(crate) fn stays_inside_folder(name: &str) -> bool {
     !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))
 }
 
+/// Normalises a relative path that a file such as an index names. Returns `None` if the path is empty, holds a NUL or
+/// could leave its folder.
+///
+/// Only the text is checked. Symbolic links are not followed, since those in a cache rightly point outside the folder.
+pub(crate) fn normalize_relative_path(path: &str) -> Option<String> {
+    let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
+    let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));
+    (!absolute && !parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))
+}
+
 /// Splits a path into its folder and its last part.
 pub(crate) fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
@@ -332,14 +342,4 @@ mod tests {
             }
         }
     }
-}
-
-/// Normalises a relative path that a file such as an index names. Returns `None` if the path is empty, holds a NUL or
-/// could leave its folder.
-///
-/// Only the text is checked. Symbolic links are not followed, since those in a cache rightly point outside the folder.
-pub(crate) fn normalize_relative_path(path: &str) -> Option<String> {
-    let parts: Vec<_> = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | ".")).collect();
-    let absolute = path.starts_with(['/', '\\']) || parts.first().is_none_or(|first| first.ends_with(':'));
-    (!absolute && !parts.contains(&"..") && !path.contains('\0')).then(|| parts.join("/"))
 }

@@ -74,7 +74,7 @@ pub(crate) enum FetchOutcome {
 }
 
 /// The one fetch of a block that all the reads of a load share.
-pub(crate) type SharedFetch = OnceCell<FetchOutcome>;
+pub(crate) type BlockFetch = OnceCell<FetchOutcome>;
 
 #[derive(PartialEq, Eq, Hash)]
 struct BlockId {
@@ -89,7 +89,7 @@ pub(crate) struct Cache {
     /// By key.
     files: Mutex<HashMap<String, Arc<CachedFile>>>,
     pub(crate) writer: BlockWriter,
-    fetches: Mutex<HashMap<BlockId, Weak<SharedFetch>>>,
+    fetches: Mutex<HashMap<BlockId, Weak<BlockFetch>>>,
     polling: Semaphore,
     /// These are stored once their files' blocks are on the disk.
     proofs: Mutex<Vec<(Arc<CachedFile>, Proof)>>,
@@ -147,7 +147,7 @@ impl Cache {
     }
 
     /// Lets the reads that need the same block share its fetch, without waiting for the disk.
-    pub(crate) fn shared_fetch(&self, block: &CacheBlock) -> Arc<SharedFetch> {
+    pub(crate) fn block_fetch(&self, block: &CacheBlock) -> Arc<BlockFetch> {
         let mut fetches = lock(&self.fetches);
         if fetches.len() == fetches.capacity() {
             fetches.retain(|_, fetch| fetch.strong_count() > 0);

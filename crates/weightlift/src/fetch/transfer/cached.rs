@@ -18,8 +18,8 @@ use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::{Loan, Part, Sink, lock};
 use crate::base::runtime::{blocking, spawn};
 use crate::fetch::cache::{
-    BLOCK, BlockClaim, Cache, CacheBlock, CachePolicy, CachedFile, ClaimStatus, FetchOutcome, FetchedBlock,
-    FolderEntry, Lookup, Proof, SharedFetch,
+    BLOCK, BlockClaim, BlockFetch, Cache, CacheBlock, CachePolicy, CachedFile, ClaimStatus, FetchOutcome, FetchedBlock,
+    FolderEntry, Lookup, Proof,
 };
 use crate::request::options::{CacheSettings, TransferSettings};
 use crate::request::report::Counters;
@@ -130,7 +130,7 @@ impl Transfer {
         reads
     }
 
-    /// Fills parts that lie within one block: from the disk, from a fetch that is shared, or else from the store.
+    /// Fills parts that lie within one block: from the disk, from the load's one fetch of it, or else from the store.
     async fn read_block(
         &self,
         object: &Arc<Object>,
@@ -140,9 +140,9 @@ impl Transfer {
     ) -> Result<()> {
         let cache = self.open_cache();
         let Some(mut parts) = self.read_from_disk(block, parts, medium).await? else { return Ok(()) };
-        let shared = cache.shared_fetch(block);
+        let fetch = cache.block_fetch(block);
         let mut lent = None;
-        let outcome = shared.get_or_try_init(|| async {
+        let outcome = fetch.get_or_try_init(|| async {
             let (memory, claim) = match self.wait_for_turn(block).await? {
                 FetchTurn::Granted { memory, claim } => (memory, claim),
                 FetchTurn::NotNeeded(outcome) => return Ok(outcome),
@@ -151,7 +151,7 @@ impl Transfer {
             // that. Otherwise it lands in a buffer of the cache's, and is copied out below.
             let lends = cache.writer.is_keeping_up();
             let borrowed = if lends { std::mem::take(&mut parts) } else { Vec::new() };
-            let fetched = self.fetch_block(object, block, borrowed, memory, claim, &shared).await?;
+            let fetched = self.fetch_block(object, block, borrowed, memory, claim, &fetch).await?;
             lent = lends.then(|| GiveBackOnDrop(Arc::clone(&fetched)));
             Ok::<_, Error>(FetchOutcome::Fetched(fetched))
         });
@@ -178,7 +178,7 @@ impl Transfer {
             // Filling the cache is all that such a load is for, so it ends if that has failed.
             cache.writer.flush().await?;
         }
-        self.fetch_past_cache(object, block, parts).await
+        self.fetch_without_storing(object, block, parts).await
     }
 
     /// Gives the parts back unless it has filled them.
@@ -236,18 +236,18 @@ impl Transfer {
         borrowed: Vec<Part>,
         memory: OwnedSemaphorePermit,
         claim: BlockClaim,
-        shared: &Arc<SharedFetch>,
+        fetch: &Arc<BlockFetch>,
     ) -> Result<Arc<FetchedBlock>> {
         let writer = &self.open_cache().writer;
         let (pending, parts) = writer.allocate(block, borrowed, memory)?;
         let checksums = claim.with_heartbeat(self.fetch_checked(object, block, parts)).await?;
         let fetched = Arc::new(pending.finish(checksums)?);
-        writer.queue(block.clone(), Arc::clone(&fetched), claim, Arc::clone(shared));
+        writer.queue(block.clone(), Arc::clone(&fetched), claim, Arc::clone(fetch));
         Ok(fetched)
     }
 
     /// Fills the parts from the store. If the file has a proof, the whole block is fetched and checked against that.
-    async fn fetch_past_cache(&self, object: &Arc<Object>, block: &CacheBlock, parts: Vec<Part>) -> Result<()> {
+    async fn fetch_without_storing(&self, object: &Arc<Object>, block: &CacheBlock, parts: Vec<Part>) -> Result<()> {
         let sink = Arc::new(Sink::new(parts));
         let asked = block.clone();
         if blocking(move || Ok(asked.proved_checksum())).await?.is_none() {
@@ -317,7 +317,7 @@ impl Transfer {
             let cache = self.open_cache();
             match self.wait_for_turn(&block).await? {
                 FetchTurn::Granted { memory, claim } => {
-                    self.fetch_block(object, &block, Vec::new(), memory, claim, &cache.shared_fetch(&block)).await?;
+                    self.fetch_block(object, &block, Vec::new(), memory, claim, &cache.block_fetch(&block)).await?;
                 }
                 FetchTurn::NotNeeded(FetchOutcome::Skipped) => cache.writer.flush().await?,
                 FetchTurn::NotNeeded(_) => self.counters.hit(block.len()),

@@ -31,7 +31,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 /// A request that ends sooner than this is never reported as having lagged.
 const MIN_REPORTED_LAG: Duration = Duration::from_secs(1);
 /// How many times to try to connect to a store that has never answered.
-const MAX_FIRST_CONNECT_ATTEMPTS: u32 = 4;
+pub(super) const MAX_FIRST_CONNECT_ATTEMPTS: u32 = 4;
 /// A probe asks for a sixteenth of what is left, within these bounds.
 const MIN_PROBE_BYTES: u64 = 4 << 10;
 const MAX_PROBE_BYTES: u64 = 128 << 10;

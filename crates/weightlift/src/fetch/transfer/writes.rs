@@ -9,12 +9,11 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+use super::retry::MAX_FIRST_CONNECT_ATTEMPTS;
 use crate::base::error::{Error, Fault, Result};
 use crate::base::text::count;
 use crate::request::report::Counters;
 
-/// How many times to try to connect to a destination that has never answered.
-const MAX_FIRST_CONNECT_ATTEMPTS: u32 = 4;
 /// How many attempts a request gets beyond the timeout, while other requests make progress.
 const MAX_ATTEMPTS: u32 = 10;
 

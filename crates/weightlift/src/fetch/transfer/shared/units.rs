@@ -87,6 +87,7 @@ impl SharedClient {
             let message = format!("{description} has {}, past the limit of {}", Size(size), Size(MAX_UNIT_BYTES));
             return Err(Error::new(ErrorCode::TooLarge, message, "it cannot be shared, so each machine makes its own"));
         }
+        // The condition below would refuse it only after the upload, and some stores ignore conditions.
         if self.has_unit(key).await? {
             return Ok(false);
         }
