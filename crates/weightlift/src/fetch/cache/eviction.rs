@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::inventory::{CacheEntry, Inventory, Precision};
 use super::layout::{BLOCK, CacheRoot, is_disk_full, unique_name};
-use super::lease::{EvictionLock, Lease, LeasedEntries};
 use super::legacy;
+use super::locks::{EvictionLock, LeasedEntries, OwnEntries};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::Size;
 
@@ -16,7 +16,7 @@ impl Inventory {
     /// that the cache holds by then. Returns the entries that were evicted.
     pub(super) fn evict(
         &mut self,
-        own: Option<&Lease>,
+        own: Option<&OwnEntries>,
         mut should_evict: impl FnMut(&CacheEntry, u64) -> bool,
     ) -> io::Result<Vec<CacheEntry>> {
         let mut bytes = self.bytes();
@@ -43,7 +43,7 @@ impl Inventory {
     }
 
     /// Evicts the least recently used entries until the cache holds at most `most` bytes, or only leased ones are left.
-    pub(super) fn shrink_to(&mut self, most: u64, own: Option<&Lease>) -> io::Result<Vec<CacheEntry>> {
+    pub(super) fn shrink_to(&mut self, most: u64, own: Option<&OwnEntries>) -> io::Result<Vec<CacheEntry>> {
         self.evict(own, |_, bytes| bytes > most)
     }
 }
@@ -71,7 +71,7 @@ fn delete(folder: &Path) -> io::Result<()> {
 /// Runs a write of about `bytes`. For as long as it finds the disk full, entries are evicted and it is tried again.
 pub(super) fn evict_if_full<T>(
     root: &CacheRoot,
-    own: Option<&Lease>,
+    own: Option<&OwnEntries>,
     bytes: u64,
     mut write: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -106,24 +106,25 @@ impl WriteAllowance {
     /// on the disk, so that they are measured.
     pub(super) fn take(
         &mut self,
-        lease: &Lease,
+        root: &CacheRoot,
+        own: &OwnEntries,
         bytes: u64,
         oversized: Oversized,
         wait_for_writes: impl FnOnce(),
     ) -> Result<()> {
         if self.0 < bytes {
             wait_for_writes();
-            let failure = |error| lease.root.failure(&error);
-            let mut inventory = Inventory::scan(&lease.root, Precision::Recent).map_err(failure)?;
+            let failure = |error| root.failure(&error);
+            let mut inventory = Inventory::scan(root, Precision::Recent).map_err(failure)?;
             let limit = inventory.limit();
             let target = inventory.target();
-            inventory.shrink_to(target.saturating_sub(bytes), Some(lease)).map_err(failure)?;
+            inventory.shrink_to(target.saturating_sub(bytes), Some(own)).map_err(failure)?;
             // Other processes write too, so no load takes much at a time.
             let portion = (target / 64).max(2 * BLOCK);
             self.0 = match limit.saturating_sub(inventory.bytes()) {
                 room if room >= bytes => room.min(portion),
                 _ if oversized == Oversized::KeepWhole => portion,
-                _ => return Err(does_not_fit(&lease.root, limit)),
+                _ => return Err(does_not_fit(root, limit)),
             };
         }
         self.0 -= bytes;

@@ -1,32 +1,21 @@
-//! Leases, which keep the entries that a process needs from being evicted.
-//!
-//! A lease is one file that lists entries, and that its holder keeps locked. The system drops the lock when the holder
-//! dies, so nothing stays leased after a crash. One file for all of a holder's entries costs one file descriptor, however
-//! many shards a model has.
-//!
-//! An evicting process locks `eviction.lock`, reads the leases, and moves entries to the trash. A holder adds an entry to
-//! its lease and then waits until that lock is free. So either the eviction sees the lease, or it has ended before the
-//! holder first looks at the entry. Neither side waits for the lock longer than a second, in case its holder is stopped.
+//! Leases, which keep the entries that a process needs from being evicted. `locks.rs` has the protocol.
 
-use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::eviction::evict_if_full;
-use super::layout::{Area, CacheRoot, EntryId, children, is_locked, no_cache, private_file, unique_name};
+use super::layout::{Area, CacheRoot, EntryId, children, is_locked, no_cache};
 use super::legacy;
+use super::locks::{LONGEST_EVICTION, LeaseFile, OwnEntries};
 use crate::base::digest::short_digest;
 use crate::base::error::Result;
 use crate::base::memory::lock;
 use crate::request::options::{CacheSettings, OpenOptions};
 
-/// An eviction only renames folders while it holds its lock. One that takes this long is in a stopped process.
-const LONGEST_EVICTION: Duration = Duration::from_secs(1);
 /// Enough free space for a few folders and small files.
 pub(super) const SMALL_WRITE: u64 = 1 << 20;
 
@@ -35,21 +24,13 @@ pub struct Lease {
     pub(super) root: CacheRoot,
     /// The error says why the cache can only be read.
     file: Result<LeaseFile>,
-    /// The same list as in the file, so that a process spares its own entries even where locks do not work.
-    held: Mutex<HashSet<String>>,
+    /// The same list as in the file.
+    pub(super) held: OwnEntries,
     /// Whether an eviction has kept its lock too long. No more time is spent on waiting until the lock is seen free.
     gave_up_waiting: AtomicBool,
     /// An inference engine can hold its entries for days, so they count as used when it ends. A load is too short for
     /// that to matter.
     marks_use_on_drop: bool,
-}
-
-struct LeaseFile {
-    file: File,
-    path: PathBuf,
-    /// The start of the file's name, which the loads of one source have in common.
-    prefix: String,
-    process: u32,
 }
 
 impl Lease {
@@ -73,7 +54,7 @@ impl Lease {
         // Another user may have made the root in the meantime.
         root.check_owner()?;
         let file = file.map_err(|error| root.failure(&error));
-        Ok(Self { root, file, held: Mutex::default(), gave_up_waiting: false.into(), marks_use_on_drop: false })
+        Ok(Self { root, file, held: OwnEntries::default(), gave_up_waiting: false.into(), marks_use_on_drop: false })
     }
 
     /// Leases the compile cache of this name. The engine that writes there makes the folder.
@@ -113,7 +94,7 @@ impl Lease {
 
     /// Runs a write of about `bytes`. If the disk is full, it evicts entries that are not in use and tries again.
     pub(super) fn evict_if_full<T>(&self, bytes: u64, write: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        evict_if_full(&self.root, Some(self), bytes, write)
+        evict_if_full(&self.root, Some(&self.held), bytes, write)
     }
 
     /// Whether another load of the same source is under way.
@@ -137,68 +118,4 @@ impl Drop for Lease {
 
 fn mark_used(entry: &Path) {
     let _ = File::open(entry).and_then(|folder| folder.set_modified(SystemTime::now()));
-}
-
-impl LeaseFile {
-    fn create(root: &CacheRoot, prefix: &str) -> io::Result<Self> {
-        root.create()?;
-        let path = root.leases().join(format!("{prefix}-{}", unique_name()));
-        let file = private_file().append(true).create_new(true).open(&path)?;
-        // Another process may be testing the lock at this very moment.
-        lock_soon(&file);
-        Ok(Self { file, path, prefix: prefix.into(), process: std::process::id() })
-    }
-}
-
-impl Drop for LeaseFile {
-    fn drop(&mut self) {
-        // A forked child must not end its parent's lease.
-        if self.process == std::process::id() {
-            let _ = fs::remove_file(&self.path);
-        }
-    }
-}
-
-/// The entries that live processes have leased.
-#[derive(Default)]
-pub(super) struct LeasedEntries(HashSet<String>);
-
-impl LeasedEntries {
-    pub(super) fn read(root: &CacheRoot, own: Option<&Lease>) -> Self {
-        let mut leased = own.map(|lease| lock(&lease.held).clone()).unwrap_or_default();
-        for lease in children(&root.leases()).into_iter().flatten().filter(|lease| is_locked(&lease.path())) {
-            let list = fs::read(lease.path()).unwrap_or_default();
-            leased.extend(String::from_utf8_lossy(&list).lines().map(String::from));
-        }
-        Self(leased)
-    }
-
-    pub(super) fn contains(&self, id: &EntryId) -> bool {
-        self.0.contains(&id.relative_path())
-    }
-}
-
-/// While it lives, new leases wait before they use their entries.
-pub(super) struct EvictionLock(Option<File>);
-
-impl EvictionLock {
-    /// Goes on without the lock if the cache has none, or a stopped process holds it.
-    pub(super) fn acquire(root: &CacheRoot) -> Self {
-        Self(private_file().create(true).open(root.eviction_lock()).ok().inspect(lock_soon))
-    }
-}
-
-impl Drop for EvictionLock {
-    fn drop(&mut self) {
-        // Closing is not enough while a forked child has the descriptor too.
-        let _ = self.0.as_ref().map(File::unlock);
-    }
-}
-
-/// Locks the file exclusively, unless another process keeps it locked for long or the mount has no locks.
-fn lock_soon(file: &File) {
-    let began = Instant::now();
-    while matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) && began.elapsed() < LONGEST_EVICTION {
-        std::thread::sleep(Duration::from_millis(1));
-    }
 }

@@ -214,7 +214,7 @@ impl Lease {
             Some(EntryId { area: Area::Files, name }) => unneeded.contains(name),
             _ => entry.about.files.iter().any(|key| unneeded.contains(key)),
         };
-        inventory.evict(Some(self), |entry, _| is_unneeded(entry)).is_err()
+        inventory.evict(Some(&self.held), |entry, _| is_unneeded(entry)).is_err()
             || !inventory.entries.iter().any(is_unneeded)
     }
 }

@@ -14,6 +14,7 @@ mod inventory;
 mod layout;
 mod lease;
 mod legacy;
+mod locks;
 mod manifests;
 mod migration;
 mod model_folder;

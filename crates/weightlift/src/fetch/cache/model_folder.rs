@@ -16,7 +16,8 @@ use super::inventory::{CacheEntry, Inventory, Precision};
 use super::layout::{
     Area, EntryDescription, EntryId, create_private_folder, link_atomically, root_path, write_atomically,
 };
-use super::lease::{Lease, LeasedEntries, SMALL_WRITE};
+use super::lease::{Lease, SMALL_WRITE};
+use super::locks::LeasedEntries;
 use crate::base::error::{Error, Result};
 use crate::base::text::Size;
 
@@ -71,7 +72,7 @@ impl Lease {
         let mut inventory = Inventory::scan(&self.root, Precision::Recent).map_err(failure)?;
         let limit = inventory.limit();
         let target = inventory.target();
-        inventory.evict(Some(self), |entry, bytes| entry.id.is_none() || bytes > target).map_err(failure)?;
+        inventory.evict(Some(&self.held), |entry, bytes| entry.id.is_none() || bytes > target).map_err(failure)?;
         Ok((inventory.bytes() > limit).then(|| {
             let folder = self.root.shown();
             let bytes = Size(inventory.bytes());
@@ -158,11 +159,11 @@ impl FolderEntry {
         let mut inventory = Inventory::scan(&self.lease.root, Precision::Recent)?;
         let is_same_model =
             |entry: &CacheEntry| entry.about.series.is_some() && entry.about.series == self.about.series;
-        let evicted = inventory.evict(Some(&self.lease), |entry, _| is_same_model(entry))?;
+        let evicted = inventory.evict(Some(&self.lease.held), |entry, _| is_same_model(entry))?;
         let mut unneeded: HashSet<_> = evicted.into_iter().flat_map(|folder| folder.about.files).collect();
         inventory.entries.iter().flat_map(|entry| &entry.about.files).for_each(|key| _ = unneeded.remove(key));
         let is_unneeded = |id: &EntryId| id.area == Area::Files && unneeded.contains(&id.name);
-        inventory.evict(Some(&self.lease), |entry, _| entry.id.as_ref().is_some_and(is_unneeded)).map(drop)
+        inventory.evict(Some(&self.lease.held), |entry, _| entry.id.as_ref().is_some_and(is_unneeded)).map(drop)
     }
 
     /// Fails if files of this total size cannot be in the cache even after all that is not in use has been evicted.
@@ -172,7 +173,7 @@ impl FolderEntry {
         let root = &self.lease.root;
         let inventory = Inventory::scan(root, Precision::Recent).map_err(|error| self.failure(&error))?;
         let Some(free) = root.free_space() else { return Ok(()) };
-        let leased = LeasedEntries::read(root, Some(&self.lease));
+        let leased = LeasedEntries::read(root, Some(&self.lease.held));
         let is_available = |id: &EntryId| !leased.contains(id) || self.about.files.contains(&id.name);
         let available = inventory.entries.iter().filter(|entry| entry.id.as_ref().is_none_or(is_available));
         let room = free.saturating_add(available.map(|entry| entry.bytes).sum());
@@ -186,6 +187,6 @@ impl FolderEntry {
     /// Evicts what is not in use until `bytes` more fit in the cache, or nothing is left to evict.
     pub(crate) fn make_room(&self, bytes: u64) -> io::Result<()> {
         let mut inventory = Inventory::scan(&self.lease.root, Precision::Recent)?;
-        inventory.shrink_to(inventory.target().saturating_sub(bytes), Some(&self.lease)).map(drop)
+        inventory.shrink_to(inventory.target().saturating_sub(bytes), Some(&self.lease.held)).map(drop)
     }
 }

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use super::inventory::{CacheEntry, Inventory, Precision};
 use super::layout::{Area, CacheRoot, no_cache};
-use super::lease::LeasedEntries;
+use super::locks::LeasedEntries;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::request::options::OpenOptions;

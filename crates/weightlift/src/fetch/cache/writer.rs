@@ -238,7 +238,7 @@ impl WriteState {
             let mut allowance = lock(&self.allowance);
             let oversized = *lock(&self.oversized);
             let wait_for_writes = || drop(self.writing.write());
-            allowance.take(&self.lease, block.len(), oversized, wait_for_writes)?;
+            allowance.take(&self.lease.root, &self.lease.held, block.len(), oversized, wait_for_writes)?;
             self.writing.read()
         };
         let _turn = lock(&block.file.write_turn);
