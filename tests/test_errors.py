@@ -131,7 +131,7 @@ def test_a_rank_must_lie_within_its_world(path, shard):
         weightlift.load(path, shard=weightlift.Shard(*shard))
 
 
-@pytest.mark.parametrize("source", [None, 3, "", " ", "a\0b", "s3://", "hf://name", "http://", "file://relative"])
+@pytest.mark.parametrize("source", [None, 3, "", " ", "a\0b", "s3://", "hf://a b", "http://", "file://relative"])
 def test_a_bad_source_is_a_wrong_call(source):
     with fails("invalid_argument"):
         weightlift.load(source)

@@ -260,7 +260,7 @@ def test_credentials_go_to_their_server_and_no_further(files, model, serve, user
     assert not any(request.headers["Authorization"] for request in files.log)
 
     front.fail(401)
-    with fails("access_denied", "401", "`token`") as caught:
+    with fails("access_denied", "401", "token or the password is current") as caught:
         weightlift.load(source, storage_options=options)
     assert "secret" not in str(caught.value)
 
