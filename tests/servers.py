@@ -89,6 +89,8 @@ def ranged(request, size, read, headers):
 class Server:
     """Answers 404 until it is given hooks. `log` has every request, and `bytes_sent` counts the replies' bodies."""
 
+    address = ("127.0.0.1", 0)
+
     def __init__(self, certificate=None):
         """With a `trustme` certificate, it speaks HTTPS."""
         self.log, self.bytes_sent, self.connections = [], 0, 0
@@ -97,10 +99,10 @@ class Server:
         if certificate:
             self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             certificate.configure_cert(self._tls)
-        self._listener = _Listener(("127.0.0.1", 0), _Handler)
+        self._listener = _Listener(self.address, _Handler)
         self._listener.owner = self
         self.port = self._listener.server_port
-        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{'https' if certificate else 'http'}://{self.address[0]}:{self.port}"
         threading.Thread(target=self._listener.serve_forever, args=[0.005], daemon=True).start()
 
     def hook(self, change, *, when=lambda request: True, times=None):

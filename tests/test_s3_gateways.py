@@ -1,9 +1,13 @@
 """Servers that speak S3 in ways of their own."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
-from servers import Reply, Server, point_aws_at, redirect, s3_error, save_model
+from big import with_mount
+from servers import FileServer, Reply, Server, point_aws_at, redirect, s3_error, save_model
 from support import assert_same, command, fails
 
 import weightlift
@@ -19,6 +23,22 @@ def is_listing(request):
 def model(tmp_path, files, monkeypatch):
     point_aws_at(monkeypatch, files.url)
     return save_model(tmp_path / "bucket/m")
+
+
+def test_connections_are_spread_over_a_hosts_addresses_although_one_refuses(files, serve, model, tmp_path):
+    class SecondFrontEnd(FileServer):
+        address = ("127.0.0.2", files.port)
+
+    (tmp_path / "hosts").write_text("".join(f"127.0.0.{n} s3.test\n" for n in (1, 2, 3)))
+    with_hosts = with_mount('mount --bind "$0" /etc/hosts', tmp_path / "hosts")
+    front_ends = [files, serve(SecondFrontEnd(tmp_path))]
+    for server in front_ends:
+        server.hook(lambda _, reply: reply.headers.update(Connection="close"))
+    settings = {"AWS_ENDPOINT_URL": f"http://s3.test:{files.port}", "RESOLV_MULTI": "on"}
+    subprocess.run(
+        [*with_hosts, sys.executable, "-m", "weightlift", "load", SOURCE], env=os.environ | settings, check=True
+    )
+    assert all(server.log for server in front_ends)
 
 
 class TestRedirects:
