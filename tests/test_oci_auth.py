@@ -59,8 +59,10 @@ def test_what_oras_login_saved_opens_a_registry_with_passwords(tmp_path):
         oras("login", "--plain-http", "--username", "reader", "--password-stdin", host, input=PASSWORD)
         oras("push", "--plain-http", f"{host}/model:latest", *contents(tmp_path / "model"), cwd=tmp_path / "model")
         assert_same(weightlift.load(f"oci://{host}/model"), tensors)
-        with fails("access_denied"):
+        with fails("access_denied", "`anonymous` out"):
             weightlift.load(f"oci://{host}/model", storage_options={"anonymous": True})
+        with fails("access_denied", "this user may read it"):
+            weightlift.load(f"oci://{host}/model", storage_options={"username": "reader", "password": "wrong"})
 
 
 def test_a_public_model_takes_one_anonymous_token(model, tokens):

@@ -108,11 +108,15 @@ impl Authorizer {
     /// What to do about a refusal.
     pub(super) fn hint(&self) -> String {
         let right = if self.actions == "pull" { "read" } else { "write to" };
-        format!(
-            "check the name, and run `docker login {}` or `oras login` as a user who may {right} it; or give the \
-             storage options `username` and `password`",
-            self.reference.registry
-        )
+        match self.given {
+            Some(Credentials::Anonymous) => "check the name, or leave the storage option `anonymous` out".into(),
+            Some(_) => format!("check the name and the password, and that this user may {right} it"),
+            None => format!(
+                "check the name, and run `docker login {}` or `oras login` as a user who may {right} it; or give the \
+                 storage options `username` and `password`",
+                self.reference.registry
+            ),
+        }
     }
 
     async fn answer(&self, challenge: Challenge) -> Result<Grant> {
