@@ -359,7 +359,7 @@ def test_offline_mode_serves_a_hub_model_from_the_node_cache(manager, hub, monke
     assert manager.events("loaded")[-1]["sums"] == sums(tensors)
 
 
-@pytest.mark.parametrize(("source", "name"), [("tiny", "tiny"), ("HUB/org/name/tree/main", "org/name")])
+@pytest.mark.parametrize(("source", "name"), [("gpt2", "gpt2"), ("HUB/org/name/tree/main", "org/name")])
 def test_a_hub_model_is_served_under_its_id_however_it_is_written(manager, hub, source, name):
     hub.commit(name, {"a.gguf": gguf(manager).read_bytes()})
     manager.start(source.replace("HUB", hub.url), "--cache-dir", manager.folder / "cache", cwd=manager.folder)
