@@ -13,7 +13,7 @@ from servers import Hub, Reply, Server, redirect, save_model
 from support import assert_same, fails, noise
 
 import weightlift
-from weightlift._vllm.files import Location
+from weightlift._plugin.files import Location
 
 REPO = "org/name"
 SOURCE = f"hf://{REPO}"

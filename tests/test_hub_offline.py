@@ -8,7 +8,7 @@ from servers import save_model
 from support import assert_same, command, fails
 
 import weightlift
-from weightlift._vllm.files import Location, open_matching
+from weightlift._plugin.files import Location, open_matching
 
 SOURCE = "hf://org/name"
 

@@ -19,8 +19,8 @@ from weightlift._deferred.program import Slice, SourceTensor, Write
 from weightlift._deferred.reads import CollectiveReader
 from weightlift._deferred.replay import DirectTarget, Read
 from weightlift._deferred.views import View, enclosing_box
-from weightlift._vllm import whole_tensors
-from weightlift._vllm.settings import Settings
+from weightlift._plugin import whole_tensors
+from weightlift._plugin.settings import Settings
 
 
 @pytest.mark.parametrize("limit", [None, 1, 3 * MIB])

@@ -15,8 +15,8 @@ from pathlib import Path
 
 # The packages that generate kernels, or whose code or libraries the kernels are built from.
 _PACKAGES = re.compile(
-    r"(vllm|(py|zen)?torch|transformers|triton|flash|deep_|tilelang|xformers|compressed|nvidia|cuda|amd|aiter|intel)"
-    r".*\.dist-info",
+    r"(vllm|sgl|(py|zen)?torch|transformers|triton|flash|deep_|tilelang|xformers|compressed|nvidia|cuda|amd"
+    r"|aiter|intel).*\.dist-info",
     re.IGNORECASE,
 )
 # The fields of /proc/cpuinfo that decide what `-march=native` may emit, on x86, Arm, POWER, s390x and RISC-V.

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _options
+from .._plugin.files import Place
+from .._plugin.settings import FOLDERS, Origin, Settings
+from .._plugin.small_files import folder_for
 from . import FORMAT, prefetch
-from .files import Place
-from .settings import FOLDERS, Origin, Settings
-from .small_files import folder_for
 
 
 def install() -> None:

@@ -19,10 +19,10 @@ from vllm.platforms import current_platform
 from .._compiled.entry import Entry, FolderLease, Listing, folder_of
 from .._compiled.shared import Pointer, SharedEntries
 from .._errors import Error
+from .._plugin.settings import Settings
 from .._serve import reports
 from . import compile_keys
 from .prefetch import HINT_VARIABLE, MODEL_INFOS, cache_root
-from .settings import Settings
 
 logger = init_logger("vllm.weightlift")
 

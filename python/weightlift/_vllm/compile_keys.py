@@ -25,7 +25,7 @@ from vllm.platforms import current_platform
 
 from .._compiled import machine
 from .._compiled.entry import LAYOUT
-from .portable import TEXT_SETTINGS, portable_config
+from .._compiled.portable import TEXT_SETTINGS, portable_config
 
 _COMPILER_VARIABLES = re.compile(r"(TORCHINDUCTOR|TORCHDYNAMO|TORCH_COMPILE|TRITON|DG|ATEN)_\w+(?<!_DIR)")
 # The fields of the model's config that say where files are, or how to sample.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._folder import PrivateFolder
-from .files import Location
+from .._plugin.files import Location
 
 
 def install(locate: Callable[[str], Location]) -> None:

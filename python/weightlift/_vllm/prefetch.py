@@ -12,17 +12,24 @@ from typing import Any
 
 from .._compiled import machine
 from .._compiled.entry import LAYOUT, write_atomically
+from .._compiled.portable import portable_config, portable_flags
 from .._compiled.shared import Pointer, SharedEntries
 from .._errors import Error
+from .._plugin.settings import Settings
 from .._serve import reports
-from .portable import portable_config, portable_flags
-from .settings import Settings
 
 HINT_VARIABLE = "_WEIGHTLIFT_COMPILE_HINT"
 """Tells the workers under which hint to publish their pointers."""
 MODEL_INFOS = "modelinfos"
 """Where vLLM notes what a model's class can do. Without the note, it imports the class in a new process to find out."""
 
+# Flags that name the model, the address or the share of memory. Each takes at least one value.
+_LOCAL_FLAGS = {
+    *("--model", "--revision", "--tokenizer", "--served-model-name", "--lora-modules", "--max-lora-rank"),
+    *("--load-format", "--model-loader-extra-config", "--download-dir", "--hf-token"),
+    *("--host", "--port", "--uds", "--api-key", "--middleware"),
+    *("--gpu-memory-utilization", "--kv-cache-memory-bytes"),
+}
 # A worker fetches what is still missing. It meets the same fault, and reports it.
 _FAULTS = (Error, OSError, ValueError)
 
@@ -40,7 +47,8 @@ def hint(model: str, args: Sequence[str]) -> str:
     for name in ("params.json", "config.json"):
         with contextlib.suppress(OSError, ValueError):
             config = portable_config(json.loads(Path(model, name).read_bytes()))
-    return machine.digest(machine.software("vllm"), machine.gpus() or machine.processor(), config, portable_flags(args))
+    flags = portable_flags(args, _LOCAL_FLAGS)
+    return machine.digest(machine.software("vllm"), machine.gpus() or machine.processor(), config, flags)
 
 
 def for_command(args: list[str]) -> None:

@@ -10,10 +10,10 @@ from vllm.compilation import decorators
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 
+from .._plugin.settings import Settings
 from .._serve import reports
 from . import compile_cache, compile_keys, warm_start
 from .compile_cache import CompileCache
-from .settings import Settings
 
 logger = init_logger("vllm.weightlift")
 

@@ -6,8 +6,8 @@ from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLo
 
 from .._checkpoint import Checkpoint
 from .._errors import make_error
-from .coverage import raise_if_incomplete
-from .files import MARKER
+from .._plugin.coverage import raise_if_incomplete
+from .._plugin.files import MARKER
 
 
 def load(model: Any, model_config: Any, checkpoints: list[Checkpoint], strict: bool) -> None:

@@ -25,7 +25,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from .._errors import make_error
-from .files import Files
+from .._plugin.files import Files
 
 _HANDOVER_VARIABLE = "_WEIGHTLIFT_HANDOVER"
 # On a CPU, this attribute of a layer is a function that holds a repacked copy of its weights.

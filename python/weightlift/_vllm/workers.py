@@ -8,11 +8,11 @@ import os
 import sys
 from typing import Any
 
+from .._plugin.files import Place
+from .._plugin.settings import FOLDERS, Settings
+from .._plugin.small_files import folder_for
 from .._serve import reports
 from . import FORMAT
-from .files import Place
-from .settings import FOLDERS, Settings
-from .small_files import folder_for
 
 _PATH_ATTRIBUTES = ("model", "tokenizer", "model_weights", "_name_or_path")
 

@@ -1,4 +1,4 @@
-"""Opens the files that vLLM itself would load."""
+"""Opens the files that an engine itself would load."""
 
 import fnmatch
 import re
@@ -10,6 +10,7 @@ from .. import _native, _options
 from .._checkpoint import Checkpoint, warn
 from .._errors import Error, invalid, make_error
 from .._records import Shard
+from .settings import Origin
 
 # The name of the tensor by which vLLM marks the tensorizer files that it has saved.
 MARKER = ".vllm_tensorized_marker"
@@ -39,6 +40,22 @@ class Files:
     def published_version(self) -> str | None:
         """What changes with each push or save to the source. Files for one rank, pushed apart, have none."""
         return None if self.is_state else self.checkpoints[0]._native.published_version()
+
+    def check_version(self, origin: Origin, engine: str) -> None:
+        """Raises if the source has been pushed to since the small files were taken from it."""
+        if origin.version and self.published_version() not in (None, origin.version):
+            message = f"{_options.shown(origin.source)} was replaced after its config and tokenizer had been read"
+            raise make_error("changed", message, f"start {engine} again")
+
+    def check_format(self, may_be_pt: bool, engine: str) -> None:
+        """Raises if the weights are in a format that the model's class cannot load."""
+        name = self.checkpoints[0]._chosen()[0]
+        if name.endswith(".gguf") or (name.endswith(".pt") and not may_be_pt):
+            message = f"this model's class in {engine} cannot load {name}"
+            raise make_error("unsupported", message, "give it as safetensors")
+
+    def names(self) -> set[str]:
+        return {name for checkpoint in self.checkpoints for name in checkpoint.tensors}
 
     def close(self) -> None:
         for checkpoint in self.checkpoints:
@@ -75,7 +92,7 @@ class Location:
 
 
 def locate(source: str, options: dict[str, Any], revision: str | None, token: Any) -> Location:
-    """Makes a `Location`, adding vLLM's revision and token if the source is on the Hub."""
+    """Makes a `Location`, adding the engine's revision and token if the source is on the Hub."""
     if _options.is_on_hub(source):
         storage = {"token": token} if isinstance(token, str) else {}
         storage |= options.get("storage_options") or {}
@@ -102,7 +119,7 @@ def open_model(location: Location, place: Place, pattern: str | None) -> Files:
             if second.code != "not_found":
                 raise
             raise error from None
-        warn([("followed_index", f"{error.message}; following the index, as vLLM does")])
+        warn([("followed_index", f"{error.message}; following the index, as the engine does")])
     if MARKER in checkpoint.tensors and place.ranks > 1 and not is_template:
         message = f"vLLM saved {checkpoint._chosen()[0]} from a single rank, and {place.ranks} ranks are to load it"
         raise invalid(message, "give the files' template, such as model-rank-%03d.tensors, or use as many ranks")

@@ -1,13 +1,13 @@
-"""Makes the local folder that vLLM is given in place of a source.
+"""Makes the local folder that an engine is given in place of a source.
 
-The folder has the small files, and a safetensors header with no data after it. vLLM reads that to learn whether the
-head is tied and which layers are quantised, and anything that took it for the weights would fail.
+The folder has the small files, and a safetensors header with no data after it. Engines read that to learn whether
+the head is tied and which layers are quantised, and anything that took it for the weights would fail.
 """
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from .. import _native, _options
 from .._checkpoint import Checkpoint
@@ -17,15 +17,22 @@ from .files import Files, Place, locate, open_model
 from .settings import Origin, Settings
 
 _live_folders: list[PrivateFolder | _native.CacheFolder] = []
-"""The folders that were made. They are kept until the process ends, since vLLM reads the files again at any time."""
+"""The folders that were made. They are kept until the process ends, since an engine may read the files again."""
 
 
-def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Any) -> tuple[str, Origin]:
-    """Returns what vLLM should be given as the model: a folder of small files, or `origin.model` if that will do.
+class ConfigOptions(Protocol):
+    """The engine's options for finding a model's config, under the names that vLLM gives them."""
+
+    hf_token: Any
+    hf_config_path: str | None
+    config_format: str
+
+
+def folder_for(origin: Origin, place: Place, settings: Settings, arguments: ConfigOptions) -> tuple[str, Origin]:
+    """Returns what the engine should be given: a folder of small files, or `origin.model` if that will do.
     With it comes the origin, which now has the version of the source that those files are of.
 
-    `arguments` are vLLM's engine arguments, or its model config. The source is opened in either case, which finds most
-    faults before an engine starts.
+    The source is opened in either case, which finds most faults before an engine starts.
     """
     model, source, revision, pattern, _ = origin
     location = locate(source, settings.options, revision, arguments.hf_token)

@@ -45,7 +45,7 @@ class Settings:
 
     @staticmethod
     def read(extra: Any, download_dir: str | None) -> "Settings":
-        """Validates the extra config. vLLM's `download_dir` is the default for `cache_dir`."""
+        """Validates the extra config. The engine's `download_dir` is the default for `cache_dir`."""
         if not isinstance(extra := extra or {}, dict):
             raise invalid("--model-loader-extra-config is not a JSON object", 'write it as {"name": value}')
         for name in sorted(extra.keys() - _OPEN_OPTIONS - _PLUGIN_OPTIONS - {FOLDERS}):
@@ -80,6 +80,14 @@ class Settings:
 
     def has_shared_cache(self) -> bool:
         return bool(self.options.get("shared_cache", os.environ.get("WEIGHTLIFT_SHARED_CACHE")))
+
+    def source_of(self, path: str) -> tuple[str, dict[str, Any]]:
+        """The source and the options for a path that the engine has, which may be a folder of small files."""
+        # The first folder is the served model's.
+        is_served = path == next(iter(self.folders), path)
+        origin = self.folders.get(path)
+        source = origin.source if origin else (is_served and self.source) or path
+        return source, self.options if is_served else self.for_other_sources()
 
     def for_other_sources(self) -> dict[str, Any]:
         """The options, less those that choose among the served model's files."""

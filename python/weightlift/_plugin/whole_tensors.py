@@ -1,4 +1,4 @@
-"""Hands one worker a checkpoint's tensors whole, where vLLM needs them so. It imports nothing from vLLM."""
+"""Hands one worker a checkpoint's tensors whole, where the engine needs them so."""
 
 from collections.abc import Generator
 from contextlib import closing

@@ -1,6 +1,6 @@
 """What fine-tunes of one model, and its starts on different machines, have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 TEXT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
@@ -8,13 +8,6 @@ TEXT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
 
 # What tools leave in a config to say who saved it, and from where.
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version", "unsloth_version", "unsloth_fixed")
-# Flags that name the model, the address or the share of memory. Each takes at least one value.
-_LOCAL_FLAGS = {
-    *("--model", "--revision", "--tokenizer", "--served-model-name", "--lora-modules", "--max-lora-rank"),
-    *("--load-format", "--model-loader-extra-config", "--download-dir", "--hf-token"),
-    *("--host", "--port", "--uds", "--api-key", "--middleware"),
-    *("--gpu-memory-utilization", "--kv-cache-memory-bytes"),
-}
 
 
 def portable_config(config: Any) -> Any:
@@ -25,8 +18,8 @@ def portable_config(config: Any) -> Any:
     return {str(name): portable_config(value) for name, value in config.items() if name not in ignored}
 
 
-def portable_flags(args: Sequence[str]) -> list[list[str]]:
-    """The flags of `vllm serve` that may change what it compiles, each with its values, in order of their names."""
+def portable_flags(args: Sequence[str], local: Container[str]) -> list[list[str]]:
+    """An engine's flags less the `local` ones, which cannot change what it compiles. They are sorted, with values."""
     flags: list[list[str]] = []
     for word in args:
         if word.startswith("-") and not word[1:2].isdigit():
@@ -34,4 +27,4 @@ def portable_flags(args: Sequence[str]) -> list[list[str]]:
             flags.append([name.replace("_", "-"), *value])
         elif flags:
             flags[-1].append(word)
-    return sorted(flag for flag in flags if flag[0].partition(".")[0] not in _LOCAL_FLAGS)
+    return sorted(flag for flag in flags if flag[0].partition(".")[0] not in local)
