@@ -21,6 +21,18 @@ VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
 }
+# What SGLang needs to run on a CPU with none of its compiled kernels, and on loopback.
+SGLANG = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "engines/sglang_stand_ins"), os.environ.get("PYTHONPATH")])),
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+}
+SGLANG_ARGS = ["--device", "cpu", "--attention-backend", "torch_native", "--disable-overlap-schedule"]
+SGLANG_ARGS += ["--context-length", "256"]
 # How the names start of the variables that each call takes from the test.
 PASSED_ON = ("AWS_", "HF_", "TMPDIR")
 
@@ -39,8 +51,8 @@ class Forks:
     def __init__(self, python, path, home, **variables):
         """`path` is the module's, from this folder."""
         module, folder = Path(path).stem, (HERE / path).parent
-        search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "HOME": str(home), "PYTHONPATH": search_path, **variables}
+        environment = {**os.environ, "HOME": str(home), **variables}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         arguments = [python, __file__, module]
         self._process = subprocess.Popen(arguments, env=environment, start_new_session=True, **pipes)

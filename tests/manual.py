@@ -19,6 +19,7 @@ KINDS = {
     "deploy": r"^(docker|helm) ",
     "values": r"^# values\.yaml",
     "vllm": r"^vllm ",
+    "sglang": r"^sglang ",
     "transformers": r"weightlift\.transformers",
     "libraries": r"\bfrom diffusers ",
     "serve": r"^(\w+=\S+ )*weightlift (serve|ovms|runpod)\b",

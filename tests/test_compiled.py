@@ -19,6 +19,7 @@ from weightlift import _native, _options
 from weightlift._compiled import shared as shared_module
 from weightlift._compiled.entry import BadArchiveError, Entry, FolderLease
 from weightlift._compiled.shared import Pointer, SharedEntries
+from weightlift._serve.sglang import compile_cache as sglang_cache
 from weightlift._vllm import prefetch
 
 KEY, VARIANT = "a" * 32, "b" * 32
@@ -256,3 +257,33 @@ def test_a_prefetch_brings_every_ranks_entry_and_the_notes(tmp_path, shared, mon
     prefetch.for_command(args)
     assert all(Entry(tmp_path / "second", key, VARIANT).verify() for key in keys)
     assert (tmp_path / "second/modelinfos/llama.json").read_text() == "{}"
+
+
+def test_sglangs_kernels_reach_a_machine_with_a_fine_tune_and_its_weights_do_not(tmp_path, shared, monkeypatch):
+    def start(machine, *flags, **config):
+        (folder := tmp_path / machine / "model").mkdir(parents=True)
+        (folder / "config.json").write_text(json.dumps({"hidden_size": 64, "_name_or_path": machine, **config}))
+        monkeypatch.setattr(
+            os, "environ", {"SGLANG_CACHE_DIR": str(tmp_path / machine), "_WEIGHTLIFT_COMPILE_AHEAD": "1"}
+        )
+        loader = [
+            "--load-format",
+            "weightlift",
+            "--model-loader-extra-config",
+            json.dumps({"shared_cache": shared.url}),
+        ]
+        cache = sglang_cache.restore([*flags, *loader, "--model-path", str(folder), "--served-model-name", machine])
+        return (
+            cache,
+            Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin"),
+            Path(os.environ["SGLANG_CACHE_DIR"], "ple/table"),
+        )
+
+    cache, *files = start("first")
+    for path in files:
+        path.parent.mkdir()
+        path.write_text("bytes")
+    cache.store()
+    _, kernel, weights = start("second", "--max-total-tokens", "9")
+    assert kernel.read_text() == "bytes" and kernel.is_relative_to(tmp_path / "second") and not weights.exists()
+    assert not start("wider", hidden_size=128)[1].exists() and not start("half", "--dtype", "half")[1].exists()

@@ -62,7 +62,7 @@ def real_model(request):
 
 class WithEngines(Manager):
     def configure(self, models, standby=None, **server):
-        homes = {name: {"path": served.ENGINES / name} for name in ("vllm", "transformers", "openvino")}
+        homes = {name: {"path": served.ENGINES / name} for name in ("vllm", "sglang", "transformers", "openvino")}
         homes["sentence-transformers"] = homes["transformers"]
         homes = {name: home | ({} if standby is None else {"standby": standby}) for name, home in homes.items()}
         super().configure(models, {**homes, "llama.cpp": {"path": served.ENGINES / "llama.cpp"}}, **server)

@@ -8,7 +8,7 @@ import subprocess
 import manual
 import pytest
 import served
-from forks import VLLM, program
+from forks import SGLANG, SGLANG_ARGS, VLLM, program
 from servers import point_aws_at
 
 pytestmark = pytest.mark.timeout(900)
@@ -34,6 +34,19 @@ def test_vllm_serves(example, monkeypatch):
         reply = client.chat.completions.create(model=model, messages=question, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content
     assert len(adapters) == example.text.count("--lora-modules")
+
+
+@manual.each("sglang")
+def test_sglang_serves(example, monkeypatch, tmp_path):
+    private = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path}/ranks", "SGLANG_CACHE_DIR": str(tmp_path)}
+    for name, value in (SGLANG | private).items():
+        monkeypatch.setenv(name, value)
+    words = [*shlex.split(example.text)[1:], *SGLANG_ARGS, "--max-total-tokens", "512", "--sleep-on-idle"]
+    with served.alone(program("sglang", "sglang"), *words) as client:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        (model,) = (card.id for card in client.models.list())
+        reply = client.chat.completions.create(model=model, messages=question, temperature=0, max_tokens=12)
+    assert model == words[1] and "Paris" in reply.choices[0].message.content
 
 
 @manual.each("transformers")

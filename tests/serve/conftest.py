@@ -68,6 +68,20 @@ def run(args):
 worker.run = run
 """
 
+# Takes the place of SGLang's server, and of all in its adapter that reaches into SGLang.
+_SGLANG = """
+import sys
+sys.path.append({here!r})
+import scripted
+adapter = sys.modules["weightlift._serve.sglang"]
+
+def run(args):
+    sys.argv = ["sglang", *args]
+    scripted.main()
+
+adapter.run, adapter.preload = run, lambda: None
+"""
+
 
 def write_gguf(path, size=64, **numbers):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -122,6 +136,12 @@ class Scripted(Manager):
         (self.site / "openvino/opset13.py").touch()
         (self.site / "openvino_genai.py").write_text(_WORKER.format(here=str(HERE), name="openvino"))
 
+    def install_sglang(self):
+        (self.site / "sglang/srt/entrypoints").mkdir(parents=True)
+        for name in ("__init__.py", "srt/entrypoints/http_server.py"):
+            (self.site / "sglang" / name).touch()
+        (self.site / "sglang/launch_server.py").write_text(_SGLANG.format(here=str(HERE)))
+
     def install_sentence_transformers(self):
         self.site.mkdir(exist_ok=True)
         (self.site / "sentence_transformers.py").write_text(
@@ -136,7 +156,8 @@ class Scripted(Manager):
     def configure(self, models, engines=(), **server):
         """A model with no source is a small GGUF file."""
         homes = {"llama.cpp": {"path": self.llama}}
-        homes |= {name: {"path": self.python} for name in ("vllm", "transformers") if (self.site / name).exists()}
+        installed = (name for name in ("vllm", "sglang", "transformers") if (self.site / name).exists())
+        homes |= {name: {"path": self.python} for name in installed}
         if (self.site / "sentence_transformers.py").exists():
             homes["sentence-transformers"] = {"path": self.python}
         models = {name: {"source": self.gguf, **keys} for name, keys in models.items()}

@@ -142,3 +142,27 @@ def test_with_unified_memory_the_hosts_limit_bounds_the_gpu(manager, machine):
         assert "--kv-cache-memory-bytes" in manager.wait_event("start", name)["args"]
     assert manager.states()["a"] == "stopped"
     manager.chat("large").error(503, "out_of_memory", "the host")
+
+
+def test_sglang_is_told_its_share_less_its_working_memory_or_on_the_host_its_tokens(manager, gpus):
+    manager.install_sglang()
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 512}
+    model = {"source": manager.safetensors(**sizes), "engine": "sglang"}
+
+    def told(name):
+        assert (reply := manager.chat(name)).status == 200, reply.text
+        start = manager.events("start", name)[-1]
+        flags = dict(zip(start["args"], start["args"][1:], strict=False))
+        is_of_whole_gpu = "_WEIGHTLIFT_FRACTION_OF_WHOLE_GPU" in start["env"]
+        return [
+            flags.get(f"--{flag}") for flag in ("mem-fraction-static", "tp-size", "max-total-tokens")
+        ], is_of_whole_gpu
+
+    manager.serve({"only": model})
+    assert told("only") == ([None, None, None], False)
+    own = model | {"args": ["--mem-fraction-static", "0.35"], "devices": [0]}
+    manager.reload({"two": model | {"memory": "8GiB", "devices": [0, 1]}, "own": own, "host": model | {"devices": []}})
+    assert told("two") == (["0.250", "2", None], True)
+    assert told("own") == (["0.35", None, None], False)
+    assert manager.models()["own"]["memory"]["reserved"]["gpu0"] == 10 * GIB
+    assert told("host") == ([None, None, "4096"], False)

@@ -139,3 +139,13 @@ def test_prometheus_reads_the_metrics(manager):
     assert {key: found[key] for key in expected} == expected
     assert found["start_seconds", "b", "total"] >= found["start_seconds", "b", "load"] > 0
     waiting.close()
+
+
+def test_sglang_is_told_which_adapter_a_request_is_for(manager):
+    manager.install_sglang()
+    adapters = {name: manager.safetensors(name) for name in ("one", "two")}
+    manager.serve({"a": {"source": manager.safetensors(), "engine": "sglang", "adapters": adapters}})
+    chosen = [manager.chat(name, lora_path="other").json["body"]["lora_path"] for name in ("a", "one", "two")]
+    given = [json.loads(arg) for arg in manager.wait_event("start")["args"] if "lora_name" in arg]
+    paths = {adapter["lora_name"]: adapter["lora_path"] for adapter in given}
+    assert chosen[0] is None and [paths[name] for name in chosen[1:]] == list(map(str, adapters.values()))

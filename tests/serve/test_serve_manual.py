@@ -18,6 +18,7 @@ def places(manager, files, hub, monkeypatch):
     """Puts every engine and model where the examples look for it, and returns what stands for their paths."""
     manager.install("vllm", "1.0+cpu")
     manager.install_openvino()
+    manager.install_sglang()
     monkeypatch.setenv("PYTHONPATH", str(manager.site))
     monkeypatch.setenv("PATH", f"{manager.llama.parent}:{os.environ['PATH']}")
     monkeypatch.setenv("BASE_PATH", str(manager.folder / "volume"))

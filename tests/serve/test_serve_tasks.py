@@ -51,12 +51,12 @@ def test_each_hint_leads_to_an_engine_that_serves_the_model(manager, models):
     manager.install("transformers")
     named = {engine: models["embed"] | {"engine": engine} for engine in ("transformers", "llama.cpp")}
     found = check(manager, {**named, "any": models["rerank"]})
-    assert all(found[name]["error"]["hint"].startswith("set the engine to vllm or sentence-trans") for name in named)
+    assert all(found[name]["error"]["hint"].startswith("set the engine to vllm, sentence-trans") for name in named)
     assert "pip install sentence-transformers" in found["any"]["error"]["hint"]
 
     manager.install_sentence_transformers()
     found = check(manager, {**models, "wrong": models["chat"] | {"engine": "sentence-transformers"}})
-    assert found["wrong"]["error"]["hint"] == "set the engine to vllm or transformers"
+    assert found["wrong"]["error"]["hint"] == "set the engine to vllm, transformers or sglang"
     assert (found["plain"]["engine"], found["chat"]["engine"]) == ("sentence-transformers", "transformers")
     assert sum(found["embed"]["memory"].values()) < 1 << 30
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from .. import _native, _options
 from .._checkpoint import Checkpoint
+from .._compiled.entry import write_atomically
 from .._errors import make_error
 from .._folder import PrivateFolder, small_files_in_cache
 from .files import Files, Place, locate, open_model
@@ -59,6 +60,22 @@ def folder_for(origin: Origin, place: Place, settings: Settings, arguments: Conf
         return str(folder.path), origin
     finally:
         files.close()
+
+
+def with_index_of_header(folder: str) -> str:
+    """Returns a folder like one from `folder_for`, with an index that names the header's file for every tensor.
+
+    SGLang learns from the index whether a model has a vision tower, and follows it to learn the experts' type.
+    """
+    header = Path(folder, "model.safetensors")
+    linked = PrivateFolder(f"indexed {folder}")
+    _live_folders.append(linked)
+    _link_small_files(header.parent, linked.path)
+    contents = header.read_bytes()
+    index = {"weight_map": dict.fromkeys(json.loads(contents[8:]), header.name)}
+    write_atomically(linked.path / header.name, contents)
+    write_atomically(linked.path / "model.safetensors.index.json", json.dumps(index).encode())
+    return str(linked.path)
 
 
 def _temporary_folder(origin: Origin, weights: Checkpoint, settings: Settings, token: Any) -> PrivateFolder:

@@ -17,6 +17,11 @@ def has_manager() -> bool:
     return _VARIABLE in os.environ
 
 
+def private_folder() -> str:
+    """A folder that only this user can enter, and that the manager removes when the engine has ended."""
+    return os.path.dirname(os.environ[_VARIABLE])
+
+
 def phase(name: Phase) -> None:
     """Says that this process has left its last phase for this one."""
     _send({"phase": None if name == "done" else name})

@@ -9,6 +9,7 @@ mod known_error;
 mod launch;
 mod locate;
 mod model;
+mod plugin;
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

@@ -3,6 +3,7 @@
 mod llama_cpp;
 pub(crate) mod openvino;
 mod sentence_transformers;
+mod sglang;
 mod transformers;
 pub(crate) mod vllm;
 
@@ -10,5 +11,11 @@ use super::Engine;
 
 /// Every engine. A model that names none gets the first one that reads its format, serves its task and is
 /// installed.
-pub(super) const REGISTRY: &[Engine] =
-    &[vllm::ENGINE, llama_cpp::ENGINE, transformers::ENGINE, sentence_transformers::ENGINE, openvino::ENGINE];
+pub(super) const REGISTRY: &[Engine] = &[
+    vllm::ENGINE,
+    llama_cpp::ENGINE,
+    transformers::ENGINE,
+    sentence_transformers::ENGINE,
+    openvino::ENGINE,
+    sglang::ENGINE,
+];

@@ -7,18 +7,17 @@ use weightlift::ErrorCode;
 use weightlift::internal::{Format, Handover};
 
 use crate::engines::environment::compile_cache;
+use crate::engines::plugin::{user_loader_config, uses_plugin, with_loader_flags};
 use crate::engines::{
     AdapterSupport, Api, Args, Cause, ControlRequest, Driver, Engine, Environment, Flags, GpuAllocation, IgnoredField,
     Install, Job, KnownError, Launch, ManagedSetting, Model, Preallocation, PythonPackage, Runtime, RuntimeAdapters,
     Shape, StartContext, Task, WeightSwap, ignored,
 };
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 
 pub(crate) const ENGINE: Engine = Engine(&Vllm);
 
 const GIB: u64 = 1 << 30;
-const LOAD_FORMAT: &str = "--load-format";
-const LOADER_CONFIG: &str = "--model-loader-extra-config";
 const GPU_SHARE: &str = "--gpu-memory-utilization";
 const KV_CACHE_BYTES: &str = "--kv-cache-memory-bytes";
 /// The flags whose product is the number of ranks, each with its short form.
@@ -298,19 +297,12 @@ pub(crate) fn base_job(
     name: &str,
     launch: &Launch,
     model_path: &str,
-    mut loader_options: Map<String, Value>,
+    loader_options: Map<String, Value>,
     adapters: Vec<(String, String)>,
 ) -> Result<Job> {
     let args = Args(&launch.args);
     let mut job = Job::new(vec!["serve".into(), model_path.into()]);
-    if uses_plugin(launch) {
-        loader_options.extend(user_loader_config(launch)?);
-        job.args.extend(Args(&args.without(LOADER_CONFIG)).without(LOAD_FORMAT));
-        job.add(LOAD_FORMAT, "weightlift");
-        job.add(LOADER_CONFIG, Value::Object(loader_options));
-    } else {
-        job.args.extend_from_slice(&launch.args);
-    }
+    job.args.extend(with_loader_flags(launch, loader_options)?);
     job.add("--served-model-name", name);
     if ranks(launch) > 1 && !args.has(PARALLEL_SIZES.as_flattened()) {
         job.add("--tensor-parallel-size", ranks(launch));
@@ -375,17 +367,4 @@ fn is_on_one_machine(launch: &Launch) -> bool {
     let uses_ray = args.value(&["--distributed-executor-backend"]) == Some("ray")
         || args.value(&["--data-parallel-backend", "-dpb"]) == Some("ray");
     !uses_ray && !args.has(&MULTI_MACHINE_FLAGS) && args.number(&["--nnodes", "-n"]).is_none_or(|nodes| nodes == 1)
-}
-
-/// False if the user has chosen one of vLLM's own loaders.
-fn uses_plugin(launch: &Launch) -> bool {
-    Args(&launch.args).value(&[LOAD_FORMAT]).is_none_or(|format| format == "weightlift")
-}
-
-/// The loader's options in the model's `args`, which override the manager's.
-fn user_loader_config(launch: &Launch) -> Result<Map<String, Value>> {
-    serde_json::from_str(Args(&launch.args).value(&[LOADER_CONFIG]).unwrap_or("{}")).map_err(|error| {
-        let message = format!("the value of {LOADER_CONFIG} is not a JSON object: {error}");
-        Failure::new(ErrorCode::BadConfig, message, "write it like '{\"concurrency\": 32}'")
-    })
 }
