@@ -27,6 +27,7 @@ from . import (
     registries,
     savers,
     serving,
+    sglang_load,
     shared_cache,
     store,
     switching,
@@ -373,6 +374,19 @@ def vllm_shared(bench: Bench) -> None:
         race("s3, vLLM with weightlift", entrants, bench.runs)
 
 
+def sglang(bench: Bench) -> None:
+    """The weights phase inside SGLang, from the simulated store."""
+    task = Task(bench.model(), "s3")
+    size = int(1.3 * measure.size_of(task.folder))
+
+    def load(loader: str, seed: int) -> Outcome:
+        measure.set_page_cache(task.folder.iterdir(), hot=True)
+        return served(task, seed, partial(sglang_load.run, loader, task.source, size))
+
+    entrants = {name: partial(load, name) for name in ("weightlift", "runai_streamer")}
+    race(f"{task.folder.name}, s3, SGLang", entrants, bench.runs)
+
+
 def machines(bench: Bench) -> None:
     """Eight machines that load one model at once from a slow origin, through a shared cache, and then a ninth."""
     folder = bench.model()
@@ -492,7 +506,7 @@ def batching(bench: Bench) -> None:
 
 
 _LOADS = (disk, s3, tls, scale, stream, faults, formats, opening, cache, hashing, pull, convert, shards, cuda)
-_ENGINES = (vllm, vllm_hot, vllm_shared, transformers, start_vllm, start_transformers, proxy, batching)
+_ENGINES = (vllm, vllm_hot, vllm_shared, sglang, transformers, start_vllm, start_transformers, proxy, batching)
 _SWITCHES = (switch_vllm, switch_compiled)
 _WRITES = (push, save)
 SUITES = {
