@@ -68,6 +68,11 @@ def test_the_modules_of_a_layer_have_no_cycle(layer):
     graphlib.TopologicalSorter(dependencies(LIBRARY, layer)).prepare()
 
 
+@pytest.mark.parametrize("folder", sorted(str(path.parent.relative_to(MANAGER)) for path in MANAGER.rglob("mod.rs")))
+def test_the_files_in_a_folder_of_the_manager_have_no_cycle(folder):
+    graphlib.TopologicalSorter(dependencies(MANAGER, *folder.split("/"))).prepare()
+
+
 def test_the_managers_modules_have_no_cycle_and_are_all_on_the_page():
     used = dependencies(MANAGER)
     assert "process" in used["run"]

@@ -35,11 +35,12 @@ pub(crate) struct SourceVersions {
 #[derive(Clone, Default)]
 pub(crate) struct Access {
     versions: Option<Arc<SourceVersions>>,
-    route: Route,
+    supplier: Supplier,
 }
 
+/// What says which files there are.
 #[derive(Clone, Default)]
-enum Route {
+enum Supplier {
     #[default]
     Store,
     /// The store is soon given up on.
@@ -84,8 +85,8 @@ impl SourceVersions {
         .await
     }
 
-    fn access(self: &Arc<Self>, route: Route) -> Access {
-        Access { versions: Some(Arc::clone(self)), route }
+    fn access(self: &Arc<Self>, supplier: Supplier) -> Access {
+        Access { versions: Some(Arc::clone(self)), supplier }
     }
 
     fn manifest(&self) -> Option<Arc<Manifest>> {
@@ -94,7 +95,7 @@ impl SourceVersions {
 
     /// The way to open the version that was last served without asking the store, if that is whole in the cache.
     pub(crate) fn last_served(self: &Arc<Self>) -> Option<Access> {
-        Some(self.access(Route::Cache { manifest: self.manifest()?, outage: None }))
+        Some(self.access(Supplier::Cache { manifest: self.manifest()?, outage: None }))
     }
 
     /// Calls `open` for what is at the source now.
@@ -102,7 +103,7 @@ impl SourceVersions {
     where
         F: Future<Output = Result<T>>,
     {
-        let outcome = open(self.access(Route::Store)).await;
+        let outcome = open(self.access(Supplier::Store)).await;
         self.note_answer(outcome.as_ref().err().cloned()).await;
         outcome
     }
@@ -116,14 +117,14 @@ impl SourceVersions {
         if self.is_refused().await {
             return self.open_at_source(open).await;
         }
-        let outage = match open(self.access(Route::StoreBriefly)).await {
+        let outage = match open(self.access(Supplier::StoreBriefly)).await {
             Err(failure) if failure.is(ErrorCode::Unavailable) => failure,
             outcome => {
                 self.note_answer(outcome.as_ref().err().cloned()).await;
                 return outcome;
             }
         };
-        match open(self.access(Route::Cache { manifest, outage: Some(outage.message.clone()) })).await {
+        match open(self.access(Supplier::Cache { manifest, outage: Some(outage.message.clone()) })).await {
             // The cache lacks a small file. The store may only be slow, so it now gets all of its time.
             Err(failure) if failure.is(ErrorCode::Unavailable) => self.open_at_source(open).await,
             outcome => outcome,
@@ -159,9 +160,9 @@ impl SourceVersions {
 impl Access {
     pub(super) fn open_options(&self, mut options: OpenOptions) -> OpenOptions {
         options.max_timeout = self.max_timeout();
-        options.manifest = match &self.route {
-            Route::Cache { manifest, .. } => ManifestUse::Replay { manifest: Arc::clone(manifest), offline: true },
-            Route::Store | Route::StoreBriefly => ManifestUse::Manual,
+        options.manifest = match &self.supplier {
+            Supplier::Cache { manifest, .. } => ManifestUse::Replay { manifest: Arc::clone(manifest), offline: true },
+            Supplier::Store | Supplier::StoreBriefly => ManifestUse::Manual,
         };
         options
     }
@@ -174,7 +175,7 @@ impl Access {
     }
 
     fn max_timeout(&self) -> Option<Duration> {
-        matches!(self.route, Route::StoreBriefly).then_some(OUTAGE_TIMEOUT)
+        matches!(self.supplier, Supplier::StoreBriefly).then_some(OUTAGE_TIMEOUT)
     }
 
     /// Fails with the Hub's error for a copy that the Hub's cache has supplied in its place, if the version last served
@@ -195,7 +196,7 @@ impl Access {
 
     /// The warning for files that the cache has supplied in an outage. `what` names them.
     pub(super) fn outage_warning(&self, what: &str) -> Option<String> {
-        let Route::Cache { outage: Some(cause), .. } = &self.route else { return None };
+        let Supplier::Cache { outage: Some(cause), .. } = &self.supplier else { return None };
         Some(format!("the store was unavailable, so {what} came from the cache and may be out of date: {cause}"))
     }
 

@@ -169,7 +169,7 @@ impl Counts {
 pub(crate) struct ServerSentEvent(pub(crate) Arc<str>);
 
 impl ServerSentEvent {
-    fn new(kind: &str, data: &impl Serialize) -> Self {
+    pub(crate) fn new(kind: &str, data: &impl Serialize) -> Self {
         Self(format!("event: {kind}\ndata: {}\n\n", serde_json::to_string(data).unwrap_or_default()).into())
     }
 

@@ -9,7 +9,6 @@ use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use serde::Serialize;
 
 use super::server_view::ServerView;
 use crate::http::{App, access};
@@ -20,10 +19,6 @@ use crate::scheduler::ServerSentEvent;
 /// stream may outlast its key.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
-fn event(kind: &str, data: &impl Serialize) -> String {
-    format!("event: {kind}\ndata: {}\n\n", serde_json::to_string(data).unwrap_or_default())
-}
-
 /// Streams the whole state, and then with `follows` each change. The stream ends if its reader falls far behind, and
 /// the reader can then connect again.
 pub(super) fn events(app: App, headers: HeaderMap, follows: bool) -> Response {
@@ -33,12 +28,15 @@ pub(super) fn events(app: App, headers: HeaderMap, follows: bool) -> Response {
         stream::unfold(changes, async |mut changes| Some((changes.recv().await.ok()?.0.to_string(), changes)));
     let changes = if follows { changes.left_stream() } else { stream::empty().right_stream() };
     let scheduler = Arc::clone(&app.scheduler);
-    respond(app, headers, state, changes, move || event("server", &ServerView::of(&scheduler)))
+    respond(app, headers, state, changes, move || {
+        ServerSentEvent::new("server", &ServerView::of(&scheduler)).0.to_string()
+    })
 }
 
 /// Streams `backlog`, and then each new line until the model leaves the config.
 pub(super) fn log(app: App, headers: HeaderMap, backlog: &[Line], reader: LineReader) -> Response {
-    let events = |lines: &[Line]| lines.iter().map(|line| event("log", line)).collect::<String>();
+    let events =
+        |lines: &[Line]| lines.iter().map(|line| ServerSentEvent::new("log", line).0.to_string()).collect::<String>();
     let lines = stream::unfold(reader, async |mut reader| Some((reader.next().await?, reader)));
     respond(app, headers, events(backlog), lines.map(move |lines| events(&lines)), || ":\n\n".into())
 }

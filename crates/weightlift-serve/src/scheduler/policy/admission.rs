@@ -1,11 +1,11 @@
 //! Finds a request's model, and then admits the request, queues it or refuses it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::http::StatusCode;
 use weightlift::ErrorCode;
 
-use super::model::{Goal, ManagedModel};
+use super::model::{Goal, ManagedModel, QueuedRequest};
 use super::{Action, Policy, RequestId, RequestKind, Route, Step, has_elapsed};
 use crate::failure::{Failure, nearest};
 use crate::scheduler::Refusal;
@@ -13,15 +13,6 @@ use crate::secrets::hide_in_urls;
 
 /// An error repeats at most this many bytes of a name that a client has sent.
 const LONGEST_NAME: usize = 200;
-
-pub(super) struct QueuedRequest {
-    id: RequestId,
-    /// The adapter that it needs.
-    adapter: Option<String>,
-    arrived: Instant,
-    /// The server's `max_wait` when the request arrived. A reload does not change it.
-    max_wait: Duration,
-}
 
 impl Policy {
     /// Returns the model that serves `name`, which may be one of its aliases or adapters.

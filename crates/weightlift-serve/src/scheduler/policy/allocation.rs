@@ -136,7 +136,7 @@ impl Policy {
         for run in evicted {
             let Some(model) = self.model_with_run(run) else { continue };
             if Some(run) == replaced {
-                model.supersede(run, StopReason::Swapped, step);
+                model.supersede(run, StopReason::Displaced, step);
                 model.runs.entry(id).and_modify(|run| run.has_displaced_live_run = true);
             } else {
                 model.record_eviction(run);
@@ -239,22 +239,6 @@ impl Policy {
         self.capacities().get(&pool).map_or(0, |room| room.usable.saturating_sub(reserved))
     }
 
-    pub(super) fn all_runs(&self) -> impl Iterator<Item = &Run> {
-        self.models.values().flat_map(|model| model.runs.values())
-    }
-
-    pub(super) fn run(&self, id: RunId) -> Option<&Run> {
-        self.models.values().find_map(|model| model.runs.get(&id))
-    }
-
-    pub(super) fn run_mut(&mut self, id: RunId) -> Option<&mut Run> {
-        self.model_with_run(id)?.runs.get_mut(&id)
-    }
-
-    pub(super) fn model_with_run(&mut self, id: RunId) -> Option<&mut ManagedModel> {
-        self.models.values_mut().find(|model| model.runs.contains_key(&id))
-    }
-
     fn memory_request_mut(&mut self, id: RunId) -> Option<&mut MemoryRequest> {
         match &mut self.run_mut(id)?.state {
             RunState::WaitingForMemory(request) => Some(request),
@@ -269,15 +253,6 @@ impl ManagedModel {
         self.counts.evictions += 1;
         if self.spec.preload {
             self.need_to_return = self.runs[&id].memory.need.clone();
-        }
-    }
-}
-
-impl Run {
-    pub(super) fn memory_request(&self) -> Option<&MemoryRequest> {
-        match &self.state {
-            RunState::WaitingForMemory(request) => Some(request),
-            _ => None,
         }
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::files::Files;
-use super::weight_swap::SwapKey;
 use crate::engines::Engine;
 use crate::failure::{Failure, Phase};
 use crate::memory::{GpuMemory, MemoryNeed, Reservation};
@@ -47,6 +46,10 @@ pub(crate) struct AdapterStatus {
     /// An adapter whose new files could not be fetched is both here and among those that are served.
     pub(crate) errors: BTreeMap<String, Failure>,
 }
+
+/// Two runs have the same key if the engines that they would start differ only in their weights.
+#[derive(Clone, PartialEq)]
+pub(crate) struct SwapKey(pub(crate) String);
 
 /// Something that has happened outside the policy.
 pub(crate) enum Input {

@@ -6,10 +6,14 @@
 //! A *run* is one life of a model's engine, from the opening of its files to the exit of its last process. A step first
 //! records its input. It then starts and stops runs, admits queued requests and hands out memory, as the new state
 //! requires.
+//!
+//! `model`, `run`, `health`, `files` and `messages` hold the state, and know nothing of the rules. Each other file adds
+//! the rules for one concern, as methods of [`Policy`] and of its models.
 
 mod adapters;
 mod admission;
 mod allocation;
+mod control;
 mod files;
 mod health;
 mod lifecycle;
@@ -33,9 +37,9 @@ use measurement::Capacity;
 pub(super) use measurement::NOTICEABLE_BYTES;
 use messages::Step;
 pub(super) use messages::{Action, Input, LogEntry, Measurement, RequestKind, Route, RunReport};
-pub(crate) use messages::{AdapterStatus, RunCommand};
+pub(crate) use messages::{AdapterStatus, RunCommand, SwapKey};
 use model::{Goal, ManagedModel};
-pub(crate) use weight_swap::SwapKey;
+use run::Run;
 
 use super::Refusal;
 pub(super) use super::ids::{RequestId, RunId, Time};
@@ -166,6 +170,22 @@ impl Policy {
             }
             !is_gone
         });
+    }
+
+    fn all_runs(&self) -> impl Iterator<Item = &Run> {
+        self.models.values().flat_map(|model| model.runs.values())
+    }
+
+    fn run(&self, id: RunId) -> Option<&Run> {
+        self.models.values().find_map(|model| model.runs.get(&id))
+    }
+
+    fn run_mut(&mut self, id: RunId) -> Option<&mut Run> {
+        self.model_with_run(id)?.runs.get_mut(&id)
+    }
+
+    fn model_with_run(&mut self, id: RunId) -> Option<&mut ManagedModel> {
+        self.models.values_mut().find(|model| model.runs.contains_key(&id))
     }
 
     /// Returns the models that the config names. The others only finish the requests that they had.

@@ -8,46 +8,12 @@ use std::sync::Arc;
 
 use weightlift::ErrorCode;
 
-use super::files::Files;
 use super::health::Health;
-use super::model::{Goal, ManagedModel};
+use super::model::{Goal, GoodVersion, ManagedModel, Rollout};
 use super::run::{Role, Run, StopReason, Trigger};
 use super::{LogEntry, RunId, Step};
 use crate::failure::Failure;
 use crate::spec::ModelSpec;
-
-/// A version that has made a token.
-pub(super) struct GoodVersion {
-    pub(super) spec: Arc<ModelSpec>,
-    pub(super) files: Files,
-}
-
-/// How far the config's version has come in replacing the last good one.
-#[derive(Default)]
-pub(super) struct Rollout {
-    /// Set while a rollout is due and has not begun.
-    pub(super) trigger: Option<Trigger>,
-    /// The failures of the new version, which are kept apart from those of the version that serves.
-    pub(super) health: Health,
-    /// When it last failed, in seconds since 1970.
-    pub(super) failed_at: f64,
-    /// The version of the files on which it failed, for users.
-    pub(super) failed_version: Option<String>,
-    /// Whether it has just ended with no engine left, so that the next run is to be the last good version's.
-    must_restore: bool,
-    /// Whether the last good settings have come back with other files than they had, since those were overwritten.
-    has_lost_old_files: bool,
-}
-
-impl Rollout {
-    pub(super) fn request(&mut self, trigger: Trigger) {
-        self.trigger = self.trigger.max(Some(trigger));
-    }
-
-    pub(super) fn failure(&self) -> Option<&Failure> {
-        self.health.last_error().filter(|_| self.health.has_failed())
-    }
-}
 
 impl ManagedModel {
     /// Returns the role of a run that is to begin beside the live one, if a rollout is due.

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::files::Files;
-use super::messages::{Action, AdapterStatus, LogEntry, RunCommand, Step};
-use super::weight_swap::WeightSwap;
+use super::messages::{Action, AdapterStatus, LogEntry, RunCommand, Step, SwapKey};
 use crate::engines::Engine;
 use crate::memory::{MemoryNeed, Pool, Reservation};
 use crate::scheduler::ids::RunId;
@@ -25,7 +24,7 @@ pub(super) struct Run {
     pub(super) fetch: Option<FetchProgress>,
     pub(super) is_fetched: bool,
     pub(super) adapters: RunAdapters,
-    pub(super) swap: WeightSwap,
+    pub(super) swap: SwapState,
     /// Whether its version is no longer wanted, so that it only finishes its requests.
     pub(super) is_superseded: bool,
     /// Whether the model's live run was stopped to make room for this one.
@@ -64,6 +63,29 @@ pub(super) struct RunAdapters {
     pub(super) status: AdapterStatus,
     /// The config whose adapters the run is fetching and loading.
     pub(super) syncing_to: Option<Arc<ModelSpec>>,
+}
+
+/// A run's part in weight swaps.
+#[derive(Default)]
+pub(super) struct SwapState {
+    pub(super) key: Option<SwapKey>,
+    /// Whether its own engine has said that it can take other weights.
+    pub(super) can_donate: bool,
+    pub(super) progress: SwapProgress,
+}
+
+/// How far a run has come in taking another's engine.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum SwapProgress {
+    #[default]
+    NotBegun,
+    /// This donor drains for it. That lapses if the donor is stopped or crashes.
+    Awaits(RunId),
+    /// It has the engine. `asked` is when it asked for memory, which stays its place in line if the swap fails.
+    Received {
+        asked: Instant,
+    },
+    Failed,
 }
 
 /// A run passes through these in order, and may skip some. Only a failed weight swap leads back, to
@@ -122,7 +144,7 @@ pub(super) enum StopReason<'a> {
     /// A new version has taken over.
     Replaced,
     /// A new version does not fit beside it.
-    Swapped,
+    Displaced,
     Disabled,
     Removed,
     Unloaded,
@@ -139,7 +161,7 @@ impl fmt::Display for StopReason<'_> {
             Self::EvictedFor(name) => write!(f, "`{name}` needs its memory"),
             Self::Reconfigured => f.write_str("its config has changed"),
             Self::Replaced => f.write_str("a new version has taken over"),
-            Self::Swapped => f.write_str("its new version needs its memory"),
+            Self::Displaced => f.write_str("its new version needs its memory"),
             Self::Disabled => f.write_str("it was disabled"),
             Self::DrainTimedOut(requests) => write!(f, "`drain_timeout` has passed, with {requests} still unanswered"),
             Self::Removed => f.write_str("it has left the config"),
@@ -176,7 +198,7 @@ impl Run {
             fetch: None,
             is_fetched: false,
             adapters: RunAdapters::default(),
-            swap: WeightSwap::default(),
+            swap: SwapState::default(),
             is_superseded: false,
             has_displaced_live_run: false,
             is_returning: false,
@@ -188,6 +210,18 @@ impl Run {
 
     pub(super) fn is_ready(&self) -> bool {
         matches!(self.state, RunState::Ready { .. })
+    }
+
+    pub(super) fn memory_request(&self) -> Option<&MemoryRequest> {
+        match &self.state {
+            RunState::WaitingForMemory(request) => Some(request),
+            _ => None,
+        }
+    }
+
+    /// Whether it has taken over another run's engine, which holds its memory from the first moment.
+    fn has_received_engine(&self) -> bool {
+        matches!(self.swap.progress, SwapProgress::Received { .. })
     }
 
     /// Tells the run to stop, and logs why.

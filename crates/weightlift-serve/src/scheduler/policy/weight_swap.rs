@@ -5,39 +5,11 @@
 //! run ends that engine and asks for memory again, so all that follows is an ordinary start.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
 use super::model::ManagedModel;
-use super::run::{MemoryRequest, Run, RunMemory, RunState, StopReason};
+use super::run::{MemoryRequest, Run, RunMemory, RunState, StopReason, SwapProgress};
 use super::{Action, LogEntry, Policy, RunId, Step};
 use crate::memory::gpus_in;
-
-/// Two runs have the same key if the engines that they would start differ only in their weights.
-#[derive(Clone, PartialEq)]
-pub(crate) struct SwapKey(pub(crate) String);
-
-/// A run's part in weight swaps.
-#[derive(Default)]
-pub(super) struct WeightSwap {
-    pub(super) key: Option<SwapKey>,
-    /// Whether its own engine has said that it can take other weights.
-    pub(super) can_donate: bool,
-    pub(super) progress: SwapProgress,
-}
-
-/// How far a run has come in taking another's engine.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum SwapProgress {
-    #[default]
-    NotBegun,
-    /// This donor drains for it. That lapses if the donor is stopped or crashes.
-    Awaits(RunId),
-    /// It has the engine. `asked` is when it asked for memory, which stays its place in line if the swap fails.
-    Received {
-        asked: Instant,
-    },
-    Failed,
-}
 
 impl Policy {
     /// Returns the one among the `evicted` whose engine `run` can take, if any.
@@ -74,7 +46,7 @@ impl Policy {
         let Some(model) = self.model_with_run(donor) else { return false };
         let is_rollout = model.spec.name == name;
         if is_rollout {
-            model.begin_drain(donor, StopReason::Swapped, step);
+            model.begin_drain(donor, StopReason::Displaced, step);
             model.runs.entry(donor).and_modify(|donor| donor.is_superseded = true);
         } else {
             model.record_eviction(donor);
@@ -172,12 +144,5 @@ impl ManagedModel {
             }
             SwapProgress::NotBegun | SwapProgress::Awaits(_) => {}
         }
-    }
-}
-
-impl Run {
-    /// Whether it has taken over another run's engine, which holds its memory from the first moment.
-    pub(super) fn has_received_engine(&self) -> bool {
-        matches!(self.swap.progress, SwapProgress::Received { .. })
     }
 }
