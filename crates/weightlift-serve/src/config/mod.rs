@@ -181,3 +181,11 @@ pub(crate) fn resolve_source(text: &str, folder: &Path) -> String {
         local.to_string_lossy().into()
     }
 }
+
+/// As [`resolve_source`], for a source in an argument or a variable. There a lone word may be a Hub id, such as `gpt2`.
+pub(crate) fn resolve_argument(text: &str) -> String {
+    if !text.contains('/') && weightlift::internal::is_on_hub(text.as_ref()) {
+        return format!("hf://{text}");
+    }
+    resolve_source(text, &std::env::current_dir().unwrap_or_default())
+}

@@ -31,9 +31,7 @@ impl SingleModel {
         let here = std::env::current_dir().unwrap_or_default();
         let uri = match self.source.trim() {
             "" => return Err(invalid("the source is empty", "give a path, a URL or a Hub id")),
-            // Unlike a config's, a command's lone word may be a Hub id, such as `gpt2`.
-            text if !text.contains('/') && weightlift::internal::is_on_hub(text.as_ref()) => format!("hf://{text}"),
-            text => super::resolve_source(text, &here),
+            text => super::resolve_argument(text),
         };
         let name = self.name.clone().unwrap_or_else(|| default_name(&uri));
         if let Some(problem) = name_problem(&name) {

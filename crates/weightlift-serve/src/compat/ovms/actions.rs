@@ -14,7 +14,6 @@ use super::{absolute, config, repository};
 use crate::compat::write_atomically;
 use crate::config::read_text;
 use crate::log;
-use crate::spec::name_problem;
 
 /// Ends a search that links would lead in a circle.
 const MAX_DEPTH: usize = 8;
@@ -126,11 +125,7 @@ fn config_path(flags: &OvmsFlags, value: &str) -> Result<PathBuf> {
 }
 
 fn model_name(flags: &OvmsFlags) -> Result<&str> {
-    let name = flags.model_name.as_deref().ok_or_else(|| invalid("no model is given", "give --model_name"))?.trim();
-    match name_problem(name) {
-        Some(problem) => Err(invalid(format!("--model_name `{name}` {problem}"), "give another name")),
-        None => Ok(name),
-    }
+    flags.checked_model_name()?.ok_or_else(|| invalid("no model is given", "give --model_name"))
 }
 
 /// Reads a config that a server would accept.

@@ -11,6 +11,7 @@ use weightlift::{Error, ErrorCode, Result};
 
 use super::calculator::{EMBEDDINGS, LLM, RERANK};
 use crate::log::Level;
+use crate::spec::name_problem;
 
 /// The flags of `weightlift ovms`.
 #[derive(Args)]
@@ -141,7 +142,15 @@ impl OvmsFlags {
         if self.rest_port == 0 && !self.pull {
             return Err(invalid("there is no --rest_port, and weightlift has no gRPC", "give one, such as 8000"));
         }
-        Ok(())
+        self.checked_model_name().map(drop)
+    }
+
+    pub(super) fn checked_model_name(&self) -> Result<Option<&str>> {
+        let Some(name) = self.model_name.as_deref().map(str::trim) else { return Ok(None) };
+        match name_problem(name) {
+            Some(problem) => Err(invalid(format!("--model_name `{name}` {problem}"), "give another name")),
+            None => Ok(Some(name)),
+        }
     }
 
     pub(super) fn log_level(&self) -> Result<Level> {

@@ -97,15 +97,6 @@ fn one_model(flags: &OvmsFlags) -> Result<ModelList> {
 }
 
 fn server_settings(flags: &OvmsFlags) -> Result<Server> {
-    if let Some((name, problem)) =
-        flags.model_name.as_ref().and_then(|name| Some((name, crate::spec::name_problem(name)?)))
-    {
-        return Err(Error::new(
-            ErrorCode::InvalidArgument,
-            format!("--model_name `{name}` {problem}"),
-            "give another name",
-        ));
-    }
     let key = match &flags.api_key_file {
         None => env::text(env::OVMS_API_KEY),
         Some(path) => {

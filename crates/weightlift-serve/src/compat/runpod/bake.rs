@@ -5,11 +5,11 @@ use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
-use weightlift::internal::{SourceFiles, printable};
+use weightlift::internal::{SourceFiles, is_on_hub, printable};
 use weightlift::{Checkpoint, Error, ErrorCode, LoadOptions, OpenOptions, Result};
 
 use super::layers::{Layers, baked_path};
-use crate::config::default_name;
+use crate::config::{default_name, resolve_argument};
 
 /// The settings that point a worker to the baked copy. They are saved in a file that the worker reads at its start.
 #[derive(Serialize)]
@@ -28,9 +28,9 @@ pub(super) async fn bake(root: &Path) -> Result<Baked> {
 
     let pull = async |source: &str, revision: Option<String>, kind: &str| {
         let mut options = OpenOptions::default();
-        let source = super::model::resolve_model(source);
+        let source = resolve_argument(source);
         options.revision = revision;
-        let token = token.clone().filter(|_| super::model::is_on_hub(&source));
+        let token = token.clone().filter(|_| is_on_hub(source.as_ref()));
         options.storage_options.extend(token.map(|token| ("token".into(), token)));
         // The folder is named as in the Hub's cache, so that a worker can tell the model's id from it.
         let folder =

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use weightlift::internal::is_on_hub;
 use weightlift::{Checkpoint, Error, ErrorCode, OpenOptions, Result};
 
 use super::flags;
 use super::variables::{Setting, Variables};
+use crate::config::resolve_argument;
 use crate::engines::{Launch, Source};
 use crate::env;
 
@@ -41,19 +43,6 @@ pub(super) struct ChosenModel {
     /// Where the weights are, for the summary.
     pub(super) weights: Setting,
     pub(super) launch: Launch,
-}
-
-/// Turns a model's name or path into a source. A bare word that is not a local path is a Hub id, since the Hub's oldest
-/// models have no owner in their names.
-pub(super) fn resolve_model(text: &str) -> String {
-    if !text.contains(['/', '~']) && !text.starts_with('.') && !Path::new(text).exists() {
-        return format!("hf://{text}");
-    }
-    crate::config::resolve_source(text, &std::env::current_dir().unwrap_or_default())
-}
-
-pub(super) fn is_on_hub(uri: &str) -> bool {
-    uri.starts_with("hf://") || !(uri.starts_with('/') || uri.contains("://"))
 }
 
 /// Takes the settings about the model's files out of `variables`. `volume` is where a network volume would be mounted.
@@ -91,10 +80,10 @@ pub(super) async fn choose(
                 "0".repeat(found[1].parse().unwrap_or(1))
             });
         loader_config.extend(
-            (uri != tensorizer_uri.value).then(|| ("source".into(), resolve_model(&tensorizer_uri.value).into())),
+            (uri != tensorizer_uri.value).then(|| ("source".into(), resolve_argument(&tensorizer_uri.value).into())),
         );
         let config_source =
-            std::mem::replace(&mut source, Source { uri: resolve_model(&uri), storage, ..Source::default() });
+            std::mem::replace(&mut source, Source { uri: resolve_argument(&uri), storage, ..Source::default() });
         launch.config_source = (weights.value != tensorizer_uri.value).then_some(config_source);
         weights = tensorizer_uri;
     }
@@ -123,7 +112,7 @@ pub(super) async fn choose(
     launch.env.extend(variables.take("HF_TOKEN").map(|token| ("HF_TOKEN".into(), token.value)));
     launch.adapters = adapters(variables)?;
     let sources = launch.config_source.iter_mut().chain(launch.adapters.values_mut()).chain([&mut source]);
-    for source in sources.filter(|source| is_on_hub(&source.uri)) {
+    for source in sources.filter(|source| is_on_hub(source.uri.as_ref())) {
         source.storage.extend(launch.env.get("HF_TOKEN").map(|token| ("token".into(), token.clone())));
     }
     Ok(ChosenModel { name, weights, launch: Launch { source, ..launch } })
@@ -161,8 +150,8 @@ fn served_name(variables: &mut Variables, model: &Setting, name_before_baking: O
 ///
 /// RunPod keeps such a cache on the network volume, sometimes with the model's name in lower case.
 async fn find_in_hub_cache(model: Setting, revision: Option<String>, volume: &Path) -> (Setting, Source) {
-    let uri = resolve_model(&model.value);
-    if !is_on_hub(&uri) {
+    let uri = resolve_argument(&model.value);
+    if !is_on_hub(uri.as_ref()) {
         return (model, Source { uri, ..Source::default() });
     }
     let wanted = format!("models--{}", uri.trim_start_matches("hf://").replace('/', "--"));
@@ -255,7 +244,7 @@ fn adapters(variables: &mut Variables) -> Result<BTreeMap<String, Source>> {
         let (name, path) =
             item["name"].as_str().zip(item["path"].as_str()).or_else(|| item.as_str()?.split_once('='))?;
         let is_valid = crate::spec::name_problem(name.trim()).is_none() && !path.trim().is_empty();
-        is_valid.then(|| (name.trim().to_owned(), Source { uri: resolve_model(path.trim()), ..Source::default() }))
+        is_valid.then(|| (name.trim().to_owned(), Source { uri: resolve_argument(path.trim()), ..Source::default() }))
     };
     let adapters = listed.iter().map(pair).collect::<Option<BTreeMap<_, _>>>().filter(|all| all.len() == listed.len());
     let hint = "write it like [{\"name\": \"sql\", \"path\": \"org/adapter\"}]";
