@@ -58,7 +58,6 @@ sys.path.append({here!r})
 import scripted
 worker = sys.modules["weightlift._serve.{name}"]
 CrossEncoder = SentenceTransformer = None
-__version__ = "6.0"
 
 def run(args):
     worker._parser().parse_args(args)
@@ -142,8 +141,8 @@ class Scripted(Manager):
             (self.site / "sglang" / name).touch()
         (self.site / "sglang/launch_server.py").write_text(_SGLANG.format(here=str(HERE)))
 
-    def install_sentence_transformers(self):
-        self.site.mkdir(exist_ok=True)
+    def install_sentence_transformers(self, version="6.0.0"):
+        (self.site / f"sentence_transformers-{version}.dist-info").mkdir(parents=True)
         (self.site / "sentence_transformers.py").write_text(
             _WORKER.format(here=str(HERE), name="sentence_transformers")
         )

@@ -1,6 +1,7 @@
 """How a model's configs decide its engine and its memory, and which fields of a request an engine may get."""
 
 import json
+import os
 
 import pytest
 from support import command, eventually
@@ -21,6 +22,7 @@ def models(manager):
     scoring = {"architectures": ["BertForSequenceClassification"], **BERT}
     folders = {
         "chat": manager.safetensors("bucket/chat"),
+        "omni": manager.safetensors("bucket/omni", architectures=["Qwen2_5OmniModel"]),
         "embed": manager.safetensors("bucket/embed", architectures=["BertModel"], **BERT),
         "plain": manager.safetensors("bucket/plain", architectures=["BertModel"], **BERT),
         "rerank": manager.safetensors("bucket/rerank", id2label={"0": "score"}, **scoring),
@@ -52,13 +54,24 @@ def test_each_hint_leads_to_an_engine_that_serves_the_model(manager, models):
     named = {engine: models["embed"] | {"engine": engine} for engine in ("transformers", "llama.cpp")}
     found = check(manager, {**named, "any": models["rerank"]})
     assert all(found[name]["error"]["hint"].startswith("set the engine to vllm, sentence-trans") for name in named)
-    assert "pip install sentence-transformers" in found["any"]["error"]["hint"]
+    assert "pip install 'sentence-transformers>=6'" in found["any"]["error"]["hint"]
 
     manager.install_sentence_transformers()
     found = check(manager, {**models, "wrong": models["chat"] | {"engine": "sentence-transformers"}})
     assert found["wrong"]["error"]["hint"] == "set the engine to vllm, transformers or sglang"
-    assert (found["plain"]["engine"], found["chat"]["engine"]) == ("sentence-transformers", "transformers")
+    chosen = [found[name]["engine"] for name in ("plain", "chat", "omni")]
+    assert chosen == ["sentence-transformers", "transformers", "transformers"]
     assert sum(found["embed"]["memory"].values()) < 1 << 30
+
+
+def test_an_old_sentence_transformers_beside_vllm_is_passed_over(manager, models, monkeypatch):
+    manager.install("vllm", "1.0+cpu")
+    manager.install_sentence_transformers("5.10.1")
+    monkeypatch.setenv("PYTHONPATH", str(manager.site), prepend=os.pathsep)
+    source = models["embed"]["source"]
+    assert "ok; vllm" in command("serve", source, "--check").stdout
+    named = command("serve", source, "--check", "--engine", "sentence-transformers").stdout
+    assert "has sentence-transformers 5.10.1, and serving needs 6 or later" in named
 
 
 def test_a_gguf_model_for_ranking_is_started_as_one(manager):

@@ -135,7 +135,8 @@ pub(crate) struct PythonPackage {
     pub(crate) module: &'static str,
     /// Other modules that it needs in order to serve, and that installing `module` alone does not bring.
     pub(crate) other_modules: &'static [&'static str],
-    /// The arguments of `pip install` that bring all of those.
+    /// The arguments of `pip install` that bring all of those. An engine that is older than a `>=` in the first of them
+    /// allows counts as not installed.
     pub(crate) requirements: &'static str,
     /// Whether it works in a process that was forked after its imports. If so, it gets a standby by default.
     pub(crate) survives_fork: bool,

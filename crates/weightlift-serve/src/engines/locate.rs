@@ -85,24 +85,37 @@ async fn locate_package(engine: Engine, package: &PythonPackage, launch: &Launch
                 not_installed(engine, format!("{engine} is not installed for {shown}"), Some(&python))
             }
             // An interpreter that has the engine is the one that the user means, even if it lacks something else.
-            Ok(report) => return install_from(engine, python, report),
+            Ok(report) => return install_from(engine, package, python, report),
         };
         first_failure.get_or_insert(failure);
     }
     Err(first_failure.unwrap_or_else(|| not_on_path(engine, "python")))
 }
 
-/// Accepts an interpreter that has the engine, if it also has the other modules and the manager's weightlift.
-fn install_from(engine: Engine, python: PathBuf, report: ProbeReport) -> Result<Install> {
+/// Accepts an interpreter that has the engine, if that is new enough, and it also has the other modules and the
+/// manager's weightlift.
+fn install_from(engine: Engine, package: &PythonPackage, python: PathBuf, report: ProbeReport) -> Result<Install> {
     let shown = python.display();
     let message = if !report.missing.is_empty() {
         format!("{engine} also needs {}, which {shown} lacks", report.missing.join(", "))
+    } else if let Some(oldest) = oldest_allowed(package).filter(|oldest| is_older(&report.version, oldest)) {
+        format!("{shown} has {engine} {}, and serving needs {oldest} or later", report.version)
     } else if !report.weightlift.is_empty() && report.weightlift != VERSION {
         format!("{shown} has weightlift {}, and the manager is {VERSION}", report.weightlift)
     } else {
         return Ok(Install { engine, program: python, version: report.version, lacks_bytecode: report.lacks_bytecode });
     };
     Err(not_installed(engine, message, Some(&python)))
+}
+
+fn oldest_allowed(package: &PythonPackage) -> Option<&'static str> {
+    Some(package.requirements.split(' ').next()?.trim_matches('\'').split_once(">=")?.1)
+}
+
+/// Compares the leading numbers of two versions. An unknown version, as a source tree has, is not older than any.
+fn is_older(version: &str, other: &str) -> bool {
+    let numbers = |text: &str| text.split('.').map_while(|part| part.parse().ok()).collect::<Vec<u64>>();
+    !version.is_empty() && numbers(version) < numbers(other)
 }
 
 fn not_on_path(engine: Engine, program: &str) -> Failure {

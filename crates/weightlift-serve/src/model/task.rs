@@ -17,7 +17,9 @@ pub(super) fn from_configs(read: impl Fn(&str) -> Value) -> Task {
     let class = config["architectures"][0].as_str().unwrap_or_default();
     let labels = config["id2label"].as_object().map(|names| names.len() as u64).or(config["num_labels"].as_u64());
     let gives_one_score = class.ends_with("ForSequenceClassification") && labels == Some(1);
-    let is_encoder = class.ends_with("Model") && !class.ends_with("LMHeadModel") && config.get("auto_map").is_none();
+    // A bare model's class ends in `Model`, but so do these, and those that a model's own code defines.
+    let may_generate = ["LMHeadModel", "OmniModel"].iter().any(|end| class.ends_with(end));
+    let is_encoder = class.ends_with("Model") && !may_generate && config.get("auto_map").is_none();
     if gives_one_score || read(LIBRARY_CONFIG)["model_type"] == "CrossEncoder" {
         Task::Reranking
     } else if is_encoder || !read(MODULES).is_null() {

@@ -3,9 +3,6 @@
 import argparse
 import importlib
 import os
-import sys
-
-import weightlift
 
 from ..launcher import import_any
 from ..worker import arguments, http
@@ -17,11 +14,6 @@ _PRELOADED_MODULES = ("transformers.models.auto.processing_auto", "transformers.
 def load() -> None:
     # Otherwise asking torch whether there is a GPU starts the driver, after which no fork can use one.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    version = importlib.import_module("sentence_transformers").__version__
-    if int(version.partition(".")[0]) < 6:
-        message = f"sentence-transformers is at {version}, and serving needs 6 or later"
-        hint = f"run `{sys.executable} -m pip install -U sentence-transformers`, or set the engine to vllm"
-        raise weightlift.Error("engine_missing", message, hint)
     importlib.import_module(f"{__name__}.models")
 
 

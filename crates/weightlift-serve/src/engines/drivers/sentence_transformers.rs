@@ -26,7 +26,7 @@ impl Driver for SentenceTransformers {
         Runtime::Python(PythonPackage {
             module: "sentence_transformers",
             other_modules: &[],
-            requirements: "sentence-transformers",
+            requirements: "'sentence-transformers>=6'",
             survives_fork: true,
         })
     }
