@@ -42,8 +42,7 @@ podAnnotations: {}
 secrets: []
 # Each is `NAME: text`, which is taken as it is written, or `NAME: {valueFrom: ...}`.
 env: {}
-# A container's `env` and `envFrom`, as Kubernetes has them. They come after the two above.
-extraEnv: []
+# A container's `envFrom`, such as [{configMapRef: {name: proxy}}]. It comes after `secrets`.
 extraEnvFrom: []
 
 serviceAccount:
@@ -53,7 +52,7 @@ serviceAccount:
   annotations: {}
   # Whether the pods get a token for the Kubernetes API. The clouds' workload identities mount their own.
   automount: false
-# Added to `serviceAccount.annotations`.
+# The earlier name of `serviceAccount.annotations`, which still works.
 serviceAccountAnnotations: {}
 
 ## Storage
@@ -112,7 +111,6 @@ strategy: {}
 minReadySeconds: 0
 # When an upgrade counts as failed. It allows for pulling the image, and for plain vLLM's start.
 progressDeadlineSeconds: 2400
-revisionHistoryLimit: 10
 
 # How long a pod that is to stop still takes requests, while the Service and load balancers learn of that.
 shutdownDelaySeconds: 5

@@ -88,9 +88,6 @@ volumeMounts:
 {{- end }}
 {{- end }}
 {{- $variables := include "weightlift.merged" (list $own .Values.env) | fromJson }}
-{{- range .Values.extraEnv }}
-{{- $_ := unset $variables .name }}
-{{- end }}
 {{- range $name, $value := $variables }}
 - name: {{ $name | quote }}
   {{- if kindIs "map" $value }}
@@ -98,9 +95,6 @@ volumeMounts:
   {{- else }}
   value: {{ include "weightlift.text" $value }}
   {{- end }}
-{{- end }}
-{{- range .Values.extraEnv }}
-- {{ toJson . }}
 {{- end }}
 {{- end }}
 

@@ -16,7 +16,6 @@ spec:
   {{- end }}
   minReadySeconds: {{ int .Values.minReadySeconds }}
   progressDeadlineSeconds: {{ .Values.progressDeadlineSeconds | default 2400 | int }}
-  revisionHistoryLimit: {{ ternary .Values.revisionHistoryLimit 10 (hasKey .Values "revisionHistoryLimit") | int }}
   selector:
     matchLabels: {{ include "weightlift.selector" . }}
   template:
