@@ -13,6 +13,8 @@ from serve.traffic import Traffic
 from servers import point_aws_at
 from support import command, eventually
 
+from weightlift._vllm.portable import _PROVENANCE
+
 SECRET = "hush-hush-1234"
 
 
@@ -65,7 +67,7 @@ def logs(manager, name):
 
 
 def test_siblings_take_turns_in_one_engine(manager):
-    write(manager, "a", 1, config__json='{"_name_or_path": "a", "transformers_version": "5.1.0"}', README__md="A")
+    write(manager, "a", 1, config__json=json.dumps(dict.fromkeys(_PROVENANCE, "5.1.0")), README__md="A")
     local = write(manager, "b", 2, config__json='{"transformers_version":"5.2.1"}', trainer_state__json="{}")
     write_sums(local)
     configure(manager, {"a": table("a"), "b": table("b", source=local)}).start()

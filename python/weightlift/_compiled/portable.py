@@ -7,7 +7,10 @@ TEXT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "use_cache")
 """Settings that fine-tunes often change, and that few models compute with."""
 
 # What tools leave in a config to say who saved it, and from where.
-_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version", "unsloth_version", "unsloth_fixed")
+_PROVENANCE = (
+    *("_name_or_path", "name_or_path", "_commit_hash"),
+    *("transformers_version", "unsloth_version", "unsloth_fixed"),
+)
 
 
 def portable_config(config: Any) -> Any:

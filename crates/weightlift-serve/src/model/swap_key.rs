@@ -29,6 +29,9 @@ const IGNORED_PREFIXES: [&str; 14] = [
     "rng_state",
 ];
 const IGNORED_SUFFIXES: [&str; 9] = [".md", ".pdf", ".png", ".jpg", ".jpeg", ".svg", ".log", ".jsonl", ".onnx"];
+/// What tools leave in a config to say who saved it, and from where. Compile caches leave out the same keys, and
+/// tests/serve/test_serve_weight_swaps.py holds this list to theirs.
+const PROVENANCE: [&str; 5] = ["_name_or_path", "name_or_path", "_commit_hash", "unsloth_version", "unsloth_fixed"];
 /// A folder with more than this beside its weights holds other data too, and reading that would delay every start.
 const MAX_BYTES: u64 = 256 << 20;
 /// The one folder beside a model's config from which a server of text reads.
@@ -126,10 +129,10 @@ fn with_finite_numbers(config: &[u8]) -> String {
     str::from_utf8(config).unwrap_or_default().replace("Infinity", "1e308").replace("NaN", "1e307")
 }
 
-/// Removes what transformers writes in a config to say where it came from, which differs between fine-tunes.
+/// Removes what says where a config came from, which differs between fine-tunes.
 fn remove_provenance(config: &mut Value) {
     let Some(fields) = config.as_object_mut() else { return };
-    fields.retain(|name, _| !matches!(&**name, "_name_or_path" | "name_or_path" | "_commit_hash"));
+    fields.retain(|name, _| !PROVENANCE.contains(&name.as_str()));
     // Its major version decides whether Mistral's tokenizers are corrected.
     if let Some(Value::String(version)) = fields.get_mut("transformers_version") {
         version.truncate(version.find('.').unwrap_or(version.len()));
