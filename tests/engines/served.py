@@ -18,6 +18,9 @@ from support import eventually
 
 ENGINES = Path(__file__).parents[2] / ".engines"
 LORA_RANK = 4
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 49152}
+LLAMA |= {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 256}
+LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
 
 def write_gguf(path, fill):
@@ -66,6 +69,21 @@ def convert_to_gguf(source, folder):
             writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
 
     write_gguf(folder / "model.gguf", fill)
+
+
+def write_llama(folder, tokenizer, seed, **config):
+    """A tiny Llama of random numbers. Its head is tied, which vLLM's own reload gets wrong on a CPU."""
+    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns("model.*", "generation_config.json", ".*"))
+    (folder / "config.json").write_text(json.dumps(config := LLAMA | config))
+    shapes = {f"self_attn.{name}_proj": (128, 128) for name in "qkvo"}
+    shapes |= {"mlp.gate_proj": (256, 128), "mlp.up_proj": (256, 128), "mlp.down_proj": (128, 256)}
+    shapes |= {"input_layernorm": (128,), "post_attention_layernorm": (128,)}
+    shapes = {f"layers.{at}.{name}": shapes[name] for at in range(config["num_hidden_layers"]) for name in shapes}
+    shapes |= {"embed_tokens": (config["vocab_size"], 128), "norm": (128,)}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {f"model.{name}.weight": torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
+    save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
 
 
 def copy_with_other_weights(source, folder, layer=0):

@@ -8,9 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import save_file
-from served import ENGINES, alone
+from served import ENGINES, alone, write_llama
 from support import command, eventually
 
 from weightlift._compiled.entry import Entry
@@ -21,23 +19,6 @@ VLLM = ENGINES / "vllm/bin/vllm"
 ARGS = ["--kv-cache-memory-bytes", "64M"]
 TOKEN = "hf_hushhushhush"
 LOADED = "Directly load AOT compilation"
-CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16", "vocab_size": 49152}
-CONFIG |= {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 256}
-CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 2, "tie_word_embeddings": True}
-
-
-def write_llama(folder, tokenizer, seed, **config):
-    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns("model.*", "generation_config.json", ".*"))
-    (folder / "config.json").write_text(json.dumps(config := CONFIG | config))
-    shapes = {f"self_attn.{name}_proj": (128, 128) for name in "qkvo"}
-    shapes |= {"mlp.gate_proj": (256, 128), "mlp.up_proj": (256, 128), "mlp.down_proj": (128, 256)}
-    shapes |= {"input_layernorm": (128,), "post_attention_layernorm": (128,)}
-    shapes = {f"layers.{at}.{name}": shapes[name] for at in range(config["num_hidden_layers"]) for name in shapes}
-    shapes |= {"embed_tokens": (config["vocab_size"], 128), "norm": (128,)}
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {f"model.{name}.weight": torch.randn(shape, generator=generator) / 4 for name, shape in shapes.items()}
-    save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return folder
 
 
 @pytest.fixture(scope="module")

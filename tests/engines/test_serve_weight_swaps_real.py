@@ -1,19 +1,15 @@
 """Weight swaps in real vLLM, against engines that were started for each model."""
 
-import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import save_file
 from serve.managed import descendants
-from served import write_lora
+from served import LLAMA, write_llama, write_lora
 from servers import point_aws_at
 from support import eventually
 
 pytestmark = pytest.mark.timeout(2400)
 
-HIDDEN, LAYERS = 256, 2
 MODES = {"eager": ["--enforce-eager", "--enable-lora"], "compiled": []}
 ARGS = ["--max-model-len", "512", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
 ARGS += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
@@ -21,24 +17,6 @@ ARGS += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
 # It fills two blocks of the prefix cache.
 PROMPT = list(range(1000, 1300))
-
-
-def write_llama(folder, tokenizer, seed):
-    """A Llama of random numbers. Its head is tied, which vLLM's own reload gets wrong on a CPU."""
-    shutil.copytree(tokenizer, folder, ignore=shutil.ignore_patterns("*.safetensors", ".*"))
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"hidden_size": HIDDEN, "intermediate_size": HIDDEN, "num_hidden_layers": LAYERS}
-    config |= {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True}
-    (folder / "config.json").write_text(json.dumps(config | {"_name_or_path": folder.name}))
-    shapes = {"embed_tokens": (config["vocab_size"], HIDDEN), "norm": (HIDDEN,)}
-    for layer in range(LAYERS):
-        linear = [*(f"self_attn.{part}_proj" for part in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-        shapes |= {f"layers.{layer}.{name}": (HIDDEN, HIDDEN) for name in linear}
-        shapes |= {f"layers.{layer}.{name}_layernorm": (HIDDEN,) for name in ("input", "post_attention")}
-    generator = torch.Generator().manual_seed(seed)
-    tensors = {name: torch.randn(shape, generator=generator) / 10 + (len(shape) == 1) for name, shape in shapes.items()}
-    save_file({f"model.{name}.weight": each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors")
-    return folder
 
 
 def greedy(manager, model):
@@ -69,11 +47,11 @@ def check_name(manager, name, other):
 @pytest.mark.parametrize("mode", MODES)
 def test_after_each_swap_the_output_is_a_new_engines(manager, real_model, files, tmp_path, monkeypatch, mode):
     point_aws_at(monkeypatch, files.url)
-    first = write_llama(tmp_path / "first", real_model("chat"), 1)
-    write_llama(tmp_path / "bucket/second", real_model("chat"), 2)
+    first = write_llama(tmp_path / "first", real_model("chat"), 1, max_position_embeddings=512, _name_or_path="first")
+    write_llama(tmp_path / "bucket/second", real_model("chat"), 2, max_position_embeddings=512)
     shutil.copytree(first, tmp_path / "bucket/first")
     has_lora = "--enable-lora" in MODES[mode]
-    write_lora(first, tmp_path / "lora", as_gguf=False, layers=LAYERS)
+    write_lora(first, tmp_path / "lora", as_gguf=False, layers=LLAMA["num_hidden_layers"])
 
     def configure(**sources):
         common = {"engine": "vllm", "args": [*ARGS, *MODES[mode]], "env": ENV, "memory": "4GiB", "idle": "never"}
