@@ -1,6 +1,8 @@
 """`weightlift ovms` in front of the real OpenVINO GenAI."""
 
 import json
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -103,7 +105,7 @@ def test_a_tool_parser_turns_the_models_text_into_calls(ovms, real_model):
     assert text == messages[-1]["content"]
 
 
-def test_embeddings_equal_openvinos_own(ovms, manager, real_model):
+def test_embeddings_equal_openvinos_own(ovms, manager, real_model, tmp_path):
     texts, folder = ["The sea is wide.", "word " * 600], real_model("embedder-openvino")
     code = """
 kind, texts = genai.TextEmbeddingPipeline, json.loads(sys.argv[2])
@@ -113,11 +115,16 @@ result = [
 ]
 """
     options = "pooling: CLS normalize_embeddings: false truncate: true"
-    client = ovms(given=(folder, options, EMBEDDINGS), usual=(folder, "", EMBEDDINGS))
+    # RoBERTa's config counts two positions that no token can have.
+    usual = shutil.copytree(folder, tmp_path / "offset", copy_function=os.symlink)
+    config = json.loads((usual / "config.json").read_text()) | {"max_position_embeddings": 514}
+    (usual / "config.json").unlink()
+    (usual / "config.json").write_text(json.dumps(config))
+    client = ovms(given=(folder, options, EMBEDDINGS), usual=(usual, "", EMBEDDINGS))
     for name, expected in zip(("given", "usual"), openvino_alone(code, folder, json.dumps(texts)), strict=True):
         found = [item.embedding for item in client.embeddings.create(model=name, input=texts[: len(expected)]).data]
         assert np.array(found) == pytest.approx(np.array(expected), abs=1e-6)
-    assert "512" in refusal(manager, "embeddings", model="usual", input=texts)
+    assert "takes 512" in refusal(manager, "embeddings", model="usual", input=texts)
 
 
 def test_reranking_tokens_and_earlier_graphs_agree_with_transformers(ovms, manager, real_model, tmp_path):

@@ -57,7 +57,7 @@ class Embedder:
     def _embed_with_encoder(self, text: str) -> Any:
         ids = ids_of(self.tokenizer, text, max_length=self.context, truncation=True)
         by_token = next(output for output in self._encoder.run(ids) if output.ndim == 2)
-        vector = np.mean(by_token, axis=0) if self._pooling == "mean" else by_token[-(self._pooling == "last")]
+        vector = {"cls": by_token[0], "mean": np.mean(by_token, axis=0), "last": by_token[-1]}[self._pooling]
         return vector if self.args.no_normalize else normalized(vector)
 
     def routes(self) -> Routes:

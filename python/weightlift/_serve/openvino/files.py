@@ -71,15 +71,18 @@ def context_length(args: argparse.Namespace) -> int:
     else:
         config = read_json(args.model / "config.json")
     names = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")
-    return int(args.max_model_len or next(filter(None, map(config.get, names)), 4096))
+    return int(args.max_model_len or _usable(next(filter(None, map(config.get, names)), 4096)))
 
 
 def encoder_context_length(args: argparse.Namespace, config: dict[str, Any]) -> int:
     """The most tokens that a model with this config reads at once: the flag, or its positions, or else 512."""
     positions = config.get("max_position_embeddings") or config.get("max_trained_positions") or 512
-    # RoBERTa and MPNet number their positions from 2, and have that many more than a power of two.
-    is_offset = int(positions - 2).bit_count() == 1
-    return int(args.max_model_len or positions - 2 * is_offset)
+    return int(args.max_model_len or _usable(positions))
+
+
+def _usable(positions: int) -> int:
+    """RoBERTa and MPNet number their positions from 2, and have that many more than a power of two."""
+    return positions - 2 if int(positions - 2).bit_count() == 1 else positions
 
 
 def properties(args: argparse.Namespace) -> dict[str, Any]:
