@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from served import ENGINES
+from served import ENGINES, alone
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -20,6 +20,51 @@ unused = {
 }
 print(json.dumps(unused, default=list))
 """
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+# For each route, a request, and fields of which each asks for another answer.
+IGNORED_BY_LLAMA_CPP = {
+    "/completions": (
+        {"prompt": "1, 2,", "max_tokens": 2},
+        {"best_of": 2, "echo": True, "response_format": {"type": "json_object"}, "suffix": " 9, 10"},
+    ),
+    "/chat/completions": (
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+        {
+            "functions": [{"name": "f", "parameters": SCHEMA}],
+            "modalities": ["audio"],
+            "reasoning_effort": "no such effort",
+            "tool_choice": {"type": "function", "function": {"name": "absent"}},
+        },
+    ),
+    "/responses": (
+        {"input": "Hi", "max_output_tokens": 2},
+        {
+            "background": True,
+            "conversation": "absent",
+            "include": ["message.output_text.logprobs"],
+            "prompt": {"id": "absent"},
+            "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+            "tool_choice": {"type": "function", "name": "absent"},
+        },
+    ),
+}
+
+
+def test_llama_cpp_gets_no_field_that_makes_no_difference_to_it(manager, real_model):
+    model = real_model("chat-gguf") / "model.gguf"
+    manager.serve({"chat": {"source": model, "args": ["--threads", "1"]}})
+    with alone(ENGINES / "llama.cpp/bin/llama-server", "--model", model, "--threads", "1") as client:
+
+        def answer(route, body):
+            reply = client.post(route, cast_to=object, body=body | {"temperature": 0})
+            return reply.get("choices") or [item["content"] for item in reply["output"]]
+
+        for route, (body, fields) in IGNORED_BY_LLAMA_CPP.items():
+            usual = answer(route, body)
+            assert manager.request("POST", f"/v1{route}", body).status == 200
+            for name, value in fields.items():
+                assert answer(route, body | {name: value}) == usual, name
+                manager.request("POST", f"/v1{route}", body | {name: value}).error(400, "unsupported", f"`{name}`")
 
 
 def test_transformers_honours_the_temperature_and_gets_no_field_that_it_ignores(manager, real_model):

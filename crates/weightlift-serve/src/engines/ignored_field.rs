@@ -19,11 +19,19 @@ impl IgnoredField {
     pub(super) const AUDIO: Self = ignored("audio", &[]);
     pub(super) const BACKGROUND: Self = ignored("background", &["false"]);
     pub(super) const BEST_OF: Self = ignored("best_of", &["1"]);
+    pub(super) const CONTEXT_MANAGEMENT: Self = ignored("context_management", &["[]"]);
     pub(super) const CONVERSATION: Self = ignored("conversation", &[]);
+    pub(super) const ECHO: Self = ignored("echo", &["false"]);
     pub(super) const FUNCTIONS: Self = ignored("functions", &["[]"]);
     pub(super) const FUNCTION_CALL: Self = ignored("function_call", &[r#""none""#, r#""auto""#]);
+    pub(super) const MAX_TOOL_CALLS: Self = ignored("max_tool_calls", &[]);
     pub(super) const MODALITIES: Self = ignored("modalities", &[r#"["text"]"#]);
+    pub(super) const MODERATION: Self = ignored("moderation", &[]);
+    pub(super) const REASONING: Self = ignored("reasoning", &["{}"]);
     pub(super) const REASONING_EFFORT: Self = ignored("reasoning_effort", &[]);
+    pub(super) const STORED_PROMPT: Self = ignored("prompt", &[]);
+    pub(super) const TEXT: Self = ignored("text", &["{}", r#"{"format": {"type": "text"}}"#]);
+    pub(super) const TRUNCATION: Self = ignored("truncation", &[r#""disabled""#]);
     pub(super) const VERBOSITY: Self = ignored("verbosity", &[r#""medium""#]);
     pub(super) const WEB_SEARCH: Self = ignored("web_search_options", &[]);
 

@@ -14,18 +14,40 @@ use crate::failure::Result;
 
 pub(crate) const ENGINE: Engine = Engine(&LlamaCpp);
 
+/// It takes the choice of one function for `auto`.
+const TOOL_CHOICE: IgnoredField = ignored("tool_choice", &[r#""auto""#, r#""none""#, r#""required""#]);
+/// tests/engines/test_serve_fields.py checks that these make no difference to the server's answers.
 const IGNORED_IN_CHAT: &[IgnoredField] = &[
     IgnoredField::AUDIO,
     IgnoredField::FUNCTIONS,
     IgnoredField::FUNCTION_CALL,
     IgnoredField::MODALITIES,
+    IgnoredField::MODERATION,
     IgnoredField::REASONING_EFFORT,
     IgnoredField::VERBOSITY,
     IgnoredField::WEB_SEARCH,
-    // It takes the choice of one function for `auto`.
-    ignored("tool_choice", &[r#""auto""#, r#""none""#, r#""required""#]),
+    TOOL_CHOICE,
 ];
-const IGNORED_IN_RESPONSES: &[IgnoredField] = &[IgnoredField::BACKGROUND, IgnoredField::CONVERSATION];
+const IGNORED_IN_COMPLETIONS: &[IgnoredField] = &[
+    IgnoredField::BEST_OF,
+    IgnoredField::ECHO,
+    ignored("response_format", &[r#"{"type": "text"}"#]),
+    ignored("suffix", &[r#""""#]),
+];
+const IGNORED_IN_RESPONSES: &[IgnoredField] = &[
+    IgnoredField::BACKGROUND,
+    IgnoredField::CONTEXT_MANAGEMENT,
+    IgnoredField::CONVERSATION,
+    IgnoredField::MAX_TOOL_CALLS,
+    IgnoredField::MODERATION,
+    IgnoredField::REASONING,
+    IgnoredField::STORED_PROMPT,
+    IgnoredField::TEXT,
+    IgnoredField::TRUNCATION,
+    TOOL_CHOICE,
+    // A client that keeps no state on the server asks for this so as to send the reasoning back, as it can anyway.
+    ignored("include", &["[]", r#"["reasoning.encrypted_content"]"#]),
+];
 const IGNORED_IN_EMBEDDINGS: &[IgnoredField] = &[ignored("dimensions", &[])];
 const IGNORED_IN_RERANKING: &[IgnoredField] = &[ignored("return_documents", &["false"])];
 
@@ -109,6 +131,7 @@ impl Driver for LlamaCpp {
     fn ignored_fields(&self, route: &str) -> &'static [IgnoredField] {
         match route {
             "/v1/chat/completions" => IGNORED_IN_CHAT,
+            "/v1/completions" => IGNORED_IN_COMPLETIONS,
             "/v1/responses" => IGNORED_IN_RESPONSES,
             "/v1/embeddings" => IGNORED_IN_EMBEDDINGS,
             "/v1/rerank" | "/rerank" => IGNORED_IN_RERANKING,

@@ -23,7 +23,7 @@ const IGNORED_IN_CHAT: &[IgnoredField] = &[
     IgnoredField::VERBOSITY,
     IgnoredField::WEB_SEARCH,
     ignored("logprobs", &["false"]),
-    ignored("moderation", &[]),
+    IgnoredField::MODERATION,
     ignored("n", &["1"]),
     ignored("parallel_tool_calls", &["true"]),
     ignored("presence_penalty", &["0"]),
@@ -33,7 +33,7 @@ const IGNORED_IN_CHAT: &[IgnoredField] = &[
 ];
 const IGNORED_IN_COMPLETIONS: &[IgnoredField] = &[
     IgnoredField::BEST_OF,
-    ignored("echo", &["false"]),
+    IgnoredField::ECHO,
     ignored("logit_bias", &["{}"]),
     ignored("logprobs", &["false"]),
     ignored("n", &["1"]),
@@ -42,18 +42,18 @@ const IGNORED_IN_COMPLETIONS: &[IgnoredField] = &[
 const IGNORED_IN_RESPONSES: &[IgnoredField] = &[
     IgnoredField::BACKGROUND,
     IgnoredField::CONVERSATION,
-    ignored("context_management", &["[]"]),
+    IgnoredField::CONTEXT_MANAGEMENT,
     ignored("include", &["[]"]),
-    ignored("max_tool_calls", &[]),
-    ignored("moderation", &[]),
+    IgnoredField::MAX_TOOL_CALLS,
+    IgnoredField::MODERATION,
     ignored("parallel_tool_calls", &["true"]),
     ignored("previous_response_id", &[]),
-    ignored("prompt", &[]),
-    ignored("reasoning", &["{}"]),
-    ignored("text", &["{}", r#"{"format": {"type": "text"}}"#]),
+    IgnoredField::STORED_PROMPT,
+    IgnoredField::REASONING,
+    IgnoredField::TEXT,
     ignored("tool_choice", &[r#""auto""#]),
     ignored("top_logprobs", &["0"]),
-    ignored("truncation", &[r#""disabled""#]),
+    IgnoredField::TRUNCATION,
 ];
 const IGNORED_IN_TRANSCRIPTIONS: &[IgnoredField] = &[
     ignored("chunking_strategy", &[r#""auto""#]),
