@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from support import command, eventually
@@ -72,6 +73,31 @@ def test_an_old_sentence_transformers_beside_vllm_is_passed_over(manager, models
     assert "ok; vllm" in command("serve", source, "--check").stdout
     named = command("serve", source, "--check", "--engine", "sentence-transformers").stdout
     assert "has sentence-transformers 5.10.1, and serving needs 6 or later" in named
+
+
+def test_choosing_the_engine_takes_no_further_request(manager, models, bucket, cache):
+    manager.install("vllm", "1.0+cpu")
+    for name in ("tokenizer", "tokenizer_config", "generation_config"):
+        (models["chat"]["source"] / f"{name}.json").write_text("{}")
+
+    def requests(**keys):
+        bucket.log.clear()
+        assert check(manager, {"a": {"source": "s3://bucket/chat", **keys}})["a"]["error"] is None
+        shutil.rmtree(cache)
+        return sorted((request.method, request.target) for request in bucket.log)
+
+    assert requests() == requests(engine="vllm")
+
+
+@pytest.mark.parametrize("kind", ["s3", "web"])
+def test_an_encoder_that_was_only_filled_gets_its_engine_in_an_outage(manager, models, bucket, cache, kind):
+    manager.install("vllm", "1.0+cpu")
+    manager.install_sentence_transformers()
+    source = {"s3": "s3://bucket/embed", "web": f"{bucket.url}/bucket/embed"}[kind]
+    command("cache", "fill", source, "--cache-dir", cache, check=True)
+    bucket.stop()
+    model = manager.serve({"a": {"source": source, "timeout": "1s"}}).act("a", "load").json
+    assert model["engine"] == "sentence-transformers" and "the store was unavailable" in model["warnings"][0]
 
 
 def test_a_gguf_model_for_ranking_is_started_as_one(manager):

@@ -16,7 +16,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 pub(crate) use fallback::OriginFallback;
-use futures_util::future::try_join_all;
 use pull::{Pull, PullOutcome};
 use session::start_threads;
 pub(crate) use session::{Caching, Connection, Session};
@@ -33,7 +32,6 @@ use crate::fetch::transfer::shared::SharedLocation;
 use crate::request::handover::Handover;
 use crate::request::options::{CacheSettings, LoadOptions, OpenOptions, TransferSettings};
 use crate::request::report::{Report, Reporter};
-use crate::store;
 use crate::store::source::Source;
 
 /// The chosen files of a source, pinned to the versions that were found. No part of the stable interface.
@@ -154,23 +152,15 @@ impl SourceFiles {
         threads.spawn(open::names(source, options, tuning)).await?
     }
 
-    /// Reads those of these small files that lie beside the weights, and returns them by name.
+    /// Reads those of these configs that lie beside the weights, and perhaps others, and returns them by name.
     pub async fn read_beside(
         &self,
         names: &'static [&'static str],
         options: &LoadOptions,
-    ) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+    ) -> Result<BTreeMap<String, Vec<u8>>> {
         let Session { threads, transfer, .. } = self.session(options, Caching::BestEffort).await?;
-        let read = |&name: &&'static str| {
-            let transfer = Arc::clone(&transfer);
-            let path = store::join(&self.origin.folder, name);
-            async move {
-                let Some(object) = transfer.probe(&path).await? else { return Ok(None) };
-                transfer.whole(&Arc::new(object)).await.map(|bytes| Some((name, bytes)))
-            }
-        };
-        let reads: Vec<_> = names.iter().map(read).collect();
-        Ok(threads.spawn(try_join_all(reads)).await??.into_iter().flatten().collect())
+        let origin = Arc::clone(&self.origin);
+        threads.spawn(async move { pull::companions::read_configs(&transfer, &origin, names).await }).await?
     }
 
     /// Copies the config, the tokenizer and whatever else lies beside the weights into `folder`.

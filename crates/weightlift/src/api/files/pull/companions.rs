@@ -115,14 +115,40 @@ impl SourceTree<'_> {
         Some((name.to_owned(), Arc::clone(&self.files[name])))
     }
 
+    /// Reads the configs that have been seen, and the files among `others`.
+    async fn configs(&self, others: &[&str]) -> Result<BTreeMap<String, Vec<u8>>> {
+        let is_wanted = |name: &str| references::is_config(name) || others.contains(&name);
+        let configs = self.files.iter().filter(|(name, file)| is_wanted(name) && file.size <= 1 << 20);
+        let (names, reads): (Vec<_>, Vec<_>) = configs.map(|(name, file)| (name, self.transfer.whole(file))).unzip();
+        Ok(names.into_iter().cloned().zip(try_join_all(reads).await?).collect())
+    }
+
     /// What the configs that have been seen refer to.
     async fn references(&self) -> Result<References> {
-        let configs = self.files.iter().filter(|(name, file)| references::is_config(name) && file.size <= 1 << 20);
-        let (names, reads): (Vec<_>, Vec<_>) = configs.map(|(name, file)| (name, self.transfer.whole(file))).unzip();
         let mut found = References::default();
-        names.into_iter().zip(try_join_all(reads).await?).for_each(|(name, text)| found.add(name, &text));
+        self.configs(&[]).await?.iter().for_each(|(name, text)| found.add(name, text));
         Ok(found)
     }
+}
+
+/// Reads those of `names` that lie beside the weights.
+///
+/// From a listing it also reads the configs that [`find`] begins with. That then takes them from the cache, so the two
+/// together make no more round trips than it does alone.
+pub(crate) async fn read_configs(
+    transfer: &Arc<Transfer>,
+    origin: &Origin,
+    names: &[&str],
+) -> Result<BTreeMap<String, Vec<u8>>> {
+    let mut tree = SourceTree { transfer, root: &origin.folder, files: BTreeMap::new(), folders: BTreeMap::new() };
+    match &origin.listing {
+        Some(listing) => listing.files.values().cloned().for_each(|file| tree.add(file)),
+        None => tree.probe(names).await?,
+    }
+    tree.files.retain(|name, _| !origin.source_is_file || names.contains(&name.as_str()));
+    let configs = tree.configs(names).await?;
+    transfer.flush_cache().await;
+    Ok(configs)
 }
 
 /// Finds the files beside the weights that an engine needs. It fails if a download of one of them has not
