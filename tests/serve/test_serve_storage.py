@@ -178,8 +178,8 @@ NOT_SERVED = (
 )
 # This is shown only in the list of a checkpoint's files.
 NOT_A_HINT = "an extra, which `extras` would load"
-# These are another program's flags.
-FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--sparse", "--model-loader-extra-config"}
+# These are another program's flags, and the end of a bucket's name.
+FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--sparse", "--model-loader-extra-config", "--x-s3"}
 
 
 def literals(path):
@@ -211,5 +211,5 @@ def test_every_option_that_the_library_names_is_a_key_or_is_reworded():
         named = set(re.findall(r"`(\w+)[`=]", text)) & options
         assert named <= keys & without_config, text
         # A whole command can be run by anyone, with its flags.
-        flags = re.findall(r"(?<![\w-])--[a-z][a-z-]+", re.sub("`weightlift [^`]*`", "", text))
+        flags = re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", re.sub("`weightlift [^`]*`", "", text))
         assert set(flags) <= FOREIGN_FLAGS or " " not in text, text

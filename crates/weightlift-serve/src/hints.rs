@@ -15,6 +15,7 @@ const REWORDINGS: &[(&str, &str)] = &[
         "say which to load with `shard`, whose world size must be",
         "merge them into one checkpoint; the number of ranks that they were saved for is",
     ),
+    ("`shard` has a world size of", "the engine's number of ranks is"),
     (
         "give its `decryption_key` or `passphrase`, or set WEIGHTLIFT_PASSPHRASE",
         "set WEIGHTLIFT_PASSPHRASE in the model's `env`, or give `encryption_keyfile` in --model-loader-extra-config",
