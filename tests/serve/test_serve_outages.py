@@ -360,9 +360,10 @@ def test_offline_mode_serves_a_hub_model_from_the_node_cache(manager, hub, monke
 
 
 @pytest.mark.parametrize(("source", "name"), [("gpt2", "gpt2"), ("HUB/org/name/tree/main", "org/name")])
-def test_a_hub_model_is_served_under_its_id_however_it_is_written(manager, hub, source, name):
+def test_a_hub_model_is_served_under_its_id_however_it_is_written(manager, hub, monkeypatch, source, name):
+    monkeypatch.setenv("PATH", str(manager.llama.parent), prepend=os.pathsep)
     hub.commit(name, {"a.gguf": gguf(manager).read_bytes()})
-    manager.start(source.replace("HUB", hub.url), "--cache-dir", manager.folder / "cache", cwd=manager.folder)
+    manager.start(source.replace("HUB", hub.url), cwd=manager.folder)
     manager.wait_for(name, state="ready")
 
 
