@@ -126,6 +126,14 @@ def test_a_config_as_python_writes_it_gives_the_same_estimate(manager):
     assert set(memory.values()) == {without_cache + 2048 * 4 * 2 * 1024 * 2}
 
 
+def test_a_config_that_is_not_json_is_warned_of(manager):
+    manager.install("transformers")
+    (manager.safetensors("a") / "config.json").write_text('{\n"hidden_size": 8,\n}')
+    found = check(manager, {"a": {"source": manager.folder / "a"}, "b": {"source": manager.safetensors("b")}})
+    (warning,) = found["a"]["warnings"]
+    assert "config.json is not valid JSON" in warning and "line 3" in warning and not found["b"]["warnings"]
+
+
 def test_a_field_that_the_engine_would_ignore_is_refused(manager):
     manager.install("transformers")
     manager.serve({"a": {"source": manager.safetensors()}, "gguf": {}})

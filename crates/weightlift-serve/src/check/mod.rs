@@ -72,9 +72,11 @@ impl ModelCheck {
         let opened = OpenedModel::new(launch, &setup.server, None).await?;
         self.engine = Some(opened.install.engine);
         self.weights = Some(opened.weights());
-        self.warnings.extend(opened.warnings());
+        self.warnings = opened.warnings().collect();
         memory::check_weights(&opened.install, launch, opened.weights(), capacities)?;
         let model = opened.describe(launch).await?;
+        // Describing it may have added some.
+        self.warnings = opened.warnings().collect();
         model.adapter_errors.values().next().cloned().map_or(Ok(()), Err)?;
         opened.check_room()?;
         let estimate = memory::estimate(&model, launch, capacities, setup.models.len() == 1, &Reservation::new());

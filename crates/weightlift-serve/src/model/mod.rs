@@ -22,7 +22,7 @@ use open::Weights;
 pub(crate) use open::choose_engine;
 use versions::CachedVersion;
 pub(crate) use versions::{Access, SourceVersions, is_refusal};
-use weightlift::internal::{Handover, Lease, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
+use weightlift::internal::{Format, Handover, Lease, ModelFolder, SourceFiles, abridged_list, is_on_hub, short_digest};
 use weightlift::{Checkpoint, ErrorCode, Reporter};
 
 use crate::engines::{Engine, Install, Launch, Model, Source};
@@ -67,7 +67,7 @@ pub(crate) struct OpenedModel {
 /// What `describe` has learnt, apart from what the engine is told.
 struct Description {
     version: Option<String>,
-    /// Those about outages of the stores of the adapters and the config.
+    /// Those about the config, and about outages of its store and the adapters'.
     warnings: Vec<String>,
     /// The version of the weights, and that of the config if it has a source of its own, where the cache keeps them.
     cached: Vec<CachedVersion>,
@@ -195,7 +195,7 @@ impl OpenedModel {
         matches!(self.delivery, WeightDelivery::Folder | WeightDelivery::VerifiedInPlace)
     }
 
-    /// Those about outages are complete only after `describe`.
+    /// They are complete only after `describe`.
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         let outage = self.access.outage_warning(&self.version().unwrap_or_else(|| "the model".into()));
         let others = self.description.get().into_iter().flat_map(|description| description.warnings.clone());
@@ -314,6 +314,9 @@ impl OpenedModel {
         };
         engine.check(launch, &model)?;
         warnings.extend(config.outage_warning);
+        if model.format != Format::Gguf {
+            warnings.extend(shape::config_warning(&model.config_folder));
+        }
         let version = label::version_label(files, &config_version);
         let cached = cached.into_iter().chain(config.cached).collect();
         let _ = self.description.set(Description { version, warnings, cached });

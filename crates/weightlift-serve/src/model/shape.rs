@@ -18,6 +18,13 @@ pub(super) fn read_json(path: &Path) -> Value {
     parse_config(&std::fs::read(path).unwrap_or_default()).unwrap_or_default()
 }
 
+/// Warns of a config.json that is not JSON. That is no error, since an engine may be given its config in another way.
+pub(super) fn config_warning(config_folder: &Path) -> Option<String> {
+    let error = parse_config(&std::fs::read(config_folder.join("config.json")).ok()?).err()?;
+    let effect = "so the memory estimate has no KV cache, and the engine will probably refuse it";
+    Some(format!("the model's config.json is not valid JSON ({error}), {effect}"))
+}
+
 /// A count in a config, which Python may have written as a float.
 fn whole_number(value: &Value) -> Option<u64> {
     value.as_u64().or(value.as_f64().filter(|number| *number >= 1.0).map(|number| number as u64))
