@@ -13,7 +13,7 @@ from serve.traffic import Traffic
 from servers import point_aws_at
 from support import command, eventually
 
-from weightlift._vllm.portable import _PROVENANCE
+from weightlift._compiled.portable import _PROVENANCE
 
 SECRET = "hush-hush-1234"
 
