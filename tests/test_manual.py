@@ -29,7 +29,8 @@ def folder(tmp_path, files, hub, monkeypatch, isolated):
     save_file(llama().state_dict(), folder / "model.safetensors")
     (folder / "config.json").write_text("{}")
     shutil.copytree(folder, tmp_path / "bucket/llama")
-    hub.commit("org/name", {path.name: path.read_bytes() for path in folder.iterdir()})
+    for repository in ("org/name", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        hub.commit(repository, {path.name: path.read_bytes() for path in folder.iterdir()})
     point_aws_at(monkeypatch, files.url)
     (isolated / ".aws").mkdir()
     (isolated / ".aws/credentials").write_text("[lab]\naws_access_key_id = a\naws_secret_access_key = b\n")
@@ -60,7 +61,7 @@ def test_an_example_runs(example, folder, files, tmp_path, monkeypatch, request)
         if "s3://mirror/" in example.text:
             request.getfixturevalue("minio").upload(tmp_path / "nothing", "mirror")
         if "oci://" in example.text:
-            places["oci://registry.example"] = repository = request.getfixturevalue("registry").repository
+            places["oci://localhost:5000"] = repository = request.getfixturevalue("registry").repository
             command("push", folder, f"{repository}/team/llama:v1", check=True)
         if "decryption_key" in example.text:
             names["key"] = encrypt(folder, names["secret"])
