@@ -24,6 +24,7 @@ KINDS = {
     "libraries": r"\bfrom diffusers ",
     "serve": r"^(\w+=\S+ )*weightlift (serve|ovms|runpod)\b",
     "operate": r"\bweightlift (ps|logs|start|stop|reload|chat)\b",
+    "request": r"^curl ",
     "config": r"^\[",
     "cuda": r"cuda:",
     "plain": r"",

@@ -71,6 +71,8 @@ def test_an_example_runs(example, folder, files, tmp_path, monkeypatch, request)
             stack.callback(dist.destroy_process_group)
         if "cache prune s3://" in example.text:
             command("cache", "fill", example.text.split()[3], "--cache-dir", tmp_path / "weightlift", check=True)
+        if "push tuned " in example.text:
+            shutil.copytree(folder, tmp_path / "tuned")
         left = example.at(places).run(names)
     if "load_into(model" in example.text:
         assert_same(left["model"].state_dict(), weightlift.load(folder))

@@ -59,7 +59,7 @@ def test_warning_codes():
 
 def test_metrics():
     served = re.findall(r'out\.\w+\(\s*"(\w+)"', source("crates/weightlift-serve/src/http/metrics.rs"))
-    tables = ("## Metrics", "| metric of the server")
+    tables = ("## Metrics", "| Server metric")
     assert {name for table in tables for name in listed(table, page="monitoring.md")} == set(served)
 
 

@@ -1,5 +1,6 @@
 """The manual's examples of serving and deploying, with scripted engines."""
 
+import json
 import os
 import re
 import shlex
@@ -30,7 +31,7 @@ def places(manager, files, hub, monkeypatch):
 
     models = manager.folder / "models"
     content = {path.name: path.read_bytes() for path in manager.safetensors("models/llama").iterdir()}
-    for copy in ("bucket/llama", "models/llama-v2"):
+    for copy in ("bucket/llama", "mirror/smollm2/v1", "mirror/smollm2/v2"):
         shutil.copytree(models / "llama", manager.folder / copy)
     for repo in ("org/name", "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"):
         hub.commit(repo, content)
@@ -40,7 +41,7 @@ def places(manager, files, hub, monkeypatch):
     add(models / "chat")
     write_config(manager.folder, "models/chat")
     manager.write('models.chat.source = "s3://models/llama"\n')
-    return {"/models": models, "/opt/vllm": manager.python}
+    return {"next.toml": manager.config, "/models": models, "/opt/vllm": manager.python}
 
 
 def assert_answers(manager):
@@ -73,6 +74,13 @@ def test_a_config_serves(example, places, manager):
     assert_answers(manager.start())
 
 
+@manual.each("request")
+def test_a_request_is_answered(example, manager):
+    program("curl", "Debian's curl")
+    manager.serve({"chat": {}})
+    assert json.loads(example.at({"http://127.0.0.1:8000": manager.url}).run())["choices"]
+
+
 @manual.each("deploy")
 def test_a_deployment_names_what_exists(example, manager):
     """Neither command can run here to its end: one needs a cluster, and the other a Docker engine."""
@@ -81,6 +89,8 @@ def test_a_deployment_names_what_exists(example, manager):
         program("helm", "conda-forge's kubernetes-helm")
         manager.write('models.chat.source = "s3://models/llama"\n')
         dry = {"helm install": "helm template --kube-version 1.33.0", "weightlift.toml": manager.config}
+        dry["values.yaml"] = manager.folder / "values.yaml"
+        dry["values.yaml"].write_text(json.dumps({"config": manager.config.read_text()}))
         assert "s3://models/llama" in example.at(dry).run(cwd=manual.ROOT)
         return
     recipe = (manual.ROOT / words[words.index("-f") + 1]).read_text()
