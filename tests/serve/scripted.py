@@ -148,7 +148,7 @@ def main():
         while is_held("start"):
             time.sleep(0.05)
         print(os.path.expandvars(value("--say") or ""), file=sys.stderr)
-        sys.exit(int(value("--exit") or 0))
+        sys.exit(0 if "--parses" in sys.argv else int(value("--exit") or 0))
     child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"]).pid if "--child" in sys.argv else None
     note("start", args=sys.argv[1:], env=dict(os.environ), parent=os.getppid(), child=child, folder=os.getcwd())
     ballast = b"x" * (int(value("--ballast") or 0) << 20)

@@ -46,6 +46,9 @@ def test_a_good_rollout_bad_ones_and_a_rollback_fail_no_request(manager, bucket,
         reload(manager).error(422, "not_found", "typo.gguf", "the old one stays")
         configure("first", "--say", "error: invalid argument: --oops", "--exit", "1")
         reload(manager).error(422, "bad_config", "--oops", "the old one stays")
+        assert len(manager.events("start")) == 2, "a mistyped flag costs the engine that serves nothing"
+        configure("first", "--say", "error: invalid argument: --oops", "--exit", "1", "--parses")
+        reload(manager).error(422, "bad_config", "--oops", "the old one stays")
         model = manager.models()["a"]
         assert (model["state"], model["source"]) == ("ready", "s3://bucket/second.gguf")
         assert model["rollout"]["state"] == "failed" and "--oops" in model["rollout"]["error"]["message"]

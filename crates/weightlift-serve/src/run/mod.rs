@@ -3,6 +3,7 @@
 
 mod adapters;
 mod attempt;
+mod dry_run;
 mod gpu_memory;
 mod liveness;
 mod open;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use adapters::EngineAdapters;
 use attempt::{Attempt, ReadyEngine};
+pub(crate) use dry_run::DryRun;
 use standby::stand_by;
 pub(crate) use standby::wants_standby;
 use tokio::sync::mpsc;
@@ -133,6 +135,7 @@ async fn start(
         std::future::pending().await
     };
     let start_engine = async {
+        dry_run::check_new_args(handle, model).await?;
         let (mut grant, kv_cache) = handle.during(Phase::Memory, reserve_memory(handle, model)).await?;
         let reservation = loop {
             let swap = match grant {

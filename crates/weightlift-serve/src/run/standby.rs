@@ -26,8 +26,12 @@ pub(super) async fn stand_by(scheduler: Arc<Scheduler>, spec: Arc<ModelSpec>) {
 }
 
 async fn standby_for(scheduler: &Scheduler, spec: &ModelSpec) -> Option<(Engine, Option<Arc<Standby>>)> {
-    let launch = &spec.launch;
     let install = choose_engine(spec, &scheduler.server()).await.ok()?;
+    Some((install.engine, likely_standby(scheduler, &spec.launch, &install)))
+}
+
+/// Returns the standby that a start is likely to use, and starts it if it is not running.
+pub(super) fn likely_standby(scheduler: &Scheduler, launch: &Launch, install: &Install) -> Option<Arc<Standby>> {
     let usable = if install.uses_gpus() { memory::gpu_sizes(&scheduler.capacities()) } else { Default::default() };
     let gpu_count = match install.engine.driver().gpu_allocation(launch) {
         GpuAllocation::Preallocated(plan) => plan.ranks,
@@ -35,10 +39,9 @@ async fn standby_for(scheduler: &Scheduler, spec: &ModelSpec) -> Option<(Engine,
     };
     // A model's GPUs are chosen only when it starts. Among equal ones the first are taken, so guess those.
     let devices = launch.devices.clone().unwrap_or_else(|| usable.into_keys().take(gpu_count).collect());
-    let standby = wants_standby(&install, launch).then_some(devices).and_then(|devices| {
+    wants_standby(install, launch).then_some(devices).and_then(|devices| {
         let gpus = scheduler.visible_gpus(launch, &devices);
         crate::model::make_private(&scheduler.server().cache_dir).ok()?;
-        scheduler.standbys.get(&install, &environment(&install, launch, &scheduler.server().cache_dir, gpus)).ok()
-    });
-    Some((install.engine, standby))
+        scheduler.standbys.get(install, &environment(install, launch, &scheduler.server().cache_dir, gpus)).ok()
+    })
 }

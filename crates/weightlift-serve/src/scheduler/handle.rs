@@ -105,6 +105,11 @@ impl RunHandle {
         lock(&self.scheduler.shell).policy.only_looks_for_new_files(self.id)
     }
 
+    /// Whether the run is to replace an engine that is serving with other `args`.
+    pub(crate) fn changes_args(&self) -> bool {
+        lock(&self.scheduler.shell).policy.changes_args(&self.spec)
+    }
+
     pub(crate) fn is_only_model(&self) -> bool {
         lock(&self.scheduler.shell).policy.has_one_model()
     }

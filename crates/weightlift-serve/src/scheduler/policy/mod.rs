@@ -275,6 +275,11 @@ impl Policy {
         self.models.values().any(|model| model.runs.get(&run).is_some_and(|run| model.only_looks_for_new_files(run)))
     }
 
+    pub(super) fn changes_args(&self, spec: &ModelSpec) -> bool {
+        let live = self.models.get(&spec.name).and_then(|model| model.live_run());
+        live.is_some_and(|live| live.spec.launch.args != spec.launch.args)
+    }
+
     /// Returns the engine that the config names for the model, or else the one that was last chosen for it.
     pub(super) fn engine_of(&self, name: &str) -> Option<Engine> {
         self.models.get(name)?.engine
