@@ -131,6 +131,9 @@ def test_any_other_difference_takes_a_new_engine(manager, difference):
     configure(manager, {"a": table("a"), "b": table("b") | OTHER_SETTINGS.get(difference, {})}).start()
     (_, first), (weights, second) = ask(manager, "a"), ask(manager, "b")
     assert weights == 2 and first != second and not manager.events("swap")
+    changed = next(iter(DIFFERENCES.get(difference, ["the engine's settings"]))).replace("__", ".")
+    if changed != "tensors":
+        eventually(lambda: f"not a weight swap, for a change in {changed}\n" in manager.log)
 
 
 def test_a_change_to_a_file_that_an_argument_names_takes_a_new_engine(manager):

@@ -1,5 +1,6 @@
 //! Works out which models differ in nothing but the values of their weights, and so can use one engine in turn.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt::Write;
 use std::fs;
@@ -10,6 +11,7 @@ use weightlift::internal::{has_weights_suffix, short_digest};
 
 use super::OpenedModel;
 use crate::engines::{Environment, Launch, Model, WeightSwap};
+use crate::scheduler::SwapKey;
 
 /// How the names of files start that tell an engine nothing: notes, checksums, and what is left over from training.
 const IGNORED_PREFIXES: [&str; 14] = [
@@ -38,9 +40,9 @@ const MAX_BYTES: u64 = 256 << 20;
 const TEMPLATES: &str = "additional_chat_templates";
 
 impl OpenedModel {
-    /// Returns a digest of all that an engine for this model depends on, but for its name and its weights' values.
+    /// Returns digests of all that an engine for this model depends on, but for its name and its weights' values.
     /// It is `None` if a file cannot be read, or there is too much to read.
-    pub(crate) async fn swap_key(&self, launch: &Launch, model: &Model, swap: &WeightSwap) -> Option<String> {
+    pub(crate) async fn swap_key(&self, launch: &Launch, model: &Model, swap: &WeightSwap) -> Option<SwapKey> {
         // Listing every field makes whoever adds one decide whether an engine depends on it.
         let Launch {
             args,
@@ -58,7 +60,7 @@ impl OpenedModel {
         // The manager's own variables for an engine follow from the rest, but those that it withholds do not.
         let environment = Environment::new(env.clone());
         let settings = (&self.install, &self.cache.dir, args, environment.describe(), devices, memory, restart_key);
-        let mut text =
+        let settings =
             format!("{settings:?}\n{:?}\n{}\n{:?}\n", source.storage, swap.settings, self.checkpoint.format());
 
         // An argument may name a chat template, a tokenizer or a file of more arguments, which a new engine would read.
@@ -68,22 +70,24 @@ impl OpenedModel {
         let describe = move || {
             let mut tensors: Vec<_> = checkpoint.tensors().iter().collect();
             tensors.sort_by_key(|tensor| tensor.name());
+            let mut text = String::new();
             for tensor in tensors {
                 let _ = writeln!(text, "{:?}", (tensor.name(), tensor.dtype(), tensor.shape()));
             }
-            for path in
-                [folder.join(TEMPLATES), folder].iter().chain(named.iter().filter(|path| may_be_read_at_start(path)))
-            {
-                text += &describe_path(path)?;
+            let mut others = BTreeMap::from([("the engine's settings".into(), short_digest(&settings))]);
+            others.extend(describe_path(&folder.join(TEMPLATES), &format!("{TEMPLATES}/"))?);
+            others.extend(describe_path(&folder, "")?);
+            for (number, path) in (1..).zip(&named).filter(|(_, path)| may_be_read_at_start(path)) {
+                others.extend(describe_path(path, &format!("what word {number} of `args` names/"))?);
             }
-            Some(short_digest(&text))
+            Some(SwapKey { tensors: short_digest(&text), others })
         };
         tokio::task::spawn_blocking(describe).await.ok()?
     }
 }
 
-/// Returns the digest of a file, or those of a folder's files with their names. It does not hold the path.
-fn describe_path(path: &Path) -> Option<String> {
+/// Returns the digest of a file, or those of a folder's files, each with `prefix` and its name in the folder.
+fn describe_path(path: &Path, prefix: &str) -> Option<Vec<(String, String)>> {
     let mut files = vec![(OsString::new(), path.to_owned())];
     if path.is_dir() {
         let names = fs::read_dir(path).ok()?.map(|entry| Some(entry.ok()?.file_name())).collect::<Option<Vec<_>>>()?;
@@ -91,13 +95,12 @@ fn describe_path(path: &Path) -> Option<String> {
         files = names.map(|name| (name.clone(), path.join(name))).collect();
     }
     files.retain(|(_, path)| path.is_file());
-    files.sort();
     let bytes: u64 = files.iter().filter_map(|(_, path)| Some(path.metadata().ok()?.len())).sum();
     if bytes > MAX_BYTES {
         return None;
     }
-    let digests = files.iter().map(|(name, path)| Some((name, digest_of_file(path)?)));
-    Some(format!("{:?}\n", digests.collect::<Option<Vec<_>>>()?))
+    let label = |name: &OsString| format!("{prefix}{}", name.as_encoded_bytes().escape_ascii());
+    files.iter().map(|(name, path)| Some((label(name).trim_end_matches('/').into(), digest_of_file(path)?))).collect()
 }
 
 /// False for a folder that holds no model or tokenizer, such as one of images that requests may name.

@@ -14,7 +14,7 @@ use crate::log;
 use crate::memory::Pool;
 use crate::model::OpenedModel;
 use crate::process::{Endpoint, Process, oom_kills};
-use crate::scheduler::{RunHandle, SwapKey};
+use crate::scheduler::RunHandle;
 
 /// How long an engine has to say whether it can take other weights. It needs milliseconds.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,7 +24,7 @@ pub(super) async fn prepare(handle: &RunHandle, opened: &OpenedModel, model: &Mo
     let (spec, server) = (&handle.spec, &handle.server);
     let swap = model.install.engine.driver().weight_swap(&spec.name, &spec.launch, model, &server.cache_dir);
     let swap = swap.filter(|_| server.swap_weights)?;
-    handle.has_swap_key(SwapKey(opened.swap_key(&spec.launch, model, &swap).await?));
+    handle.has_swap_key(opened.swap_key(&spec.launch, model, &swap).await?);
     Some(swap)
 }
 

@@ -11,7 +11,7 @@ use weightlift::internal::Size;
 
 use super::model::{Goal, ManagedModel};
 use super::run::{MemoryRequest, Run, RunState, StopReason};
-use super::{Action, Policy, RunId, Step, has_elapsed};
+use super::{Action, LogEntry, Policy, RunId, Step, has_elapsed};
 use crate::failure::{Failure, Phase};
 use crate::memory::{
     HolderState, MemoryHolder, MemoryNeed, Placement, Pool, PoolCapacities, Reservation, gpus_in, place,
@@ -113,6 +113,7 @@ impl Policy {
             }
         };
         let donor = self.choose_donor(run, &evicted);
+        let no_swap = evicted.iter().find_map(|holder| Self::why_no_swap(run, self.run(*holder)?));
         if let Some(request) = self.memory_request_mut(id) {
             request.short_since = None;
         }
@@ -124,6 +125,9 @@ impl Policy {
             return;
         }
 
+        if let Some(why) = no_swap {
+            step.log(&spec.name, LogEntry::Info(why));
+        }
         // A run whose memory is free already waits only for its turn to start.
         let is_free =
             |(pool, bytes): (&Pool, &u64)| bytes + kept.memory.get(pool).unwrap_or(&0) <= self.unreserved(*pool);

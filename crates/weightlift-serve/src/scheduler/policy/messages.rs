@@ -48,8 +48,13 @@ pub(crate) struct AdapterStatus {
 }
 
 /// Two runs have the same key if the engines that they would start differ only in their weights.
-#[derive(Clone, PartialEq)]
-pub(crate) struct SwapKey(pub(crate) String);
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct SwapKey {
+    /// A digest of the tensors' names, shapes and types.
+    pub(crate) tensors: String,
+    /// A digest of each other thing that the engine depends on, by the name that the log gives it.
+    pub(crate) others: BTreeMap<String, String>,
+}
 
 /// Something that has happened outside the policy.
 pub(crate) enum Input {

@@ -6,6 +6,8 @@
 
 use std::collections::BTreeSet;
 
+use weightlift::internal::abridged_list;
+
 use super::model::ManagedModel;
 use super::run::{MemoryRequest, Run, RunMemory, RunState, StopReason, SwapProgress};
 use super::{Action, LogEntry, Policy, RunId, Step};
@@ -28,6 +30,16 @@ impl Policy {
             && donor.swap.can_donate
             && run.swap.key.is_some()
             && run.swap.key == donor.swap.key
+    }
+
+    /// Says what keeps `run` from taking the engine of `holder`, if their tensors would allow it.
+    pub(super) fn why_no_swap(run: &Run, holder: &Run) -> Option<String> {
+        let (ours, theirs) = (run.swap.key.as_ref()?, holder.swap.key.as_ref()?);
+        let differs = |name: &&String| ours.others.get(*name) != theirs.others.get(*name);
+        let differing: BTreeSet<_> = ours.others.keys().chain(theirs.others.keys()).filter(differs).collect();
+        let is_near = holder.is_ready() && ours.tensors == theirs.tensors && !differing.is_empty();
+        is_near
+            .then(|| format!("it needs a new engine, not a weight swap, for a change in {}", abridged_list(differing)))
     }
 
     /// Whether the run has no memory yet, and might get it together with an engine.

@@ -8,7 +8,7 @@ use crate::scheduler::policy::{Input, RequestId, RunId, RunReport, SwapKey};
 
 /// Takes a run that has just begun to where it waits for memory.
 fn ask(script: &mut Script, name: &str, key: &str, need: MemoryNeed) {
-    script.report(name, RunReport::HasSwapKey(SwapKey(key.into())));
+    script.report(name, RunReport::HasSwapKey(SwapKey { tensors: key.into(), ..SwapKey::default() }));
     script.ask_for_memory(name, need);
 }
 
@@ -167,7 +167,7 @@ fn after_a_failed_swap_the_run_keeps_its_place_in_line_and_the_model_swaps_no_mo
     }
     start_donor(&mut script, "a", on_host(60));
     script.request("b");
-    script.report("b", RunReport::HasSwapKey(SwapKey("llama".into())));
+    script.report("b", RunReport::HasSwapKey(SwapKey { tensors: "llama".into(), ..SwapKey::default() }));
     assert!(!script.policy.may_swap(script.run("b")));
     script.send(Input::Recheck);
     assert!(script.policy.may_swap(script.run("b")));

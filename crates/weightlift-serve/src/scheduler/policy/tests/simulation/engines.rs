@@ -160,7 +160,8 @@ impl World {
             RunStage::WaitingForMemory => {
                 let files = files(&run.files.get_or_insert(model.files_version).to_string());
                 let need = model.needs[run.version().0].clone();
-                let swap_key = (self.rng.u8(..8) > 0).then(|| SwapKey(format!("{need:?}")));
+                let swap_key =
+                    (self.rng.u8(..8) > 0).then(|| SwapKey { tensors: format!("{need:?}"), ..SwapKey::default() });
                 run.swap_key.clone_from(&swap_key);
                 swap_key.into_iter().for_each(|key| self.send(Input::Run(id, RunReport::HasSwapKey(key))));
                 self.plan(0..=LONGEST_OPEN, Occurrence::LateReport(id, RunReport::Fetched));
