@@ -92,6 +92,7 @@ impl Engine {
             return Err(Failure::new(ErrorCode::Unsupported, message, hint));
         }
         self.0.check(launch, model)?;
+        model.require_tokenizer(&launch.args)?;
         let task = model.shape.task;
         if !self.0.api().tasks.contains(&task) {
             let message = format!("{} {}, and {self} cannot serve it", model.display_source, task.description());

@@ -11,6 +11,9 @@ use super::Install;
 use crate::engines::Source;
 use crate::failure::{Failure, Result};
 
+/// Every kind of tokenizer has a file with one of these in its name.
+const TOKENIZER_MARKS: [&str; 5] = ["token", "vocab", ".model", ".spm", "tekken"];
+
 pub(crate) struct Model {
     pub(crate) install: Install,
     /// Where the engine's loader finds the weights.
@@ -50,6 +53,26 @@ impl Model {
         }
         let message = format!("{} has no {}, which {} needs", self.display_source, names[0], self.install.engine);
         Err(Failure::new(ErrorCode::NotFound, message, hint))
+    }
+
+    /// Fails for a language model that was saved without its tokenizer. An engine would find out late, or would make an
+    /// empty one and answer with nonsense.
+    pub(super) fn require_tokenizer(&self, args: &[String]) -> Result<()> {
+        let is_needed = self.shape.task == Task::Generation && self.shape.has_vocabulary && self.format != Format::Gguf;
+        // These may name another tokenizer, or do without one.
+        let is_in_args =
+            args.iter().any(|arg| ["tokenizer", "processor", "--config"].iter().any(|it| arg.contains(it)));
+        let is_tokenizer = |name: &str| TOKENIZER_MARKS.iter().any(|mark| name.contains(mark));
+        let lacks_it = self.config_folder.read_dir().is_ok_and(|entries| {
+            !entries.flatten().any(|entry| is_tokenizer(&entry.file_name().to_string_lossy().to_ascii_lowercase()))
+        });
+        if is_needed && !is_in_args && lacks_it {
+            let message = format!("{} has no tokenizer, which {} needs", self.display_source, self.install.engine);
+            let hint =
+                "copy the tokenizer's files beside the weights; `save_pretrained` writes them if given `tokenizer=`";
+            return Err(Failure::new(ErrorCode::NotFound, message, hint));
+        }
+        Ok(())
     }
 }
 
@@ -100,6 +123,8 @@ pub(crate) struct Profile {
 pub(crate) struct Shape {
     pub(crate) weight_bytes: u64,
     pub(crate) task: Task,
+    /// Whether the config gives the size of a vocabulary, as a language model's does.
+    pub(crate) has_vocabulary: bool,
     /// The numbers that stand for one token between two layers, or zero if that is unknown.
     pub(crate) hidden_size: u64,
     /// The bytes of 16-bit keys and values for one token, or zero if that is unknown.

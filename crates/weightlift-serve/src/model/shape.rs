@@ -77,6 +77,7 @@ pub(super) fn read_shape(
     Shape {
         weight_bytes,
         task,
+        has_vocabulary: text_config.get("vocab_size").is_some(),
         hidden_size: hidden_size.unwrap_or(0).min(MAX_PLAUSIBLE),
         kv_bytes_per_token: product([bytes_per_element, layers, elements_per_layer]).unwrap_or(0).min(MAX_PLAUSIBLE),
         context_length: context_length.unwrap_or(DEFAULT_CONTEXT_LENGTH).min(MAX_PLAUSIBLE),
