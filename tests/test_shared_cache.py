@@ -371,6 +371,7 @@ def test_a_source_in_the_same_store_or_on_a_disk_is_not_copied(model, s3, minio,
     model.url = minio.upload(model.folder, "beside-the-cache", "model")
     assert load(model, s3.url).added == 0
     assert not any(ROOT in request.target for request in relay.log)
+    assert "cached nothing" in command("cache", "fill", model.url, "--shared-cache", s3.url, check=True).stdout
     # The same server stands for another region here.
     elsewhere = {"region": "eu-west-1"}
     assert load(model, s3.url, storage_options=elsewhere).added == weights(model)

@@ -33,6 +33,7 @@ def test_faults_in_files_and_engines_are_found_before_any_process_starts(manager
         "shard": ({"source": folders["shard"]}, "missing_shards", "model-00002-of-00002.safetensors"),
         "pointer": ({"source": folders["pointer"]}, "lfs_pointer", "git lfs pull"),
         "config": ({"source": folders["config"]}, "not_found", "has no config.json"),
+        "tokenizer": ({"source": manager.safetensors("bare", vocab_size=8)}, "not_found", "has no tokenizer"),
         "absent": ({"source": manager.folder / "absent"}, "not_found", "absent"),
         "gguf": ({"engine": "transformers"}, "unsupported", "set the engine to llama.cpp"),
         "safetensors": ({"source": good, "engine": "llama.cpp"}, "unsupported", "which llama.cpp cannot read"),
@@ -41,7 +42,7 @@ def test_faults_in_files_and_engines_are_found_before_any_process_starts(manager
         "engine": ({"source": good, "engine": "vllm"}, "engine_missing", "pip install vllm"),
         "chosen": ({"source": ir}, "engine_missing", "pip install openvino-genai"),
         "large": ({"source": hollow(manager.folder / "l.safetensors", {"w": 1 << 42})}, "out_of_memory", "4.0 TiB"),
-        "given": ({"memory": "4000GiB"}, "out_of_memory", "the model's `memory` is"),
+        "given": ({"memory": "4000GiB"}, "out_of_memory", "lower its `memory`"),
         "device": ({"devices": [3]}, "bad_config", "GPU 3"),
         "lora": ({"source": good, "adapters": {"tuned": good}}, "unsupported", "LoRA"),
     }

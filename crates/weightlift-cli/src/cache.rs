@@ -218,17 +218,33 @@ impl fmt::Display for Pruned {
 
 /// The result of `cache fill`.
 #[derive(Serialize)]
-pub(crate) struct Filled(Figures);
+pub(crate) struct Filled {
+    #[serde(flatten)]
+    figures: Figures,
+    #[serde(skip)]
+    is_stored: bool,
+}
 
 pub(crate) fn fill(args: &FillArgs) -> Result<Filled> {
     let options = args.verify.add_to(args.read.options()?);
     let checkpoint = args.source.open_whole()?;
     block_on(checkpoint.source_files().fill(&options))?;
-    Ok(Filled(Figures::of(&checkpoint)))
+    let report = checkpoint.report();
+    let is_stored = checkpoint.source_files().has_cache() || report.bytes_to_shared + report.bytes_from_shared > 0;
+    Ok(Filled { figures: Figures::of(&checkpoint), is_stored })
 }
 
 impl fmt::Display for Filled {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "cached the weights in {:.2} s\n{}", self.0.seconds, self.0)
+        let Self { figures, is_stored } = self;
+        if *is_stored {
+            writeln!(f, "cached the weights in {:.2} s", figures.seconds)?;
+        } else {
+            writeln!(
+                f,
+                "cached nothing: files that are small, local or in the shared cache's store are read in place"
+            )?;
+        }
+        figures.fmt(f)
     }
 }

@@ -88,7 +88,8 @@ impl Classifier {
         }
         let (pattern, cause) = self.patterns.iter().find(|(pattern, _)| pattern.is_match(&error.text))?;
         let line = error.text.lines().find(|line| pattern.is_match(line)).unwrap_or(&error.text).trim();
-        let message = format!("{} {}: {}", self.engine, cause.summary, &line[..line.floor_char_boundary(MAX_QUOTE)]);
+        let (quote, rest) = line.split_at(line.floor_char_boundary(MAX_QUOTE));
+        let message = format!("{} {}: {quote}{}", self.engine, cause.summary, if rest.is_empty() { "" } else { "..." });
         let mut failure = Failure::new(cause.code, message, cause.hint);
         // A permanent failure is retried only when the config or the model's files change. These are fixed elsewhere.
         failure.retryable |= matches!(cause.code, Io | OutOfMemory | EngineMissing);

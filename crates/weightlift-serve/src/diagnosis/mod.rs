@@ -78,7 +78,7 @@ pub(crate) fn diagnose(ExitEvidence { engine, ending, oom_killed, log }: ExitEvi
     };
     let hint = match signal {
         Some(SIGILL) => "install a build of the engine that suits this processor",
-        _ => "read the evidence, and check that the engine runs this model by itself with the same `args`",
+        _ => "read the engine's last lines, and check that the engine runs this model by itself with the same `args`",
     };
     match errors.iter().find(|error| error.is_exception).or(errors.first()) {
         Some(error) => with_evidence(failed(format!("{engine} {how}: {}", error.text), hint), &log[..error.end], false),

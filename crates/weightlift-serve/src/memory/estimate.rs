@@ -27,7 +27,7 @@ pub(crate) fn check_weights(
     let on_gpus: u64 = candidate_gpus(install, launch, capacities)?.values().sum();
     let total = capacities[&Pool::Host].total.saturating_add(on_gpus);
     if weights > total && launch.memory.is_none() {
-        return Err(too_large("the weights take", weights, "this machine", total));
+        return Err(too_large("the weights take", weights, "this machine", total, SMALLER_MODEL));
     }
     Ok(())
 }
@@ -71,9 +71,11 @@ fn candidate_gpus(install: &Install, launch: &Launch, capacities: &PoolCapacitie
     Ok(gpus)
 }
 
-fn too_large(subject: &str, bytes: u64, place: &str, total: u64) -> Failure {
+const SMALLER_MODEL: &str = "choose a smaller or quantised model, or give it more memory";
+
+fn too_large(subject: &str, bytes: u64, place: &str, total: u64, hint: &str) -> Failure {
     let message = format!("{subject} {}, and {place} has {} for engines", Size(bytes), Size(total));
-    Failure::new(ErrorCode::OutOfMemory, message, "choose a smaller or quantised model, or give it more memory")
+    Failure::new(ErrorCode::OutOfMemory, message, hint)
 }
 
 /// The figures, in bytes, from which an estimate is made.
@@ -91,7 +93,7 @@ impl Estimator<'_> {
         let data = self.weights + self.kv_cache;
         let host = self.on_demand(Pool::Host, self.weights, data);
         if host.least > host_size {
-            return Err(too_large(self.subject(), host.least, "the host", host_size));
+            return Err(too_large(self.subject(), host.least, "the host", host_size, self.hint()));
         }
         // Whatever the model's `memory` leaves over goes to the KV cache.
         let spare = self.launch.memory.unwrap_or(0).saturating_sub(self.weights + self.overhead);
@@ -128,7 +130,9 @@ impl Estimator<'_> {
                 gpus.insert(number, amount);
             } else {
                 let subject = format!("on each of {}, {}", count(gpu_count, "GPU"), self.subject());
-                first_misfit.get_or_insert_with(|| too_large(&subject, amount.least, &format!("GPU {number}"), size));
+                first_misfit.get_or_insert_with(|| {
+                    too_large(&subject, amount.least, &format!("GPU {number}"), size, self.hint())
+                });
             }
         }
         if let Some(mut failure) = first_misfit.filter(|_| gpus.len() < gpu_count) {
@@ -173,5 +177,9 @@ impl Estimator<'_> {
     /// How an error names the amount that does not fit.
     fn subject(&self) -> &'static str {
         if self.launch.memory.is_some() { "the model's `memory` is" } else { "the weights take" }
+    }
+
+    fn hint(&self) -> &'static str {
+        if self.launch.memory.is_some() { "lower its `memory`, or remove that for an estimate" } else { SMALLER_MODEL }
     }
 }

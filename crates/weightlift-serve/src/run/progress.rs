@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use crate::diagnosis::Ending;
 use crate::process::{GroupId, OutputClock, Process, Standby, StandbyState, members};
 
-const HINT: &str = "read the evidence for what it waits on, or raise `stall_timeout`";
+const HINT: &str = "read the engine's last lines for what it waits on, or raise `stall_timeout`";
 /// A process that uses less of a core than this is only polling while it waits.
 const MIN_BUSY_CORES: f64 = 0.2;
 /// Resident memory must change by more bytes than this to count as progress.

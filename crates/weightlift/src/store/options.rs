@@ -52,7 +52,11 @@ pub fn storage_option(name: &str) -> Result<(&'static str, StorageOptionKind)> {
     let lower = name.trim().to_ascii_lowercase();
     let bare = ["aws_", "azure_storage_", "azure_"].iter().find_map(|prefix| lower.strip_prefix(prefix));
     OPTIONS.iter().copied().find(|(known, _)| *known == bare.unwrap_or(&lower)).ok_or_else(|| {
-        let names: Vec<_> = OPTIONS.iter().map(|(name, _)| *name).collect();
+        let mut names: Vec<_> = OPTIONS.iter().map(|(name, _)| *name).collect();
+        let is_similar = |known: &&str| known.contains(bare.unwrap_or(&lower));
+        if names.iter().any(is_similar) {
+            names.retain(is_similar);
+        }
         Error::invalid(format!("`{}` is not a storage option", shown(name)), format!("use {}", names.join(", ")))
     })
 }

@@ -34,8 +34,11 @@ pub(super) fn resolve(mut survey: FolderSurvey<'_>, choice: &Choice) -> Resolved
             let is_exact = choice.match_variant(&family).is_some_and(|fit| fit < VariantMatch::Partial);
             let as_asked = choice.mistral || (family.format == Format::Gguf && is_exact);
             let first_of_its_format = family.tier() == Tier::StandardPytorch && choice.format.is_some();
-            let why =
-                if family.tier() < Tier::Adapter { "the first set by precedence" } else { "the only set that fits" };
+            let why = if family.tier() < Tier::Adapter {
+                "preferred to any other weights here"
+            } else {
+                "the only set that fits"
+            };
             (set, why, family.tier() == Tier::Standard || as_asked || first_of_its_format)
         }
     };

@@ -149,7 +149,7 @@ impl Azure {
             "ContainerNotFound" => Error::new(
                 ErrorCode::NotFound,
                 format!("there is no container {}", net::redacted(&self.container)),
-                "check its spelling and its account; in az://container/path, the container comes first",
+                "create it, or check its spelling and its account; in az://container/path, the container comes first",
             ),
             "BlobArchived" | "BlobBeingRehydrated" => denied("the blob is archived; rehydrate it first"),
             // Its status is 412, which otherwise means that the blob has been replaced.

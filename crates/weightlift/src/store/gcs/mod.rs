@@ -183,7 +183,7 @@ impl Gcs {
                 return Error::new(
                     ErrorCode::NotFound,
                     format!("there is no bucket {}", self.bucket),
-                    "check its spelling",
+                    "create it, or check its spelling",
                 );
             }
             (_, None) if self.anonymous => {

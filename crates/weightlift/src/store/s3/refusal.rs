@@ -50,7 +50,7 @@ impl Refusal {
             "NoSuchBucket" | "NoSuchAccessPoint" => Error::new(
                 ErrorCode::NotFound,
                 format!("there is no bucket {} at {server}", connection.bucket.name),
-                format!("check its spelling, {or_endpoint}"),
+                format!("create it, or check its spelling, {or_endpoint}"),
             ),
             _ if self.is_redirected => {
                 let hint = "credentials follow no redirect; have the gateway sign its redirects or serve the bytes \
