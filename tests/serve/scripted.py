@@ -147,8 +147,10 @@ def main():
         note("dry run", args=sys.argv[1:], env=dict(os.environ))
         while is_held("start"):
             time.sleep(0.05)
+        if "--parses" in sys.argv or not value("--exit"):
+            sys.exit()
         print(os.path.expandvars(value("--say") or ""), file=sys.stderr)
-        sys.exit(0 if "--parses" in sys.argv else int(value("--exit") or 0))
+        sys.exit(int(value("--exit")))
     child = subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"]).pid if "--child" in sys.argv else None
     note("start", args=sys.argv[1:], env=dict(os.environ), parent=os.getppid(), child=child, folder=os.getcwd())
     ballast = b"x" * (int(value("--ballast") or 0) << 20)

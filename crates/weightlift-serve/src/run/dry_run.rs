@@ -11,6 +11,7 @@ use super::standby::likely_standby;
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
 use crate::engines::{Environment, Install, Job, Model, StartContext, environment};
 use crate::failure::{Failure, Phase, Result};
+use crate::log;
 use crate::process::{Process, Standby};
 use crate::scheduler::RunHandle;
 use crate::spec::{ModelSpec, Server};
@@ -21,6 +22,7 @@ pub(super) async fn check_new_args(handle: &RunHandle, model: &Model) -> Result<
     if handle.spec.launch.args.is_empty() || !handle.changes_args() {
         return Ok(());
     }
+    log::info(&handle.spec.name, format!("having {} parse the new `args`", model.install.engine));
     let dry_run = DryRun::new(&handle.spec, model, &handle.server)?;
     let standby = likely_standby(&handle.scheduler, &handle.spec.launch, &model.install);
     match tokio::time::timeout(handle.server.stall_timeout, dry_run.verdict(standby)).await {
