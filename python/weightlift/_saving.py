@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _exports, _native, _options
+from . import _exports, _gc, _native, _options
 from ._checkpoint import warn
 from ._errors import invalid
 from ._options import SaveOptions, Source
@@ -36,7 +36,9 @@ def save(
 
 def weights(file: str | None, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None) -> WeightsRequest:
     """Checks the tensors and the metadata of one file or, without its name, of a whole model."""
-    return WeightsRequest(file, [_exports.describe(*pair) for pair in tensors.items()], _options.metadata(metadata))
+    with _gc.paused():
+        described = [_exports.describe(*pair) for pair in tensors.items()]
+    return WeightsRequest(file, described, _options.metadata(metadata))
 
 
 def write(files: Sequence[WeightsRequest], dest: Source, request: SaveRequest) -> str:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-from .. import _frameworks
+from .. import _frameworks, _gc
 from . import memory, operations
 from .program import Call, Result, Slice, SourceTensor, Write
 from .reads import SMALL, CollectiveReader
@@ -31,25 +31,13 @@ def load(
 ) -> T:
     """Calls `load_weights` once with each name and a placeholder, and leaves the model as the real tensors would."""
     recorder = _Recorder(reader)
-    with _gc_paused(), reader:
+    with _gc.paused(), reader:
         with _FunctionMode(recorder), _DispatchMode(recorder):
             result = load_weights(weights := recorder.weights(sources))
         weights.close()
         with _recording_paused():
             recorder.finish()
     return result
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pauses garbage collection: recording makes many small objects, which would trigger scans of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
