@@ -73,6 +73,13 @@ def test_a_model_evicts_only_on_its_own_gpu(manager, gpus):
     assert manager.states() == {"a": "ready", "b": "stopped", "c": "ready"}
 
 
+def test_vllms_other_name_for_its_share_counts_too(manager, gpus):
+    model = {"source": manager.safetensors(), "args": ["--device-memory-utilization", "0.7"], "devices": [1]}
+    manager.serve({"a": model, "b": model})
+    assert [placed(manager, name)[:2] for name in "ab"] == [("1", None), ("1", None)]
+    assert manager.states() == {"a": "stopped", "b": "ready"}
+
+
 def test_the_only_model_takes_what_vllm_would(manager, gpus):
     manager.serve({"a": {"source": manager.safetensors()}})
     standby = manager.wait_event("import")["pid"]

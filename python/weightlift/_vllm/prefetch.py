@@ -28,7 +28,7 @@ _LOCAL_FLAGS = {
     *("--model", "--revision", "--tokenizer", "--served-model-name", "--lora-modules", "--max-lora-rank"),
     *("--load-format", "--model-loader-extra-config", "--download-dir", "--hf-token"),
     *("--host", "--port", "--uds", "--api-key", "--middleware"),
-    *("--gpu-memory-utilization", "--kv-cache-memory-bytes"),
+    *("--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"),
 }
 # A worker fetches what is still missing. It meets the same fault, and reports it.
 _FAULTS = (Error, OSError, ValueError)

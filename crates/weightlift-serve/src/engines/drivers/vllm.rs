@@ -18,7 +18,7 @@ use crate::failure::Result;
 pub(crate) const ENGINE: Engine = Engine(&Vllm);
 
 const GIB: u64 = 1 << 30;
-const GPU_SHARE: &str = "--gpu-memory-utilization";
+const GPU_SHARE: [&str; 2] = ["--gpu-memory-utilization", "--device-memory-utilization"];
 const KV_CACHE_BYTES: &str = "--kv-cache-memory-bytes";
 /// The flags whose product is the number of ranks, each with its short form.
 const PARALLEL_SIZES: [[&str; 2]; 4] = [
@@ -169,7 +169,7 @@ impl Driver for Vllm {
         GpuAllocation::Preallocated(Preallocation {
             ranks,
             can_shrink_weights: args.has(&["--cpu-offload-gb", "--quantization", "-q"]),
-            requested_share: args.value(&[GPU_SHARE]).and_then(|share| share.parse().ok()),
+            requested_share: args.value(&GPU_SHARE).and_then(|share| share.parse().ok()),
             default_share: 0.92,
             // Published logs show 2 to 5 GiB.
             working_memory: |gpu_size| (gpu_size / 16).max(2 * GIB),
@@ -234,12 +234,12 @@ impl Driver for Vllm {
         let mut job = base_job(name, launch, &model.folder.to_string_lossy(), loader_options, adapters)?;
 
         // Unless it is limited, vLLM takes most of each GPU, or of the host, and leaves nothing for other models.
-        if let Some(share) = context.gpu_share.filter(|_| !args.has(&[GPU_SHARE])) {
+        if let Some(share) = context.gpu_share.filter(|_| !args.has(&GPU_SHARE)) {
             let thousandths = (share * 1000.0 + 1e-6).floor().max(1.0);
-            job.add(GPU_SHARE, format!("{:.3}", thousandths / 1000.0));
+            job.add(GPU_SHARE[0], format!("{:.3}", thousandths / 1000.0));
         }
         let has_unified_memory = context.is_on_host && context.gpu_share.is_some();
-        if (!model.install.uses_gpus() || has_unified_memory) && !args.has(&[GPU_SHARE, KV_CACHE_BYTES]) {
+        if (!model.install.uses_gpus() || has_unified_memory) && !args.has(&GPU_SHARE) && !args.has(&[KV_CACHE_BYTES]) {
             job.add(KV_CACHE_BYTES, context.kv_cache);
         }
 
