@@ -107,7 +107,9 @@ def overwrite(path, offset, data):
 
 
 def du(*paths):
-    lines = subprocess.check_output(["du", "-skc", *paths], text=True).splitlines()
+    # It fails if a file is removed while it counts, and still gives the total of the rest.
+    assert all(map(os.path.exists, paths))
+    lines = subprocess.run(["du", "-skc", *paths], capture_output=True, text=True).stdout.splitlines()
     return int(lines[-1].split()[0]) << 10
 
 

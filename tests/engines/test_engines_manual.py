@@ -50,6 +50,8 @@ def test_sglang_serves(example, monkeypatch, tmp_path):
 
 
 @manual.each("transformers")
-def test_transformers_generates(example):
+def test_transformers_generates(example, tmp_path):
     ask = 'print(tokenizer.decode(model.generate(**tokenizer("The capital of France is", return_tensors="pt"))[0]))'
-    assert "Paris" in subprocess.check_output([program("transformers"), "-c", example.text + ask], text=True)
+    assert "Paris" in subprocess.check_output(
+        [program("transformers"), "-c", example.text + ask], text=True, cwd=tmp_path
+    )
