@@ -126,10 +126,14 @@ def test_machines_that_start_together_fetch_each_block_once(model, place, tmp_pa
 
 
 def test_a_machine_that_waits_fetches_later_blocks_meanwhile(model, shared):
-    go = hold_back(model.server, times=1)
+    def is_first_block(request):
+        """Also true of a hedge, which would otherwise end the wait."""
+        return is_data(request) and "00001-of" in request.path and request.range.start < BLOCK
+
+    go = hold_back(model.server, when=is_first_block)
     one_at_a_time = {"shared_cache": shared, "concurrency": 1, **PATIENT}
     first = model.start(**one_at_a_time)
-    wait_for(lambda: model.fetches == 1)
+    wait_for(lambda: model.fetches >= 1)
     # The second cannot pass the first block, and yet fetches the other file.
     stream = """
         import sys, weightlift
