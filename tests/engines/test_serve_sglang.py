@@ -41,11 +41,15 @@ def test_it_answers_from_a_standby_in_private_and_leaves_nothing(manager):
 
 
 def test_a_plain_start_spawns_its_ranks_and_is_as_private(manager):
+    shared_before = set(Path("/dev/shm").glob("sgl*"))
     manager.serve({"chat": model()}, standby=False)
     assert "Paris" in answer(manager, "chat")
     (start,) = manager.models()["chat"]["starts"]
     assert not start["standby"] and "weights" in {span["phase"] for span in start["phases"]}
     assert all(address.is_loopback for address, _ in tcp_listeners(descendants(manager.process.pid)))
+    assert (made := set(Path("/dev/shm").glob("sgl*")) - shared_before)
+    manager.stop()
+    assert not any(path.exists() for path in made)
 
 
 def test_failures_are_explained(manager, real_model, tmp_path):

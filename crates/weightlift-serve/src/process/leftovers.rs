@@ -1,8 +1,8 @@
 //! Finds the files that an engine makes in /dev/shm, and removes them when it ends.
 //!
-//! vLLM leaves some there at every stop, and they would hold memory until the machine restarts. Whose a file is can be
-//! told only while its maker lives, so each is looked at soon after it appears. The engine's are written down, for the
-//! group's watchdog or the next manager to remove if this one is killed.
+//! vLLM and SGLang leave some there at every stop, which would hold memory until the machine restarts. Whose a file is
+//! can be told only while its maker lives, so each is looked at soon after it appears. The engine's are written down,
+//! for the group's watchdog or the next manager to remove if this one is killed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -23,10 +23,19 @@ pub(super) const RECORD: &str = "shared-memory";
 
 /// The starts of names in which the maker's process id follows: OpenMP's and torch's.
 const PREFIXES_OF_PIDS: [&str; 2] = ["__KMP_REGISTERED_LIB_", "torch_"];
-/// The starts of the names that Python, joblib, NCCL and vLLM generate. A file with another name is never removed,
-/// since an engine may also map a model, or the memory of a server beside it.
-const PREFIXES: [&str; 7] =
-    ["psm_", "sem.mp-", "sem.loky-", "nccl-", "vllm_offload_", "vllm_ec_", "VLLM_OBJECT_STORAGE_SHM_BUFFER"];
+/// The starts of the names that Python, joblib, NCCL, SGLang and vLLM generate. A file with another name is never
+/// removed, since an engine may also map a model, or the memory of a server beside it.
+const PREFIXES: [&str; 9] = [
+    "psm_",
+    "sem.mp-",
+    "sem.loky-",
+    "nccl-",
+    "sgl_shm_",
+    "sglang_loads_",
+    "vllm_offload_",
+    "vllm_ec_",
+    "VLLM_OBJECT_STORAGE_SHM_BUFFER",
+];
 /// What vLLM has in the names of the buffers between its ranks on a CPU.
 const RANK_BUFFER: &str = "-cpushm";
 
