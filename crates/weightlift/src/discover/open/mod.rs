@@ -338,7 +338,7 @@ async fn open_in_store(
         manifests,
         verified_headers: Arc::default(),
         holes,
-        listing: known.listing(&folder).filter(|_| store.usual_medium() == Medium::Network).map(Arc::new),
+        listing: known.into_listing(&folder).filter(|_| store.usual_medium() == Medium::Network).map(Arc::new),
         source_is_file: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),

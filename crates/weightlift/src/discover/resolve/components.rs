@@ -52,7 +52,7 @@ pub(super) fn resolve(known: &SourceFacts, folder: &str, choice: &Choice) -> Res
     // As in diffusers, a variant applies to the components that have it. It is an error only if none has.
     let is_variant_present = families().any(|family| choice.allows(family));
     let plain = Choice { variant: None, ..choice.clone() };
-    let is_listed = matches!(known.folder(folder)?, Folder::Listed { .. });
+    let is_listed = matches!(known.folder(folder)?, Folder::Listed(_));
     let mut absent = Vec::new();
     let mut parts = Vec::new();
     for ((name, needs_weights), survey) in listed.iter().zip(surveys) {

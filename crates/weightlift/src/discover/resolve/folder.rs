@@ -8,7 +8,7 @@ use super::known::{UNLISTED, all};
 use super::names::{self, Family, Kind, Tier, VariantMatch};
 use super::survey::{FolderSurvey, WeightSet};
 use super::trainers::{self, TrainerLayout};
-use super::{Choice, Folder, Need, Resolution, Resolved, Unresolved, sets};
+use super::{Choice, Folder, FolderListing, Need, Resolution, Resolved, Unresolved, sets};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{Size, abridged_list, rows, shown};
 use crate::format::Format;
@@ -133,7 +133,7 @@ fn search_subfolders(survey: &mut FolderSurvey<'_>) -> Resolved<Subfolders> {
     let names: Vec<_> = visible.take(MAX_SUBFOLDERS).cloned().collect();
     let mut found = Subfolders::default();
     for (name, folder) in names.iter().zip(all(names.iter().map(|name| known.folder(&survey.path_of(name))))?) {
-        let Folder::Listed { files, .. } = folder else { continue };
+        let Folder::Listed(FolderListing { files, .. }) = folder else { continue };
         let is_excluded = name == "original" || name == "onnx" || name.starts_with("checkpoint-");
         let mut best = None;
         for file in files.values() {

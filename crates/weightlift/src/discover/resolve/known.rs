@@ -35,11 +35,7 @@ pub(crate) enum Fact {
 
 /// The outcome of listing a folder.
 pub(crate) enum Folder {
-    /// Its files and subfolders, by their paths in the store.
-    Listed {
-        files: BTreeMap<String, Arc<Object>>,
-        folders: BTreeSet<String>,
-    },
+    Listed(FolderListing),
     /// The store has no listings (`None`), or denied this one.
     Unlistable(Option<Error>),
     Absent(Error),
@@ -48,7 +44,7 @@ pub(crate) enum Folder {
 impl Folder {
     pub(crate) fn listed(listing: Listing) -> Self {
         let files = listing.files.into_iter().map(|file| (file.path.clone(), Arc::new(file))).collect();
-        Self::Listed { files, folders: listing.folders.into_iter().collect() }
+        Self::Listed(FolderListing { files, folders: listing.folders.into_iter().collect() })
     }
 }
 
@@ -115,9 +111,9 @@ impl SourceFacts {
     }
 
     /// The listing of a folder, if it has been fetched.
-    pub(crate) fn listing(&self, path: &str) -> Option<FolderListing> {
-        let Folder::Listed { files, folders } = self.folders.get(path)? else { return None };
-        Some(FolderListing { files: files.clone(), folders: folders.clone() })
+    pub(crate) fn into_listing(mut self, path: &str) -> Option<FolderListing> {
+        let Folder::Listed(listing) = self.folders.remove(path)? else { return None };
+        Some(listing)
     }
 
     pub(super) fn folder(&self, path: &str) -> Resolved<&Folder> {
@@ -128,7 +124,7 @@ impl SourceFacts {
     pub(super) fn file(&self, path: &str) -> Resolved<Option<Arc<Object>>> {
         match (self.files.get(path), self.folders.get(store::split(path).0)) {
             (Some(found), _) => Ok(found.clone().unwrap_or(None)),
-            (None, Some(Folder::Listed { files, .. })) => Ok(files.get(path).cloned()),
+            (None, Some(Folder::Listed(FolderListing { files, .. }))) => Ok(files.get(path).cloned()),
             (None, Some(Folder::Absent(_))) => Ok(None),
             (None, _) => need(Need::File(path.into())),
         }

@@ -173,7 +173,7 @@ fn openvino_weights(known: &SourceFacts, folder: &str) -> Resolved<Resolution> {
 
 /// The path of the snapshot for the chosen revision, if `path` is a repository's folder in the Hub's cache.
 fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option<String>> {
-    let Folder::Listed { folders, .. } = known.folder(path)? else { return Ok(None) };
+    let Folder::Listed(FolderListing { folders, .. }) = known.folder(path)? else { return Ok(None) };
     let has = |name| folders.contains(&store::join(path, name));
     if !has("snapshots") || !(has("refs") || has("blobs")) {
         return Ok(None);
@@ -184,7 +184,8 @@ fn snapshot(known: &SourceFacts, path: &str, choice: &Choice) -> Resolved<Option
         None => revision.clone(),
     };
     let snapshot = store::join(path, &format!("snapshots/{commit}"));
-    let Folder::Listed { folders: snapshots, .. } = known.folder(&store::join(path, "snapshots"))? else {
+    let Folder::Listed(FolderListing { folders: snapshots, .. }) = known.folder(&store::join(path, "snapshots"))?
+    else {
         return Ok(None);
     };
     if snapshots.contains(&snapshot) {

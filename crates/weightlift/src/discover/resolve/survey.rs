@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::known::all;
 use super::names::{self, Family, FileRole, Kind, Tier};
-use super::{Choice, FileInfo, Folder, Index, Resolution, Resolved, SourceFacts, WeightFile};
+use super::{Choice, FileInfo, Folder, FolderListing, Index, Resolution, Resolved, SourceFacts, WeightFile};
 use crate::base::error::{Error, ErrorCode, Warning};
 use crate::base::text::{Size, abridged_list, rows, shown};
 use crate::store::{self, Object};
@@ -61,7 +61,7 @@ impl<'a> FolderSurvey<'a> {
         let mut survey = Self::empty(known, folder);
         match known.folder(folder)? {
             Folder::Absent(_) => return Ok(None),
-            Folder::Listed { files, folders } => {
+            Folder::Listed(FolderListing { files, folders }) => {
                 files.values().for_each(|file| survey.add(Arc::clone(file)));
                 survey.subfolders = folders.iter().map(|path| survey.name_of(path).into()).collect();
                 // An object store has no empty folders, so there an empty listing means that the prefix is wrong.

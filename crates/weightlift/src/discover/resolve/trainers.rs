@@ -2,7 +2,7 @@
 
 use super::names::{self, FileRole, Kind, ParsedName};
 use super::survey::FolderSurvey;
-use super::{Folder, Resolved};
+use super::{Folder, FolderListing, Resolved};
 use crate::base::text::decode_text;
 use crate::store;
 
@@ -115,7 +115,7 @@ fn rank_of(name: &str) -> Option<u32> {
 
 /// The layout that the names in a listed folder indicate.
 pub(super) fn layout_in(folder: &Folder) -> Option<TrainerLayout> {
-    let Folder::Listed { files, folders } = folder else { return None };
+    let Folder::Listed(FolderListing { files, folders }) = folder else { return None };
     layout_among(files.keys().chain(folders).map(|path| store::split(path).1))
 }
 
