@@ -82,6 +82,14 @@ def manager(tmp_path, serve, real_model, monkeypatch):
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
 
 
+@pytest.fixture
+def bucket(files, tmp_path, monkeypatch):
+    """Its folders are at s3://bucket/."""
+    point_aws_at(monkeypatch, files.url)
+    (tmp_path / "bucket").mkdir()
+    return tmp_path / "bucket"
+
+
 @pytest.fixture(scope="module")
 def transformers(tmp_path_factory):
     forks = Forks(program("transformers"), "engines/inside_transformers.py", tmp_path_factory.mktemp("home"))

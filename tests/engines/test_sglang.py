@@ -8,7 +8,6 @@ import torch
 from forks import SGLANG, Failed, Forks, program
 from safetensors.torch import load_file, save_file
 from served import write_lora
-from servers import point_aws_at
 
 OURS = {"load_format": "weightlift"}
 EXPERTS = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -31,14 +30,6 @@ def llama(sglang, tmp_path_factory):
     """A folder, and the default loader's parameters and output from it."""
     sglang.write(folder := tmp_path_factory.mktemp("llama"))
     return folder, sglang.generate(folder)
-
-
-@pytest.fixture
-def bucket(files, tmp_path, monkeypatch):
-    """Its folders are at s3://bucket/."""
-    point_aws_at(monkeypatch, files.url)
-    (tmp_path / "bucket").mkdir()
-    return tmp_path / "bucket"
 
 
 def rewrite(folder, change):

@@ -15,7 +15,7 @@ from big import flip, write_sums
 from forks import VLLM, Failed, Forks, program
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from servers import free_port, point_aws_at
+from servers import free_port
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = {"load_format": "weightlift"}
@@ -47,14 +47,6 @@ def llama(vllm, tmp_path_factory):
     """A folder, and the default loader's output from it."""
     vllm.write(folder := tmp_path_factory.mktemp("llama"))
     return folder, vllm.generate(folder)
-
-
-@pytest.fixture
-def bucket(files, tmp_path, monkeypatch):
-    """Its folders are at s3://bucket/."""
-    point_aws_at(monkeypatch, files.url)
-    (tmp_path / "bucket").mkdir()
-    return tmp_path / "bucket"
 
 
 def merged(folder, copy):
