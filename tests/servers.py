@@ -22,6 +22,7 @@ from email.message import Message
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from stat import S_ISDIR
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 from xml.sax.saxutils import escape
 
@@ -221,6 +222,14 @@ class _Handler(BaseHTTPRequestHandler):
                 other[ready].sendall(data)
 
 
+def stats_in(folder):
+    """Each entry's name and status. A test may remove any of them, or the folder, while a request is being answered."""
+    with contextlib.suppress(OSError):
+        for path in list(folder.iterdir()):
+            with contextlib.suppress(OSError):
+                yield path.name, path.stat()
+
+
 class FileServer(Server):
     """Serves `root` as a web server does, and as S3 does with each folder in it a bucket. It checks no signature."""
 
@@ -241,7 +250,11 @@ class FileServer(Server):
         # A key is text: "a//b" and "a/b/" are not "a/b", as they would be in a path.
         if {"", ".", ".."} & set(request.path[1:].split("/")) or not path.is_file():
             return s3_error(404, "NoSuchKey")
-        with path.open("rb") as file:
+        try:
+            file = path.open("rb")
+        except FileNotFoundError:
+            return s3_error(404, "NoSuchKey")
+        with file:
             stat = os.fstat(file.fileno())
             if request.headers.get("If-Match", self.etag(stat)) != self.etag(stat):
                 return s3_error(412, "PreconditionFailed")
@@ -255,15 +268,14 @@ class FileServer(Server):
             return s3_error(404, "NoSuchBucket")
         prefix, after = query.get("prefix", ""), query.get("continuation-token", "")
         folder = self.root / bucket / prefix
-        paths = folder.iterdir() if folder.is_dir() else []
-        entries = {prefix + path.name + "/" * path.is_dir(): path for path in paths if path.exists()}
+        entries = {prefix + name + "/" * S_ISDIR(stat.st_mode): stat for name, stat in stats_in(folder)}
         keys = sorted(key for key in entries if key > after)
         page, more = keys[: self.page_size], len(keys) > self.page_size
         xml = f"<Name>{bucket}</Name><EncodingType>url</EncodingType><IsTruncated>{str(more).lower()}</IsTruncated>"
         if more:
             xml += f"<NextContinuationToken>{escape(page[-1])}</NextContinuationToken>"
         for key in sorted(page, key=lambda key: key.endswith("/")):
-            stat, text = entries[key].stat(), quote_plus(key, safe="/")
+            stat, text = entries[key], quote_plus(key, safe="/")
             if key.endswith("/"):
                 xml += f"<CommonPrefixes><Prefix>{text}</Prefix></CommonPrefixes>"
             else:
