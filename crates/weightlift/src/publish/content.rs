@@ -36,15 +36,17 @@ pub(crate) trait Content: Send + Sync {
         false
     }
 
-    /// Whether [`Self::verify`] has anything to compare with. If not, a file may be placed before it has been hashed.
-    fn has_hashes(&self) -> bool {
-        false
+    /// The hashes that its source offers. Without any, the file may be placed before it has been hashed.
+    fn source_hashes(&self) -> Option<&dyn SourceHashes> {
+        None
     }
+}
 
+/// What a file's source says that it must hash to.
+#[async_trait]
+pub(crate) trait SourceHashes: Sync {
     /// Is given the SHA-256 of the bytes that were read, before the file becomes visible. An error stops the upload.
-    async fn verify(&self, _sha256: &str) -> Result<()> {
-        Ok(())
-    }
+    async fn verify(&self, sha256: &str) -> Result<()>;
 }
 
 #[async_trait]

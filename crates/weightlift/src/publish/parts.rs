@@ -37,22 +37,8 @@ pub(crate) struct FilePart {
 
 /// Reads all of `content`, gives each part to `consume`, and returns the checksums and the results.
 ///
-/// A part counts against the job's memory until it has been both hashed and consumed.
-pub(crate) async fn read_in_parts<T, F>(
-    job: &Job,
-    content: &Arc<dyn Content>,
-    part_size: u64,
-    consume: impl Fn(FilePart) -> F + Send + Sync + 'static,
-) -> Result<(Arc<FileChecksums>, Vec<T>)>
-where
-    T: Send + 'static,
-    F: Future<Output = Result<T>> + Send + 'static,
-{
-    let (checksums, results) = consume_parts(job, content, part_size, consume).await?;
-    Ok((checksums.await?, results))
-}
-
-/// As [`read_in_parts`], but it returns once every part has been consumed, when the hash may still be running.
+/// It returns once every part has been consumed, when the hash may still be running. A part counts against the job's
+/// memory until it has been both hashed and consumed.
 pub(super) async fn consume_parts<T, F>(
     job: &Job,
     content: &Arc<dyn Content>,
@@ -141,17 +127,20 @@ impl<C> PartReader<C> {
 
 /// Reads all of `content` for its checksums alone.
 pub(crate) async fn checksums(job: &Job, content: &Arc<dyn Content>) -> Result<Arc<FileChecksums>> {
-    Ok(read_in_parts(job, content, MIN_PART_BYTES, |_| async { Ok(()) }).await?.0)
+    let (checksums, _) = consume_parts(job, content, MIN_PART_BYTES, |_| async { Ok(()) }).await?;
+    checksums.await
 }
 
 /// Whether the file may prove to have the wrong bytes.
 pub(super) fn has_expected_hash(file: &OutputFile) -> bool {
-    file.sha256.is_some() || file.content.has_hashes()
+    file.sha256.is_some() || file.content.source_hashes().is_some()
 }
 
 /// Fails unless `sha256`, the hash of the bytes that were read, is what the file must have.
 pub(crate) async fn verify(file: &OutputFile, sha256: &str) -> Result<()> {
-    file.content.verify(sha256).await?;
+    if let Some(hashes) = file.content.source_hashes() {
+        hashes.verify(sha256).await?;
+    }
     if file.sha256.as_ref().is_some_and(|expected| expected != sha256) {
         let message = format!("{} does not match its hash", shown(&file.name));
         return Err(Error::new(ErrorCode::Corrupt, message, "check that nothing changes it meanwhile, and try again"));

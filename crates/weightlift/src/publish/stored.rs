@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::content::Content;
+use super::content::{Content, SourceHashes};
 use crate::base::error::Result;
 use crate::base::memory::{Arena, Loan, Part, Request, lock};
 use crate::base::runtime::{Threads, spawn};
@@ -79,10 +79,13 @@ impl Content for StoredFile {
         self.is_sequential
     }
 
-    fn has_hashes(&self) -> bool {
-        !self.hashes.is_empty()
+    fn source_hashes(&self) -> Option<&dyn SourceHashes> {
+        (!self.hashes.is_empty()).then_some(self)
     }
+}
 
+#[async_trait]
+impl SourceHashes for StoredFile {
     async fn verify(&self, sha256: &str) -> Result<()> {
         verify::compare(&self.files.transfer, &self.object, sha256, &self.hashes).await
     }

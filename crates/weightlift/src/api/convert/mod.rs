@@ -192,7 +192,9 @@ async fn correct_configs(files: &mut [OutputFile], dtype: Dtype) -> Result<()> {
             "config.json" | "params.json" => {
                 let size = file.content.size();
                 let text = if size == 0 { Vec::new() } else { file.content.read(0..size).await?.to_vec() };
-                file.content.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
+                if let Some(hashes) = file.content.source_hashes() {
+                    hashes.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
+                }
                 *file = OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype));
                 config::is_quantized(&text)
             }

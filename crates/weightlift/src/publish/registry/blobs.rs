@@ -97,7 +97,10 @@ impl<'a> BlobUploader<'a> {
             let is_starved = Arc::new(AtomicBool::new(false));
             let (feeder, body) = body::ordered(count, Arc::clone(&is_starved));
             let feed = move |part: FilePart| feeder.clone().feed(part.offset, part.bytes);
-            let read = parts::read_in_parts(self.job, content, MIN_PART_BYTES, feed);
+            let read = async {
+                let (checksums, _) = parts::consume_parts(self.job, content, MIN_PART_BYTES, feed).await?;
+                checksums.await
+            };
             let send = async {
                 match content.size() {
                     0 => Ok(begun),
@@ -106,7 +109,7 @@ impl<'a> BlobUploader<'a> {
             };
             // A failed read also breaks the request, so its error must come first.
             let both = async { tokio::try_join!(biased; read, send) };
-            let ((checksums, _), upload) = tokio::select! {
+            let (checksums, upload) = tokio::select! {
                 outcome = both => outcome?,
                 () = self.excuse_waits(&is_starved, &sent) => unreachable!("it never ends"),
             };
