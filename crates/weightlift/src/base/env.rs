@@ -18,7 +18,8 @@ macro_rules! variables {
 
 /// The model manager sets this for its engines. See `request::handover`.
 pub(crate) const HANDOVER: Variable = Variable("_WEIGHTLIFT_HANDOVER");
-/// How long a lone load waits for the cache's disk. The tests raise it, so that a busy disk does not change a result.
+/// How long a lone load waits for the cache's disk, in debug builds only. The tests raise it, so that a busy disk does
+/// not change a result.
 pub(crate) const DISK_WAIT: Variable = Variable("_WEIGHTLIFT_DISK_WAIT");
 
 variables! {

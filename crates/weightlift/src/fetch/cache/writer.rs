@@ -77,6 +77,7 @@ impl BlockWriter {
             is_slow: false.into(),
             timeout: policy.timeout,
         };
+        let wait_for_tests = env::DISK_WAIT.parse(parse_duration).ok().flatten().filter(|_| cfg!(debug_assertions));
         Self {
             shared: Arc::new(shared),
             capacity,
@@ -84,7 +85,7 @@ impl BlockWriter {
             arena: Mutex::new(Arena::new(0)),
             writes: Mutex::default(),
             waited: Duration::ZERO.into(),
-            max_wait: env::DISK_WAIT.parse(parse_duration).ok().flatten().unwrap_or(MAX_WAIT),
+            max_wait: wait_for_tests.unwrap_or(MAX_WAIT),
             always_waits: policy.always_waits,
             skipped: AtomicU64::new(0),
         }
