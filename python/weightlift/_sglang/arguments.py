@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import _options
-from .._errors import invalid, make_error
+from .._errors import make_error
 from .._plugin.files import Place
 from .._plugin.settings import FOLDERS, Origin, Settings
 from .._plugin.small_files import folder_for, with_index_of_header
 from . import FORMAT
+from .extra_config import parse_extra_config
 
 _LOAD_CONFIG_MODULE = "sglang.srt.configs.load_config"
 
@@ -35,27 +36,12 @@ def install() -> None:
         _accept_format()
 
 
-def own_options(extra_config: Any) -> Any:
-    """The loader's options, of the extra config in the server's resolved arguments."""
-    return _parsed(extra_config).get(FORMAT, {})
-
-
 def accept_name(name: str) -> None:
     """Lets a model be served under a name with a colon, which SGLang handles but allows only for a bucket's URL."""
     from sglang.srt.arg_groups import validation_hook
 
     is_allowed = validation_hook.is_runai_obj_uri
     validation_hook.is_runai_obj_uri = lambda other: other == name or is_allowed(other)
-
-
-def _parsed(extra_config: Any) -> dict[str, Any]:
-    try:
-        parsed = json.loads(extra_config) if extra_config and isinstance(extra_config, str) else extra_config or {}
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise invalid("--model-loader-extra-config is not a JSON object", 'write it as {"name": value}')
-    return parsed
 
 
 @functools.cache
@@ -104,7 +90,7 @@ def _refuse_unsupported(arguments: Any) -> None:
 
 def _localised(arguments: Any, is_model_ours: bool, is_draft_ours: bool) -> dict[str, Any]:
     """The arguments to replace: a folder for each source, and an extra config that has the origin of each folder."""
-    extra = _parsed(arguments.model_loader_extra_config)
+    extra = parse_extra_config(arguments.model_loader_extra_config)
     own, others = (extra, {}) if is_model_ours else ({}, extra)
     settings = Settings.read(own, arguments.download_dir)
     place = Place(0, arguments.tp_size, 0, arguments.pp_size)

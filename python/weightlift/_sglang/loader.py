@@ -21,8 +21,8 @@ from .._plugin.files import Files, Location, Place, locate, open_matching, open_
 from .._plugin.filling import Filler, ModelPart, describe_read, prefer_huge_pages
 from .._plugin.settings import Settings
 from . import other_readers
-from .arguments import own_options
 from .coverage import Coverage
+from .extra_config import own_options
 
 logger = logging.getLogger("sglang.weightlift")
 

@@ -1,7 +1,6 @@
 //! The Hugging Face Hub, with any files that the user's Hub cache already holds read from there.
 
 mod api;
-mod mirror;
 mod settings;
 
 use std::ops::Range;

@@ -9,7 +9,7 @@ use url::Url;
 
 use super::bucket::Bucket;
 use super::refusal::Refusal;
-use super::settings::is_region;
+use super::region::is_region;
 use super::signature::{Scope, sign};
 use super::{Profiles, Providers, S3Settings, customer_key};
 use crate::base::error::{Error, Fault, Result};

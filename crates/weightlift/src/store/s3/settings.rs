@@ -8,7 +8,7 @@ use aws_runtime::env_config::EnvConfigValue;
 use aws_types::os_shim_internal::Env;
 use url::Url;
 
-use super::bucket::partition;
+use super::region::{is_region, partition};
 use crate::base::env;
 use crate::base::error::{Error, Result};
 use crate::base::setting::parse_switch;
@@ -93,8 +93,4 @@ impl S3Settings {
     pub(super) fn server(&self) -> &str {
         self.endpoint.as_ref().map_or(partition(&self.region).0, Url::as_str)
     }
-}
-
-pub(super) fn is_region(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }

@@ -12,10 +12,10 @@ use serde::Deserialize;
 use tokio::sync::OnceCell;
 use url::Url;
 
-use super::api::{Api, DIRECTORY, Lfs, TreeEntry, check_commit, json, not_the_hub};
-use super::settings::is_commit;
+use super::{Api, DIRECTORY, Lfs, TreeEntry, check_commit, json, not_the_hub};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
+use crate::store::hub::settings::is_commit;
 use crate::store::net::{self, Service};
 use crate::store::{self, Object};
 
@@ -160,7 +160,7 @@ impl Api {
     }
 
     /// Looks a file up without a listing.
-    pub(super) async fn stat_unlisted(&self, path: &str) -> Result<Option<Object>> {
+    pub(in crate::store::hub) async fn stat_unlisted(&self, path: &str) -> Result<Option<Object>> {
         let entry = TreeEntry { path: path.into(), ..TreeEntry::default() };
         Ok(self.listing_of(self.commit().await?, vec![entry]).await?.files.pop())
     }

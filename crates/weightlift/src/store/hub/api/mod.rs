@@ -1,5 +1,7 @@
 //! The Hub's HTTP interface.
 
+mod mirror;
+
 use std::path::PathBuf;
 
 use async_trait::async_trait;
@@ -10,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use url::Url;
 
-use super::mirror::MirrorState;
+use self::mirror::MirrorState;
 use super::settings;
 use crate::base::env;
 use crate::base::error::{Error, ErrorCode, Fault, Result};
@@ -33,7 +35,7 @@ pub(super) struct Api {
     has_token: bool,
     /// Whether the option `anonymous` keeps any token from being sent.
     anonymous: bool,
-    pub(super) mirror: MirrorState,
+    mirror: MirrorState,
     /// The repository's folder in the user's Hub cache.
     cache: PathBuf,
     /// The revision's commit. A permanent error is cached too, so that each lookup of a file does not ask again.
