@@ -10,7 +10,7 @@ from typing import Literal
 _VARIABLE = "_WEIGHTLIFT_REPORTS"
 
 Phase = Literal["weights", "compile", "warm_up", "done"]
-CompileCache = Literal["local", "shared", "miss"]
+CacheOutcome = Literal["local", "shared", "miss"]
 
 
 def has_manager() -> bool:
@@ -27,7 +27,7 @@ def phase(name: Phase) -> None:
     _send({"phase": None if name == "done" else name})
 
 
-def compile_cache(outcome: CompileCache) -> None:
+def compile_cache(outcome: CacheOutcome) -> None:
     _send({"compile_cache": outcome})
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -17,8 +16,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from .._compiled.entry import Entry, FolderLease, Listing, folder_of
+from .._compiled.faults import must_store, warn_of_faults
 from .._compiled.shared import Pointer, SharedEntries
-from .._errors import Error
 from .._plugin.settings import Settings
 from .._serve import reports
 from . import compile_keys
@@ -26,8 +25,6 @@ from .prefetch import HINT_VARIABLE, MODEL_INFOS, cache_root
 
 logger = init_logger("vllm.weightlift")
 
-# Set by `serve --compile`, for which a start has failed unless its entry is stored.
-_AHEAD_VARIABLE = "_WEIGHTLIFT_COMPILE_AHEAD"
 # Each compiler's variable for its folder, with the name that the folder has in an entry.
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "",
@@ -82,19 +79,19 @@ class CompileCache:
         """Finds the entry for the loaded models, on this machine or in the shared cache."""
         began = time.perf_counter()
         entry = self._entry = Entry(self._root, self._key, compile_keys.variant(self._config, models))
-        with _warning("cannot use"):
+        with warn_of_faults(logger, "cannot use"):
             self.is_hit = entry.verify()
             if not self.is_hit and entry.is_wanted() and (shared := SharedEntries.open(self._options)):
                 self.is_hit = shared.fetch(entry)
         self.had_files |= self.is_hit
-        outcome: reports.CompileCache = "miss" if not self.is_hit else "shared" if entry.is_new() else "local"
+        outcome: reports.CacheOutcome = "miss" if not self.is_hit else "shared" if entry.is_new() else "local"
         reports.compile_cache(outcome)
         logger.info("weightlift's compile cache %s: %s, in %.2f s", entry.name, outcome, time.perf_counter() - began)
 
     def reject(self) -> None:
         """Drops an entry with which the compiler has failed."""
         if entry := self._entry:
-            with _warning("cannot remove"):
+            with warn_of_faults(logger, "cannot remove"):
                 was_fetched = entry.is_new()
                 entry.reject(self._lease)
                 # Every new machine would fail with it too, and no good one could take its place.
@@ -106,12 +103,12 @@ class CompileCache:
         """Records what the folder holds now, and publishes that in the background."""
         if (entry := self._entry) is None or not (listing := entry.files(_is_kept)):
             return self._lease.close()
-        if os.environ.get(_AHEAD_VARIABLE):
+        if must_store():
             with contextlib.closing(self._lease):
                 return self._record_and_publish(entry, listing)
 
         def work() -> None:
-            with _warning("cannot store"), contextlib.closing(self._lease):
+            with warn_of_faults(logger, "cannot store"), contextlib.closing(self._lease):
                 self._record_and_publish(entry, listing)
 
         threading.Thread(target=work, name="weightlift-publish", daemon=True).start()
@@ -151,12 +148,3 @@ def _lacks_vector_code() -> bool:
 def _is_kept(name: str) -> bool:
     patterns = _NOT_KEPT if current_platform.is_cpu() else (*_NOT_KEPT, _HOST_KERNELS)
     return not any(map(PurePosixPath(name).match, patterns))
-
-
-@contextlib.contextmanager
-def _warning(failure: str) -> Iterator[None]:
-    """Logs a fault of either cache and goes on, since it costs only a compile."""
-    try:
-        yield
-    except (Error, OSError, ValueError) as error:
-        logger.warning("weightlift %s a compile cache: %s", failure, str(error).replace("\nhint: ", "; "))

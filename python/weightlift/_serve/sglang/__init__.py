@@ -65,7 +65,7 @@ def _parse(args: list[str]) -> Any:
     return server_args
 
 
-def _follow_warm_up(server: Any, cache: compile_cache.CompileCache | None) -> None:
+def _follow_warm_up(server: Any, cache: compile_cache.KernelCache | None) -> None:
     """The server sends itself a first request. Once that is answered, the kernels that a start needs are compiled."""
     warm_up = server._wait_and_warmup
     mark_up = server._mark_server_up

@@ -9,15 +9,14 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..._compiled import machine
 from ..._compiled.entry import LAYOUT, Entry, Listing
+from ..._compiled.faults import CACHE_FAULTS, must_store, warn_of_faults
 from ..._compiled.portable import portable_config, portable_flags
 from ..._compiled.shared import SharedEntries
-from ..._errors import Error
 from ..._plugin.settings import Settings
 from .. import reports
 
@@ -43,13 +42,10 @@ _LOCAL_FLAGS = {
     *("--model-path", "--revision", "--tokenizer-path", "--served-model-name", "--lora-paths", "--uds"),
     *("--load-format", "--model-loader-extra-config", "--download-dir", "--mem-fraction-static", "--max-total-tokens"),
 }
-# Set by `serve --compile`, for which a start has failed unless its entry is stored.
-_AHEAD_VARIABLE = "_WEIGHTLIFT_COMPILE_AHEAD"
-_FAULTS = (Error, OSError, ValueError)
 
 
 @dataclass(frozen=True)
-class CompileCache:
+class KernelCache:
     entry: Entry
     shared: SharedEntries
 
@@ -61,7 +57,7 @@ class CompileCache:
         """Records what the folder holds now, and publishes that in the background."""
         if not (listing := self.entry.files(_is_kept)):
             return
-        if not os.environ.get(_AHEAD_VARIABLE):
+        if not must_store():
             threading.Thread(target=self._publish, args=[listing], name="weightlift-publish", daemon=True).start()
         elif not self._publish(listing):
             # This is not the main thread, whose exit would say why.
@@ -70,7 +66,7 @@ class CompileCache:
             os._exit(1)
 
     def _publish(self, listing: Listing) -> bool:
-        with _warning("cannot store"):
+        with warn_of_faults(logger, "cannot store"):
             self.entry.record(listing)
             if self.shared.publish(self.entry, listing, "SGLang's kernels"):
                 logger.info("weightlift published the compile cache %s to %s", self.entry.name, self.shared.url)
@@ -79,16 +75,16 @@ class CompileCache:
 
 
 def prefetch(args: list[str]) -> None:
-    with contextlib.suppress(*_FAULTS):
+    with contextlib.suppress(*CACHE_FAULTS):
         if cache := _find(args):
             cache.fetch()
 
 
-def restore(args: list[str]) -> CompileCache | None:
+def restore(args: list[str]) -> KernelCache | None:
     """Points the compilers to the entry for this command line, and fetches it. It needs a shared cache."""
     cache = None
-    outcome: reports.CompileCache = "miss"
-    with _warning("cannot use"):
+    outcome: reports.CacheOutcome = "miss"
+    with warn_of_faults(logger, "cannot use"):
         if not (cache := _find(args)):
             return None
         cache.entry.folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +95,7 @@ def restore(args: list[str]) -> CompileCache | None:
     return cache
 
 
-def _find(args: list[str]) -> CompileCache | None:
+def _find(args: list[str]) -> KernelCache | None:
     values = {flag: value for flag, *value in portable_flags(args, ())}
     gpus = machine.gpus()
     # On a CPU, SGLang has Inductor freeze the weights into the code.
@@ -113,7 +109,7 @@ def _find(args: list[str]) -> CompileCache | None:
     device = gpus or [*machine.processor(), machine.cpp_compiler()]
     key = machine.digest(LAYOUT, machine.software("sglang"), device, config, portable_flags(args, _LOCAL_FLAGS))
     root = Path(os.path.abspath(os.path.expanduser(os.environ.get("SGLANG_CACHE_DIR", "~/.cache/sglang"))))
-    return CompileCache(Entry(root, key, machine.digest()), shared)
+    return KernelCache(Entry(root, key, machine.digest()), shared)
 
 
 def _is_kept(name: str) -> bool:
@@ -121,12 +117,3 @@ def _is_kept(name: str) -> bool:
     # Inductor builds these for the host's own processor, which a GPU's key does not name.
     is_for_host = path.match("*.main.so") and bool(machine.gpus())
     return path.parts[0] in _KEPT_FOLDERS and not is_for_host and not any(map(path.match, _NOT_KEPT))
-
-
-@contextlib.contextmanager
-def _warning(failure: str) -> Iterator[None]:
-    """Logs a fault of either cache and goes on, since it costs only a compile."""
-    try:
-        yield
-    except _FAULTS as error:
-        logger.warning("weightlift %s a compile cache: %s", failure, str(error).replace("\nhint: ", "; "))
