@@ -59,6 +59,19 @@ impl Round {
     }
 }
 
+/// The size of a read over one of so many connections.
+///
+/// Equal reads that start together also end together, and then the link is idle while all the next ones wait for their
+/// first byte. So sizes grow evenly over the first read of each connection, which staggers them. They shrink in the
+/// same way over the last, so that all connections finish at once.
+fn network_read_size(connections: u64, started: u64, remaining: u64) -> u64 {
+    // A small model still gives each connection a read.
+    let full = (started.saturating_add(remaining) / connections).min(16 * MIB);
+    // The first n reads of an even ramp up to `full` cover n² × full ÷ (2 × connections) bytes.
+    let on_ramp = (started.min(remaining) / connections).saturating_mul(2 * full).isqrt();
+    on_ramp.min(full).max(4 * MIB)
+}
+
 impl ConcurrencyLimiter {
     pub(super) fn new(tuning: TransferSettings, store: &dyn Store) -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -78,19 +91,20 @@ impl ConcurrencyLimiter {
         match medium {
             // A few more than the cores, so that none idles while the next read is handed out.
             Medium::PageCache => concurrency.unwrap_or(cores.min(64) + 2),
-            Medium::Disk | Medium::Mount => concurrency.unwrap_or(64),
+            // The kernel divides a direct read into parallel requests, so fewer and larger reads keep a disk as busy.
+            Medium::Disk => concurrency.unwrap_or(32),
+            Medium::Mount => concurrency.unwrap_or(64),
             Medium::Network => lock(&self.network).limit as usize,
             Medium::Sequential => 1,
         }
     }
 
-    /// How many bytes one read should ask for, when the caller has `remaining` bytes left to read.
-    pub(super) fn read_size(&self, medium: Medium, remaining: u64) -> u64 {
+    /// How many bytes one read should ask for, when `started` bytes have been asked for and `remaining` are left.
+    pub(super) fn read_size(&self, medium: Medium, started: u64, remaining: u64) -> u64 {
         match medium {
-            // Smaller reads keep every connection busy through a small model, and through the end of a large one.
-            Medium::Network => (remaining / self.limit(medium) as u64).clamp(4 * MIB, 16 * MIB),
-            Medium::PageCache => 8 * MIB,
-            _ => 4 * MIB,
+            Medium::Network => network_read_size(self.limit(medium) as u64, started, remaining),
+            Medium::PageCache | Medium::Disk => 8 * MIB,
+            Medium::Mount | Medium::Sequential => 4 * MIB,
         }
     }
 
@@ -122,5 +136,43 @@ impl ConcurrencyLimiter {
     pub(super) fn throttled(&self) {
         let network = &mut *lock(&self.network);
         network.limit = (network.limit * 0.93).max(1.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The size in MiB of each read of a model, over 64 connections.
+    fn sizes(model: u64) -> Vec<u64> {
+        let mut sizes = Vec::new();
+        let mut started = 0;
+        while started < model {
+            let size = network_read_size(64, started, model - started);
+            sizes.push(size / MIB);
+            started += size;
+        }
+        sizes
+    }
+
+    #[test]
+    fn a_large_models_first_and_last_reads_are_staggered_and_the_rest_are_full() {
+        let sizes = sizes(10_000 * MIB);
+        let (first, last) = (&sizes[..64], &sizes[sizes.len() - 64..]);
+        assert!(first.is_sorted() && last.iter().rev().is_sorted());
+        for ramp in [first, last] {
+            assert!((4..15).all(|size| ramp.contains(&size)), "{ramp:?}");
+        }
+        assert!(sizes[70..sizes.len() - 70].iter().all(|&size| size == 16));
+    }
+
+    #[test]
+    fn a_small_model_gives_every_connection_a_read() {
+        assert_eq!(sizes(256 * MIB), [4; 64]);
+    }
+
+    #[test]
+    fn a_read_with_no_end_in_sight_is_full() {
+        assert_eq!(network_read_size(1, u64::MAX, u64::MAX), 16 * MIB);
     }
 }

@@ -16,7 +16,7 @@ mod writes;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -51,6 +51,8 @@ pub(crate) struct Transfer {
     pub(crate) counters: Arc<Counters>,
     tuning: TransferSettings,
     limiter: ConcurrencyLimiter,
+    /// How many bytes have been asked of the store itself.
+    started_bytes: AtomicU64,
     latencies: RecentLatencies,
     pauses: RecentPauses,
     rate_limit: RateLimitNotice,
@@ -78,6 +80,7 @@ impl Transfer {
             store,
             counters,
             tuning,
+            started_bytes: AtomicU64::new(0),
             latencies: RecentLatencies::default(),
             pauses: RecentPauses::default(),
             rate_limit: RateLimitNotice::default(),
@@ -231,7 +234,8 @@ impl Transfer {
         medium: Medium,
         remaining: u64,
     ) -> Reads {
-        self.counters.asked(medium, parts.iter().map(|part| part.window.len() as u64).sum());
+        let bytes = parts.iter().map(|part| part.window.len() as u64).sum();
+        self.counters.asked(medium, bytes);
         if let Some(file) = self.cached_file(object) {
             return self.start_cached(object, &file, cache_bounds, parts, medium).await;
         }
@@ -239,7 +243,9 @@ impl Transfer {
             return self.start_shared(object, parts).await;
         }
         let mut reads = Vec::new();
-        for parts in split::split(parts, self.limiter.read_size(medium, remaining)) {
+        let started = self.started_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let size_after = |bytes| self.limiter.read_size(medium, started + bytes, remaining.saturating_sub(bytes));
+        for parts in split::split(parts, size_after) {
             let this = Arc::clone(self);
             let object = Arc::clone(object);
             let permit = self.limiter.acquire(medium).await;

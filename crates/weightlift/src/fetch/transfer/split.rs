@@ -1,41 +1,47 @@
 //! Groups the wanted parts of a file into requests: merged when near, split when large. It does no I/O.
 
+use std::collections::VecDeque;
+
 use crate::base::memory::{Part, SECTOR};
 
 /// Reading through a gap up to this long costs less than another request.
 const GAP: u64 = 256 << 10;
 
-/// Cuts parts, which are in file order, into reads of about `size` bytes.
+/// Cuts parts, which are in file order, into reads. `size_after` says about how long a read should be, given how many
+/// bytes the earlier ones cover.
 ///
-/// Reads are of equal length, so that a short last one does not look like a fast connection, and are cut at sectors.
-pub(super) fn split(parts: Vec<Part>, size: u64) -> Vec<Vec<Part>> {
-    let mut runs: Vec<Vec<Part>> = Vec::new();
+/// Reads are cut at sectors. What is left is always divided evenly, so that a short last read does not look like a fast
+/// connection.
+pub(super) fn split(parts: Vec<Part>, size_after: impl Fn(u64) -> u64) -> Vec<Vec<Part>> {
+    let mut runs: Vec<VecDeque<Part>> = Vec::new();
     for part in parts.into_iter().filter(|part| part.window.len() > 0) {
-        match runs.last_mut().filter(|run| run.last().is_some_and(|last| part.offset - last.end() <= GAP)) {
-            Some(run) => run.push(part),
-            None => runs.push(vec![part]),
+        match runs.last_mut().filter(|run| run.back().is_some_and(|last| part.offset - last.end() <= GAP)) {
+            Some(run) => run.push_back(part),
+            None => runs.push([part].into()),
         }
     }
-    runs.into_iter().flat_map(|run| split_run(run, size)).collect()
+    let mut reads = Vec::new();
+    let mut covered = 0;
+    for mut run in runs {
+        while let Some(read) = take_read(&mut run, size_after(covered)) {
+            covered += read.iter().map(|part| part.window.len() as u64).sum::<u64>();
+            reads.push(read);
+        }
+    }
+    reads
 }
 
-/// Divides a run of nearby parts into equal reads of about `size` bytes.
-fn split_run(run: Vec<Part>, size: u64) -> Vec<Vec<Part>> {
+/// Takes the first of the equal reads, of about `size` bytes, that a run of nearby parts divides into.
+fn take_read(run: &mut VecDeque<Part>, size: u64) -> Option<Vec<Part>> {
     let sector = SECTOR as u64;
-    let start = run.first().map_or(0, |part| part.offset) / sector * sector;
-    let len = run.last().map_or(start, Part::end) - start;
+    let start = run.front()?.offset / sector * sector;
+    let len = run.back()?.end() - start;
     // A little over `size` is better than one more request.
     let count = len.saturating_sub(size / 8).div_ceil(size).max(1);
-    let step = len.div_ceil(count).next_multiple_of(sector);
-    let mut reads: Vec<Vec<Part>> = (0..count).map(|_| Vec::new()).collect();
-    for mut part in run {
-        while part.window.len() > 0 {
-            let index = (part.offset - start) / step;
-            reads[index as usize].push(part.split_to(part.end().min(start + (index + 1) * step)));
-        }
-    }
-    reads.retain(|read| !read.is_empty());
-    reads
+    let end = start + len.div_ceil(count).next_multiple_of(sector);
+    let mut read: Vec<_> = std::iter::from_fn(|| run.pop_front_if(|part| part.end() <= end)).collect();
+    read.extend(run.front_mut().filter(|part| part.offset < end).map(|part| part.split_to(end)));
+    Some(read)
 }
 
 #[cfg(test)]
@@ -50,7 +56,7 @@ mod tests {
     fn reads(ranges: &[Range<u64>], size: u64) -> Vec<Vec<Range<u64>>> {
         let part =
             |range: &Range<u64>| Part { offset: range.start, window: Loan::new(vec![0; range.clone().count()]).1 };
-        let reads = split(ranges.iter().map(part).collect(), size);
+        let reads = split(ranges.iter().map(part).collect(), |_| size);
         reads.iter().map(|read| read.iter().map(|part| part.offset..part.end()).collect()).collect()
     }
 
