@@ -1,6 +1,7 @@
 """Times weightlift beside other loaders, and prints the medians as Markdown tables."""
 
 import argparse
+import math
 from pathlib import Path
 
 from . import measure
@@ -18,6 +19,9 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("target/bench"), help="for the models; its disk is measured")
     parser.add_argument("--gib", type=float, default=2, help="the size of each model")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument(
+        "--race-limit", type=float, metavar="SECONDS", help="make fewer runs of a race that takes longer"
+    )
     parser.add_argument("--only", action="append", default=[], metavar="LOADER", help="may be repeated")
     parser.add_argument("--shape", choices=SHAPES, help="few large tensors or thousands of small ones; default: both")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the results of `disk` and `s3` there")
@@ -28,6 +32,7 @@ def main() -> None:
         parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(SUITES)}")
 
     measure.isolate()
+    measure.race_limit = arguments.race_limit or math.inf
     print(machine := f"{measure.machine()}; medians of {arguments.runs} runs")
     shapes = [arguments.shape] if arguments.shape else SHAPES
     bench = Bench(arguments.dir.resolve(), arguments.gib, arguments.runs, arguments.only, shapes)

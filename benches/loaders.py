@@ -186,8 +186,8 @@ class BareReader:
 
     def __init__(self, task: Task) -> None:
         self._task, self._state = task, threading.local()
-        local_threads = 32 if task.origin == "cold" else os.cpu_count()
-        self.chunk, self.threads = (4 << 20, local_threads) if task.is_local else (8 << 20, 64)
+        local = {"hot": (4 << 20, os.cpu_count()), "cold": (8 << 20, 32)}
+        self.chunk, self.threads = local.get(task.origin, (8 << 20, 64))
 
     def read(self, path: str, offset: int, view: memoryview) -> None:
         if self._task.is_local:

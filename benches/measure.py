@@ -17,10 +17,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import store
-from .loaders import Loader, Task, read_safetensors
+from .loaders import Loader, Task, huge_pages, read_safetensors
 
 Figures = dict[str, float]
 Outcome = Figures | str
@@ -42,6 +43,9 @@ COLUMNS = {
     "sent": ("bytes sent ÷ model", 1, ".3f"),
     "requests": ("shared cache's requests ÷ blocks", 1, ".1f"),
 }
+
+race_limit = math.inf
+"""In seconds. The command line sets it for all races."""
 
 # Each process is forked from one that has imported torch and nothing else.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -67,12 +71,19 @@ def warm_up(size: int) -> None:
     A virtual machine hands idle memory back to its host, and the next touch of it costs more than the load itself.
     That begins again within seconds, so a run needs several times as much touched as it uses.
     """
-    small, huge = (mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) for _ in range(2))
-    huge.madvise(mmap.MADV_HUGEPAGE)
-    for memory in (huge, small):
-        memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
-    small.close()
-    huge.close()
+    cores = len(os.sched_getaffinity(0))
+    share = -(-size // cores)
+
+    def touch(is_huge: bool) -> mmap.mmap:
+        if not is_huge:
+            return mmap.mmap(-1, share, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+        memory = huge_pages(share)
+        np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 0
+        return memory
+
+    with ThreadPoolExecutor(cores) as pool:
+        touched = list(pool.map(touch, [False] * cores + [True] * cores))
+        list(pool.map(mmap.mmap.close, touched))
 
 
 def status_bytes(field: str) -> int:
@@ -200,8 +211,10 @@ def race(
 ) -> dict[str, list[Outcome]]:
     """Lets the entrants take turns, and prints a table of their medians.
 
-    No round begins that is likely to end after `deadline`, which is a time of `time.monotonic`.
+    No round begins that is likely to end after `deadline`, which is a time of `time.monotonic`, or to make the race
+    last longer than `race_limit`.
     """
+    deadline = min(deadline, time.monotonic() + race_limit)
     outcomes: dict[str, list[Outcome]] = {name: [] for name in entrants}
     for seed in range(runs):
         began = time.monotonic()

@@ -389,7 +389,8 @@ def sglang(bench: Bench) -> None:
 
 def machines(bench: Bench) -> None:
     """Eight machines that load one model at once from a slow origin, through a shared cache, and then a ninth."""
-    folder = bench.model()
+    # The model is small, so that eight copies fit and the slow origin takes less than a minute.
+    folder = models.model(bench.root / "models", "dense", bench.gib / 4)
     for limit in shared_cache.ORIGINS:
 
         def run(count: int, shared: str, seed: int, limit: str = limit) -> Outcome:
