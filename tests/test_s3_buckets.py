@@ -191,7 +191,8 @@ class TestCustomerKeys:
     KEY = bytes(range(32))
 
     @pytest.fixture(scope="class")
-    def minio(self, tmp_path_factory):
+    @classmethod
+    def minio(cls, tmp_path_factory):
         with running_minio(tmp_path_factory.mktemp("minio"), trustme.CA()) as server:
             server.client().create_bucket(Bucket="keyed")
             yield server
