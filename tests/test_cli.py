@@ -57,11 +57,24 @@ def test_flags_reach_the_load(model, flags, size):
     assert report("load", model, *flags)["bytes"] == size
 
 
-def test_inspect_shows_each_file_with_its_reason_then_the_tensors_and_totals(model):
+def test_hints_name_flags_and_not_pythons_options(model):
+    done = command("load", model, "--variant", "bf16", "--json")
+    assert json.loads(done.stdout)["error"]["hint"] == "set --variant to fp16"
+    assert done.stderr.endswith("hint: set --variant to fp16\n")
+
+
+def test_an_ambiguous_folders_files_are_listed_once(tmp_path):
+    for name in ("one", "two"):
+        hollow(tmp_path / f"{name}.safetensors", {"w": 10})
+    error = command("load", tmp_path).stderr
+    assert error.startswith("error[ambiguous]") and error.count("one.safetensors") == 1
+
+
+def test_inspect_shows_the_tensors_then_each_file_with_its_reason_and_the_totals(model):
     done = command("inspect", model)
     assert (done.returncode, done.stderr) == (0, "")
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert lines[1].startswith("chosen model.safetensors 4.3 KiB ")
+    assert lines[0] == "tensors" and lines[lines.index("files") + 1].startswith("chosen model.safetensors 4.3 KiB ")
     for line in (
         "skipped optimizer.pt 5 B trainer state",
         "skipped onnx/ a subfolder",

@@ -72,6 +72,10 @@ def test_doctor_tries_a_source(big):
     assert status == 1 and "not_found" in findings["source"]["detail"] and findings["source"]["fix"]
 
 
+def test_doctor_does_not_call_ok_what_it_could_not_try(tmp_path):
+    assert doctor(tmp_path)[1]["direct I/O"]["status"] == "skipped"
+
+
 def test_doctor_finds_a_bad_setting():
     status, findings = doctor(WEIGHTLIFT_MEMORY_LIMIT="lots")
     assert status == 1 and "WEIGHTLIFT_MEMORY_LIMIT" in findings["settings"]["detail"]

@@ -39,7 +39,10 @@ impl fmt::Display for Verdict {
         let all = count(weights.clone().count(), "weight file");
         let unhashed = weights.filter(|file| file.hashes.is_empty()).count();
         if self.verified {
-            return writeln!(f, "verified {all}");
+            return match self.files.iter().filter(|file| !file.weights && !file.hashes.is_empty()).count() {
+                0 => writeln!(f, "verified {all}"),
+                others => writeln!(f, "verified {all} and {}", count(others, "other file")),
+            };
         }
         writeln!(
             f,

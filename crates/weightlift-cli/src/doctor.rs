@@ -7,6 +7,7 @@ use weightlift::Result;
 use weightlift::internal::{Finding, diagnose};
 
 use crate::args::DoctorArgs;
+use crate::hints;
 
 /// The result of `doctor`.
 #[derive(Serialize)]
@@ -15,7 +16,12 @@ pub(crate) struct Diagnosis {
 }
 
 pub(crate) fn run(args: &DoctorArgs) -> Result<Diagnosis> {
-    Ok(Diagnosis { findings: diagnose(args.source.as_deref(), &args.open.options()?) })
+    let mut findings = diagnose(args.source.as_deref(), &args.open.options()?);
+    for finding in &mut findings {
+        finding.detail = hints::reword(&finding.detail);
+        finding.fix = finding.fix.as_deref().map(hints::reword);
+    }
+    Ok(Diagnosis { findings })
 }
 
 impl Diagnosis {

@@ -9,7 +9,7 @@ use weightlift::internal::{Size, printable};
 use weightlift::{Result, TensorInfo, Value};
 
 use crate::args::SourceArgs;
-use crate::output;
+use crate::{hints, output};
 
 /// The most characters that a column of names is padded to, and that are shown of a metadata value.
 const MAX_WIDTH: usize = 80;
@@ -103,16 +103,11 @@ fn column_width<'a>(names: impl Iterator<Item = &'a String>) -> usize {
 
 impl fmt::Display for Inspected {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "files")?;
-        let width = column_width(self.files.iter().map(|file| &file.name));
-        for File { name, size, chosen, reason } in &self.files {
-            let size = if name.ends_with('/') { String::new() } else { Size(*size).to_string() };
-            writeln!(
-                f,
-                "  {:7}  {:width$}  {size:>10}  {reason}",
-                if *chosen { "chosen" } else { "skipped" },
-                printable(name)
-            )?;
+        // The longest list comes first, so that the others stay on the screen.
+        writeln!(f, "tensors")?;
+        let width = column_width(self.tensors.iter().map(|tensor| &tensor.name));
+        for Tensor { name, dtype, shape, nbytes, .. } in &self.tensors {
+            writeln!(f, "  {:width$}  {dtype:7}  {:>10}  {shape:?}", printable(name), Size(*nbytes))?;
         }
         if !self.metadata.is_empty() {
             writeln!(f, "\nmetadata")?;
@@ -127,10 +122,17 @@ impl fmt::Display for Inspected {
             };
             writeln!(f, "  {:width$}  {}", printable(key), printable(&text))?;
         }
-        writeln!(f, "\ntensors")?;
-        let width = column_width(self.tensors.iter().map(|tensor| &tensor.name));
-        for Tensor { name, dtype, shape, nbytes, .. } in &self.tensors {
-            writeln!(f, "  {:width$}  {dtype:7}  {:>10}  {shape:?}", printable(name), Size(*nbytes))?;
+        writeln!(f, "\nfiles")?;
+        let width = column_width(self.files.iter().map(|file| &file.name));
+        for File { name, size, chosen, reason } in &self.files {
+            let size = if name.ends_with('/') { String::new() } else { Size(*size).to_string() };
+            writeln!(
+                f,
+                "  {:7}  {:width$}  {size:>10}  {}",
+                if *chosen { "chosen" } else { "skipped" },
+                printable(name),
+                hints::reword(reason)
+            )?;
         }
         writeln!(f, "\n{:13}  {:>8}  {:>15}  {:>10}", "dtype", "tensors", "parameters", "bytes")?;
         for (name, Totals { tensors, parameters, bytes }) in self.dtypes.iter().chain([(&"all", &self.total)]) {

@@ -5,6 +5,7 @@ mod args;
 mod cache;
 mod check;
 mod doctor;
+mod hints;
 mod inspect;
 mod interrupt;
 mod load;
@@ -40,14 +41,14 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         verbose::print_warnings(cli.json);
     }
     match cli.command {
-        Command::Load(args) => output::finish(load::run(&args), cli.json),
-        Command::Inspect(args) => output::finish(inspect::run(&args), cli.json),
-        Command::Check(args) => output::finish(check::run(&args), cli.json),
-        Command::Pull(args) => output::finish(pull::run(&args), cli.json),
-        Command::Push(args) => output::finish(push::run(&args), cli.json),
-        Command::Cache(CacheCommand::List(args)) => output::finish(cache::list(&args), cli.json),
-        Command::Cache(CacheCommand::Prune(args)) => output::finish(cache::prune(&args), cli.json),
-        Command::Cache(CacheCommand::Fill(args)) => output::finish(cache::fill(&args), cli.json),
+        Command::Load(args) => output::finish_with_flags(load::run(&args), cli.json),
+        Command::Inspect(args) => output::finish_with_flags(inspect::run(&args), cli.json),
+        Command::Check(args) => output::finish_with_flags(check::run(&args), cli.json),
+        Command::Pull(args) => output::finish_with_flags(pull::run(&args), cli.json),
+        Command::Push(args) => output::finish_with_flags(push::run(&args), cli.json),
+        Command::Cache(CacheCommand::List(args)) => output::finish_with_flags(cache::list(&args), cli.json),
+        Command::Cache(CacheCommand::Prune(args)) => output::finish_with_flags(cache::prune(&args), cli.json),
+        Command::Cache(CacheCommand::Fill(args)) => output::finish_with_flags(cache::fill(&args), cli.json),
         Command::Serve(args) => serve::run(args, cli.json),
         Command::Operate(command) => operate::run(&command, cli.json),
         Command::Ovms(flags) => output::finish_server(weightlift_serve::ovms(*flags, cli.json), cli.json),
@@ -60,7 +61,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Doctor(args) => {
             let diagnosis = doctor::run(&args);
             let failed = diagnosis.as_ref().is_ok_and(doctor::Diagnosis::has_errors);
-            output::finish(diagnosis, cli.json).max(failed.into())
+            output::finish_with_flags(diagnosis, cli.json).max(failed.into())
         }
     }
 }

@@ -7,6 +7,7 @@ use weightlift::internal::{Size, count};
 use weightlift::{Bottleneck, Result};
 
 use crate::args::LoadArgs;
+use crate::hints;
 use crate::report::Figures;
 
 /// The result of `load`.
@@ -61,6 +62,7 @@ impl fmt::Display for Loaded {
         if self.bytes_gds > 0 {
             writeln!(f, "  {} went by GPUDirect Storage", Size(self.bytes_gds))?;
         }
-        self.figures.limited_by.map_or(Ok(()), |limit| writeln!(f, "  limit: {} ({})", limit.as_str(), limit.advice()))
+        let Some(limit) = self.figures.limited_by else { return Ok(()) };
+        writeln!(f, "  limit: {} ({})", limit.as_str(), hints::reword(limit.advice()))
     }
 }

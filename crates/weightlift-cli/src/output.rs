@@ -8,8 +8,10 @@ use serde_json::json;
 use weightlift::internal::printable;
 use weightlift::{Checkpoint, ErrorCode, Result, Warning};
 
+use crate::hints;
+
 pub(crate) fn warn(warning: &Warning) {
-    let _ = writeln!(io::stderr(), "warning[{}]: {warning}", warning.code());
+    let _ = writeln!(io::stderr(), "warning[{}]: {}", warning.code(), hints::reword(warning.message()));
 }
 
 /// The warnings from opening the checkpoint, as JSON records.
@@ -18,7 +20,7 @@ pub(crate) fn warnings(checkpoint: &Checkpoint) -> Vec<serde_json::Value> {
 }
 
 pub(crate) fn warning_record(warning: &Warning) -> serde_json::Value {
-    json!({"code": warning.code(), "message": warning.message()})
+    json!({"code": warning.code(), "message": hints::reword(warning.message())})
 }
 
 /// Prints the outcome, and returns the exit status.
@@ -48,6 +50,11 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
         }
         _ => status,
     }
+}
+
+/// Like [`finish`], for a command whose flags are the library's options.
+pub(crate) fn finish_with_flags(outcome: Result<impl Display + Serialize>, as_json: bool) -> u8 {
+    finish(outcome.map_err(hints::reword_error), as_json)
 }
 
 /// Like [`finish`], for a server, which prints nothing if it ends without an error.

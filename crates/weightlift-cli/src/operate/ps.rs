@@ -44,11 +44,13 @@ fn table(Snapshot { models, server, .. }: &Snapshot) -> String {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         // An engine that has not been measured yet counts with what is reserved for it.
         let memory = sizes(&model.memory.used).or_else(|| sizes(&model.memory.reserved));
+        // The ETags that follow a digest are too wide for the table.
+        let version = model.version.as_deref().map(|label| label.split_once(" (").map_or(label, |(digest, _)| digest));
         let cells = [
             model.name.clone(),
             model.state.clone(),
             or_dash(model.engine.clone()),
-            or_dash(model.version.clone()),
+            or_dash(version.map(Into::into)),
             or_dash(memory),
             model.running.to_string(),
             model.queued.to_string(),

@@ -13,7 +13,7 @@ use crate::base::machine;
 use crate::base::text::{Size, count, shown};
 use crate::fetch::cache::Usage;
 use crate::load::cuda;
-use crate::request::options::{LoadOptions, OpenOptions};
+use crate::request::options::{Gds, LoadOptions, OpenOptions};
 use crate::store::local;
 
 /// How long a source is read for, to see its speed.
@@ -24,7 +24,7 @@ const SPEED_TEST_DURATION: Duration = Duration::from_secs(2);
 pub struct Finding {
     /// What it is about, such as `huge pages`.
     pub topic: &'static str,
-    /// `ok`; `warning` if loads work but could be faster; or `error`.
+    /// `ok`; `skipped` if there was nothing to try; `warning` if loads work but could be faster; or `error`.
     pub status: &'static str,
     /// What was found.
     pub detail: String,
@@ -34,6 +34,10 @@ pub struct Finding {
 
 fn ok(topic: &'static str, detail: impl Into<String>) -> Finding {
     Finding { topic, status: "ok", detail: detail.into(), fix: None }
+}
+
+fn skipped(topic: &'static str, detail: impl Into<String>) -> Finding {
+    Finding { status: "skipped", ..ok(topic, detail) }
 }
 
 fn warning(topic: &'static str, detail: impl Into<String>, fix: &str) -> Finding {
@@ -58,12 +62,7 @@ pub fn diagnose(source: Option<&OsStr>, options: &OpenOptions) -> Vec<Finding> {
         credentials(),
     ];
     match options.tuning().and_then(|tuning| LoadOptions::default().settings(tuning)) {
-        Ok(settings) => {
-            let file = local_path.as_deref().and_then(readable_file_in);
-            for (topic, found) in cuda::doctor::diagnose(file.as_deref(), settings.gds) {
-                findings.push(found.map_or_else(|error| failure(topic, &error), |detail| ok(topic, detail)));
-            }
-        }
+        Ok(settings) => findings.extend(gpus(local_path.as_deref(), settings.gds)),
         Err(error) => findings.push(failure("settings", &error)),
     }
     if let Some(source) = source {
@@ -74,7 +73,9 @@ pub fn diagnose(source: Option<&OsStr>, options: &OpenOptions) -> Vec<Finding> {
 }
 
 fn memory() -> Finding {
-    let Some(free) = machine::free_memory() else { return ok("memory", "the system does not say how much is free") };
+    let Some(free) = machine::free_memory() else {
+        return skipped("memory", "the system does not say how much is free");
+    };
     let limit = free.cgroup_limit.map(|limit| format!(" under the cgroup's limit of {}", Size(limit)));
     ok("memory", format!("{} free{}", Size(free.bytes), limit.unwrap_or_default()))
 }
@@ -89,6 +90,18 @@ fn huge_pages(setting: Option<String>) -> Finding {
             "on the host, run `echo madvise > /sys/kernel/mm/transparent_hugepage/enabled`",
         ),
     }
+}
+
+fn gpus(local_path: Option<&Path>, gds: Gds) -> Vec<Finding> {
+    if let Some(reason) = cuda::doctor::why_absent() {
+        return vec![skipped("cuda", reason)];
+    }
+    let file = local_path.and_then(readable_file_in);
+    let finding = |(topic, found): (_, Result<String>)| match found {
+        Ok(detail) => ok(topic, detail),
+        Err(error) => failure(topic, &error),
+    };
+    cuda::doctor::diagnose(file.as_deref(), gds).into_iter().map(finding).collect()
 }
 
 fn descriptors() -> Finding {
@@ -109,7 +122,7 @@ fn readable_file_in(local_path: &Path) -> Option<PathBuf> {
 fn direct_io(local_path: &Path) -> Finding {
     let name = shown(&std::path::absolute(local_path).unwrap_or(local_path.into()).to_string_lossy());
     match readable_file_in(local_path) {
-        None => ok("direct I/O", format!("not tried: {name} has no file to try it on")),
+        None => skipped("direct I/O", format!("{name} has no file to try it on")),
         Some(file) if local::open_direct(&file).is_some() => ok("direct I/O", format!("offered in {name}")),
         Some(_) => warning(
             "direct I/O",
@@ -149,7 +162,7 @@ fn shared_cache(options: &OpenOptions, may_ask: bool) -> Finding {
     };
     let url = cache.url();
     match may_ask.then(|| pollster::block_on(cache.examine())) {
-        None => ok(TOPIC, format!("{url}; give a source to try it")),
+        None => skipped(TOPIC, format!("{url}; give a source to try it")),
         Some(Ok(Ok(true))) => ok(TOPIC, format!("{url} can be read and written")),
         Some(Ok(Ok(false))) => warning(
             TOPIC,

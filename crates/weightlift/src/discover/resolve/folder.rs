@@ -262,7 +262,7 @@ fn ambiguity_error(survey: &FolderSurvey<'_>, families: &[&Family], choice: &Cho
             shown(given)
         ),
     };
-    survey.error(ErrorCode::Ambiguous, message, hint)
+    Error::new(ErrorCode::Ambiguous, message, hint)
 }
 
 /// A value of the option `variant` that tells `family` from the rest of `families`: its quant, or else its whole name.

@@ -12,12 +12,19 @@ use crate::base::text::{Size, shown};
 use crate::request::options::Gds;
 use crate::store::local;
 
+/// Why there is no GPU to examine, or `None` if there is one or if the driver has failed.
+pub(crate) fn why_absent() -> Option<&'static str> {
+    match Gpu::count() {
+        Ok(0) => Some("the driver sees no GPU"),
+        Err(error) if error.message() == NO_DRIVER => Some(NO_DRIVER),
+        _ => None,
+    }
+}
+
 /// Each topic, and what was found about it. `file` is a local file to try GPUDirect Storage on.
 pub(crate) fn diagnose(file: Option<&Path>, mode: Gds) -> Vec<(&'static str, Result<String>)> {
     let count = match Gpu::count() {
-        Ok(0) => return vec![("cuda", Ok("the driver sees no GPU".into()))],
         Ok(count) => count,
-        Err(error) if error.message() == NO_DRIVER => return vec![("cuda", Ok(error.message().into()))],
         Err(error) => return vec![("cuda", Err(error))],
     };
     let mut findings = Vec::new();

@@ -75,12 +75,12 @@ macro_rules! bottlenecks {
 bottlenecks! {
     Opening = "opening": "finding the files and reading their headers took longer than reading the tensors",
     Caller = "caller": "the tensors were ready before the program asked for them",
-    Throttling = "throttling": "the source asked for fewer requests; a `cache_dir` sends it fewer",
+    Throttling = "throttling": "the source asked for fewer requests; with `cache_dir` set, it gets fewer",
     Faults = "faults": "many requests failed or lagged; check the network and the source's health",
     Hashing = "hashing": "each file is hashed on one core; more, smaller files are hashed side by side",
     Cpu = "cpu": "every core was busy; more cores would help",
     MemoryLimit = "memory_limit": "reads waited for room; raise `memory_limit`",
-    Network = "network": "the link or the source set the pace; a `cache_dir` spares later loads that",
+    Network = "network": "the link or the source set the pace; set `cache_dir` to speed up later loads",
     Disk = "disk": "the disk or mount set the pace",
     Memory = "memory": "the files were in the page cache, so copying them set the pace",
 }
