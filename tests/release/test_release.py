@@ -51,5 +51,5 @@ def test_an_example_runs(example, fresh, tmp_path):
     if " install " in example.text:
         assert_works(fresh, tmp_path / "model", count, "torch" if "[torch]" in example.text else None)
     else:
-        assert ("loaded 272 tensors" if " load " in example.text else "| weightlift |") in printed
+        assert ("loaded and verified 272 tensors" if " load " in example.text else "| weightlift |") in printed
         assert "| failed |" not in printed
