@@ -267,11 +267,6 @@ impl Transfer {
         loan.reclaim()
     }
 
-    /// Waits until one more request to `medium` may be made.
-    async fn permit(&self, medium: Medium) -> RequestPermit {
-        self.limiter.acquire(medium).await
-    }
-
     /// Fills the sink from the store itself. A `hasher` is given the same bytes as they arrive.
     async fn fetch(
         &self,

@@ -149,7 +149,7 @@ impl SharedTier {
         mode: FetchMode,
     ) -> Result<(OwnedSemaphorePermit, RequestPermit), ContributionOutcome> {
         let buffer = self.buffer_permit().await.ok_or(ContributionOutcome::Declined)?;
-        let permit = self.origin.permit(Medium::Network).await;
+        let permit = self.origin.limiter.acquire(Medium::Network).await;
         let FetchMode::Claim(generation) = mode else { return Ok((buffer, permit)) };
         // A claim that is refused costs as much as one that is won.
         match self.listings.state(block, Freshness::PreferablyWithin(2 * MIN_INTERVAL)).await {

@@ -68,7 +68,7 @@ impl Deadlines {
         }
         let len = PROBE_BYTES.min(object.size);
         let sink = Sink::new(vec![Part { offset: 0, window: Loan::new(vec![0; len as usize]).1 }]);
-        let permit = self.origin.permit(Medium::Network).await;
+        let permit = self.origin.limiter.acquire(Medium::Network).await;
         let began = Instant::now();
         let time = match self.origin.fetch(object, Arc::new(sink), None, permit).await {
             Ok(()) => began.elapsed() * (BLOCK / PROBE_BYTES) as u32,

@@ -150,7 +150,7 @@ impl SharedTier {
         let BlockRead { block, sink, hasher } = read;
         let Some(buffer) = self.buffer_permit().await else { return Ok(NextStep::AskOrigin) };
         let transfer = &self.client.transfer;
-        let permit = transfer.permit(stored.usual_medium()).await;
+        let permit = transfer.limiter.acquire(stored.usual_medium()).await;
         let range = block.chunks_around(&sink.remaining());
         let download = async {
             if stored.size != block.stored_size() {
