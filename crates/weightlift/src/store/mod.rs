@@ -297,6 +297,11 @@ pub(crate) fn join(folder: &str, name: &str) -> String {
     if folder.is_empty() || name.is_empty() { format!("{folder}{name}") } else { format!("{folder}/{name}") }
 }
 
+/// What every path inside `folder` starts with. Its slash keeps `model` from matching `model-v2`.
+fn folder_prefix(folder: &str) -> String {
+    if folder.is_empty() { String::new() } else { format!("{folder}/") }
+}
+
 /// Whether `name`, joined to a folder, is a path inside it, with no part that is empty, `.` or `..`.
 pub(crate) fn stays_inside_folder(name: &str) -> bool {
     !name.contains('\0') && !name.split('/').any(|part| matches!(part, "" | "." | ".."))

@@ -200,7 +200,7 @@ impl Service for Azure {
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
         let mut url = self.container.clone();
-        let prefix = net::listing::prefix(folder);
+        let prefix = super::folder_prefix(folder);
         url.set_query(Some(&net::query(&[
             ("comp", "list"),
             ("delimiter", "/"),

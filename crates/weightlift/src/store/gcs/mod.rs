@@ -270,7 +270,7 @@ impl Service for Gcs {
     }
 
     async fn list(&self, folder: &str, page: Option<&str>) -> Result<Option<Listing>> {
-        let prefix = listing::prefix(folder);
+        let prefix = super::folder_prefix(folder);
         let query = [
             ("delimiter", "/"),
             ("fields", "kind,items(name,size,generation),prefixes,nextPageToken"),

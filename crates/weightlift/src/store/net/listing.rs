@@ -6,11 +6,6 @@ use super::redacted;
 use crate::base::error::{Error, ErrorCode};
 use crate::store::{Listing, Object};
 
-/// The key prefix of everything inside `folder`. Its slash keeps `model` from matching `model-v2`.
-pub(crate) fn prefix(folder: &str) -> String {
-    if folder.is_empty() { String::new() } else { format!("{folder}/") }
-}
-
 /// Makes a listing of the entries directly under `prefix`, without the markers that some tools write for folders.
 pub(crate) fn direct_children(
     prefix: &str,

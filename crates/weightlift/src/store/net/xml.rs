@@ -5,10 +5,10 @@ use reqwest::Response;
 use serde::Deserialize;
 use url::Url;
 
-use super::listing::{direct_children, not_a_listing, parse_xml, prefix};
+use super::listing::{direct_children, not_a_listing, parse_xml};
 use super::{Validators, encode};
 use crate::base::error::Result;
-use crate::store::{Listing, Object};
+use crate::store::{Listing, Object, folder_prefix};
 
 /// Starts the name of a page that is asked for by `marker`, as the first version of `ListObjects` does.
 const MARKER: char = '\0';
@@ -46,7 +46,7 @@ pub(crate) fn list_url(bucket: &Url, folder: &str, page: Option<&str>, is_v1: bo
     };
     let mut url = bucket.clone();
     // XML cannot carry every character that a key can, so keys are asked for encoded.
-    url.set_query(Some(&format!("delimiter=%2F&encoding-type=url&{fields}prefix={}", encode(&prefix(folder)))));
+    url.set_query(Some(&format!("delimiter=%2F&encoding-type=url&{fields}prefix={}", encode(&folder_prefix(folder)))));
     url
 }
 
@@ -84,7 +84,7 @@ struct CommonPrefix {
 /// Parses a listing of `folder` in either version, since a server that lacks the second may answer with the first.
 pub(crate) async fn listing(mut response: Response, folder: &str) -> Result<Listing> {
     let page: S3ListingPage = parse_xml(&mut response).await?;
-    let prefix = prefix(folder);
+    let prefix = folder_prefix(folder);
     let encoded = page.encoding_type.as_deref() == Some("url");
     let decode =
         |key: String| if encoded { percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into() } else { key };

@@ -142,7 +142,7 @@ impl Tree {
 
     /// Every path inside `folder`, at any depth.
     fn below(&self, folder: &str) -> impl Iterator<Item = &String> {
-        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        let prefix = store::folder_prefix(folder);
         let paths = self.nodes.range(prefix.clone()..).map(|(path, _)| path);
         paths.take_while(move |path| path.starts_with(&prefix)).filter(|path| !path.is_empty())
     }

@@ -16,7 +16,7 @@ use crate::base::error::{Error, ErrorCode, Fault, Result};
 use crate::base::text::shown;
 use crate::store::net::{self, Remote, checksum};
 use crate::store::write::{Condition, MultipartUpload, Payload, WritableFolder, Writer};
-use crate::store::{StorageOptions, Store};
+use crate::store::{self, StorageOptions, Store};
 
 const CHECKSUM: &str = "x-amz-checksum-crc32";
 
@@ -194,7 +194,7 @@ impl Writer for S3Writer {
         }
         // A directory bucket takes only a folder as the prefix.
         let is_directory = self.store.service.connection.bucket.is_directory();
-        let prefix = if is_directory { net::listing::prefix(crate::store::split(path).0) } else { path.into() };
+        let prefix = if is_directory { store::folder_prefix(store::split(path).0) } else { path.into() };
         let locate = |bucket: &url::Url| {
             let mut url = bucket.clone();
             url.set_query(Some(&format!("prefix={}&uploads=", net::encode(&prefix))));

@@ -127,7 +127,7 @@ impl Api {
         let Some(siblings) = self.mirror.siblings.get_or_try_init(|| self.siblings(commit)).await? else {
             return Ok(None);
         };
-        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        let prefix = store::folder_prefix(folder);
         let inner = siblings.iter().filter_map(|file| file.rfilename.strip_prefix(&prefix)?.split_once('/'));
         let folders: BTreeSet<_> = inner.map(|(name, _)| store::join(folder, name)).collect();
         let folders =
