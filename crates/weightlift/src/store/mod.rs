@@ -115,7 +115,8 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
-    /// The Hub's commit or the registry's digest that every file is read from, once the store has been asked for a file.
+    /// The Hub's commit or the registry's digest that every file is read from, once the store has been asked for a
+    /// file.
     fn commit(&self) -> Option<String> {
         None
     }

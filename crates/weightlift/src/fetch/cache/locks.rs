@@ -1,12 +1,13 @@
 //! The files by which leases and evictions, in any process, keep out of each other's way.
 //!
 //! A lease is one file that lists entries, and that its holder keeps locked. The system drops the lock when the holder
-//! dies, so nothing stays leased after a crash. One file for all of a holder's entries costs one file descriptor, however
-//! many shards a model has.
+//! dies, so nothing stays leased after a crash. One file for all of a holder's entries costs one file descriptor,
+//! however many shards a model has.
 //!
-//! An evicting process locks `eviction.lock`, reads the leases, and moves entries to the trash. A holder adds an entry to
-//! its lease and then waits until that lock is free. So either the eviction sees the lease, or it has ended before the
-//! holder first looks at the entry. Neither side waits for the lock longer than a second, in case its holder is stopped.
+//! An evicting process locks `eviction.lock`, reads the leases, and moves entries to the trash. A holder adds an entry
+//! to its lease and then waits until that lock is free. So either the eviction sees the lease, or it has ended before
+//! the holder first looks at the entry. Neither side waits for the lock longer than a second, in case its holder is
+//! stopped.
 
 use std::collections::HashSet;
 use std::fs::{self, File};

@@ -1,8 +1,9 @@
 //! The node cache: remote files, model folders and compile caches, shared by the processes of one user.
 //!
 //! `layout.rs` shows what is where. A remote file is one sparse file, which is fetched in *blocks* of 8 MiB and has a
-//! checksum for each *chunk* of 64 KiB. Every read compares the bytes with those checksums, and nothing else is trusted:
-//! locks only save work and keep entries in place, so no kill, power cut or mount without locks can give a wrong byte.
+//! checksum for each *chunk* of 64 KiB. Every read compares the bytes with those checksums, and nothing else is
+//! trusted: locks only save work and keep entries in place, so no kill, power cut or mount without locks can give a
+//! wrong byte.
 
 mod block;
 mod checked_read;

@@ -1,9 +1,9 @@
 //! The record of which chunks of a cached file are present, with their checksums.
 //!
 //! The file `checksums` has a slot of eight bytes for each chunk of 64 KiB, in order. A slot is zero, or past the end
-//! of the file, while its chunk is absent. Otherwise it has two little-endian words: the chunk's CRC-32, and its *seal*.
-//! The seal is the CRC-32 of the chunk followed by the file's key and the offset of the chunk's end. It shows when a slot
-//! is itself damaged, or has come from another place together with its chunk.
+//! of the file, while its chunk is absent. Otherwise it has two little-endian words: the chunk's CRC-32, and its
+//! *seal*. The seal is the CRC-32 of the chunk followed by the file's key and the offset of the chunk's end. It shows
+//! when a slot is itself damaged, or has come from another place together with its chunk.
 //!
 //! A slot is written after its chunk, so a kill leaves no slot without its bytes. A power cut can, since nothing is
 //! synced, but then the bytes do not match the slot and are fetched again.

@@ -3,8 +3,8 @@
 //! A read counts against the limit on concurrent requests only while it moves bytes. If it also counted while it waited
 //! for a buffer or for another process, it could starve the very fetch that it waits for.
 //!
-//! A cached file has a *proof* once its bytes have matched their SHA-256: that hash, and a checksum for each block. Later
-//! loads do not hash such a file, so any block of it that is fetched again must match the proof's checksum.
+//! A cached file has a *proof* once its bytes have matched their SHA-256: that hash, and a checksum for each block.
+//! Later loads do not hash such a file, so any block of it that is fetched again must match the proof's checksum.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -147,8 +147,8 @@ impl Transfer {
                 FetchTurn::Granted { memory, claim } => (memory, claim),
                 FetchTurn::NotNeeded(outcome) => return Ok(outcome),
             };
-            // While the disk keeps up, the fetch lands directly in this read's memory, and the write to the disk borrows
-            // that. Otherwise it lands in a buffer of the cache's, and is copied out below.
+            // While the disk keeps up, the fetch lands directly in this read's memory, and the write to the disk
+            // borrows that. Otherwise it lands in a buffer of the cache's, and is copied out below.
             let lends = cache.writer.is_keeping_up();
             let borrowed = if lends { std::mem::take(&mut parts) } else { Vec::new() };
             let fetched = self.fetch_block(object, block, borrowed, memory, claim, &fetch).await?;

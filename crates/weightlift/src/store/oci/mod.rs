@@ -1,7 +1,8 @@
 //! OCI registries: artifacts whose layers are a model's files or tar archives of them, and images with `/models`.
 //!
 //! A raw layer, or a file in a plain tar, is read by ranges. What an archive holds is known only once it has been read,
-//! which takes many requests. So `fetch::transfer::layers` does that, and hands the result to [`Registry::read_archives`].
+//! which takes many requests. So `fetch::transfer::layers` does that, and hands the result to
+//! [`Registry::read_archives`].
 
 pub(crate) mod archive;
 mod auth;

@@ -32,7 +32,7 @@ struct BlockRead<'a> {
 /// What a read does after a look at its block.
 enum NextStep<'a> {
     Done,
-    /// They come with the right to their memory.
+    /// Copies these chunks into the sink. The permit counts their memory until then.
     Deliver(Chunks, OwnedSemaphorePermit),
     LookAgain,
     AskOrigin,
@@ -131,7 +131,8 @@ impl SharedTier {
         Ok(())
     }
 
-    /// Does what the block's state calls for, as far as that needs no fetch of the block. An error is the shared cache's.
+    /// Does what the block's state calls for, as far as that needs no fetch of the block. An error is the shared
+    /// cache's.
     async fn look(self: &Arc<Self>, read: &BlockRead<'_>, freshness: Freshness) -> Result<NextStep<'_>> {
         let mut state = self.listings.state(&read.block, freshness).await?;
         if matches!(state, BlockState::Free) && self.writes_stopped.is_cancelled() {

@@ -115,7 +115,8 @@ impl Transfer {
         self.expect(Vec::from_iter(objects.iter().map(|object| (Arc::clone(object), 0..object.size)))).await
     }
 
-    /// Uploads what the shared cache lacks of these files, from the node cache if they are there. It fails if it cannot.
+    /// Uploads what the shared cache lacks of these files, from the node cache if they are there. It fails if it
+    /// cannot.
     pub(crate) async fn complete_shared(self: &Arc<Self>, objects: &[Arc<Object>]) -> Result<()> {
         let Some(tier) = self.shared_tier() else { return Ok(()) };
         let since = Instant::now();

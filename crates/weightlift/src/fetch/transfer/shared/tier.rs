@@ -29,8 +29,9 @@ const MIN_FILE_BYTES: u64 = 1 << 20;
 /// The memory that a block takes. With its checksums, it reaches into one more huge page.
 const BUFFER_BYTES: u64 = BLOCK + (2 << 20);
 const MAX_BUFFERS: u64 = 128;
-const PRUNE_HINT: &str = "its copy in the shared cache may be wrong, and this machine cannot remove that; run `weightlift \
-                          cache prune MODEL --shared-cache PLACE` on one that can, or unset `shared_cache`";
+const PRUNE_HINT: &str = "its copy in the shared cache may be wrong, and this machine cannot remove that; run \
+                          `weightlift cache prune MODEL --shared-cache PLACE` on one that can, or unset \
+                          `shared_cache`";
 
 pub(crate) struct SharedTier {
     connection: Arc<SharedConnection>,
@@ -39,7 +40,7 @@ pub(crate) struct SharedTier {
     pub(crate) origin: Arc<Transfer>,
     /// What `cache list` shows the files under.
     model: String,
-    /// By key.
+    /// The files that this load has asked for, by their keys in the cache.
     files: Mutex<HashMap<String, Arc<SharedFile>>>,
     discarded: tokio::sync::Mutex<HashSet<String>>,
     /// Whether a file that has failed its hash could not be removed.
@@ -147,8 +148,8 @@ impl SharedTier {
 
     /// Notes blocks that the load will ask for, in this order.
     pub(crate) fn expect(&self, blocks: Vec<SharedBlock>) {
-        let mut plan = lock(&self.upcoming);
-        blocks.into_iter().for_each(|block| plan.push(block));
+        let mut upcoming = lock(&self.upcoming);
+        blocks.into_iter().for_each(|block| upcoming.push(block));
     }
 
     /// Waits for the right to hold a block in memory. Returns `None` if uploads that lag are what stands in the way.
@@ -228,7 +229,8 @@ impl SharedTier {
         let _ = tokio::time::timeout(self.deadlines.grace, last_writes).await;
     }
 
-    /// Removes a file whose bytes have failed their hash. The checkpoint's next loads ask the origin even if that fails.
+    /// Removes a file whose bytes have failed their hash. The checkpoint's next loads ask the origin even if that
+    /// fails.
     ///
     /// Its blocks match their checksums if they were already wrong when they reached the machine that uploaded them.
     pub(crate) async fn discard(&self, object: &Object) {

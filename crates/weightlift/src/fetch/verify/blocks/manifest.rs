@@ -94,8 +94,8 @@ impl BlockManifest {
         format!("{{{}, \"files\": {{{}\n}}}}\n", envelope(COMPLETE), lines.join(","))
     }
 
-    /// Fails with `corrupt` for anything that is not JSON, or that claims to be a block manifest and is not a valid one.
-    /// `url` names the file in that error.
+    /// Fails with `corrupt` for anything that is not JSON, or that claims to be a block manifest and is not a valid
+    /// one. `url` names the file in that error.
     pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<Self> {
         let damaged = |why: String| {
             let hint = "pull or push the model again, or delete that file to load without it";

@@ -22,7 +22,8 @@ use crate::store::net::{self, Client, Redirects, Service};
 use crate::store::source::{HubSource, clean_path};
 use crate::store::{self, Listing, Object, StorageOptions, Version};
 
-/// The start of the message for a repository that is absent or private. [`is_absent_or_private`] recognises the error by it.
+/// The start of the message for a repository that is absent or private. [`is_absent_or_private`] recognises the error
+/// by it.
 const HIDDEN_PREFIX: &str = "the Hub has no model";
 /// The `type` of a folder in a listing.
 pub(super) const DIRECTORY: &str = "directory";
