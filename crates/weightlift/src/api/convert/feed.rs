@@ -50,7 +50,7 @@ impl Feed {
 
     /// The content of the piece at `position`, which has `size` bytes.
     pub(super) fn piece(self: &Arc<Self>, position: usize, size: u64) -> Arc<dyn Content> {
-        Arc::new(Piece { feed: Arc::clone(self), position, size })
+        Arc::new(ConvertedPiece { feed: Arc::clone(self), position, size })
     }
 
     async fn read(&self, position: usize, range: Range<usize>) -> Result<Bytes> {
@@ -95,14 +95,14 @@ impl Pass {
     }
 }
 
-struct Piece {
+struct ConvertedPiece {
     feed: Arc<Feed>,
     position: usize,
     size: u64,
 }
 
 #[async_trait]
-impl Content for Piece {
+impl Content for ConvertedPiece {
     fn size(&self) -> u64 {
         self.size
     }

@@ -60,7 +60,7 @@ impl Staging {
         let size = checked_size(&name, dtype, shape)?;
         let piece = |start: u64| -> Arc<dyn Content> {
             let range = start..size.min(start + PIECE_BYTES);
-            Arc::new(Piece { key, range, element: dtype.element_size(), requests: self.sender.clone() })
+            Arc::new(StagedPiece { key, range, element: dtype.element_size(), requests: self.sender.clone() })
         };
         let pieces = Joined::new((0..size).step_by(PIECE_BYTES as usize).map(piece));
         TensorData::from_content(name, dtype, shape, Arc::new(pieces))
@@ -73,7 +73,7 @@ impl Staging {
 }
 
 /// A range of a staged tensor.
-struct Piece {
+struct StagedPiece {
     key: usize,
     range: Range<u64>,
     element: u64,
@@ -81,7 +81,7 @@ struct Piece {
 }
 
 #[async_trait]
-impl Content for Piece {
+impl Content for StagedPiece {
     fn size(&self) -> u64 {
         self.range.end - self.range.start
     }
