@@ -1,7 +1,7 @@
 //! Repeats work whose bytes came from the shared cache and failed their hash.
 //!
-//! Bytes that were wrong before their upload have sound checksums, so only a file's hash finds them, once they have been
-//! read. That failure turns the shared cache off for the checkpoint, so a second attempt reads the origin.
+//! Bytes that were wrong before their upload have sound checksums, so only a file's hash finds them, once they have
+//! been read. That failure turns the shared cache off for the checkpoint, so a second attempt reads the origin.
 
 use std::sync::atomic::Ordering::Relaxed;
 

@@ -1,7 +1,7 @@
 //! Takes a load's bytes on to a GPU.
 //!
-//! Tensors are cut into chunks, which the usual pipeline reads into a ring of pinned buffers. Each buffer is then copied
-//! to the GPU, and reused when that copy has ended. The driver is loaded at run time.
+//! Tensors are cut into chunks, which the usual pipeline reads into a ring of pinned buffers. Each buffer is then
+//! copied to the GPU, and reused when that copy has ended. The driver is loaded at run time.
 
 mod chunks;
 mod cufile;

@@ -80,7 +80,8 @@ impl CudaTensors {
             addresses.push(memory.address);
             self.pending.push_back(memory);
         }
-        // SAFETY: each allocation has its tensor's size, and stays in `pending` until that is whole or `upload` is gone.
+        // SAFETY: each allocation has its tensor's size, and stays in `pending` until that is whole or `upload` is
+        // gone.
         unsafe { upload.give(&addresses, 0) }?;
         let info = upload.next().await?;
         Ok(info.and_then(|info| Some(CudaTensor { info, memory: self.pending.pop_front()? })))

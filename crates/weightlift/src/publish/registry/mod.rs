@@ -82,7 +82,7 @@ impl Tag {
         })
     }
 
-    /// Fails if the tag may not be replaced, and its files differ from `ours` in their names or in what `describe` gives.
+    /// Fails if the tag may not be replaced, and its files differ from `ours` in their names or what `describe` gives.
     fn refuse_other_model<T: PartialEq>(
         &self,
         job: &Job,
