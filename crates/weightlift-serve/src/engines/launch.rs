@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 use weightlift::{LoadOptions, OpenOptions};
 
-use super::Engine;
+use super::{Args, Engine};
 use crate::failure::Failure;
 
 /// The settings with which a model's engine is started. A change to any but `adapters` needs a new engine.
@@ -124,6 +124,17 @@ impl Launch {
     /// Fails if this model's part of the config has an error.
     pub(crate) fn check_config(&self) -> Result<(), Failure> {
         self.config_error.clone().map_or(Ok(()), Err)
+    }
+
+    /// The number of ranks that its arguments ask for, or else one for each of its `devices`.
+    ///
+    /// `parallel_sizes` are the engine's flags whose product is that number, each in all its spellings.
+    pub(super) fn ranks(&self, parallel_sizes: &[&[&str]]) -> usize {
+        let sizes = parallel_sizes.iter().filter_map(|names| Args(&self.args).number(names));
+        match sizes.reduce(u64::saturating_mul) {
+            Some(ranks) => ranks as usize,
+            None => self.devices.as_ref().map_or(1, Vec::len).max(1),
+        }
     }
 
     /// An environment variable as the engine will see it. An empty one counts as unset.

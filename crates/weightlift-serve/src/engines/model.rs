@@ -139,6 +139,12 @@ impl Shape {
         self.kv_cache_bytes(self.context_length.min(8192))
     }
 
+    /// The tokens for a KV cache that is allocated at the start. The engine refuses to start unless one whole context
+    /// fits, and is of little use unless a few short ones do.
+    pub(super) fn preallocated_tokens(&self) -> u64 {
+        (self.context_length + 1024).max((8 * self.context_length).min(32_768))
+    }
+
     /// The size of a KV cache that holds so many tokens. Only a model that makes text needs one.
     pub(super) fn kv_cache_bytes(&self, tokens: u64) -> u64 {
         if self.task == Task::Generation { self.kv_bytes_per_token * tokens } else { 0 }

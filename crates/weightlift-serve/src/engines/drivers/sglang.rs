@@ -141,7 +141,7 @@ impl Driver for Sglang {
         let args = Args(&launch.args);
         let requested = args.value(&[STATIC_FRACTION]).and_then(|fraction| fraction.parse::<f64>().ok());
         GpuAllocation::Preallocated(Preallocation {
-            ranks: ranks(launch),
+            ranks: launch.ranks(&PARALLEL_SIZES),
             can_shrink_weights: args.has(&["--cpu-offload-gb", "--offload-group-size", "--quantization"]),
             requested_share: requested.map(|fraction| (fraction + WORKING_SHARE).min(DEFAULT_SHARE)),
             default_share: DEFAULT_SHARE,
@@ -159,9 +159,7 @@ impl Driver for Sglang {
         if shape.kv_bytes_per_token == 0 {
             return 4 * GIB;
         }
-        // One whole context must fit, and it is of little use unless a few short ones do.
-        let enough = (shape.context_length + 1024).max((8 * shape.context_length).min(32_768));
-        let tokens = Args(&launch.args).number(&[KV_CACHE_TOKENS]).unwrap_or(enough);
+        let tokens = Args(&launch.args).number(&[KV_CACHE_TOKENS]).unwrap_or(shape.preallocated_tokens());
         // The bound keeps a mistyped size from overflowing a sum.
         shape.kv_bytes_per_token.saturating_mul(tokens).min(1 << 56)
     }
@@ -196,8 +194,9 @@ impl Driver for Sglang {
         // Otherwise each rank keeps a core busy while it has no requests, and a frozen one would seem to work.
         job.args.push("--sleep-on-idle".into());
         job.args.extend(self.flags().missing_for(model.shape.task, args));
-        if ranks(launch) > 1 && !PARALLEL_SIZES.iter().any(|names| args.has(names)) {
-            job.add("--tp-size", ranks(launch));
+        let ranks = launch.ranks(&PARALLEL_SIZES);
+        if ranks > 1 && !args.has(&PARALLEL_SIZES.concat()) {
+            job.add("--tp-size", ranks);
         }
         if !model.adapters.is_empty() {
             job.args.push("--lora-paths".into());
@@ -267,15 +266,6 @@ fn adapter_name(index: usize) -> String {
 fn static_fraction(share: f64) -> Option<f64> {
     // A share that is small beside the GPU comes from the model's `memory`, and must still hold some weights.
     (share < DEFAULT_SHARE - 0.001).then(|| (share - WORKING_SHARE).max(share / 2.0).max(0.001))
-}
-
-/// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.
-fn ranks(launch: &Launch) -> usize {
-    let sizes = PARALLEL_SIZES.iter().filter_map(|names| Args(&launch.args).number(names));
-    match sizes.reduce(u64::saturating_mul) {
-        Some(ranks) => ranks as usize,
-        None => launch.devices.as_ref().map_or(1, Vec::len).max(1),
-    }
 }
 
 /// Whether nothing in its arguments makes it talk to other machines.

@@ -21,11 +21,11 @@ const GIB: u64 = 1 << 30;
 const GPU_SHARE: [&str; 2] = ["--gpu-memory-utilization", "--device-memory-utilization"];
 const KV_CACHE_BYTES: &str = "--kv-cache-memory-bytes";
 /// The flags whose product is the number of ranks, each with its short form.
-const PARALLEL_SIZES: [[&str; 2]; 4] = [
-    ["--tensor-parallel-size", "-tp"],
-    ["--pipeline-parallel-size", "-pp"],
-    ["--data-parallel-size", "-dp"],
-    ["--prefill-context-parallel-size", "-pcp"],
+const PARALLEL_SIZES: [&[&str]; 4] = [
+    &["--tensor-parallel-size", "-tp"],
+    &["--pipeline-parallel-size", "-pp"],
+    &["--data-parallel-size", "-dp"],
+    &["--prefill-context-parallel-size", "-pcp"],
 ];
 const MAX_LORA_RANK: &str = "--max-lora-rank";
 /// Turns on the routes that load and unload adapters.
@@ -165,7 +165,7 @@ impl Driver for Vllm {
         const CUDA_CONTEXT: u64 = 768 << 20;
         const NCCL_BUFFERS: u64 = GIB;
         let args = Args(&launch.args);
-        let ranks = ranks(launch);
+        let ranks = launch.ranks(&PARALLEL_SIZES);
         GpuAllocation::Preallocated(Preallocation {
             ranks,
             can_shrink_weights: args.has(&["--cpu-offload-gb", "--quantization", "-q"]),
@@ -193,9 +193,7 @@ impl Driver for Vllm {
         if shape.kv_bytes_per_token == 0 {
             return 4 * GIB;
         }
-        // vLLM refuses to start unless one whole context fits, and is of little use unless a few short ones do.
-        let tokens = (shape.context_length + 1024).max((8 * shape.context_length).min(32_768));
-        shape.kv_bytes_per_token * tokens
+        shape.kv_bytes_per_token * shape.preallocated_tokens()
     }
 
     fn api_key_variables(&self) -> &'static [&'static str] {
@@ -304,8 +302,9 @@ pub(crate) fn base_job(
     let mut job = Job::new(vec!["serve".into(), model_path.into()]);
     job.args.extend(with_loader_flags(launch, loader_options)?);
     job.add("--served-model-name", name);
-    if ranks(launch) > 1 && !args.has(PARALLEL_SIZES.as_flattened()) {
-        job.add("--tensor-parallel-size", ranks(launch));
+    let ranks = launch.ranks(&PARALLEL_SIZES);
+    if ranks > 1 && !args.has(&PARALLEL_SIZES.concat()) {
+        job.add("--tensor-parallel-size", ranks);
     }
     if !launch.adapters.is_empty() {
         job.args.push("--enable-lora".into());
@@ -327,7 +326,7 @@ fn max_lora_rank(model: &Model) -> Option<u64> {
 /// With several API servers, as data parallelism has, vLLM takes adapters only on its command line.
 fn loads_adapters_at_runtime(launch: &Launch) -> bool {
     let args = Args(&launch.args);
-    let api_servers = args.number(&["--api-server-count", "-asc"]).or(args.number(&PARALLEL_SIZES[2]));
+    let api_servers = args.number(&["--api-server-count", "-asc"]).or(args.number(PARALLEL_SIZES[2]));
     let is_on = |value: String| value.trim() == "1" || value.trim().eq_ignore_ascii_case("true");
     (!launch.adapters.is_empty() || args.has(&["--enable-lora"]))
         && api_servers.is_none_or(|count| count == 1)
@@ -340,15 +339,6 @@ fn may_swap_weights(launch: &Launch) -> bool {
     ENGINE.uses_loader(launch)
         && (launch.adapters.is_empty() || loads_adapters_at_runtime(launch))
         && !Args(&launch.args).has(&["--omni"])
-}
-
-/// The number of ranks that its arguments ask for, or else one for each of the model's `devices`.
-fn ranks(launch: &Launch) -> usize {
-    let sizes = PARALLEL_SIZES.iter().filter_map(|names| Args(&launch.args).number(names));
-    match sizes.reduce(u64::saturating_mul) {
-        Some(ranks) => ranks as usize,
-        None => launch.devices.as_ref().map_or(1, Vec::len).max(1),
-    }
 }
 
 /// Whether nothing in its arguments makes it talk to other machines.
