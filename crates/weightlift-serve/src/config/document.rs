@@ -163,6 +163,13 @@ impl<'a> TomlEntry<'a> {
         self.parse_scalar("a time", "\"30s\", \"5m\" or \"1h30m\"", weightlift::internal::duration)
     }
 
+    pub(super) fn nonzero_duration(&self) -> Result<Duration> {
+        match self.duration()? {
+            Duration::ZERO => Err(self.value_error(format!("`{}` is zero", self.key), "give a time above zero")),
+            time => Ok(time),
+        }
+    }
+
     pub(super) fn duration_or_never(&self) -> Result<Option<Duration>> {
         let parse = |scalar: &str| {
             if scalar == "never" { Some(None) } else { weightlift::internal::duration(scalar).map(Some) }

@@ -7,7 +7,6 @@ mod source;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 pub(crate) use document::Document;
 use document::TomlEntry;
@@ -102,10 +101,6 @@ fn parse(document: Document<'_>, folder: &Path) -> Result<Setup> {
 
 fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
     let mut server = default_server();
-    let above_zero = |entry: &TomlEntry<'_>| match entry.duration()? {
-        Duration::ZERO => Err(entry.value_error(format!("`{}` is zero", entry.key), "give a time above zero")),
-        time => Ok(time),
-    };
     for entry in entries {
         match entry.key {
             "host" => server.host = entry.text()?.into(),
@@ -131,14 +126,14 @@ fn read_server(entries: &[TomlEntry<'_>], folder: &Path) -> Result<Server> {
             "max_body" => server.max_body = entry.size()?,
             "max_body_memory" => server.max_body_memory = Some(entry.size()?),
             "max_connections" => server.max_connections = entry.number(1, MAX_CONNECTIONS as u32)? as usize,
-            "client_timeout" => server.client_timeout = above_zero(entry)?,
-            "keep_alive" => server.keep_alive = above_zero(entry)?,
+            "client_timeout" => server.client_timeout = entry.nonzero_duration()?,
+            "keep_alive" => server.keep_alive = entry.nonzero_duration()?,
             "access_log" => server.access_log = entry.boolean()?,
             "max_queue" => server.max_queue = entry.number(1, 1_000_000)? as usize,
-            "max_wait" => server.max_wait = above_zero(entry)?,
+            "max_wait" => server.max_wait = entry.nonzero_duration()?,
             "swap_grace" => server.swap_grace = entry.duration()?,
             "swap_weights" => server.swap_weights = entry.boolean()?,
-            "stall_timeout" => server.stall_timeout = above_zero(entry)?,
+            "stall_timeout" => server.stall_timeout = entry.nonzero_duration()?,
             "drain_timeout" => {
                 server.drain_timeout = entry.duration()?;
                 server.shutdown_timeout = server.drain_timeout;

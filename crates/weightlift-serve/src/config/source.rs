@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use regex_lite::Regex;
 use weightlift::Result;
@@ -31,10 +30,7 @@ pub(super) fn read_key(source: &mut Source, entry: &TomlEntry<'_>, folder: &Path
         "variant" => source.variant = Some(entry.text()?.into()),
         "format" => source.format = Some(entry.text()?.to_ascii_lowercase()),
         "storage_options" => source.storage = storage_options(entry, folder)?,
-        "timeout" => match entry.duration()? {
-            Duration::ZERO => return Err(entry.value_error("`timeout` is zero", "give a time above zero")),
-            time => source.timeout = Some(time),
-        },
+        "timeout" => source.timeout = Some(entry.nonzero_duration()?),
         "concurrency" => source.concurrency = Some(entry.number(1, 1024)? as usize),
         "verify" => source.verify = Some(entry.boolean()?),
         _ => return Ok(false),
