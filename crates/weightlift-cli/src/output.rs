@@ -11,7 +11,7 @@ use weightlift::{Checkpoint, ErrorCode, Result, Warning};
 use crate::hints;
 
 pub(crate) fn warn(warning: &Warning) {
-    let _ = writeln!(io::stderr(), "warning[{}]: {}", warning.code(), hints::reword(warning.message()));
+    note(format!("warning[{}]: {}", warning.code(), hints::reword(warning.message())));
 }
 
 /// The warnings from opening the checkpoint, as JSON records.
@@ -28,7 +28,7 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
     let (text, status) = match outcome {
         Ok(result) => (if as_json { to_json(&result) } else { result.to_string() }, 0),
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error[{}]: {error}", error.code());
+            note(format!("error[{}]: {error}", error.code()));
             let record = json!({"error": {
                 "code": error.code().as_str(),
                 "message": error.message(),
@@ -42,10 +42,7 @@ pub(crate) fn finish(outcome: Result<impl Display + Serialize>, as_json: bool) -
     };
     match print(&text) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            let _ = writeln!(
-                io::stderr(),
-                "error[io]: cannot write the result: {error}\nhint: check where the output goes"
-            );
+            note(format!("error[io]: cannot write the result: {error}\nhint: check where the output goes"));
             1
         }
         _ => status,
