@@ -98,7 +98,8 @@ pub(crate) struct PruneArgs {
 
 #[derive(Args)]
 pub(crate) struct SourceArgs {
-    /// A path, a URL such as s3://bucket/prefix, oci://registry/name:tag or hf://org/name[@revision][/path], or a Hub id
+    /// A path, a URL such as s3://bucket/prefix, oci://registry/name:tag or hf://org/name[@revision][/path], or a Hub
+    /// id
     source: OsString,
     #[command(flatten)]
     open: OpenArgs,
@@ -227,7 +228,8 @@ pub(crate) struct PullArgs {
 pub(crate) struct PushArgs {
     #[command(flatten)]
     pub(crate) source: SourceArgs,
-    /// A URL such as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or oci://registry/name:tag, or a folder
+    /// A URL such as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or oci://registry/name:tag, or a
+    /// folder
     pub(crate) dest: OsString,
     /// Replace another model that is there
     #[arg(long)]

@@ -73,8 +73,8 @@ pub(super) fn read_models(
     entries.iter().map(|entry| model(entry, engine_settings, folder, &mut names)).collect()
 }
 
-/// Checks the name in `entry`'s key and adds it to `names`. Models, aliases and adapters share one set of names, since a
-/// request's `model` may be any of them.
+/// Checks the name in `entry`'s key and adds it to `names`. Models, aliases and adapters share one set of names, since
+/// a request's `model` may be any of them.
 fn register_name(entry: &TomlEntry<'_>, names: &mut HashSet<String>) -> Result<String> {
     match register(entry.key, names) {
         Some(message) => Err(entry.key_error(message, "choose another name")),

@@ -27,8 +27,8 @@ impl ClientSocket {
         let _ = sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(10));
         #[cfg(target_os = "linux")]
         let _ = sockopt::set_tcp_user_timeout(&stream, 60_000);
-        // By default a write is blocked until a third of a buffer of megabytes is free, so a client on a slow link would
-        // look like one that reads nothing.
+        // By default a write is blocked until a third of a buffer of megabytes is free, so a client on a slow link
+        // would look like one that reads nothing.
         #[cfg(target_os = "linux")]
         let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(64 << 10);
         Self { stream, connection, is_blocked: false }

@@ -22,7 +22,8 @@ pub(crate) fn make_private(cache: &Path) -> weightlift::Result<()> {
     Lease::new(&options).map(drop)
 }
 
-/// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is gone.
+/// The cache as one run of one model uses it. All that the run puts there stays until the last clone of `lease` is
+/// gone.
 #[derive(Clone)]
 pub(super) struct LeasedCache {
     pub(super) dir: PathBuf,

@@ -39,8 +39,8 @@ enum WeightDelivery {
     VerifiedInPlace,
     /// The manager fills the node cache, and the engine's loader reads each block from there as it arrives.
     Cache,
-    /// The manager makes a folder of links to the files, in the cache or elsewhere on this machine, and the engine starts
-    /// once they are whole and have been checked.
+    /// The manager makes a folder of links to the files, in the cache or elsewhere on this machine, and the engine
+    /// starts once they are whole and have been checked.
     Folder,
 }
 

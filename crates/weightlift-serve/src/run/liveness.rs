@@ -19,7 +19,8 @@ use crate::scheduler::RunHandle;
 
 const HINT: &str = "send the request again; if the engine was only slow, raise `stall_timeout`";
 const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
-/// A generation that keeps every other request waiting for longer than this, and sends nothing, is taken for a deadlock.
+/// A generation that keeps every other request waiting for longer than this, and sends nothing, is taken for a
+/// deadlock.
 const LONGEST_GENERATION: Duration = Duration::from_secs(30 * 60);
 
 /// For how long an engine has shown each sign of trouble without a break.

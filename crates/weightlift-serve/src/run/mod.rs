@@ -72,7 +72,8 @@ async fn run(handle: RunHandle, mut commands: RunCommands) {
     }
 }
 
-/// Starts the engine and looks after it. Returns only if it fails. `syncs` brings each config whose adapters it is to have.
+/// Starts the engine and looks after it. Returns only if it fails. `syncs` brings each config whose adapters it is to
+/// have.
 ///
 /// The engine's process is stored in `process`, so that the caller can end it even if this is cancelled.
 async fn serve(

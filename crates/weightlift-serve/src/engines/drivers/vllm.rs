@@ -203,7 +203,8 @@ impl Driver for Vllm {
     fn default_variables(&self, install: &Install, launch: &Launch, cache: &Path) -> Vec<(&'static str, String)> {
         let mut variables = vec![("VLLM_CACHE_ROOT", compile_cache(cache, ENGINE, "vllm"))];
         if !self.uses_gpus(install) && !uses_plugin(launch) {
-            // On a CPU and without the plugin, vLLM reuses its compiled graphs only if ahead-of-time compilation is off.
+            // On a CPU and without the plugin, vLLM reuses its compiled graphs only if ahead-of-time compilation is
+            // off.
             variables.push(("VLLM_USE_AOT_COMPILE", "0".into()));
         }
         if loads_adapters_at_runtime(launch) {

@@ -1,6 +1,7 @@
 //! Gives memory to the runs that wait for it, in the order in which they asked, and evicts other runs to make room.
 //!
-//! `memory::place` decides where one run goes and which runs leave for it. This file adds what depends on time and order.
+//! `memory::place` decides where one run goes and which runs leave for it. This file adds what depends on time and
+//! order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -179,8 +180,8 @@ impl Policy {
         evicted.find(|model| model.need_to_return.as_ref().is_some_and(fits)).map(|model| model.spec.name.clone())
     }
 
-    /// Classifies a run that holds memory. It may be evicted for `request` if it is idle, or overdue: busy, but has kept
-    /// `request` waiting for longer than `swap_grace`.
+    /// Classifies a run that holds memory. It may be evicted for `request` if it is idle, or overdue: busy, but has
+    /// kept `request` waiting for longer than `swap_grace`.
     fn holder_state(&self, holder: &Run, request: &MemoryRequest, now: Instant) -> HolderState {
         match holder.state {
             RunState::Opening | RunState::WaitingForMemory(_) | RunState::Launching => HolderState::Starting,

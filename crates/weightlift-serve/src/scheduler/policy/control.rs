@@ -53,7 +53,8 @@ impl ManagedModel {
         step.model_changed(&self.spec.name);
     }
 
-    /// Ends what belongs to the config before `spec`, but for the runs that serve, or bring back, the last good version.
+    /// Ends what belongs to the config before `spec`, but for the runs that serve, or bring back, the last good
+    /// version.
     fn forget_previous_launch(&mut self, spec: &ModelSpec, step: &mut Step) {
         let is_kept = |run: &Run| run.is_ready() || (run.role == Role::Restore && run.state.is_starting());
         let outdated: Vec<_> = self.runs.values().filter(|run| !is_kept(run)).map(|run| run.id).collect();

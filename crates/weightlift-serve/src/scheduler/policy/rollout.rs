@@ -31,7 +31,8 @@ impl ManagedModel {
 
     /// Calls a rollout off if the live run has crashed or been evicted before the new weights are here.
     ///
-    /// Requests would otherwise wait for a download, or for a store that is down, while the old version is in the cache.
+    /// Requests would otherwise wait for a download, or for a store that is down, while the old version is in the
+    /// cache.
     pub(super) fn postpone_orphaned_rollout(&mut self, step: &mut Step) {
         let is_orphaned = |run: &&Run| matches!(run.role, Role::Rollout(_)) && !run.is_fetched;
         let Some(run) = self.starting_run().filter(is_orphaned).filter(|_| self.live_run().is_none()) else { return };
