@@ -19,9 +19,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("target/bench"), help="for the models; its disk is measured")
     parser.add_argument("--gib", type=float, default=2, help="the size of each model")
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument(
-        "--race-limit", type=float, metavar="SECONDS", help="make fewer runs of a longer race"
-    )
+    parser.add_argument("--race-limit", type=float, metavar="SECONDS", help="make fewer runs of a longer race")
     parser.add_argument("--only", action="append", default=[], metavar="LOADER", help="may be repeated")
     parser.add_argument("--shape", choices=SHAPES, help="few large tensors or thousands of small ones; default: both")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the results of `disk` and `s3` there")

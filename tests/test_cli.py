@@ -57,12 +57,6 @@ def test_flags_reach_the_load(model, flags, size):
     assert report("load", model, *flags)["bytes"] == size
 
 
-def test_hints_name_flags_and_not_pythons_options(model):
-    done = command("load", model, "--variant", "bf16", "--json")
-    assert json.loads(done.stdout)["error"]["hint"] == "set --variant to fp16"
-    assert done.stderr.endswith("hint: set --variant to fp16\n")
-
-
 def test_an_ambiguous_folders_files_are_listed_once(tmp_path):
     for name in ("one", "two"):
         hollow(tmp_path / f"{name}.safetensors", {"w": 10})
@@ -112,14 +106,15 @@ def test_a_warning_goes_to_stderr_and_into_the_json(model, verb):
 
 
 @pytest.mark.parametrize("verb", ["load", "inspect"])
-def test_a_failure_exits_with_1_and_the_record_that_python_gets(model, verb):
+def test_a_failure_exits_with_1_and_the_record_that_python_gets_with_flags_in_its_hint(model, verb):
     with pytest.raises(weightlift.Error) as caught:
         weightlift.open(model, variant="int8")
     error = caught.value
     done = command(verb, model, "--variant", "int8")
-    assert (done.returncode, done.stdout, done.stderr) == (1, "", f"error[no_weights]: {error}\n")
+    hint = "set --variant to fp16"
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", f"error[no_weights]: {error.message}\nhint: {hint}\n")
     done = command(verb, model, "--variant", "int8", "--json")
-    record = {"code": "no_weights", "message": error.message, "hint": error.hint, "retryable": False}
+    record = {"code": "no_weights", "message": error.message, "hint": hint, "retryable": False}
     assert (done.returncode, json.loads(done.stdout)) == (1, {"error": record})
 
 
@@ -153,7 +148,7 @@ def test_help_and_version_go_to_stdout():
 def test_a_reader_that_leaves_early_causes_no_complaint(tmp_path):
     path = hollow(tmp_path / "model.safetensors", {f"tensor.{i}": 1 for i in range(10_000)})
     with subprocess.Popen([*WEIGHTLIFT, "inspect", path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"files\n"
+        assert process.stdout.readline() == b"tensors\n"
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
 
