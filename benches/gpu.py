@@ -102,7 +102,8 @@ def load(loader: Loader, task: Task, checksums: Mapping[str, int]) -> Figures:
 def prepare(task: Task) -> None:
     measure.set_page_cache(task.folder.iterdir(), hot=task.origin != "cold")
     # Loaders to a GPU use a bounded amount of the host's memory.
-    measure.warm_up(min(2 << 30, measure.size_of(task.folder)))
+    # The kit's time is better spent on more rounds than on holding the pages.
+    measure.warm_up(min(2 << 30, measure.size_of(task.folder)), hold=0)
 
 
 def storage(task: Task) -> Figures:

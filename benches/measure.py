@@ -44,6 +44,9 @@ COLUMNS = {
     "requests": ("shared cache's requests ÷ blocks", 1, ".1f"),
 }
 
+PAGE_REPORTING_DELAY = 2.0
+"""The seconds between two passes of Linux's free page reporting."""
+
 race_limit = math.inf
 """In seconds. The command line sets it for all races."""
 
@@ -65,11 +68,13 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else platform.machine()}"
 
 
-def warm_up(size: int) -> None:
-    """Touches and frees small and huge pages.
+def warm_up(size: int, hold: float = PAGE_REPORTING_DELAY + 0.1) -> None:
+    """Touches small and huge pages, keeps them for `hold` seconds, and frees them.
 
     A virtual machine hands idle memory back to its host, and the next touch of it costs more than the load itself.
-    That begins again within seconds, so a run needs several times as much touched as it uses.
+    Linux does that in passes, each of which stalls the machine. While the pages are held it finds nothing to hand back
+    and stops, so the next pass comes a whole delay after they are freed, and not at a random moment. A longer run meets
+    several passes, and so needs several times as much touched as it uses.
     """
     cores = len(os.sched_getaffinity(0))
     share = -(-size // cores)
@@ -83,6 +88,7 @@ def warm_up(size: int) -> None:
 
     with ThreadPoolExecutor(cores) as pool:
         touched = list(pool.map(touch, [False] * cores + [True] * cores))
+        time.sleep(hold)
         list(pool.map(mmap.mmap.close, touched))
 
 
