@@ -188,16 +188,14 @@ def test_a_dead_machines_heartbeat_is_removed_even_if_the_origin_is_slow(model, 
 
 
 def test_a_machine_that_is_alive_and_far_slower_is_overtaken(model, shared):
-    is_slow_machine = threading.Event()
-    is_slow_machine.set()
-    go = hold_back(model.server, when=lambda request: is_data(request) and is_slow_machine.is_set())
-    slow = model.start(shared_cache=shared, timeout=1000)
-    wait_for(lambda: model.fetches == 6)
-    is_slow_machine.clear()
+    # Its token tells the slow machine's requests apart, so that those which it repeats later are held back too.
+    go = hold_back(model.server, when=lambda request: is_data(request) and "authorization" in request.headers)
+    slow = model.start(shared_cache=shared, timeout=1000, storage_options={"token": "slow"})
+    wait_for(lambda: model.fetches >= 6)
     load(model, shared, timeout=10)
     assert slow.poll() is None and holders(shared)
     go.set()
-    assert model.finish(slow) == []
+    assert model.finish(slow) == [] and len(blocks(shared)) == 6
 
 
 def test_a_load_that_is_abandoned_gives_up_its_claims(model, shared):
