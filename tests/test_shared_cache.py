@@ -191,7 +191,7 @@ def test_a_machine_that_is_alive_and_far_slower_is_overtaken(model, shared):
     # Its token tells the slow machine's requests apart, so that those which it repeats later are held back too.
     go = hold_back(model.server, when=lambda request: is_data(request) and "authorization" in request.headers)
     slow = model.start(shared_cache=shared, timeout=1000, storage_options={"token": "slow"})
-    wait_for(lambda: model.fetches >= 6)
+    wait_for(lambda: model.fetches == 6)
     load(model, shared, timeout=10)
     assert slow.poll() is None and holders(shared)
     go.set()
