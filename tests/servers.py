@@ -147,10 +147,11 @@ class Server:
 
     def _reply_to(self, request):
         with self._lock:
-            self.log.append(request)
             hooks = [hook for hook in self._hooks if hook[2] > 0 and hook[1](request)]
             for hook in hooks:
                 hook[2] -= 1
+            # This comes last, since a test that sees the request in the log may then change what a `when` reads.
+            self.log.append(request)
         try:
             reply = self.answer(request)
             for change, *_ in hooks:
