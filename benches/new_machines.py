@@ -1,11 +1,12 @@
 """Times vLLM with its default flags on new machines, from launch to first token. A machine is a folder."""
 
+import functools
 import json
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +18,13 @@ from .serving import WEIGHTLIFT, ask, first_token, home, listening
 # On a CPU, vLLM alone asks for 92% of the memory unless it is given a size. `serve` gives it one by itself.
 KV_CACHE = ("--kv-cache-memory-bytes", "1G")
 PUBLISH_TIMEOUT = 60
+STARTS = (
+    "plain vLLM",
+    "serve, the first machine",
+    "serve, a second machine",
+    "serve, with its own caches",
+    "vLLM with the plugin, a second machine",
+)
 
 
 @contextmanager
@@ -75,29 +83,35 @@ def _wait_for_publishing(shared: Path) -> None:
         time.sleep(0.1)
 
 
-def race_starts(model: Path, runs: int) -> None:
-    """Each round begins with an empty shared cache, which is a bucket in the same simulated store as the model."""
+def one_round(model: Path, seed: int) -> dict[str, Outcome]:
+    """Makes each of `STARTS`. The shared cache is a bucket in the model's simulated store, and is empty at first."""
     source = Task(model, "s3").source
     shared = model.parents[1] / "shared"
-    rounds: list[dict[str, Outcome]] = []
-    for seed in range(runs):
-        shutil.rmtree(shared, ignore_errors=True)
-        shared.mkdir()
-        sharing = {"WEIGHTLIFT_SHARED_CACHE": f"s3://{shared.name}"}
-        outcomes: dict[str, Outcome] = {}
-        with store.serving(shared.parent, "s3", seed) as url:
-            with new_machine(url) as machine:
-                outcomes["plain vLLM"] = vllm_alone(source, machine)
-            with new_machine(url) as machine:
-                outcomes["serve, the first machine"] = serve(source, machine | sharing, "miss", shared)
-            with new_machine(url) as machine:
-                outcomes["serve, a second machine"] = serve(source, machine | sharing, "shared", shared)
-                outcomes["serve, with its own caches"] = serve(source, machine | sharing, "local", shared)
-            with new_machine(url) as machine:
-                outcomes["vLLM with the plugin, a second machine"] = vllm_with_plugin(source, machine | sharing)
-        rounds.append(outcomes)
+    shutil.rmtree(shared, ignore_errors=True)
+    shared.mkdir()
+    sharing = {"WEIGHTLIFT_SHARED_CACHE": f"s3://{shared.name}"}
+    outcomes: list[Outcome] = []
+    with store.serving(shared.parent, "s3", seed) as url:
+        with new_machine(url) as machine:
+            outcomes.append(vllm_alone(source, machine))
+        with new_machine(url) as machine:
+            outcomes.append(serve(source, machine | sharing, "miss", shared))
+        with new_machine(url) as machine:
+            outcomes.append(serve(source, machine | sharing, "shared", shared))
+            outcomes.append(serve(source, machine | sharing, "local", shared))
+        with new_machine(url) as machine:
+            outcomes.append(vllm_with_plugin(source, machine | sharing))
     shutil.rmtree(shared)
-    entrants: dict[str, Callable[[int], Outcome]] = {
-        name: [outcomes[name] for outcomes in rounds].__getitem__ for name in rounds[0]
-    }
-    race("vLLM, default flags, launch to first token", entrants, runs)
+    return dict(zip(STARTS, outcomes, strict=True))
+
+
+def race_starts(model: Path, runs: int) -> None:
+    # Each start depends on those before it, so the first entrant's turn makes the whole round.
+    round_of = functools.cache(functools.partial(one_round, model))
+
+    def outcome(name: str, seed: int) -> Outcome:
+        return round_of(seed)[name]
+
+    race(
+        "vLLM, default flags, launch to first token", {name: functools.partial(outcome, name) for name in STARTS}, runs
+    )
