@@ -7,6 +7,7 @@ import signal
 import threading
 import uuid
 import weakref
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -364,3 +365,10 @@ def test_a_copy_that_fails_is_raised_and_leaves_the_old_model(folder, monkeypatc
     with pytest.raises(RuntimeError, match="the device was lost"):
         weightlift.save({"a": torch.ones(3, dtype=torch.complex64).conj()}, folder, overwrite=True)
     assert_same(weightlift.load(folder), old)
+
+
+def test_a_url_that_became_a_path_makes_no_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with fails("invalid_argument", "two slashes"):
+        weightlift.save({"w": torch.ones(1)}, Path("s3://bucket/model"))
+    assert not (tmp_path / "s3:").exists()

@@ -182,12 +182,13 @@ pub fn user_cache() -> Option<PathBuf> {
 /// Fails if `folder` looks like a URL, since using it as a path would create a folder such as `s3:`. `setting` names it
 /// in the error.
 pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
-    // Python's pathlib collapses `://` to `:/`, so one slash is enough to match.
+    // Python's pathlib collapses `://` to `:/`, so one slash is enough to match. The package puts `./` before such
+    // a path.
     let text = folder.to_string_lossy();
     let is_scheme = |scheme: &str| {
         scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '+' | '-' | '.'))
     };
-    match text.trim_start().split_once(":/") {
+    match text.trim_start_matches("./").trim_start().split_once(":/") {
         Some((scheme, _)) if is_scheme(scheme) => Err(Error::invalid(
             format!("{setting} is a URL ({scheme}://...), and must be a folder on this machine"),
             "give a local path; `weightlift push` copies a model to a bucket, and `shared_cache` caches in one",

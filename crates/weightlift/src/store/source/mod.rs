@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use reference::Reference;
 use url::Url;
 
-use crate::base::env::expand_home;
+use crate::base::env::{expand_home, refuse_url};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 
@@ -63,8 +63,15 @@ impl Source {
     /// Parses a source. Text with no scheme is a local path, unless no such path exists and it could be a Hub id.
     pub(crate) fn parse(source: &OsStr) -> Result<Self> {
         let parsed = Self::parse_destination(source)?;
-        let may_be_id = matches!(parsed, Self::Local(_)) && Path::new(source).symlink_metadata().is_err();
-        Ok(source.to_str().filter(|_| may_be_id).and_then(HubSource::of_bare).map_or(parsed, Self::Hub))
+        if !matches!(parsed, Self::Local(_)) || Path::new(source).symlink_metadata().is_ok() {
+            return Ok(parsed);
+        }
+        // As an absent path, such a URL would be shown with its password and its query.
+        if matches!(&parsed, Self::Local(path) if refuse_url("the source", path).is_err()) {
+            let hint = "write two slashes after its scheme; in Python, give it as a string and not as a Path";
+            return Err(Error::invalid("the source looks like a URL that has lost a slash", hint));
+        }
+        Ok(source.to_str().and_then(HubSource::of_bare).map_or(parsed, Self::Hub))
     }
 
     /// Parses a place to write to. It may not exist yet, so text with no scheme is always a local path.
@@ -100,6 +107,23 @@ impl Source {
 /// Whether the source names a repository on the Hub.
 pub fn is_on_hub(source: &OsStr) -> bool {
     matches!(Source::parse(source), Ok(Source::Hub(_)))
+}
+
+/// Text that is the same for two sources if the same storage options are meant for both.
+///
+/// It is `hub` for the Hub, and empty for a local source or an invalid one. It holds no secret.
+pub fn store_of(source: &OsStr) -> String {
+    match Source::parse(source) {
+        Ok(Source::Local(_)) | Err(_) => String::new(),
+        Ok(Source::Hub(_)) => "hub".into(),
+        Ok(Source::S3 { .. }) => "s3://".into(),
+        Ok(Source::Gcs { .. }) => "gs://".into(),
+        Ok(Source::Azure(AzureSource { account, suffix, .. })) => {
+            format!("az://{}.{}", account.unwrap_or_default(), suffix.unwrap_or(AZURE_CLOUDS[0]))
+        }
+        Ok(Source::Http(url)) => url.origin().ascii_serialization(),
+        Ok(Source::Oci(reference)) => format!("oci://{}", reference.registry),
+    }
 }
 
 /// The source as an `hf://` URL, if it names a repository on the Hub in any way.
