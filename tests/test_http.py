@@ -4,8 +4,10 @@ import base64
 import gzip
 import os
 import time
+from dataclasses import replace
 from datetime import datetime
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
 import trustme
@@ -13,7 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from servers import FileServer, Reply, Server, free_port, redirect, save_model
-from support import assert_same, fails
+from support import assert_same, command, fails
 
 import weightlift
 
@@ -222,6 +224,42 @@ def test_a_redirect_that_works_only_once_is_fetched_each_time(files, model, serv
     assert_same(weightlift.load(f"{front.url}/{FILE}"), model)
 
 
+@pytest.mark.parametrize("etag", ['"5f3c-1a2b"', f'"{"0a" * 16}"'])
+def test_a_redirect_that_moves_during_a_load_is_followed_only_if_the_etag_is_a_digest(files, model, tmp_path, etag):
+    is_digest = len(etag) > 32
+    save_model(tmp_path / "next", shards=1, seed=0 if is_digest else 1)
+    ignore(files, "If-Match", "If-Range", "If-Unmodified-Since")
+    files.hook(lambda _, reply: reply.headers.update({"ETag": etag, "Last-Modified": formatdate(0, usegmt=True)}))
+    targets = iter([f"/{FILE}"])
+    files.hook(lambda *_: redirect(next(targets, "/next/model.safetensors")), when=lambda it: "/latest/" in it.path)
+    with weightlift.open(f"{files.url}/latest/model.safetensors") as checkpoint:
+        # After this failure, the link is asked again where it leads.
+        files.fail(500, when=is_data, times=1)
+        if is_digest:
+            assert_same(checkpoint.load(), model)
+        else:
+            with fails("changed"):
+                checkpoint.load()
+
+
+def test_a_redirect_that_works_only_once_may_have_its_ticket_in_the_path(files, model, serve):
+    front, used = serve(Server()), set()
+    front.hook(lambda request, _: redirect(f"{files.url}/{request.at}/{FILE}"), when=lambda it: it.path == f"/{FILE}")
+
+    def answer(request, _):
+        if request.target in used:
+            return Reply(403)
+        used.add(request.target)
+        request.target = f"/{FILE}"
+        reply = files.answer(request)
+        reply.headers["ETag"] = '"short"'
+        return reply
+
+    ignore(files, "If-Match", "If-Range")
+    files.hook(answer)
+    assert_same(weightlift.load(f"{front.url}/{FILE}"), model)
+
+
 def test_a_redirect_loop_ends(files, url):
     files.hook(lambda request, _: redirect(request.target))
     with fails("io", "redirects more than"):
@@ -417,3 +455,27 @@ def test_a_source_that_stays_down_is_unavailable(files, url, fault):
 def test_a_closed_port_is_unavailable():
     with fails("unavailable", "cannot connect", "refused"):
         weightlift.load(f"http://127.0.0.1:{free_port()}/{FILE}")
+
+
+def test_a_refused_lookup_is_not_taken_for_an_empty_file(files, model, tmp_path):
+    (tmp_path / "m/config.json").write_text("{}")
+    (tmp_path / "m/merges.txt").touch()
+    command("pull", f"{files.url}/m", tmp_path / "whole", check=True)
+    assert (tmp_path / "whole/merges.txt").read_bytes() == b""
+    files.fail(412, when=lambda request: request.path.endswith("config.json"))
+    done = command("pull", f"{files.url}/m", tmp_path / "refused")
+    assert done.returncode == 1 and "config.json" in done.stderr
+    assert not (tmp_path / "refused/config.json").exists()
+
+
+def test_a_url_that_became_a_path_is_refused_and_never_shown(url):
+    with fails("invalid_argument", "lost a slash") as caught:
+        weightlift.open(Path(url.replace("://", "://user:hush@") + "?sig=hush"))
+    assert "hush" not in str(caught.value)
+
+
+def test_a_server_that_answers_every_path_with_the_weights_can_be_verified(files, model, url):
+    files.hook(lambda request, _: files.answer(replace(request, target=f"/{FILE}")))
+    with pytest.warns(weightlift.LoadWarning, match="no hash"):
+        assert_same(weightlift.load(url, verify=True), model)
+    assert {request.range for request in files.log if request.path.endswith("SHA256SUMS")} == {range(1)}

@@ -129,6 +129,18 @@ def test_listings_are_paged_and_stay_on_the_mirror(hub, model, path):
     assert {request.query.get("cursor") for request in hub.log} == {None, "1", "2", "3"}
 
 
+@pytest.mark.parametrize("path", ["", "/absent.safetensors"])
+def test_a_listing_that_repeats_a_page_ends_at_once(hub, model, path):
+    def repeat(request, reply):
+        if "/tree/" in request.path:
+            reply.headers["Link"] = f'<{hub.url}{request.path}?cursor=1>; rel="next"'
+
+    hub.hook(repeat)
+    with fails("too_large", "listing"):
+        weightlift.load(SOURCE + path)
+    assert len(hub.log) < 20
+
+
 def test_a_renamed_repository_is_followed_with_the_token(hub, model, monkeypatch):
     hub.repos[REPO].private, hub.page_size = True, 2
     monkeypatch.setenv("HF_TOKEN", Hub.TOKEN)

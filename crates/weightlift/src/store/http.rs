@@ -12,7 +12,7 @@ use url::Url;
 
 use super::net::{self, Client, Redirects, Remote, Service};
 use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store};
-use crate::base::error::{ErrorCode, Result};
+use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 
 /// For each scheme of signed URLs: the query parameter that holds the signature, and the other parameters that only
@@ -135,15 +135,26 @@ impl Service for WebServer {
         Ok(None)
     }
 
-    async fn send(&self, method: Method, path: &str, _: Option<&Object>, headers: HeaderMap) -> Result<Response> {
-        let response = self.redirects.send(method, &self.locate(path), headers).await?;
-        if response.status().is_success() {
-            lock(&self.served_from).entry(path.into()).or_insert_with(|| response.url().path().into());
-            Ok(response)
-        } else {
-            Err(net::status_error(&response, &self.url(path), None, self.denied_hint))
+    async fn send(&self, method: Method, path: &str, object: Option<&Object>, headers: HeaderMap) -> Result<Response> {
+        let url = self.locate(path);
+        let response = self.redirects.send(method, &url, headers).await?;
+        if !response.status().is_success() {
+            return Err(net::status_error(&response, &self.url(path), None, self.denied_hint));
         }
+        let target = response.url().path();
+        let has_moved = lock(&self.served_from).entry(path.into()).or_insert_with(|| target.into()) != target;
+        // Another path may have another file with the same ETag, unless that is a digest. A target that is good for
+        // one request may have its ticket in the path, which then says nothing about the file.
+        if has_moved && object.is_some_and(|it| !has_digest_for_tag(it)) && !self.redirects.is_single_use(&url) {
+            return Err(Error::changed(self.url(path)));
+        }
+        Ok(response)
     }
+}
+
+/// Whether the ETag is made from the file's bytes, as an object store's is, rather than from its size and date.
+fn has_digest_for_tag(object: &Object) -> bool {
+    object.tag().is_some_and(|tag| tag.split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() >= 32))
 }
 
 /// A URL without the parts that only grant access, so that it stays the same when it is signed again.

@@ -23,7 +23,7 @@ mod s3;
 pub(crate) mod source;
 pub(crate) mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -35,7 +35,8 @@ use manifest::Manifest;
 use options::StorageOptions;
 pub use options::{StorageOptionKind, storage_option};
 
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::limits;
 use crate::base::memory::{Part, Sink, lock};
 use crate::store::source::Source;
 
@@ -201,6 +202,26 @@ pub(crate) struct Listing {
     pub(crate) next_page: Option<String>,
 }
 
+/// Follows the pages of one listing, and ends one that would go on for ever.
+#[derive(Default)]
+pub(crate) struct Paging {
+    seen_tokens: HashSet<String>,
+    entries: usize,
+}
+
+impl Paging {
+    /// The token for the page after this one, if there is any. `url` names the folder.
+    pub(crate) fn after(&mut self, page: &Listing, url: &str) -> Result<Option<String>> {
+        let Some(next) = &page.next_page else { return Ok(None) };
+        self.entries += page.files.len() + page.folders.len();
+        if self.entries + self.seen_tokens.len() > limits::LISTING || !self.seen_tokens.insert(next.clone()) {
+            let message = format!("the listing of {url} goes on past {} entries", limits::LISTING);
+            return Err(Error::new(ErrorCode::TooLarge, message, "give the model's own folder, or its file"));
+        }
+        Ok(Some(next.clone()))
+    }
+}
+
 /// What serves a read, which decides its size, how many run at once, and the layout of its destination.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Medium {
@@ -347,5 +368,13 @@ mod tests {
                 assert_ne!(usual, identity(source, endpoint, "one", version).await);
             }
         }
+    }
+}
+
+/// Makes a transient error the outer one, which leaves a cell empty for a retry.
+fn keep_unless_transient<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(error) if error.retryable() => Err(error),
+        outcome => Ok(outcome),
     }
 }

@@ -14,7 +14,7 @@ mod split;
 mod tests;
 mod writes;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -39,7 +39,7 @@ use crate::fetch::cache::Cache;
 use crate::request::options::TransferSettings;
 use crate::request::report::Counters;
 use crate::store::chunks::ChunkHasher;
-use crate::store::{Feed, Listing, Medium, Object, Store, Version};
+use crate::store::{Feed, Listing, Medium, Object, Paging, Store, Version};
 
 /// The CRC-32 of each range that was read while opening, by the file's path. The table of tensors was made from those
 /// bytes, so hashing the file later must find the same ones.
@@ -122,24 +122,19 @@ impl Transfer {
     /// Lists a folder, following all of its pages. Returns `None` if the store cannot list.
     pub(crate) async fn list(&self, folder: &str) -> Result<Option<Listing>> {
         let mut all = Listing::default();
-        let mut seen_tokens = HashSet::new();
+        let mut paging = Paging::default();
         loop {
             let page_token = all.next_page.take();
             let send = || self.store.list(folder, page_token.as_deref());
             let Some(listing) = self.look_up(folder, send).await? else {
                 return Ok(None);
             };
+            all.next_page = paging.after(&listing, &self.store.url(folder))?;
             all.files.extend(listing.files);
             all.folders.extend(listing.folders);
-            let Some(next) = listing.next_page else { return Ok(Some(all)) };
-            if all.files.len() + all.folders.len() + seen_tokens.len() > limits::LISTING
-                || !seen_tokens.insert(next.clone())
-            {
-                let message =
-                    format!("the listing of {} goes on past {} entries", self.store.url(folder), limits::LISTING);
-                return Err(Error::new(ErrorCode::TooLarge, message, "give the model's own folder, or its file"));
+            if all.next_page.is_none() {
+                return Ok(Some(all));
             }
-            all.next_page = Some(next);
         }
     }
 

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use reqsign_google::{
     AuthorizedUserCredentialProvider, ServiceAccountTokenCredentialProvider, StaticCredentialProvider,
 };
@@ -165,10 +163,10 @@ async fn from_json(attempt: &TokenRequest<'_>, json: &str, wanted: &Credentials)
 async fn from_workforce_login(attempt: &TokenRequest<'_>, file: &Value) -> Result<Token> {
     let field = |name: &str| file[name].as_str().ok_or_else(|| attempt.refused(&format!("it lacks {name}")));
     let url = net::endpoint("the token_url of the Google credentials", field("token_url")?)?;
-    let client = STANDARD.encode(format!("{}:{}", field("client_id")?, field("client_secret")?));
+    let client = net::basic(field("client_id")?, field("client_secret")?);
     let form = net::query(&[("grant_type", "refresh_token"), ("refresh_token", field("refresh_token")?)]);
     let request = http::Request::post(url.as_str())
-        .header("authorization", format!("Basic {client}"))
+        .header("authorization", client)
         .header("content-type", "application/x-www-form-urlencoded");
     attempt.exchange(&url, request.body(form.into())).await
 }

@@ -79,17 +79,16 @@ impl GcsWriter {
 
     async fn list_all(&self, folder: &str) -> Result<Listing> {
         let mut all = Listing::default();
-        // An upload has hardly more than 10,000 objects, and a page holds 1,000.
-        for _ in 0..100 {
+        let mut paging = crate::store::Paging::default();
+        loop {
             let page = self.store.list(folder, all.next_page.as_deref()).await?.unwrap_or_default();
+            all.next_page = paging.after(&page, &self.store.url(folder))?;
             all.files.extend(page.files);
             all.folders.extend(page.folders);
-            all.next_page = page.next_page;
             if all.next_page.is_none() {
-                break;
+                return Ok(all);
             }
         }
-        Ok(all)
     }
 }
 

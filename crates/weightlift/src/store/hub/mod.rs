@@ -50,18 +50,22 @@ impl Store for Hub {
         // Resolve the commit first: a `not_found` here is about the repository, and must not be taken for an absent
         // file.
         self.remote.service.commit().await?;
+        let (folder, _) = super::split(path);
+        let mut paging = super::Paging::default();
         let mut page = None;
         loop {
-            let listing = match self.list(super::split(path).0, page.as_deref()).await {
+            let listing = match self.list(folder, page.as_deref()).await {
                 Err(error) if error.code() == ErrorCode::NotFound => return Ok(None),
                 listing => listing?,
             };
             let Some(listing) = listing else { return self.remote.service.stat_unlisted(path).await };
-            let found = listing.files.into_iter().find(|file| file.path == path);
-            if found.is_some() || listing.next_page.is_none() {
-                return Ok(found);
+            if let Some(position) = listing.files.iter().position(|file| file.path == path) {
+                return Ok(listing.files.into_iter().nth(position));
             }
-            page = listing.next_page;
+            page = paging.after(&listing, &self.url(folder))?;
+            if page.is_none() {
+                return Ok(None);
+            }
         }
     }
 

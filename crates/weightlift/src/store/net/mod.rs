@@ -101,6 +101,14 @@ pub(super) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> 
     response.headers().get(name)?.to_str().ok()
 }
 
+/// The `Authorization` header for a user and a password.
+pub(super) fn basic(user: &str, password: &str) -> HeaderValue {
+    let encoded = base64::Engine::encode(&base64::engine::general_purpose::STANDARD, format!("{user}:{password}"));
+    let mut value = HeaderValue::try_from(format!("Basic {encoded}")).expect("base64 is valid in a header");
+    value.set_sensitive(true);
+    value
+}
+
 /// The `Authorization` header for a bearer token.
 pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {token}"))

@@ -317,8 +317,12 @@ impl<S: Service> Store for Remote<S> {
         let object = |size, version| Some(Object { path: path.into(), size, version: Version::Http(version) });
         let mut response = match self.service.send(Method::GET, path, None, range_header(&(0..1))).await {
             Err(error) if error.code() == ErrorCode::NotFound => return Ok(None),
-            // Status 416 arrives as `Changed`. Here it means that there is no first byte, so the file is empty.
-            Err(error) if error.code() == ErrorCode::Changed => return Ok(object(0, Default::default())),
+            // Status 416, for a file with no first byte, arrives as `Changed`. So do other refusals, such as 412.
+            Err(error) if error.code() == ErrorCode::Changed => {
+                let mut whole = self.service.send(Method::GET, path, None, HeaderMap::new()).await?;
+                let is_empty = next_chunk(&mut whole).await?.is_none();
+                return if is_empty { Ok(object(0, Default::default())) } else { Err(error) };
+            }
             outcome => outcome?,
         };
         let size = range_and_size(&response).and_then(|(_, size)| size);

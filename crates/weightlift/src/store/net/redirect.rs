@@ -41,6 +41,11 @@ impl Redirects {
         !lock(&self.targets).is_empty()
     }
 
+    /// Whether the server has been found to redirect each GET of `url` to a new target.
+    pub(crate) fn is_single_use(&self, url: &Url) -> bool {
+        matches!(lock(&self.targets).get(url), Some(RedirectTarget::SingleUse))
+    }
+
     /// Sends a request, and returns the reply at the end of its redirects, whatever its status.
     pub(crate) async fn send(&self, method: Method, url: &Url, headers: HeaderMap) -> Result<Response> {
         self.send_as(self.authorization.as_ref(), method, url, headers).await

@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Method, Request, Response};
 use serde::Deserialize;
@@ -199,8 +197,5 @@ impl Authorizer {
 
 fn basic(credentials: &Credentials) -> Option<HeaderValue> {
     let Credentials::Password { username, password } = credentials else { return None };
-    let mut value =
-        HeaderValue::try_from(format!("Basic {}", STANDARD.encode(format!("{username}:{password}")))).ok()?;
-    value.set_sensitive(true);
-    Some(value)
+    Some(net::basic(username, password))
 }

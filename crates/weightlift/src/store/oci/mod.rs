@@ -34,7 +34,7 @@ pub(crate) use version::{BlobVersion, Member, by_archive};
 use super::local::Local;
 use super::net::Remote;
 use super::source::reference::Reference;
-use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, Version};
+use super::{Feed, FileIdentity, Listing, Medium, Object, StorageOptions, Store, Version, keep_unless_transient};
 use crate::base::error::{Error, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
@@ -136,14 +136,6 @@ impl Registry {
 
     pub(crate) fn set_checked_entries(&self, archive: &Archive, entries: Arc<[Entry]>) {
         lock(&self.checked).insert(archive.clone(), entries);
-    }
-}
-
-/// Makes a transient error the outer one, which leaves a cell empty for a retry.
-fn keep_unless_transient<T>(outcome: Result<T>) -> Result<Result<T>> {
-    match outcome {
-        Err(error) if error.retryable() => Err(error),
-        outcome => Ok(outcome),
     }
 }
 

@@ -15,8 +15,6 @@ use crate::store::net::{self, Service, Validators, xml};
 use crate::store::{self, Listing, Object, Version, WRONG_LISTING_HINT};
 
 const LOOKUPS_AT_ONCE: usize = 32;
-/// How far a folder is searched for one file's entry.
-const MAX_PAGES: usize = 100;
 
 /// Whether the server refuses this kind of listing, rather than the caller or the bucket.
 fn lacks_listing(refusal: &Refusal) -> bool {
@@ -86,16 +84,17 @@ impl S3 {
             return None;
         }
         self.head(&listed.path).await.ok().filter(|own| !is_as_listed(own))?;
+        let (folder, _) = store::split(&listed.path);
+        let mut paging = store::Paging::default();
         let mut page = None;
-        for _ in 0..MAX_PAGES {
-            let listing = self.list_page(store::split(&listed.path).0, page.as_deref()).await.ok()??;
+        loop {
+            let listing = self.list_page(folder, page.as_deref()).await.ok()??;
             if let Some(again) = listing.files.iter().find(|file| file.path == listed.path) {
                 let message =
                     format!("the server lists {} with another ETag or size than it has", self.url(&listed.path));
                 return is_as_listed(again).then(|| Error::new(ErrorCode::Io, message, WRONG_LISTING_HINT));
             }
-            page = Some(listing.next_page?);
+            page = Some(paging.after(&listing, &self.url(folder)).ok()??);
         }
-        None
     }
 }

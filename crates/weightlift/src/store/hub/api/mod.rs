@@ -101,12 +101,8 @@ impl Api {
             let Revision { sha } = json(&mut response).await?;
             if settings::is_commit(&sha) { Ok(sha) } else { Err(not_the_hub(&response, "it names no commit")) }
         };
-        // A transient error is the outer one, which leaves the cell empty for a retry.
         let resolve_unless_transient = || async {
-            match resolve().await.map_err(|error| self.source.mention_local_path(error)) {
-                Err(error) if error.fault().is_some() => Err(error),
-                outcome => Ok(outcome),
-            }
+            crate::store::keep_unless_transient(resolve().await.map_err(|error| self.source.mention_local_path(error)))
         };
         self.commit.get_or_try_init(resolve_unless_transient).await?.as_deref().map_err(Error::clone)
     }
