@@ -1,6 +1,7 @@
 """Models in a registry, as each tool packs them."""
 
 import gzip
+import io
 import json
 import os
 import shutil
@@ -26,7 +27,7 @@ from registries import (
 )
 from safetensors.torch import save, save_file
 from servers import Reply, save_model
-from support import assert_same, command, fails, noise
+from support import assert_same, command, fails, noise, raw
 
 import weightlift
 
@@ -334,7 +335,15 @@ def test_an_unpacked_file_that_was_damaged_is_unpacked_again(registry, folder, t
     url = registry.image(contents(folder, "models/"))
     weightlift.load(url, cache_dir=tmp_path / "cache")
     largest = max((tmp_path / "cache").rglob("layer/*"), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:-8] + b"damaged!")
+    last = max(tensors, key=lambda name: largest.read_bytes().find(raw(tensors[name]).numpy().tobytes()))
+    damaged = largest.read_bytes()[:-8] + b"damaged!"
+    largest.write_bytes(damaged)
+    assert_same(weightlift.load(url, select=last, cache_dir=tmp_path / "cache"), {last: tensors[last]})
+
+    # Damage that leaves the file's date as it was is found by its hash.
+    before = largest.stat()
+    largest.write_bytes(damaged)
+    os.utime(largest, ns=(before.st_atime_ns, before.st_mtime_ns))
     with fails("corrupt"):
         weightlift.load(url, cache_dir=tmp_path / "cache")
     assert_same(weightlift.load(url, cache_dir=tmp_path / "cache"), tensors)
@@ -387,3 +396,15 @@ def test_what_is_absent_or_no_registry_is_named(registry, folder, tensors, deaf_
     replies.pop()
     with fails("unsupported", "is not a SHA-256 digest"):
         weightlift.load(url)
+
+
+@pytest.mark.parametrize("value", ["a\nb", "ab\n", "\n\n"])
+def test_an_attribute_with_a_newline_hides_no_later_one(registry, value):
+    tensors = {"w": noise(4)}
+    name, data = f"models/{'long' * 30}.safetensors", save(tensors)
+    info = tarfile.TarInfo(name)
+    info.size, info.pax_headers = len(data), {"SCHILY.xattr.user.note": value, "path": name}
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as archive:
+        archive.addfile(info, io.BytesIO(data))
+    layer = registry.layer(IMAGE_LAYER, out.getvalue())
+    assert_same(weightlift.load(registry.artifact([layer], "application/vnd.oci.image.config.v1+json")), tensors)

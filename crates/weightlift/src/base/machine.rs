@@ -1,4 +1,4 @@
-//! The processors and memory that this process may use.
+//! The processors, memory and disk space that this process may use.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -87,6 +87,11 @@ fn field(text: &str, name: &str) -> Option<u64> {
         let mut words = line.split_whitespace();
         (words.next()? == name).then(|| words.rev().find_map(|word| word.parse().ok()))?
     })
+}
+
+/// The bytes that this user may still write on a disk. It is `None` for a mount that reports no size.
+pub(crate) fn free_space(disk: rustix::fs::StatVfs) -> Option<u64> {
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 #[cfg(test)]

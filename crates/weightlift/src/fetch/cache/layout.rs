@@ -24,6 +24,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::machine;
 use crate::base::text::shown;
 use crate::request::options::CacheSettings;
 
@@ -163,8 +164,7 @@ impl CacheRoot {
 
     /// The bytes that this user may still write on the cache's disk, unless the mount does not say.
     pub(super) fn free_space(&self) -> Option<u64> {
-        let disk = self.path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?;
-        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+        machine::free_space(self.path.ancestors().find_map(|path| rustix::fs::statvfs(path).ok())?)
     }
 
     /// The cache folder as a message names it.

@@ -160,8 +160,8 @@ impl TarParser {
         } else if kind.is_gnu_longlink() {
             self.overrides.link = up_to_nul();
         } else {
-            // The library cannot split off a value with a newline in it, such as an extended attribute's.
-            for attribute in PaxExtensions::new(bytes).flatten() {
+            // A record with a newline in its value, such as an extended attribute's, yields nothing.
+            for attribute in pax_records(bytes).filter_map(|record| PaxExtensions::new(record).next()?.ok()) {
                 match attribute.key_bytes() {
                     b"path" => self.overrides.path = Some(attribute.value_bytes().into()),
                     b"linkpath" => self.overrides.link = Some(attribute.value_bytes().into()),
@@ -209,6 +209,16 @@ impl TarParser {
             "pack it again without --sparse",
         )
     }
+}
+
+/// Splits PAX attributes by the length that each starts with. The library splits them into lines, and stops at the
+/// first empty one, which a value may hold.
+fn pax_records(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let digits = bytes.split(|&byte| byte == b' ').next()?;
+        let len = std::str::from_utf8(digits).ok()?.parse().ok().filter(|&len| len > 0)?;
+        bytes.split_off(..len)
+    })
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::base::error::{Error, ErrorCode, Result, Warning};
+use crate::base::machine;
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
 use crate::fetch::cache::{BLOCK, FolderEntry, unique_name};
@@ -107,9 +108,7 @@ impl LayerFolder {
                 fs::remove_file(&path)?;
                 self.temporary.push((range.start, file.try_clone()?));
             }
-            let disk = rustix::fs::fstatvfs(&file)?;
-            let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-            if disk.f_blocks > 0 && free < size {
+            if let Some(free) = machine::free_space(rustix::fs::fstatvfs(&file)?).filter(|&free| free < size) {
                 let message = format!("a file takes {}, and {} is free", Size(size), Size(free));
                 return Err(io::Error::new(io::ErrorKind::StorageFull, message));
             }
@@ -140,6 +139,8 @@ impl LayerFolder {
         };
         let stored = self.partial_folder(&cached).and_then(|partial| {
             fs::write(partial.join(ENTRIES), serde_json::to_vec(&entries)?)?;
+            // The files have no checksums that a partial read could use, so a power cut must not leave holes in them.
+            fs::read_dir(partial)?.try_for_each(|file| File::open(file?.path())?.sync_data())?;
             fs::rename(partial, cached.entry.path().join(FINISHED))
         });
         // The rename fails if another process was first, whose files are as good.
@@ -169,14 +170,19 @@ impl Drop for LayerFolder {
 }
 
 impl CachedLayer {
+    /// The layer's contents, unless a file has gone or has been written to since the layer was finished.
     fn find(self: &Arc<Self>) -> Option<Contents> {
         let folder = self.entry.path().join(FINISHED);
         let entries: Vec<Entry> = serde_json::from_slice(&fs::read(folder.join(ENTRIES)).ok()?).ok()?;
+        let finished_at = folder.join(ENTRIES).metadata().ok()?.modified().ok()?;
         let mut unpacked = HashMap::new();
         for entry in entries.iter().filter(|_| self.is_compressed) {
             if let EntryKind::File { range, .. } = &entry.kind {
                 let path = folder.join(range.start.to_string());
-                path.metadata().ok().filter(|found| range.end.checked_sub(range.start) == Some(found.len()))?;
+                let found = path.metadata().ok()?;
+                if range.end.checked_sub(range.start) != Some(found.len()) || found.modified().ok()? > finished_at {
+                    return None;
+                }
                 unpacked.insert(range.start, path);
             }
         }
