@@ -198,3 +198,24 @@ def test_memory_stays_far_below_the_size_of_a_tensor(source, dest, files, monkey
     assert int(printed.split()[-1]) < 250
     assert weightlift.open(dest).tensors["a"].nbytes == 400 << 20
     shutil.rmtree(dest)
+
+
+@pytest.mark.parametrize("flags", [["--dtype", "float16"], ["--max-shard-size", "100"]])
+def test_a_config_that_names_the_weights_names_the_new_ones(source, dest, flags):
+    tensors = {"a": torch.ones(20), "b": torch.zeros(20)}
+    save_file(tensors, source / "odd.safetensors")
+    (source / "config.json").write_text('{"transformers_weights": "odd.safetensors", "limit": Infinity}')
+    push(source, dest, *flags)
+    is_sharded = "--max-shard-size" in flags
+    named = "model.safetensors.index.json" if is_sharded else "model.safetensors"
+    assert (dest / "config.json").read_text() == f'{{"transformers_weights": "{named}", "limit": Infinity}}'
+    assert_same(weightlift.load(dest), {name: t if is_sharded else t.half() for name, t in tensors.items()})
+
+
+@pytest.mark.parametrize("write", [torch.save, write_tensorizer])
+def test_a_file_whose_name_gives_no_format_is_converted_too(source, dest, write):
+    tensors = {"weight": noise(4, 4)}
+    write(tensors, str(source / "weights.dat"))
+    push(source / "weights.dat", dest, "--format", "safetensors")
+    assert names(dest) == {"config.json", "model.safetensors"}
+    assert_same(read(dest), tensors)

@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from big import MIB, assert_equal, flip, is_data, save_big
+from safetensors.torch import save_file
 from support import command
 
 import weightlift
@@ -201,3 +203,42 @@ def test_the_users_own_list_of_hashes_loses_nothing(disk, out):
     sums.write_text(mine)
     first, _ = (pull(disk.path, out)["files"][0] for _ in range(2))
     assert sums.read_text() == f"{mine}{first['sha256']}  model.safetensors\n"
+
+
+def test_another_programs_index_is_not_taken_for_that_of_weights(big, out):
+    (out / "embeddings.index.json").write_text("mine")
+    for flags in ([], ["--overwrite"]):
+        assert pull(big.url, out, *flags)["removed"] == []
+    assert (out / "embeddings.index.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("stem", ["adapter_model", "diffusion_pytorch_model"])
+def test_old_weights_in_a_preferred_format_do_not_hide_the_pulled_ones(tmp_path, out, stem):
+    config = "adapter_config.json" if stem == "adapter_model" else "config.json"
+    for value, suffix, write in [(1, "safetensors", save_file), (2, "bin", torch.save)]:
+        (source := tmp_path / suffix).mkdir()
+        (source / config).write_text("{}")
+        write({"w": torch.tensor([value])}, source / f"{stem}.{suffix}")
+        pull(source, out, "--overwrite")
+    assert not (out / f"{stem}.safetensors").exists()
+    assert torch.load(out / f"{stem}.bin")["w"] == 2
+
+
+@pytest.mark.parametrize("name", ["best.pt.tar", "best.pth.tar", "BEST.PT.TAR"])
+def test_another_pulled_model_is_not_removed_whatever_its_extension(big, tmp_path, out, name):
+    (source := tmp_path / "first").mkdir()
+    (source / "config.json").write_text('{"first": 1}')
+    torch.save({"w": torch.ones(1)}, source / name)
+    pull(source, out)
+    assert "--overwrite" in pull(big.url, out)["error"]["hint"]
+    assert (out / name).exists()
+
+
+@pytest.mark.parametrize("verb", ["pull", "push"])
+def test_a_copy_keeps_the_index_that_its_config_names(big, out, verb):
+    (big.folder / INDEX).rename(big.folder / "odd.safetensors.index.json")
+    (big.folder / "config.json").write_text('{"transformers_weights": "odd.safetensors.index.json"}')
+    command(verb, big.url, out, check=True)
+    assert_equal(weightlift.load(out, framework="numpy", verify=True), big.tensors)
+    # vLLM ignores that key, and looks for the standard index.
+    assert json.loads((out / INDEX).read_text())["weight_map"].keys() == big.tensors.keys()

@@ -5,6 +5,7 @@ import json
 import os
 import time
 
+import gguf
 import google_crc32c
 import pytest
 import tensorizer
@@ -363,3 +364,17 @@ def test_a_new_folder_may_look_like_a_hub_id_and_progress_is_logged(tmp_path):
     done = command("push", "./m", "models/llama", cwd=tmp_path, env=os.environ | {"WEIGHTLIFT_PROGRESS": "true"})
     assert f"pushed 5 files, 2.1 MiB, to {tmp_path}/models/llama" in done.stdout, done.stderr
     assert "weightlift: wrote " in done.stderr
+
+
+@pytest.mark.parametrize("name", ["q.gguf", "q.GGUF"])
+def test_a_gguf_file_is_pushed_beside_a_model_in_any_letter_case(tmp_path, name):
+    make_model(tmp_path / "model")
+    push(tmp_path / "model", tmp_path / "dest")
+    writer = gguf.GGUFWriter(tmp_path / name, "llama")
+    writer.add_tensor("w", torch.ones(4).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert push(tmp_path / name, tmp_path / "dest", "--overwrite")["removed"] == []
+    assert (tmp_path / "dest" / SHARD).exists()

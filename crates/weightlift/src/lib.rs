@@ -66,7 +66,7 @@ pub mod internal {
         FileUsage, KnownVersions, Lease, ModelUsage, Prune, Removed, Usage, compile_cache_path,
     };
     pub use crate::fetch::transfer::shared::SharedUsage;
-    pub use crate::format::{Format, has_weights_suffix};
+    pub use crate::format::{Format, has_gguf_suffix, has_weights_suffix};
     pub use crate::load::cuda::Upload;
     pub use crate::load::pipeline::StreamInto;
     pub use crate::request::handover::Handover;
@@ -74,7 +74,7 @@ pub mod internal {
     pub use crate::request::select::SliceRequest;
     pub use crate::store::manifest::Manifest;
     pub use crate::store::net::Client as HttpClient;
-    pub use crate::store::source::{HubCache, hub_url, is_on_hub, without_secrets};
+    pub use crate::store::source::{HubCache, hub_url, is_on_hub, store_of, without_secrets};
     pub use crate::store::{StorageOptionKind, storage_option};
 }
 

@@ -1,4 +1,4 @@
-//! Formats and recognises hashes as hex text.
+//! Computes, formats and recognises hashes as hex text.
 
 use ring::digest::{SHA256, digest};
 
@@ -15,7 +15,11 @@ pub(crate) fn is_sha256(text: &str) -> bool {
     is_hex(text, 64)
 }
 
+pub(crate) fn sha256_hex(data: &[u8]) -> String {
+    hex(digest(&SHA256, data))
+}
+
 /// The first 32 hex digits of the SHA-256 of `data`, which identify it in a file name without revealing it.
 pub fn short_digest(data: &(impl AsRef<[u8]> + ?Sized)) -> String {
-    hex(digest(&SHA256, data.as_ref()))[..32].into()
+    sha256_hex(data.as_ref())[..32].into()
 }

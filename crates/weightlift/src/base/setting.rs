@@ -17,9 +17,11 @@ pub fn parse_size(setting: &str, text: &str) -> Result<u64> {
     })
 }
 
+/// The longest time that a setting gives, so that no deadline overflows.
+pub(crate) const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
 /// Reads a time such as `1.5s`, `5 min` or `1h30m`. A bare number counts seconds. A time past a year counts as a year.
 pub fn duration(text: &str) -> Option<Duration> {
-    const YEAR: Duration = Duration::from_secs(365 * 86_400);
     let text = text.trim().to_ascii_lowercase();
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),

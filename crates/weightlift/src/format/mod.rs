@@ -64,6 +64,8 @@ impl Format {
 /// The tensors and metadata that one file's header describes.
 #[derive(Debug, Default)]
 pub(crate) struct Table {
+    /// What the file was parsed as. [`parse`] sets it.
+    pub(crate) format: Option<Format>,
     /// The tensors, sorted by their offsets in the file.
     pub(crate) entries: Vec<Entry>,
     pub(crate) metadata: BTreeMap<String, Value>,
@@ -135,6 +137,7 @@ pub(crate) fn parse(format: Option<Format>, view: &View) -> Parsed<Table> {
     };
     match parsed {
         Ok(mut table) => {
+            table.format = Some(format);
             table.entries.sort_by_key(|entry| (entry.range.start, entry.range.end));
             Ok(table)
         }
@@ -221,10 +224,30 @@ fn nbytes(name: &str, dtype: Dtype, shape: &[u64]) -> Parsed<u64> {
         .ok_or_else(|| corrupt(format_args!("`{}` has the impossible shape {dtype} {shape:?}", shown(name))))
 }
 
+/// The format that a path's extension stands for, in any letter case, and the path without the extension.
+pub(crate) fn split_extension(path: &str) -> Option<(Format, &str)> {
+    let (stem, extension) = path.rsplit_once('.')?;
+    let format = match extension.to_ascii_lowercase().as_str() {
+        // torch's tutorials name their checkpoints `.pth.tar`, though those are no tar archives.
+        "tar" => {
+            let (stem, inner) = stem.rsplit_once('.')?;
+            return matches!(&*inner.to_ascii_lowercase(), "pth" | "pt").then_some((Format::Pytorch, stem));
+        }
+        "safetensors" | "sft" => Format::Safetensors,
+        "bin" | "pt" | "pth" | "ckpt" => Format::Pytorch,
+        "tensors" => Format::Tensorizer,
+        "gguf" => Format::Gguf,
+        _ => return None,
+    };
+    Some((format, stem))
+}
+
 /// Whether a file's name has one of the extensions of weight files, in any letter case.
 pub fn has_weights_suffix(name: &str) -> bool {
-    const SUFFIXES: [&str; 9] =
-        [".safetensors", ".sft", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt", ".tensors", ".gguf"];
-    let name = name.to_ascii_lowercase();
-    SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
+    split_extension(name).is_some()
+}
+
+/// Whether a file's name has GGUF's extension, in any letter case.
+pub fn has_gguf_suffix(name: &str) -> bool {
+    matches!(split_extension(name), Some((Format::Gguf, _)))
 }

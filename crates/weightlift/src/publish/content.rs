@@ -6,8 +6,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use crate::base::error::Result;
+use crate::base::digest::sha256_hex;
+use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::segments::Segments;
+use crate::base::text::shown;
 use crate::fetch::verify::blocks::BlockLayout;
 
 /// The bytes of a file that is to be written.
@@ -74,7 +76,25 @@ impl OutputFile {
     /// A file whose bytes are all in memory, such as an index.
     pub(crate) fn from_bytes(name: impl Into<String>, bytes: impl Into<Bytes>) -> Self {
         let bytes = bytes.into();
-        let sha256 = crate::base::digest::hex(ring::digest::digest(&ring::digest::SHA256, &bytes));
+        let sha256 = sha256_hex(&bytes);
         Self { name: name.into(), content: Arc::new(bytes), sha256: Some(sha256) }
+    }
+
+    /// Whether the file may prove to have the wrong bytes.
+    pub(super) fn has_expected_hash(&self) -> bool {
+        self.sha256.is_some() || self.content.source_hashes().is_some()
+    }
+
+    /// Fails unless `sha256`, the hash of the bytes that were read, is what the file must have.
+    pub(crate) async fn verify(&self, sha256: &str) -> Result<()> {
+        if let Some(hashes) = self.content.source_hashes() {
+            hashes.verify(sha256).await?;
+        }
+        if self.sha256.as_ref().is_some_and(|expected| expected != sha256) {
+            let message = format!("{} does not match its hash", shown(&self.name));
+            let hint = "check that nothing changes it meanwhile, and try again";
+            return Err(Error::new(ErrorCode::Corrupt, message, hint));
+        }
+        Ok(())
     }
 }

@@ -7,15 +7,14 @@ use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 
-use super::content::{Content, OutputFile};
+use super::content::Content;
 use super::hash_pairs::FileHasher;
 use super::job::Job;
 use crate::base::digest::hex;
-use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::error::{Error, Result};
 use crate::base::runtime::spawn;
 use crate::base::segments::Segments;
 use crate::base::sequencer::{Sequencer, Turn};
-use crate::base::text::shown;
 use crate::fetch::verify::blocks::{BlockHasher, FileChecksums};
 use crate::store::write::MIN_PART_BYTES;
 
@@ -129,21 +128,4 @@ impl<C> PartReader<C> {
 pub(crate) async fn checksums(job: &Job, content: &Arc<dyn Content>) -> Result<Arc<FileChecksums>> {
     let (checksums, _) = consume_parts(job, content, MIN_PART_BYTES, |_| async { Ok(()) }).await?;
     checksums.await
-}
-
-/// Whether the file may prove to have the wrong bytes.
-pub(super) fn has_expected_hash(file: &OutputFile) -> bool {
-    file.sha256.is_some() || file.content.source_hashes().is_some()
-}
-
-/// Fails unless `sha256`, the hash of the bytes that were read, is what the file must have.
-pub(crate) async fn verify(file: &OutputFile, sha256: &str) -> Result<()> {
-    if let Some(hashes) = file.content.source_hashes() {
-        hashes.verify(sha256).await?;
-    }
-    if file.sha256.as_ref().is_some_and(|expected| expected != sha256) {
-        let message = format!("{} does not match its hash", shown(&file.name));
-        return Err(Error::new(ErrorCode::Corrupt, message, "check that nothing changes it meanwhile, and try again"));
-    }
-    Ok(())
 }

@@ -225,9 +225,8 @@ impl OpenOptions {
         if timeout == Some(Duration::ZERO) {
             return Err(Error::invalid("timeout is zero", "give a number of seconds above zero"));
         }
-        let year = Duration::from_secs(365 * 86_400);
         Ok(TransferSettings {
-            timeout: timeout.unwrap_or(Duration::from_secs(30)).min(year),
+            timeout: timeout.unwrap_or(Duration::from_secs(30)).min(crate::base::setting::YEAR),
             waits_out_rate_limits: timeout.is_none(),
             concurrency: resolve_concurrency(self.concurrency)?,
             cores: machine::cores(),

@@ -18,11 +18,9 @@ use crate::request::select::Select;
 
 #[doc(hidden)]
 impl Checkpoint {
-    /// The format of the chosen files. Where their names do not say it, it is a guess.
+    /// The format of the chosen files.
     pub fn format(&self) -> Format {
-        let guess =
-            if self.metadata().contains_key("general.architecture") { Format::Gguf } else { Format::Safetensors };
-        self.source_files.origin.files.first().and_then(|file| file.format).unwrap_or(guess)
+        self.source_files.origin.format.unwrap_or(Format::Safetensors)
     }
 
     /// Copies the model into `folder`. With `overwrite`, it may replace and remove files that no pull wrote.

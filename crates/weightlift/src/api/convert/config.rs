@@ -1,4 +1,4 @@
-//! Corrects the dtype in a model's `config.json`.
+//! Corrects the dtype and the weights' name in a model's `config.json`.
 //!
 //! The text is edited in place. A JSON library would reorder the keys, and refuse the `Infinity` that Python writes.
 
@@ -15,23 +15,31 @@ struct Member<'a> {
     value: usize,
 }
 
-/// Sets every `dtype` and `torch_dtype` that names a float, those of sub-models too.
-pub(super) fn with_dtype(config: &[u8], dtype: Dtype) -> Vec<u8> {
-    let name: &[u8] = match dtype {
-        Dtype::F16 => b"float16",
-        Dtype::BF16 => b"bfloat16",
-        _ => b"float32",
-    };
+/// Sets every `dtype` and `torch_dtype` that names a float, those of sub-models too, and `transformers_weights` if the
+/// config has that. `weights` must need no escaping.
+pub(super) fn corrected(config: &[u8], dtype: Option<Dtype>, weights: &str) -> Vec<u8> {
     let mut edited = Vec::new();
     let mut copied = 0;
-    for member in members(config).filter(|member| matches!(member.key, b"dtype" | b"torch_dtype")) {
-        if let Some(old) = string_at(config, member.value).filter(|old| FLOATS.contains(&&config[old.clone()])) {
-            edited.extend([&config[copied..old.start], name].concat());
-            copied = old.end;
-        }
+    for member in members(config) {
+        let Some(old) = string_at(config, member.value) else { continue };
+        let new = match (member.key, dtype) {
+            (b"dtype" | b"torch_dtype", Some(dtype)) if FLOATS.contains(&&config[old.clone()]) => torch_name(dtype),
+            (b"transformers_weights", _) => weights,
+            _ => continue,
+        };
+        edited.extend([&config[copied..old.start], new.as_bytes()].concat());
+        copied = old.end;
     }
     edited.extend(&config[copied..]);
     edited
+}
+
+fn torch_name(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::F16 => "float16",
+        Dtype::BF16 => "bfloat16",
+        _ => "float32",
+    }
 }
 
 /// Whether the model or one of its parts is quantized.

@@ -15,8 +15,9 @@ use feed::Feed;
 use crate::api::checkpoint::Checkpoint;
 use crate::api::save::joined::Joined;
 use crate::api::save::{MAX_SHARD_SIZE, TensorData, WeightsFile, shards};
-use crate::base::digest::hex;
+use crate::base::digest::sha256_hex;
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::discover::resolve::{OTHER_LIBRARIES_STEMS, is_index};
 use crate::format::Format;
 use crate::format::dtype::Dtype;
 use crate::format::value::Value;
@@ -27,8 +28,6 @@ use crate::request::tensor::TensorInfo;
 
 /// About how much of a large tensor is read at once, where it can be read in pieces.
 const PIECE_BYTES: u64 = 16 << 20;
-/// The stems of weight files that other programs look for by name. Any other weights are named `model`.
-const KEPT_STEMS: [&str; 3] = ["adapter_model", "consolidated", "diffusion_pytorch_model"];
 /// The files in which ModelOpt, GPTQ and AWQ describe a quantization, which the config then need not mention.
 const QUANTIZATION_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
@@ -78,18 +77,18 @@ impl Converter {
     /// Given the files of a plain copy, returns those of the converted one. It reads no weights yet.
     async fn apply(self, mut files: Vec<OutputFile>) -> Result<Vec<OutputFile>> {
         self.check_source()?;
-        if let Some(dtype) = self.conversion.dtype {
-            correct_configs(&mut files, dtype).await?;
-        }
-        let mut converted = self.weights(&files)?;
+        let (mut converted, mut extras) = self.weights(&files)?;
+        let index_or_only_file = converted.last().map_or("", |file| &file.name);
+        correct_configs(&mut files, self.conversion.dtype, index_or_only_file).await?;
+        converted.append(&mut extras);
         let origin = &self.checkpoint.source_files().origin;
         let replaced: HashSet<_> =
             origin.files.iter().map(|file| &file.name).chain(converted.iter().map(|file| &file.name)).collect();
         // The only index beside the weights is their own, which names the old files.
         files.retain(|file| {
-            let is_index = Some(&file.name) == origin.index.as_ref()
-                || (file.name.ends_with(".index.json") && !file.name.contains('/'));
-            !is_index && !replaced.contains(&file.name)
+            let is_old_index =
+                Some(&file.name) == origin.index.as_ref() || (is_index(&file.name) && !file.name.contains('/'));
+            !is_old_index && !replaced.contains(&file.name)
         });
         converted.append(&mut files);
         Ok(converted)
@@ -106,11 +105,11 @@ impl Converter {
         Err(Error::new(ErrorCode::Unsupported, format!("cannot convert {what}"), hint))
     }
 
-    /// The new weight files and their index. `copies` has the old ones.
-    fn weights(&self, copies: &[OutputFile]) -> Result<Vec<OutputFile>> {
+    /// The model's new weight files followed by their index, and the new extras. `copies` has the old files.
+    fn weights(&self, copies: &[OutputFile]) -> Result<(Vec<OutputFile>, Vec<OutputFile>)> {
         let origin = &self.checkpoint.source_files().origin;
         let first = origin.files.first().map_or("", |file| &file.name);
-        let stem = KEPT_STEMS.into_iter().find(|stem| first.starts_with(stem)).unwrap_or("model");
+        let stem = OTHER_LIBRARIES_STEMS.into_iter().find(|stem| first.starts_with(stem)).unwrap_or("model");
         let tensors =
             self.checkpoint.selected(&LoadOptions { dtype: self.conversion.dtype, ..self.options.clone() })?;
         let (mut model, mut extras) = (Vec::new(), Vec::new());
@@ -132,9 +131,7 @@ impl Converter {
         if model.is_empty() {
             return Err(Error::new(ErrorCode::NoWeights, "the checkpoint holds no tensor", "push it as it is"));
         }
-        let mut files = shards::with_index(stem, model)?;
-        files.append(&mut extras);
-        Ok(files)
+        Ok((shards::with_index(stem, model)?, extras))
     }
 
     /// A new file of these tensors, which are all from one file of the source.
@@ -184,23 +181,21 @@ impl Converter {
     }
 }
 
-/// Makes the model's config name `dtype`. It fails for a quantized model.
-async fn correct_configs(files: &mut [OutputFile], dtype: Dtype) -> Result<()> {
+/// Makes the model's config name the new `dtype` and `weights`. It fails to change the dtype of a quantized model.
+async fn correct_configs(files: &mut [OutputFile], dtype: Option<Dtype>, weights: &str) -> Result<()> {
     for file in files {
         let is_quantized = match file.name.as_str() {
             // The second is Mistral's.
             "config.json" | "params.json" => {
                 let size = file.content.size();
                 let text = if size == 0 { Vec::new() } else { file.content.read(0..size).await?.to_vec() };
-                if let Some(hashes) = file.content.source_hashes() {
-                    hashes.verify(&hex(ring::digest::digest(&ring::digest::SHA256, &text))).await?;
-                }
-                *file = OutputFile::from_bytes(&file.name, config::with_dtype(&text, dtype));
+                file.verify(&sha256_hex(&text)).await?;
+                *file = OutputFile::from_bytes(&file.name, config::corrected(&text, dtype, weights));
                 config::is_quantized(&text)
             }
             name => QUANTIZATION_FILES.contains(&name),
         };
-        if is_quantized {
+        if is_quantized && dtype.is_some() {
             let message = format!(
                 "cannot convert a model that its {} shows to be quantized, since that would change its scales",
                 file.name

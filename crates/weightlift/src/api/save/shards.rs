@@ -15,6 +15,7 @@ use crate::base::digest::short_digest;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::segments::Segments;
 use crate::base::text::{Size, shown};
+use crate::discover::resolve::Index;
 use crate::fetch::verify::blocks::BlockLayout;
 use crate::format::dtype::Dtype;
 use crate::publish::{Content, OutputFile};
@@ -72,15 +73,12 @@ pub(crate) fn with_index(stem: &str, shards: Vec<WeightsFile>) -> Result<Vec<Out
         _ => format!("{stem}-{number:05}-of-{count:05}.safetensors"),
     };
     let names: Vec<_> = (1..=count).map(name).collect();
-    let tensors = || shards.iter().flat_map(|shard| &shard.tensors);
-    check_unique(tensors())?;
+    check_unique(shards.iter().flat_map(|shard| &shard.tensors))?;
     let index = (count > 1).then(|| {
-        let total_size = tensors().map(TensorData::nbytes).fold(0, u64::saturating_add);
-        let weight_map: BTreeMap<_, _> = (shards.iter().zip(&names))
-            .flat_map(|(shard, name)| shard.tensors.iter().map(move |tensor| (&tensor.name, name)))
-            .collect();
-        let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-        OutputFile::from_bytes(format!("{stem}.safetensors.index.json"), format!("{index:#}\n"))
+        let placed = shards.iter().zip(&names).flat_map(|(shard, file)| {
+            shard.tensors.iter().map(move |tensor| (tensor.name.as_str(), file.as_str(), tensor.nbytes()))
+        });
+        OutputFile::from_bytes(format!("{stem}.safetensors.index.json"), Index::text(placed))
     });
     shards.into_iter().zip(names).map(|(shard, name)| shard.named(name)).chain(index.map(Ok)).collect()
 }

@@ -13,9 +13,8 @@ use std::time::Instant;
 use futures_util::future::try_join_all;
 use headers::Headers;
 use prefetch::Prefetch;
-use ring::digest::{SHA256, digest};
 
-use crate::base::digest::{hex, short_digest};
+use crate::base::digest::{sha256_hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::memory::lock;
 use crate::base::runtime::blocking;
@@ -27,6 +26,7 @@ use crate::fetch::cache::{CachePolicy, KnownVersions};
 use crate::fetch::transfer::{HeaderChecksums, Transfer};
 use crate::fetch::verify::blocks::{ExpectedBlocks, FoundManifests};
 use crate::fetch::verify::{ExpectedHashes, sums};
+use crate::format::Format;
 use crate::request::options::{ManifestUse, OpenOptions, TransferSettings};
 use crate::request::report::Report;
 use crate::store::manifest::{Manifest, Recorder, Replay};
@@ -53,6 +53,8 @@ pub(crate) struct Origin {
     /// The path of the folder that the files' names are relative to.
     pub(crate) folder: String,
     pub(crate) files: Vec<WeightFile>,
+    /// What the first of them was parsed as, which its name need not say.
+    pub(crate) format: Option<Format>,
     /// The listing of a remote `folder` that the files were chosen from. What lies beside them is taken from it too,
     /// which saves round trips and gives versions of one moment.
     pub(crate) listing: Option<Arc<FolderListing>>,
@@ -99,7 +101,9 @@ impl Origin {
         let find = |path: String| async move {
             match self.listing.as_ref().filter(|_| store::split(&path).0 == self.folder) {
                 Some(listing) => Ok(listing.files.get(&path).cloned()),
-                None => transfer.probe(&path).await.map(|found| found.map(Arc::new)),
+                None => transfer.probe(&path).await.map(|found| {
+                    found.filter(|file| !sidecars::is_same_size_as_weights(file, &self.objects())).map(Arc::new)
+                }),
             }
         };
         let lookups: Vec<_> =
@@ -342,6 +346,7 @@ async fn open_in_store(
         source_is_file: path.len() > folder.len(),
         folder,
         files: resolution.chosen.clone(),
+        format: tables.first().and_then(|table| table.format),
         index: resolution.index_name().map(String::from),
         components: resolution.components.clone(),
         pinned: match &source {
@@ -387,8 +392,7 @@ async fn fetch_fact(
         Need::Index(object) => {
             let bytes = transfer.whole(&object).await?;
             let url = transfer.store.url(&object.path);
-            let (index, sha256) =
-                blocking(move || Ok((Index::parse(&bytes, &url), hex(digest(&SHA256, &bytes))))).await?;
+            let (index, sha256) = blocking(move || Ok((Index::parse(&bytes, &url), sha256_hex(&bytes)))).await?;
             lock(indexes).push((Arc::clone(&object), sha256));
             Fact::Index(object.path.clone(), index.map(Arc::new))
         }

@@ -188,6 +188,6 @@ async fn look_up(transfer: &Transfer, path: &str, weights: Option<&Arc<Object>>)
 }
 
 /// Whether a remote file has the size of one of the weight files, and so is probably that file under another name.
-fn is_same_size_as_weights(file: &Object, objects: &[Arc<Object>]) -> bool {
+pub(super) fn is_same_size_as_weights(file: &Object, objects: &[Arc<Object>]) -> bool {
     !file.is_file() && objects.iter().any(|object| object.size == file.size)
 }

@@ -1,12 +1,29 @@
 //! The usual names of a model's files, by which `pull` and `push` tell what belongs to a model that they replace.
 
+use crate::format::{Format, split_extension};
+
 /// How libraries start the names of a model's weights, their shards and their index.
 pub(crate) const USUAL_STEMS: [&str; 5] =
     ["model", "pytorch_model", "consolidated", "adapter_model", "diffusion_pytorch_model"];
 
+/// The stems by which Mistral's loader, PEFT and diffusers find weights, in place of transformers' names and index.
+pub(crate) const OTHER_LIBRARIES_STEMS: [&str; 3] = ["consolidated", "adapter_model", "diffusion_pytorch_model"];
+
+/// Whether the name is that of an index of weights, rather than of any file that ends with `.index.json`.
+pub(crate) fn is_index(name: &str) -> bool {
+    name.ends_with(".json") && [".safetensors.index.", ".bin.index."].iter().any(|part| name.contains(part))
+}
+
+/// Whether an engine that is given the folder could load this file without being told to.
+pub(crate) fn is_loaded_by_default(name: &str) -> bool {
+    let pytorch_stems = ["pytorch_model", "adapter_model", "diffusion_pytorch_model"];
+    let is_pytorch = name.ends_with(".bin") && pytorch_stems.iter().any(|stem| name.starts_with(stem));
+    (name.ends_with(".safetensors") || is_index(name) || is_pytorch) && !name.starts_with('.') && !name.contains('/')
+}
+
 /// Whether the name is that of a model in itself. Several of those may share a folder.
 pub(crate) fn is_self_contained(name: &str) -> bool {
-    name.ends_with(".gguf") || name.ends_with(".tensors")
+    matches!(split_extension(name), Some((Format::Gguf | Format::Tensorizer, _)))
 }
 
 /// The usual names of a model's config, tokenizer and chat template.

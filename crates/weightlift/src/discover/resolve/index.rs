@@ -1,7 +1,7 @@
 //! The small JSON files beside the weights: an index of shards, and config.json.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use serde::Deserialize;
@@ -23,6 +23,18 @@ pub(crate) struct Index {
 }
 
 impl Index {
+    /// Writes an index as transformers does, given each tensor's name, file and size in bytes.
+    pub(crate) fn text<'a>(tensors: impl Iterator<Item = (&'a str, &'a str, u64)>) -> String {
+        let mut total_size = 0u64;
+        let mut weight_map = BTreeMap::new();
+        for (name, file, nbytes) in tensors {
+            total_size = total_size.saturating_add(nbytes);
+            weight_map.insert(name, file);
+        }
+        let index = serde_json::json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+        format!("{index:#}\n")
+    }
+
     pub(crate) fn parse(bytes: &[u8], url: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Document {

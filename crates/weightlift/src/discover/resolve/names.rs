@@ -1,7 +1,7 @@
 //! What a file's name says about it.
 
 use super::quant;
-use crate::format::Format;
+use crate::format::{Format, split_extension};
 
 /// The stems under which transformers and diffusers save safetensors files.
 const STANDARD: [&str; 2] = ["model", "diffusion_pytorch_model"];
@@ -236,7 +236,7 @@ pub(super) fn whole_of(path: &str) -> Option<&str> {
     let is_numbered = end.starts_with("part") || counter.starts_with('0');
     let is_number = is_numbered && counter.split("of").all(|digits| number(digits).is_some());
     let is_letters = matches!(counter.as_bytes(), [b'a'..=b'z'] | [b'a', b'a'..=b'z']);
-    ((is_number || is_letters) && format_of(whole).is_some()).then_some(whole)
+    ((is_number || is_letters) && split_extension(whole).is_some()).then_some(whole)
 }
 
 /// Parses a name as that of a weight file or an index, by its form alone.
@@ -248,14 +248,14 @@ pub(super) fn parse(path: &str) -> Kind {
         let (file, variant) = match (after.strip_prefix('.'), before.rsplit_once('.')) {
             (Some(variant), _) => (before, Some(variant)),
             (None, _) if !after.is_empty() => return NOT_WEIGHTS,
-            (None, Some((file, variant))) if format_of(before).is_none() => (file, Some(variant)),
+            (None, Some((file, variant))) if split_extension(before).is_none() => (file, Some(variant)),
             (None, _) => (before, None),
         };
-        let Some((format, stem)) = format_of(file) else { return NOT_WEIGHTS };
+        let Some((format, stem)) = split_extension(file) else { return NOT_WEIGHTS };
         let family = family(format, stem);
         return Kind::Index(Family { variant: variant.map(String::from).or(family.variant), ..family });
     }
-    let Some((format, stem)) = format_of(path) else { return NOT_WEIGHTS };
+    let Some((format, stem)) = split_extension(path) else { return NOT_WEIGHTS };
     let (stem, role) = match (numbered(stem), ranked(stem)) {
         (Some(Numbering { before, number, count, after, .. }), _) => {
             (format!("{}{after}", before.trim_end_matches(SEPARATORS)), FileRole::Shard { count, number })
@@ -264,21 +264,6 @@ pub(super) fn parse(path: &str) -> Kind {
         (None, None) => (stem.into(), FileRole::Whole),
     };
     Kind::Weights(ParsedName { family: family(format, &stem), role })
-}
-
-/// The format that a path's extension stands for, and the path without the extension.
-fn format_of(path: &str) -> Option<(Format, &str)> {
-    let (stem, extension) = path.rsplit_once('.')?;
-    let format = match extension.to_ascii_lowercase().as_str() {
-        // torch's tutorials name their checkpoints `.pth.tar`, though those are no tar archives.
-        "tar" => return Some((Format::Pytorch, stem.strip_suffix(".pth").or_else(|| stem.strip_suffix(".pt"))?)),
-        "safetensors" | "sft" => Format::Safetensors,
-        "bin" | "pt" | "pth" | "ckpt" => Format::Pytorch,
-        "tensors" => Format::Tensorizer,
-        "gguf" => Format::Gguf,
-        _ => return None,
-    };
-    Some((format, stem))
 }
 
 /// The family for a stem, with any variant (as in `model.fp16`) split off.

@@ -1,13 +1,9 @@
 //! What a file's name says about its part in a model.
 
-use crate::discover::resolve::{PIPELINE_INDEX, USUAL_STEMS};
+use crate::discover::resolve::{PIPELINE_INDEX, USUAL_STEMS, is_index};
 use crate::format::has_weights_suffix;
 
 pub(super) const CONFIGS: [&str; 4] = ["config.json", "params.json", "adapter_config.json", PIPELINE_INDEX];
-
-fn is_index(name: &str) -> bool {
-    name.ends_with(".json") && [".safetensors.index.", ".bin.index."].iter().any(|part| name.contains(part))
-}
 
 pub(super) fn is_weights(name: &str) -> bool {
     has_weights_suffix(name) || is_index(name)
@@ -16,12 +12,6 @@ pub(super) fn is_weights(name: &str) -> bool {
 /// Whether an engine starts from this file, and so finds no model while it is absent.
 pub(super) fn is_entry_point(name: &str) -> bool {
     is_index(name) || CONFIGS.contains(&name)
-}
-
-/// Whether an engine that is given the folder could load this file without being told to.
-pub(super) fn is_loaded_by_default(name: &str) -> bool {
-    let is_pytorch = name.ends_with(".bin") && has_standard_stem(name);
-    (name.ends_with(".safetensors") || is_index(name) || is_pytorch) && !name.starts_with('.') && !name.contains('/')
 }
 
 /// Whether it is named as libraries name a model's weights, their shards, their variants or their index.

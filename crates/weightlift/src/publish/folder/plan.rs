@@ -11,7 +11,9 @@ use super::survey::Survey;
 use crate::base::digest::short_digest;
 use crate::base::error::{Error, Result, Warning};
 use crate::base::text::{abridged_list, rows, shown};
-use crate::discover::resolve::{PIPELINE_INDEX, USUAL_COMPANIONS, is_for_one_rank, is_self_contained};
+use crate::discover::resolve::{
+    PIPELINE_INDEX, USUAL_COMPANIONS, is_for_one_rank, is_loaded_by_default, is_self_contained,
+};
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
@@ -134,7 +136,7 @@ impl Plan {
         let mut strangers = Vec::new();
         let replaces_any = continues_swap || self.replaced(survey).next().is_some();
         // A model that only lies beside another may change the files that they share, and keep its own weights.
-        let has_default_weights = ours.iter().any(|name| names::is_loaded_by_default(name));
+        let has_default_weights = ours.iter().any(|name| is_loaded_by_default(name));
         let has_rivals = changes_weights || (replaces_any && !has_default_weights);
         // Each of a pipeline's components is a model in a folder of its own.
         let weights = ours.iter().filter(|name| ours.contains(PIPELINE_INDEX) && names::is_weights(name));
@@ -142,7 +144,7 @@ impl Plan {
         for &name in others.iter().filter(|name| has_rivals && names::is_weights(name)) {
             let (folder, own) = store::split(name);
             let in_model = if components.contains(folder) { own } else { name.as_str() };
-            let is_rival = names::is_loaded_by_default(in_model);
+            let is_rival = is_loaded_by_default(in_model);
             let is_known = names::has_standard_stem(in_model) || survey.published.contains(name);
             if (takes_folder && is_rival && is_known) || sets.contains(&names::unsharded(name)) {
                 removed.push(name.clone());
@@ -156,7 +158,7 @@ impl Plan {
         if replaces && job.is_whole_model && takes_folder && names::CONFIGS.iter().any(|name| ours.contains(name)) {
             let is_companion = |name: &str| match name {
                 _ if USUAL_COMPANIONS.contains(&name) => changes_weights || survey.published.contains(name),
-                _ if names::is_loaded_by_default(name) || is_self_contained(name) => false,
+                _ if is_loaded_by_default(name) || is_self_contained(name) => false,
                 // Weights such as `ema.pt` are in the way only of a model that is no more the default than they are.
                 _ if names::is_weights(name) && !name.contains('/') && has_default_weights => false,
                 _ => survey.published.contains(name),
@@ -226,5 +228,5 @@ async fn find_copy(client: &FolderClient, survey: &Survey, file: &OutputFile) ->
     if ours != theirs.sha256 {
         return Ok(None);
     }
-    parts::verify(file, &ours).await.map(|()| Some(theirs))
+    file.verify(&ours).await.map(|()| Some(theirs))
 }

@@ -7,11 +7,11 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::journal;
-use super::names;
 use super::survey::Survey;
 use super::transaction::Transaction;
 use crate::base::error::Result;
 use crate::base::memory::lock;
+use crate::discover::resolve::is_loaded_by_default;
 use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::sums;
 use crate::publish::job::CLEAN_UP_TIMEOUT;
@@ -58,7 +58,7 @@ async fn settle_record(transaction: &Transaction) -> Result<()> {
     let intact = now.current_checksums();
     let is_damaged = |name: &String| match listed.contains_key(name) {
         true => !intact.contains_key(name),
-        false => now.file(name).is_some() && names::is_loaded_by_default(name),
+        false => now.file(name).is_some() && is_loaded_by_default(name),
     };
     if touched.iter().any(is_damaged) {
         let condition = Condition::unchanged(now.file(blocks::NAME).map(AsRef::as_ref));

@@ -20,6 +20,7 @@ use crate::base::error::{Error, ErrorCode, Result, Warning};
 use crate::base::memory::lock;
 use crate::base::segments::Segments;
 use crate::discover::resolve::USUAL_COMPANIONS;
+use crate::discover::resolve::is_loaded_by_default;
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
 use crate::publish::content::OutputFile;
@@ -259,8 +260,8 @@ impl Transaction {
         let staged =
             if is_held { self.hold(file).await.inspect(|_| job.advance(size))? } else { self.upload(file).await? };
         // With nothing to compare it with, the hash can end during the requests that put the file in place.
-        if parts::has_expected_hash(file) {
-            parts::verify(file, &staged.checksums.clone().await?.sha256).await?;
+        if file.has_expected_hash() {
+            file.verify(&staged.checksums.clone().await?.sha256).await?;
         }
         Ok(staged)
     }
@@ -370,7 +371,7 @@ impl Transaction {
             let was_there = self.survey.file(name).is_some() && !self.plan.removed.contains(name);
             // Only a writer that has been overtaken may still bring its config or its template.
             let is_late = self.survey.unfinished_writer().is_some() && USUAL_COMPANIONS.contains(&name.as_str());
-            (names::is_loaded_by_default(name) || is_late) && !was_there && !names.contains(name)
+            (is_loaded_by_default(name) || is_late) && !was_there && !names.contains(name)
         };
         let record = contents.files.get(blocks::NAME).and_then(|record| record.tag());
         let is_ours = record.is_none() || record.as_ref() == self.claim.get();

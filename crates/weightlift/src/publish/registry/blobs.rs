@@ -56,7 +56,7 @@ impl<'a> BlobUploader<'a> {
                     Some(checksums) => Arc::clone(checksums),
                     None => parts::checksums(self.job, &file.content).await?,
                 };
-                parts::verify(file, &checksums.sha256).await?;
+                file.verify(&checksums.sha256).await?;
                 self.job.advance(checksums.size());
                 Ok((checksums, true))
             }
@@ -118,7 +118,7 @@ impl<'a> BlobUploader<'a> {
         };
         let (id, upload, checksums) = self.job.retry(&url, attempt).await?;
         let sha256 = &checksums.sha256;
-        parts::verify(file, sha256).await?;
+        file.verify(sha256).await?;
         match self.job.writes.run(COMPLETION_TIMEOUT, &url, |_| self.writer.complete(name, &upload, sha256)).await {
             // An attempt whose reply was lost may have ended the upload.
             Err(error) if !self.has_blob(name, sha256).await.unwrap_or(false) => return Err(error),

@@ -1,10 +1,9 @@
 //! Decides how each layer of a manifest is read, by the conventions of the tool that packed it. It does no I/O.
 
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Descriptor, OciManifest};
-use crate::base::digest::{hex, short_digest};
+use crate::base::digest::{sha256_hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::store::normalize_relative_path;
@@ -53,7 +52,7 @@ pub(crate) struct Blob {
 
 impl Blob {
     pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self { sha256: hex(digest(&SHA256, bytes)), size: bytes.len() as u64 }
+        Self { sha256: sha256_hex(bytes), size: bytes.len() as u64 }
     }
 }
 

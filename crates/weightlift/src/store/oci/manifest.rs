@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use reqwest::Method;
 use reqwest::header::{ACCEPT, HeaderMap, HeaderValue};
-use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 
 use super::repository::Repository;
-use crate::base::digest::hex;
+use crate::base::digest::sha256_hex;
 use crate::base::error::{Error, ErrorCode, Result};
 use crate::base::text::shown;
 use crate::store::net::{self, Service};
@@ -79,7 +78,7 @@ async fn fetch(repository: &Repository, version: &str) -> Result<(String, OciMan
         _ => error,
     })?;
     let bytes = net::read_body(&mut response).await?;
-    let found = format!("sha256:{}", hex(digest(&SHA256, &bytes)));
+    let found = format!("sha256:{}", sha256_hex(&bytes));
     let expected = [Some(version), net::first_header(&response, "docker-content-digest")];
     if let Some(expected) = expected.into_iter().flatten().find(|it| sha256_of(it).is_ok() && *it != found) {
         let message = format!(

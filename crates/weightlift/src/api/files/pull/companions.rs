@@ -37,10 +37,11 @@ const MAX_FOLDERS: usize = 256;
 const MAX_DEPTH: usize = 6;
 
 /// What lies beside the weights, by name from the model's folder.
-#[derive(Default)]
 pub(crate) struct Companions {
     /// The files to copy, including the index of the chosen files.
     pub(crate) needed: BTreeMap<String, Arc<Object>>,
+    /// The file or index that config.json names as the weights.
+    pub(crate) configured_weights: Option<String>,
     /// The `mmproj` of a GGUF model.
     pub(crate) projector: Option<(String, Arc<Object>)>,
     /// The other files that were seen, and the folders that were not entered, which end with `/`.
@@ -248,7 +249,8 @@ pub(crate) async fn find(transfer: &Arc<Transfer>, origin: &Origin) -> Result<Co
         }
         (folder, _) => is_code(folder) && is_companion(file) && has_code(folder),
     };
-    let mut found = Companions { projector, left_out, ..Companions::default() };
+    let mut found =
+        Companions { needed: BTreeMap::new(), configured_weights: named.weights.clone(), projector, left_out };
     for (name, file) in &tree.files {
         // A copy gets a block manifest of its own, which lists just the files that it has.
         if store::split(name).1 == blocks::NAME {

@@ -12,6 +12,7 @@ use crate::discover::resolve::Catalog;
 use crate::fetch::transfer::Transfer;
 use crate::fetch::verify::blocks::{BlockLayout, ExpectedBlocks};
 use crate::fetch::verify::{ExpectedHash, ExpectedHashes};
+use crate::format::Format;
 use crate::request::options::Verify;
 use crate::store::Object;
 
@@ -53,11 +54,16 @@ impl PullContents {
         for tensor in weights.iter().flat_map(|catalog| &catalog.tensors) {
             tensor_ranges.entry(&tensor.object().path).or_default().push(tensor.entry().range.clone());
         }
-        let Companions { needed: mut beside, projector, left_out } = companions::find(transfer, origin).await?;
+        let Companions { needed: mut beside, configured_weights, projector, left_out } =
+            companions::find(transfer, origin).await?;
         let has_config = beside.contains_key("config.json") && origin.components.is_empty();
         let index = weights.filter(|_| has_config).and_then(|catalog| index::make(origin, catalog));
-        beside.retain(|name, _| Some(name) != origin.index.as_ref() || (with_weights && index.is_none()));
-        if beside.is_empty() && !origin.files.iter().any(|file| file.name.ends_with(".gguf")) {
+        // transformers opens an index that the config names, whatever other index lies beside it.
+        let is_superseded = |name: &String| {
+            index.as_ref().is_some_and(|index| index.name == *name || configured_weights.as_ref() != Some(name))
+        };
+        beside.retain(|name, _| Some(name) != origin.index.as_ref() || (with_weights && !is_superseded(name)));
+        if beside.is_empty() && origin.format != Some(Format::Gguf) {
             let message =
                 format!("{} has no config or tokenizer, which an engine needs", transfer.store.url(&origin.folder));
             transfer.counters.warn(Warning::new("no_config", message));

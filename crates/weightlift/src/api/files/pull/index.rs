@@ -1,17 +1,12 @@
 //! Writes the index that lets transformers and vLLM find weights which they would otherwise miss or misread.
 
-use std::collections::{BTreeMap, HashSet};
-
-use serde_json::json;
+use std::collections::HashSet;
 
 use crate::discover::open::Origin;
-use crate::discover::resolve::Catalog;
+use crate::discover::resolve::{Catalog, Index, OTHER_LIBRARIES_STEMS};
 use crate::format::Format;
 
-/// The stems of weight files that engines find by conventions of their own, so that they need no generated index.
-const OTHER_CONVENTIONS: [&str; 3] = ["consolidated", "adapter_model", "diffusion_pytorch_model"];
-
-/// An index that a pull writes itself. It replaces any that the source has.
+/// An index that a pull writes itself. It replaces the source's, unless the config names that.
 pub(crate) struct GeneratedIndex {
     pub(crate) name: String,
     pub(crate) text: String,
@@ -35,14 +30,12 @@ pub(crate) fn make(origin: &Origin, catalog: &Catalog) -> Option<GeneratedIndex>
     };
     if engines_find_it
         || first.name.contains("-rank-")
-        || OTHER_CONVENTIONS.iter().any(|stem| first.name.starts_with(stem))
+        || OTHER_LIBRARIES_STEMS.iter().any(|stem| first.name.starts_with(stem))
     {
         return None;
     }
     let extras: HashSet<_> = origin.files.iter().filter(|file| file.extra).map(|file| file.name.as_str()).collect();
     let tensors = catalog.tensors.iter().filter(|tensor| !extras.contains(tensor.file()));
-    let total_size: u64 = tensors.clone().map(|tensor| tensor.nbytes()).sum();
-    let weight_map: BTreeMap<_, _> = tensors.map(|tensor| (tensor.name(), tensor.file())).collect();
-    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    Some(GeneratedIndex { name, text: format!("{index:#}\n") })
+    let text = Index::text(tensors.map(|tensor| (tensor.name(), tensor.file(), tensor.nbytes())));
+    Some(GeneratedIndex { name, text })
 }

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ring::digest::{SHA256, digest};
 
 use super::contents::{PlannedFile, PullContents};
 use super::digest::FileDigest;
 use super::{copy, target};
-use crate::base::digest::{hex, short_digest};
+use crate::base::digest::{sha256_hex, short_digest};
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::discover::open::Origin;
@@ -161,7 +160,7 @@ impl ModelFolder {
 
 impl SmallFile {
     fn new(name: String, bytes: Vec<u8>) -> Self {
-        Self { name, sha256: hex(digest(&SHA256, &bytes)), bytes }
+        Self { name, sha256: sha256_hex(&bytes), bytes }
     }
 }
 

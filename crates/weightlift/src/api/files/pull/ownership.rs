@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ring::digest::{SHA256, digest};
 
 use super::contents::PlannedFile;
 use super::existing::{ExistingFile, MAX_SMALL_FILE_BYTES, Provenance, examine};
@@ -15,29 +14,21 @@ use super::index::GeneratedIndex;
 use super::projector::is_projector;
 use super::target::{Changes, is_plain_name};
 use super::{Pull, companions};
-use crate::base::digest::hex;
+use crate::base::digest::sha256_hex;
 use crate::base::error::{Error, Result};
 use crate::base::runtime::blocking;
 use crate::base::text::{rows, shown};
-use crate::discover::resolve::{Component, USUAL_STEMS, is_for_one_rank, is_self_contained};
+use crate::discover::resolve::{Component, USUAL_STEMS, is_for_one_rank, is_loaded_by_default, is_self_contained};
 use crate::fetch::verify::blocks::{self, BlockManifest};
 use crate::fetch::verify::pull_record::{PullRecord, RecordedFile};
 use crate::fetch::verify::sums;
-use crate::format::has_weights_suffix;
+use crate::format::{has_gguf_suffix, has_weights_suffix};
 use crate::store;
-
-/// Whether an engine that is given the folder could load this file without being told to.
-fn is_loaded_by_default(name: &str) -> bool {
-    let is_pytorch = name.starts_with("pytorch_model") && name.ends_with(".bin");
-    let is_weights = name.ends_with(".safetensors") || name.ends_with(".index.json") || is_pytorch;
-    is_weights && !name.starts_with('.') && !name.contains('/')
-}
 
 /// Whether a library could load this file, in the folder of one of these components, without being told to.
 fn is_loaded_as_component(name: &str, components: &[Component]) -> bool {
     let (folder, own) = store::split(name);
-    let is_pytorch = own.starts_with("diffusion_pytorch_model") && own.ends_with(".bin");
-    (is_loaded_by_default(own) || is_pytorch) && components.iter().any(|component| component.folder == folder)
+    is_loaded_by_default(own) && components.iter().any(|component| component.folder == folder)
 }
 
 /// Whether the name is that of a model's weights or their index, rather than a config, a projector or the like.
@@ -100,9 +91,8 @@ impl Pull {
 
         let mut conflicts = Vec::new();
         for (name, found) in existing.iter() {
-            let is_same_index = index.is_some_and(|index| {
-                index.name == *name && found.sha256 == Some(hex(digest(&SHA256, index.text.as_bytes())))
-            });
+            let is_same_index = index
+                .is_some_and(|index| index.name == *name && found.sha256 == Some(sha256_hex(index.text.as_bytes())));
             if kept.contains(name) || is_same_index {
                 adopted.extend((found.provenance != Provenance::Pulled && !self.overwrite).then(|| name.clone()));
                 continue;
@@ -247,7 +237,7 @@ impl Pull {
         match entry.filter(|_| found.provenance == Provenance::Pulled) {
             Some(entry) => Ok(entry.version.is_some() && entry.version == file.version),
             None if file.object.size > MAX_SMALL_FILE_BYTES => Ok(false),
-            None => Ok(hex(digest(&SHA256, &self.transfer.whole(&file.object).await?)) == *sha256),
+            None => Ok(sha256_hex(&self.transfer.whole(&file.object).await?) == *sha256),
         }
     }
 
@@ -286,7 +276,7 @@ impl Pull {
         existing: &BTreeMap<String, ExistingFile>,
         kept: &BTreeSet<String>,
     ) -> Result<bool> {
-        let need_a_config = other_weights.iter().any(|name| !name.ends_with(".gguf"));
+        let need_a_config = other_weights.iter().any(|name| !has_gguf_suffix(name));
         for file in wanted.iter().filter(|file| !is_weights(&file.name) && !kept.contains(&file.name)) {
             let is_new = match existing.get(&file.name) {
                 Some(found) => !self.is_copy(file, found, None).await?,

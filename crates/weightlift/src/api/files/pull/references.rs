@@ -14,6 +14,8 @@ pub(super) struct References {
     pub(super) files: BTreeSet<String>,
     /// The folders of modules, such as a sentence-transformers model's.
     pub(super) folders: BTreeSet<String>,
+    /// The file or index that config.json names as the weights, in `transformers_weights`.
+    pub(super) weights: Option<String>,
     /// Whether the model brings code of its own, which may import more from subfolders.
     pub(super) has_code: bool,
 }
@@ -31,6 +33,9 @@ impl References {
         // A sentence-transformers `Router` lists its modules' folders as the keys of `types`.
         let routed = config["types"].as_object().filter(|_| name == "router_config.json");
         self.folders.extend(routed.into_iter().flatten().filter_map(|(folder, _)| normalize_relative_path(folder)));
+        if name == "config.json" {
+            self.weights = config["transformers_weights"].as_str().and_then(normalize_relative_path);
+        }
         self.visit("", &config);
     }
 

@@ -8,12 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use ring::digest::{SHA256, digest};
-
 use super::existing::ExistingFile;
 use super::outcome::PulledFile;
-use crate::base::digest::{hex, short_digest};
+use crate::base::digest::{sha256_hex, short_digest};
 use crate::base::error::{Error, ErrorCode, Result};
+use crate::base::machine;
 use crate::base::runtime::blocking;
 use crate::base::text::{Size, shown};
 use crate::fetch::verify::blocks::{self, BlockHasher, BlockLayout, BlockManifest, FileChecksums};
@@ -167,9 +166,7 @@ impl TargetFolder {
         let staged = fs::read_dir(self.folder.join(STAGING)).into_iter().flatten().flatten();
         let staged: u64 = staged.filter_map(|entry| entry.metadata().ok()).map(|found| found.size()).sum();
         let needed = absent.map(|(_, size)| size).sum::<u64>().saturating_sub(staged);
-        // Some mounts report no size at all.
-        let disk = rustix::fs::statvfs(&self.folder).ok().filter(|disk| disk.f_blocks > 0);
-        match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
+        match rustix::fs::statvfs(&self.folder).ok().and_then(machine::free_space) {
             Some(free) if free < needed => {
                 let message =
                     format!("the model needs {} more in {}, where {} is free", Size(needed), self.name(), Size(free));
@@ -188,7 +185,7 @@ impl TargetFolder {
     pub(super) fn stage_text(&self, name: String, text: &str) -> Result<GatheredFile> {
         let staged = self.write_staged(&name, text.as_bytes()).map_err(|error| self.failure(&error))?;
         let size = text.len() as u64;
-        let sha256 = hex(digest(&SHA256, text.as_bytes()));
+        let sha256 = sha256_hex(text.as_bytes());
         let blocks = BlockHasher::new(BlockLayout::new(size, []));
         blocks.update(0, text.as_bytes());
         let listed = Some(Arc::new(blocks.finish(sha256.clone())?));
