@@ -168,6 +168,13 @@ def test_check_finds_a_wrong_checksum_in_the_manifest(model):
     assert f"{FIRST} does not match {NAME}" in command("check", model.url).stderr
 
 
+def test_check_warns_of_a_manifest_that_it_cannot_use(model):
+    replace(model.folder / NAME, json.dumps(json.loads((model.folder / NAME).read_text()) | {"version": 99}))
+    done = command("check", model.url, "--json", check=True)
+    assert [warning["code"] for warning in json.loads(done.stdout)["warnings"]] == ["newer_manifest"]
+    assert done.stderr.count("warning[newer_manifest]") == 1
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_a_rank_reads_little_more_than_its_share(big, ranks):
     shutil.rmtree(big.folder)

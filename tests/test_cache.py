@@ -73,6 +73,11 @@ def test_it_is_off_unless_asked_for_and_never_holds_local_files(big, cache, isol
     assert len(blocks(cache)) == 6
 
 
+def test_filling_it_says_whether_anything_was_cached(big, cache):
+    for source, says in [(big.folder, "cached nothing"), (big.url, "cached the weights")]:
+        assert command("cache", "fill", source, "--cache-dir", cache, check=True).stdout.startswith(says)
+
+
 def test_streams_selections_and_fills_share_the_same_blocks(big, cache):
     with big.open(cache_dir=cache) as checkpoint:
         assert_equal(checkpoint.load(select="layers.0.1"), {"layers.0.1": big.tensors["layers.0.1"]})

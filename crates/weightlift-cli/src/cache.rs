@@ -228,9 +228,11 @@ pub(crate) struct Filled {
 pub(crate) fn fill(args: &FillArgs) -> Result<Filled> {
     let options = args.verify.add_to(args.read.options()?);
     let checkpoint = args.source.open_whole()?;
-    block_on(checkpoint.source_files().fill(&options))?;
+    let files = checkpoint.source_files();
+    block_on(files.fill(&options))?;
     let report = checkpoint.report();
-    let is_stored = checkpoint.source_files().has_cache() || report.bytes_to_shared + report.bytes_from_shared > 0;
+    let is_in_node_cache = files.has_cache() && files.local_folder().is_none();
+    let is_stored = is_in_node_cache || report.bytes_to_shared + report.bytes_from_shared > 0;
     Ok(Filled { figures: Figures::of(&checkpoint), is_stored })
 }
 

@@ -7,6 +7,7 @@ use weightlift::Result;
 use weightlift::internal::{CheckedFile, Size, block_on, count, printable};
 
 use crate::args::CheckArgs;
+use crate::report::Figures;
 
 /// The result of `check`: each file, with the hashes that it matched.
 #[derive(Serialize)]
@@ -22,7 +23,7 @@ pub(crate) fn run(args: &CheckArgs) -> Result<Verdict> {
     let checkpoint = args.source.open_whole()?;
     let files = block_on(checkpoint.check(&options))?;
     let verified = files.iter().all(|file| !file.weights || !file.hashes.is_empty());
-    Ok(Verdict { verified, files, warnings: crate::output::warnings(&checkpoint) })
+    Ok(Verdict { verified, files, warnings: Figures::of(&checkpoint).warnings })
 }
 
 impl fmt::Display for Verdict {
