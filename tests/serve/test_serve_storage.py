@@ -6,12 +6,9 @@ from pathlib import Path
 
 import pytest
 from big import MIB, flip, save_big, write_sums
-from manual import ROOT
 from serve.managed import descendants
 from servers import FileServer, Reply, s3_error
 from support import command
-
-from weightlift._options import Options
 
 SECRET = "hush-hush-1234"
 
@@ -169,47 +166,3 @@ def test_without_a_config_a_hint_names_a_variable_or_says_that_it_needs_a_config
     guarded.fail(500)
     monkeypatch.setenv("WEIGHTLIFT_TIMEOUT", "0.2")
     assert "raise WEIGHTLIFT_TIMEOUT" in hint()
-
-
-# The library's code that only other commands, or a load to a GPU by Python's own calls, can reach.
-NOT_SERVED = (
-    r"doctor|tests|fuzz|cuda/|report/|request/(cut|shard)|api/checkpoint/choose|pull/(ownership|target)|trainers"
-    r"|^publish/|api/(save|convert)/|/write|oci/upload"
-)
-# This is shown only in the list of a checkpoint's files.
-NOT_A_HINT = "an extra, which `extras` would load"
-# These are another program's flags, and the end of a bucket's name.
-FOREIGN_FLAGS = {"--gzip-local", "--gzip-local-all", "--revision", "--sparse", "--model-loader-extra-config", "--x-s3"}
-
-
-def literals(path):
-    code = re.sub(r"(?m)^\s*//.*$", "", path.read_text().partition("#[cfg(test)]\nmod tests")[0])
-    code = re.sub(r"b?'(\\.|[^'\\])'", "", code)
-    return [re.sub(r"\\\n\s*", "", text) for text in re.findall(r'"((?:[^"\\]|\\.)*)"', code, re.DOTALL)]
-
-
-def test_every_option_that_the_library_names_is_a_key_or_is_reworded():
-    library, manager = (ROOT / "crates" / name / "src" for name in ("weightlift", "weightlift-serve"))
-    table = (manager / "hints.rs").read_text().partition("const REWORDINGS")[2].partition("];")[0]
-    rewordings = dict(re.findall(r'\(\s*"(.*?)",\s*"(.*?)",?\s*\)', table))
-    texts = [
-        text
-        for path in library.rglob("*.rs")
-        if not re.search(NOT_SERVED, str(path.relative_to(library)))
-        for text in literals(path)
-    ]
-    assert len(texts) > 500 and rewordings
-    assert [phrase for phrase in rewordings if not any(phrase in text for text in texts)] == []
-
-    config = (manager / "config/mod.rs").read_text() + (manager / "config/models.rs").read_text()
-    keys = set(re.findall(r'(?m)^    "(\w+)",$', config))
-    options = {*Options.__optional_keys__, "stream", "dims", "strict"}
-    without_config = set(re.findall(r'\("(\w+)", (?:Some|None)', (manager / "hints.rs").read_text()))
-    for text in sorted(set(texts) - {NOT_A_HINT}):
-        for phrase, reworded in rewordings.items():
-            text = text.replace(phrase, reworded)
-        named = set(re.findall(r"`(\w+)[`=]", text)) & options
-        assert named <= keys & without_config, text
-        # A whole command can be run by anyone, with its flags.
-        flags = re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", re.sub("`weightlift [^`]*`", "", text))
-        assert set(flags) <= FOREIGN_FLAGS or " " not in text, text

@@ -1,6 +1,6 @@
 //! Rewords the library's hints, which name options as Python does, so that they name this command's flags.
 
-use weightlift::Error;
+use weightlift::{Error, Warning};
 
 /// Each phrase of the library's, with what to say in its place. Longer phrases come before those that they contain.
 const REWORDINGS: &[(&str, &str)] = &[
@@ -9,6 +9,7 @@ const REWORDINGS: &[(&str, &str)] = &[
     ("`decryption_key` or `passphrase`", "--key-file"),
     ("`decryption_key`", "--key-file"),
     ("`passphrase`", "WEIGHTLIFT_PASSPHRASE"),
+    ("use `stream` or `select` to hold", "use --select to hold"),
     ("use `stream` or `select`, free", "free"),
     ("use `stream` or `select`, or give", "give"),
     ("use `shard`, `select` or a smaller `dtype`", "use --select"),
@@ -20,7 +21,6 @@ const OPTIONS: &[&str] = &[
     "cache_dir",
     "cache_limit",
     "concurrency",
-    "device",
     "dtype",
     "extras",
     "format",
@@ -29,7 +29,6 @@ const OPTIONS: &[&str] = &[
     "memory_limit",
     "overwrite",
     "revision",
-    "select",
     "shard",
     "shared_cache",
     "subfolder",
@@ -38,7 +37,7 @@ const OPTIONS: &[&str] = &[
     "verify",
 ];
 
-const ABOUT_STORAGE_OPTIONS: &str = "; write a storage option as -o NAME=VALUE, or with -O for a push's destination";
+const ABOUT_STORAGE_OPTIONS: &str = "; storage options are the -o NAME=VALUE flags, or -O for a push's destination";
 
 pub(crate) fn reword(text: &str) -> String {
     let text = REWORDINGS.iter().fold(text.to_owned(), |text, (phrase, reworded)| text.replace(phrase, reworded));
@@ -50,6 +49,14 @@ pub(crate) fn reword(text: &str) -> String {
 
 pub(crate) fn reword_error(error: Error) -> Error {
     Error::new(error.code(), error.message(), reword(error.hint()))
+}
+
+/// Rewords the advice that follows a warning's first semicolon. Before it, a name in backticks is a tensor's.
+pub(crate) fn reword_warning(warning: &Warning) -> String {
+    match warning.message().split_once("; ") {
+        Some((finding, advice)) => format!("{finding}; {}", reword(advice)),
+        None => warning.message().into(),
+    }
 }
 
 #[cfg(test)]

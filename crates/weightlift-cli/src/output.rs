@@ -11,7 +11,7 @@ use weightlift::{Checkpoint, ErrorCode, Result, Warning};
 use crate::hints;
 
 pub(crate) fn warn(warning: &Warning) {
-    note(format!("warning[{}]: {}", warning.code(), hints::reword(warning.message())));
+    note(format!("warning[{}]: {}", warning.code(), hints::reword_warning(warning)));
 }
 
 /// The warnings from opening the checkpoint, as JSON records.
@@ -20,7 +20,7 @@ pub(crate) fn warnings(checkpoint: &Checkpoint) -> Vec<serde_json::Value> {
 }
 
 pub(crate) fn warning_record(warning: &Warning) -> serde_json::Value {
-    json!({"code": warning.code(), "message": hints::reword(warning.message())})
+    json!({"code": warning.code(), "message": hints::reword_warning(warning)})
 }
 
 /// Prints the outcome, and returns the exit status.
