@@ -142,6 +142,17 @@ def test_retries_are_logged_without_the_urls_secret(big, caplog):
     assert "opened" in caplog.text and "hush" not in caplog.text
 
 
+def test_a_process_that_only_saves_logs_its_retries_too(big):
+    big.server.fail(500, times=1)
+    code = """
+        import contextlib, logging, sys, numpy, weightlift
+        logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+        with contextlib.suppress(weightlift.Error):
+            weightlift.save({"w": numpy.ones(1)}, sys.argv[1], timeout=2)
+    """
+    assert "retrying" in python(code, f"{big.url}-saved")
+
+
 def test_the_command_shows_retries_only_when_verbose(big):
     for flags, is_shown in [(["-v"], True), ([], False)]:
         big.server.fail(500, when=is_data, times=1)

@@ -11,7 +11,6 @@ use weightlift::Value;
 use crate::buffer::Buffer;
 use crate::destination::{self, Destination};
 use crate::error::OrRaise;
-use crate::logging;
 use crate::report::Reporter;
 use crate::request::{OpenRequest, ReadRequest};
 use crate::stream::Stream;
@@ -24,7 +23,6 @@ pub(crate) struct Checkpoint(pub(crate) weightlift::Checkpoint);
 
 #[pyfunction]
 pub(crate) fn open(py: Python<'_>, source: OsString, request: OpenRequest) -> PyResult<Checkpoint> {
-    logging::start();
     let options = request.check().or_raise(py)?;
     wait(py, weightlift::Checkpoint::open_async(source, &options))?.map(Checkpoint).or_raise(py)
 }

@@ -22,6 +22,7 @@ impl Wake for Unpark {
 
 /// Runs `future` to completion without the GIL. If a signal handler raises, it drops the future and returns the error.
 pub(crate) fn wait<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
+    logging::start();
     let mut future = Box::pin(future);
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
