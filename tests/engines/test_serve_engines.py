@@ -192,3 +192,20 @@ result = kind(sys.argv[1], "CPU", pooling_type=kind.PoolingType.MEAN).embed_docu
         found = [item.embedding for item in client.embeddings.create(model=name, input=texts).data]
         assert np.array(found) == pytest.approx(expected, abs=tolerance)
         assert manager.models()[name]["engine"] == name
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": False},
+        {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True},
+        {"pooling_mode": "weightedmean"},
+    ],
+)
+def test_openvino_refuses_a_pooling_that_it_lacks_unless_given_another(manager, real_model, tmp_path, saved):
+    folder = shutil.copytree(real_model("embedder-openvino"), tmp_path / "odd")
+    (folder / "1_Pooling/config.json").write_text(json.dumps(saved))
+    models = {"odd": {"source": folder}, "told": {"source": folder, "args": ["--pooling", "mean"]}}
+    client = manager.serve(models).client()
+    manager.request("POST", "/v1/embeddings", {"model": "odd", "input": "a"}).error(503, "unsupported", "--pooling")
+    assert len(client.embeddings.create(model="told", input="a").data[0].embedding) == 384

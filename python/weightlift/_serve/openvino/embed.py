@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import openvino_genai as genai
 
+from ..._errors import make_error
 from ..worker.embeddings import EmbeddingRequest, normalized
 from ..worker.fields import Fields, Refused
 from ..worker.http import Routes
@@ -16,14 +17,26 @@ from .encoder import Encoder
 from .tokens import ids_of
 
 _BATCH_SIZE = 32
+# sentence-transformers' names, in both forms of its config, for the modes that OpenVINO has.
+_POOLING_MODES = {"cls": "cls", "cls_token": "cls", "mean": "mean", "mean_tokens": "mean", "lasttoken": "last"}
 
 
 def _pooling(args: argparse.Namespace) -> str:
     """The pooling mode: from the flag, or else as sentence-transformers saved it, or else OpenVINO's default."""
+    if args.pooling:
+        return str(args.pooling)
     saved = files.read_json(args.model / "1_Pooling" / "config.json")
-    modes = {"mean": ("mean", "pooling_mode_mean_tokens"), "last": ("lasttoken", "pooling_mode_lasttoken")}
-    found = (name for name, (mode, key) in modes.items() if saved.get(key) or saved.get("pooling_mode") == mode)
-    return str(args.pooling or next(found, "cls"))
+    named = saved.get("pooling_mode") or [
+        key.removeprefix("pooling_mode_") for key, is_on in saved.items() if key.startswith("pooling_mode_") and is_on
+    ]
+    modes = [named] if isinstance(named, str) else named or ["cls"]
+    if len(modes) > 1 or modes[0] not in _POOLING_MODES:
+        message = f"the model is pooled by {' and '.join(map(repr, modes))}, which OpenVINO cannot do"
+        hint = (
+            "serve the original with the transformers engine, or accept other vectors with --pooling cls, mean or last"
+        )
+        raise make_error("unsupported", message, hint)
+    return _POOLING_MODES[modes[0]]
 
 
 class Embedder:

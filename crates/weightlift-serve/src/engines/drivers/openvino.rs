@@ -72,7 +72,7 @@ impl Driver for OpenVino {
     fn flags(&self) -> Flags {
         Flags {
             context_length: &["--max-model-len"],
-            embeddings: &["--embedding", "--embeddings"],
+            embeddings: &["--embeddings"],
             reranking: &["--rerank"],
             reserved: &[
                 (ManagedSetting::Address, &["--uds"]),
