@@ -62,6 +62,7 @@ pub(crate) fn default_name(uri: &str) -> String {
         "hf" => rest.split('@').next().unwrap_or(rest).split('/').take(2).collect::<Vec<_>>().join("/"),
         web => {
             let path = if web.starts_with("http") { rest.split(['?', '#']).next().unwrap_or(rest) } else { rest };
+            let path = path.split_once("@sha256:").map_or(path, |(image, _digest)| image);
             // What comes before an `@` in a bare host is a password.
             path.trim_end_matches('/').rsplit(['/', '@']).next().unwrap_or_default().into()
         }
@@ -78,6 +79,7 @@ mod tests {
             ("hf://org/name@v1/inner", "org/name"),
             ("s3://models/llama/", "llama"),
             ("/models/tiny.gguf", "tiny"),
+            ("oci://registry.example/team/llama:v1@sha256:beb8", "llama:v1"),
             ("https://example.com/a/tiny.gguf?signature=a/secret", "tiny"),
             ("https://user:secret@example.com", "example.com"),
         ] {
