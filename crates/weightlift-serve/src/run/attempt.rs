@@ -130,7 +130,10 @@ impl Attempt<'_> {
         let loading = self.handle.begin_phase(Phase::Load);
         let mut job = install.engine.job(&context).map_err(StartError::NotStarted)?;
         let reports = Reports::listen(&endpoint.socket, &mut job);
-        process.run(&install.program, &self.environment, &job).await.map_err(|error| cannot_run(install, &error))?;
+        process
+            .run(&install.program, &self.environment, &job)
+            .await
+            .map_err(|error| StartError::NotStarted(cannot_run(install, &error)))?;
         let probe = async {
             reports.during(self.handle, readiness::listening(endpoint)).await;
             drop(loading);
@@ -150,7 +153,9 @@ impl Attempt<'_> {
         let _importing = self.handle.begin_phase(Phase::Imports);
         match standby {
             Some(standby) => process.fork(standby).map_err(|_| StartError::Ended(Ending::Exited(None)))?,
-            None => process.begin(install, &self.environment).map_err(|error| cannot_run(install, &error))?,
+            None => process
+                .begin(install, &self.environment)
+                .map_err(|error| StartError::NotStarted(cannot_run(install, &error)))?,
         }
         match process.imported().await {
             true => Ok(()),
@@ -202,14 +207,14 @@ async fn kill_and_diagnose(
 }
 
 /// Describes a failure to make the socket's folder, the output's pipe or the process group.
-fn cannot_prepare(engine: Engine, error: &io::Error) -> Failure {
+pub(super) fn cannot_prepare(engine: Engine, error: &io::Error) -> Failure {
     let message = format!("cannot prepare a process for {engine}: {error}");
     let hint = "set TMPDIR to a folder that this user may write to, check that /bin/sh exists, or raise `ulimit -n`";
     Failure::new(ErrorCode::Io, message, hint).during(Phase::Load).retryable()
 }
 
 /// Describes the system's refusal to start the engine's program.
-fn cannot_run(install: &Install, error: &io::Error) -> StartError {
+pub(super) fn cannot_run(install: &Install, error: &io::Error) -> Failure {
     let message = format!("cannot start {}: {error}", install.program.display());
     let failure = match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied => {
@@ -221,5 +226,5 @@ fn cannot_run(install: &Install, error: &io::Error) -> StartError {
             Failure::new(ErrorCode::EngineFailed, message, hint)
         }
     };
-    StartError::NotStarted(failure.retryable())
+    failure.retryable()
 }

@@ -5,8 +5,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weightlift::ErrorCode;
-
+use super::attempt::{cannot_prepare, cannot_run};
 use super::standby::likely_standby;
 use crate::diagnosis::{Diagnosis, Ending, ExitEvidence, diagnose};
 use crate::engines::{Environment, Install, Job, Model, StartContext, environment};
@@ -77,14 +76,11 @@ impl<'a> DryRun<'a> {
 
     async fn attempt(&self, standby: Option<Arc<Standby>>) -> Result<(), Diagnosis> {
         let began = Instant::now();
-        let cannot_run = |error: io::Error| {
-            let message = format!("cannot start {}: {error}", self.install.program.display());
-            let hint = "check that it is a program for this machine and may be run, and that TMPDIR can be written to";
-            let failure = Failure::new(ErrorCode::EngineMissing, message, hint).during(Phase::Load);
-            Diagnosis { failure, is_certain: false }
-        };
-        let mut process = Process::new(self.name, &self.environment).map_err(cannot_run)?;
-        let (phase, status) = self.run(&mut process, standby).await.map_err(cannot_run)?;
+        let uncertain = |failure: Failure| Diagnosis { failure: failure.during(Phase::Load), is_certain: false };
+        let prepared = Process::new(self.name, &self.environment);
+        let mut process = prepared.map_err(|error| uncertain(cannot_prepare(self.install.engine, &error)))?;
+        let ran = self.run(&mut process, standby).await;
+        let (phase, status) = ran.map_err(|error| uncertain(cannot_run(self.install, &error)))?;
         process.end(Duration::ZERO).await;
         if phase == Phase::Load && status.is_some_and(|status| status.success()) {
             return Ok(());
