@@ -156,7 +156,7 @@ def _locate_base(
         source = given
     elif not isinstance(named, str) or not named.strip():
         raise invalid(f"the adapter in {shown} names no base model", hint)
-    elif _store(source := named) not in ("hub", "", _store(adapter.source)):
+    elif _options.store_of(source := named) not in ("hub", "", _options.store_of(adapter.source)):
         # A downloaded file must not choose a server for this machine to call, or a bucket for its credentials.
         raise invalid(f"the adapter in {shown} names a base in another store, {_options.shown(named)!r}", hint)
     options = dict(adapter.options)
@@ -164,16 +164,6 @@ def _locate_base(
         options.pop("subfolder", None)
     if not _options.is_on_hub(source) or (given is not None and "revision" not in own_options):
         options.pop("revision", None)
-    if _store(source) != _store(adapter.source):
+    if _options.store_of(source) != _options.store_of(adapter.source):
         options.pop("storage_options", None)
     return ModelLocation(source, options)
-
-
-def _store(source: Source) -> str:
-    """What two sources have in common if the same storage options are meant for both. It is empty for local files."""
-    if _options.is_on_hub(source):
-        return "hub"
-    scheme, separator, rest = _options.shown(source).strip().lower().partition("://")
-    if not separator or scheme == "file":
-        return ""
-    return f"{scheme}://" + ("" if scheme in ("s3", "gs") else rest.partition("/")[0])

@@ -177,6 +177,11 @@ def shown(source: object) -> str:
     return _native.without_secrets(source_text(source))
 
 
+def store_of(source: object) -> str:
+    """Text that two sources share if the same storage options are meant for both. It is empty for a local source."""
+    return _native.store_of(source_text(source))
+
+
 def is_on_hub(source: object) -> bool:
     return _native.is_on_hub(source_text(source))
 

@@ -192,9 +192,9 @@ def _swap_between(first, others, place, arguments):
     return outcomes
 
 
-def _compare(folder, source, broken, place, draft, arguments):
+def _compare(folder, source, broken, place, draft, arguments, ours):
     expected, _ = _load(folder, "auto", place, draft, arguments)
-    found, taken = _load(source or folder, "weightlift", place, draft, arguments)
+    found, taken = _load(source or folder, "weightlift", place, draft, arguments | ours)
     assert found.keys() == expected.keys() and len(set(expected.values())) > 3
     outcome = {"differing": [name for name in expected if found[name] != expected[name]], "taken": taken}
     if broken:
@@ -205,9 +205,9 @@ def _compare(folder, source, broken, place, draft, arguments):
     return outcome
 
 
-def compare(folder, source=None, broken=None, draft=False, **arguments):
+def compare(folder, source=None, broken=None, draft=False, ours=None, **arguments):
     """For each rank: the tensors on which the loaders differ, the bytes taken from `source`, and why `broken` fails."""
-    return _on_each_rank(arguments, lambda place: _compare(folder, source, broken, place, draft, arguments))
+    return _on_each_rank(arguments, lambda place: _compare(folder, source, broken, place, draft, arguments, ours or {}))
 
 
 def _on_each_rank(arguments, work):

@@ -172,6 +172,21 @@ def test_an_eagle_draft_needs_its_layer_but_no_embeddings(vllm, folder):
         vllm.compare(folder, draft=True, **options)
 
 
+def test_a_draft_in_a_store_is_not_looked_for_in_the_models_subfolder(vllm, folder):
+    vllm.write(large := folder / "large", "llama")
+    vllm.write(draft := folder.with_name("draft"), "llama", num_hidden_layers=1)
+    shared = ["lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"]
+    without = [*shared, "model.layers.0.input_layernorm.weight"]
+    vllm.edit(draft, without=without, added={"fc.weight": [256, 512]}, strip="model.")
+    eagle = {"method": "eagle", "num_speculative_tokens": 1}
+    options = {"draft": True, "speculative_config": eagle | {"model": str(draft)}}
+    ours = {
+        "speculative_config": eagle | {"model": "s3://bucket/draft"},
+        "model_loader_extra_config": {"subfolder": "large"},
+    }
+    assert vllm.compare(large, "s3://bucket/model", ours=ours, **options)[0]["differing"] == []
+
+
 @pytest.mark.parametrize("redundant", [0, 2, 6])
 def test_expert_ranks_take_only_their_experts_and_may_have_redundant_ones(vllm, folder, files, redundant):
     vllm.write(folder, "deepseek_v3", **ARCHITECTURES["deepseek_v3"] | {"moe_intermediate_size": 1024})

@@ -30,7 +30,8 @@ mod _native {
     use crate::{
         buffer::ArrayOwner, buffer::Buffer, cache_folder::CacheFolder, checkpoint::Checkpoint, checkpoint::open,
         report::Reporter, save::save, save::shard_size, shared_cache::SharedCache, source::is_on_hub, source::names,
-        source::pull_small_files, source::without_secrets, stream::Stream, stream_into::StreamInto, upload::Upload,
+        source::pull_small_files, source::store_of, source::without_secrets, stream::Stream, stream_into::StreamInto,
+        upload::Upload,
     };
 
     #[pymodule_export]

@@ -45,6 +45,12 @@ pub(crate) fn is_on_hub(source: OsString) -> bool {
     weightlift::internal::is_on_hub(&source)
 }
 
+/// Text that is the same for two sources if the same storage options are meant for both.
+#[pyfunction]
+pub(crate) fn store_of(source: OsString) -> String {
+    weightlift::internal::store_of(&source)
+}
+
 /// The source without the credentials that a web address may hold.
 #[pyfunction]
 pub(crate) fn without_secrets(source: OsString) -> OsString {

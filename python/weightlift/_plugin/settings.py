@@ -1,8 +1,9 @@
 """What `--model-loader-extra-config` may hold."""
 
 import difflib
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,17 @@ FOLDERS = "_folders"
 
 _OPEN_OPTIONS = _options.IntoOptions.__optional_keys__ - {"select", "shard", "decryption_key"}
 _PLUGIN_OPTIONS = {"source", "distributed", "strict", "whole_tensors", "pattern", "encryption_keyfile", "compile_cache"}
+
+
+def parse_extra_config(extra_config: Any) -> dict[str, Any]:
+    """Takes the extra config as JSON text, or as an engine has parsed it."""
+    try:
+        parsed = json.loads(extra_config) if extra_config and isinstance(extra_config, str) else extra_config or {}
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise invalid("--model-loader-extra-config is not a JSON object", 'write it as {"name": value}')
+    return parsed
 
 
 class Origin(NamedTuple):
@@ -46,8 +58,7 @@ class Settings:
     @staticmethod
     def read(extra: Any, download_dir: str | None) -> "Settings":
         """Validates the extra config. The engine's `download_dir` is the default for `cache_dir`."""
-        if not isinstance(extra := extra or {}, dict):
-            raise invalid("--model-loader-extra-config is not a JSON object", 'write it as {"name": value}')
+        extra = parse_extra_config(extra)
         for name in sorted(extra.keys() - _OPEN_OPTIONS - _PLUGIN_OPTIONS - {FOLDERS}):
             known = sorted(_OPEN_OPTIONS | _PLUGIN_OPTIONS)
             close = difflib.get_close_matches(name, known, n=1)
@@ -87,12 +98,24 @@ class Settings:
         is_served = path == next(iter(self.folders), path)
         origin = self.folders.get(path)
         source = origin.source if origin else (is_served and self.source) or path
-        return source, self.options if is_served else self.for_other_sources()
+        return source, self.options if is_served else self.for_other_source(source).options
 
-    def for_other_sources(self) -> dict[str, Any]:
-        """The options, less those that choose among the served model's files."""
-        chosen = ("revision", "subfolder", "variant", "format", "extras")
-        return {name: value for name, value in self.options.items() if name not in chosen}
+    def for_folder(self, origin: Origin) -> "Settings":
+        """The settings for one of `folders`."""
+        return self if origin == next(iter(self.folders.values())) else self.for_other_source(origin.source)
+
+    def for_other_source(self, source: str) -> "Settings":
+        """The settings for a draft, a tokenizer or an adapter, less the options that choose the served model's files.
+
+        The storage options stay with the served model's store, so that no token goes to another server. A local model
+        has no use for them, so they are then meant for the other sources.
+        """
+        dropped = {"revision", "subfolder", "variant", "format", "extras"}
+        served = next(iter(self.folders.values()), None)
+        stores = {_options.store_of(each) for each in (served.model, served.source)} - {""} if served else set()
+        if stores and _options.store_of(source) not in stores:
+            dropped.add("storage_options")
+        return replace(self, options={name: value for name, value in self.options.items() if name not in dropped})
 
 
 def _text(extra: dict[str, Any], name: str) -> str | None:

@@ -114,6 +114,4 @@ def _write_header(checkpoint: Checkpoint, path: Path) -> None:
         end += info.nbytes
     text = json.dumps(header).encode()
     # The file is replaced atomically, since another process may be reading it.
-    unfinished = path.with_name(f".{os.getpid()}")
-    unfinished.write_bytes(len(text).to_bytes(8, "little") + text)
-    unfinished.replace(path)
+    write_atomically(path, len(text).to_bytes(8, "little") + text)

@@ -10,10 +10,9 @@ from typing import Any
 from .. import _options
 from .._errors import make_error
 from .._plugin.files import Place
-from .._plugin.settings import FOLDERS, Origin, Settings
+from .._plugin.settings import FOLDERS, Origin, Settings, parse_extra_config
 from .._plugin.small_files import folder_for, with_index_of_header
 from . import FORMAT
-from .extra_config import parse_extra_config
 
 _LOAD_CONFIG_MODULE = "sglang.srt.configs.load_config"
 
@@ -95,7 +94,7 @@ def _localised(arguments: Any, is_model_ours: bool, is_draft_ours: bool) -> dict
     settings = Settings.read(own, arguments.download_dir)
     place = Place(0, arguments.tp_size, 0, arguments.pp_size)
     given = arguments.model_path
-    folders = {}
+    folders: dict[str, Origin] = {}
     changed: dict[str, Any] = {}
 
     def local_folder(origin: Origin, settings: Settings) -> str:
@@ -103,11 +102,12 @@ def _localised(arguments: Any, is_model_ours: bool, is_draft_ours: bool) -> dict
         # Files that were saved for each rank get no header. The loader refuses them.
         if folder != origin.model and os.path.exists(os.path.join(folder, "model.safetensors")):
             folder = with_index_of_header(folder)
-        folders[folder] = list(origin)
+        folders[folder] = origin
         return folder
 
     def other_folder(source: str, revision: str | None) -> str:
-        return local_folder(Origin(source, source, revision), replace(settings, options=settings.for_other_sources()))
+        own = replace(settings, folders=folders).for_other_source(source)
+        return local_folder(Origin(source, source, revision), own)
 
     if is_model_ours:
         changed["model_path"] = local_folder(Origin(given, settings.source or given, arguments.revision), settings)

@@ -19,10 +19,9 @@ from .._errors import make_error
 from .._plugin.coverage import raise_if_incomplete
 from .._plugin.files import Files, Location, Place, locate, open_matching, open_model
 from .._plugin.filling import Filler, ModelPart, describe_read, prefer_huge_pages
-from .._plugin.settings import Settings
-from . import other_readers
+from .._plugin.settings import Settings, parse_extra_config
+from . import FORMAT, other_readers
 from .coverage import Coverage
-from .extra_config import own_options
 
 logger = logging.getLogger("sglang.weightlift")
 
@@ -55,7 +54,8 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         super().__init__(dataclasses.replace(load_config, load_format=LoadFormat.AUTO, model_loader_extra_config={}))
         # An update's load config has no options, so they are taken from the server's arguments.
-        self._settings = Settings.read(own_options(get_model().model_loader_extra_config), get_model().download_dir)
+        own_options = parse_extra_config(get_model().model_loader_extra_config).get(FORMAT)
+        self._settings = Settings.read(own_options, get_model().download_dir)
 
     def download_model(self, model_config: Any) -> None:
         """Checks that the weights are there. They are read when they are loaded."""

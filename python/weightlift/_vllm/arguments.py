@@ -4,11 +4,12 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from .. import _options
 from .._plugin.files import Place
-from .._plugin.settings import FOLDERS, Origin, Settings
+from .._plugin.settings import FOLDERS, Origin, Settings, parse_extra_config
 from .._plugin.small_files import folder_for
 from . import FORMAT, prefetch
 
@@ -41,12 +42,13 @@ def _localise(arguments: Any) -> None:
     if arguments.model in settings.folders:
         return
     given = os.fspath(arguments.model)
-    folders = {}
+    folders: dict[str, Origin] = {}
     place = Place(0, arguments.tensor_parallel_size, 0, arguments.pipeline_parallel_size)
 
     def local_folder(model: str, source: str, revision: str | None, pattern: str | None = None) -> str:
-        folder, origin = folder_for(Origin(model, source, revision, pattern), place, settings, arguments)
-        folders[folder] = list(origin)
+        own = replace(settings, folders=folders).for_other_source(source) if folders else settings
+        folder, origin = folder_for(Origin(model, source, revision, pattern), place, own, arguments)
+        folders[folder] = origin
         return folder
 
     arguments.model = local_folder(given, settings.source or given, arguments.revision, settings.pattern)
@@ -62,5 +64,6 @@ def _localise(arguments: Any) -> None:
             arguments.speculative_config = {**draft, "model": arguments.model}
         elif "://" in model:
             arguments.speculative_config = {**draft, "model": local_folder(model, model, draft.get("revision"))}
-    arguments.model_loader_extra_config = {**(arguments.model_loader_extra_config or {}), FOLDERS: folders}
+    origins = {folder: list(origin) for folder, origin in folders.items()}
+    arguments.model_loader_extra_config = {**parse_extra_config(arguments.model_loader_extra_config), FOLDERS: origins}
     prefetch.begin(arguments.model, settings)

@@ -57,7 +57,8 @@ class WeightliftLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if vllm_config.lora_config:
-            lora.install(lambda source: locate(source, self._settings.for_other_sources(), None, model_config.hf_token))
+            settings, token = self._settings, model_config.hf_token
+            lora.install(lambda source: locate(source, settings.for_other_source(source).options, None, token))
         swap.install()
         model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
         if built := getattr(model, "_weightlift_built", None):

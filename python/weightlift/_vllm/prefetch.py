@@ -1,4 +1,7 @@
-"""Fetches compile caches ahead of the workers that need them. Nothing here imports vLLM or torch."""
+"""Fetches compile caches ahead of the workers that need them. Nothing here imports vLLM or torch.
+
+Faults are ignored here: a worker fetches what is still missing, so it meets the same fault, and reports it.
+"""
 
 import contextlib
 import itertools
@@ -12,9 +15,9 @@ from typing import Any
 
 from .._compiled import machine
 from .._compiled.entry import LAYOUT, write_atomically
+from .._compiled.faults import CACHE_FAULTS
 from .._compiled.portable import portable_config, portable_flags
 from .._compiled.shared import Pointer, SharedEntries
-from .._errors import Error
 from .._plugin.settings import Settings
 from .._serve import reports
 
@@ -30,8 +33,6 @@ _LOCAL_FLAGS = {
     *("--host", "--port", "--uds", "--api-key", "--middleware"),
     *("--gpu-memory-utilization", "--device-memory-utilization", "--kv-cache-memory-bytes"),
 }
-# A worker fetches what is still missing. It meets the same fault, and reports it.
-_FAULTS = (Error, OSError, ValueError)
 
 
 def cache_root() -> Path:
@@ -53,8 +54,8 @@ def hint(model: str, args: Sequence[str]) -> str:
 
 def for_command(args: list[str]) -> None:
     """Fetches the entries for the manager's command line, which is `serve FOLDER` and then the flags."""
-    with contextlib.suppress(*_FAULTS):
-        settings = Settings.read(json.loads(args[args.index("--model-loader-extra-config") + 1]), None)
+    with contextlib.suppress(*CACHE_FAULTS):
+        settings = Settings.read(args[args.index("--model-loader-extra-config") + 1], None)
         if settings.compile_cache and (shared := SharedEntries.open(settings.options)):
             name = hint(args[1], args)
             _fetch_entries(shared, name, _first_pointer(shared, name))
@@ -63,7 +64,7 @@ def for_command(args: list[str]) -> None:
 def begin(model: str, settings: Settings) -> None:
     """Sets the hint in the process that is about to start an engine, and begins the fetch unless a manager has."""
     os.environ.pop(HINT_VARIABLE, None)
-    with contextlib.suppress(*_FAULTS):
+    with contextlib.suppress(*CACHE_FAULTS):
         if not settings.compile_cache or not settings.has_shared_cache():
             return
         name = os.environ[HINT_VARIABLE] = hint(model, sys.argv[1:])
@@ -84,7 +85,7 @@ def _first_pointer(shared: SharedEntries, name: str) -> Pointer | None:
 
 
 def _fetch_entries(shared: SharedEntries, name: str, pointer: Pointer | None) -> None:
-    with contextlib.suppress(*_FAULTS):
+    with contextlib.suppress(*CACHE_FAULTS):
         for rank in itertools.count(1):
             if pointer is None:
                 return

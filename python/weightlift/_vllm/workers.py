@@ -49,10 +49,10 @@ def _localise(config: Any) -> None:
     draft = config.speculative_config
     settings = Settings.read(load.model_loader_extra_config, load.download_dir)
     place = Place(0, parallel.tensor_parallel_size, 0, parallel.pipeline_parallel_size)
-    local = {
-        folder: folder if os.path.isdir(folder) else folder_for(origin, place, settings, config.model_config)[0]
-        for folder, origin in settings.folders.items()
-    }
+    local = {folder: folder for folder in settings.folders}
+    for folder, origin in settings.folders.items():
+        if not os.path.isdir(folder):
+            local[folder], _ = folder_for(origin, place, settings.for_folder(origin), config.model_config)
     models = [config.model_config, *(getattr(draft, f"{role}_model_config", None) for role in ("draft", "target"))]
     for holder in filter(None, [draft, *models, *(getattr(model, "hf_config", None) for model in models)]):
         for name in _PATH_ATTRIBUTES:

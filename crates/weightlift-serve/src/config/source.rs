@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 use weightlift::Result;
-use weightlift::internal::{StorageOptionKind, is_on_hub, parse_switch, storage_option};
+use weightlift::internal::{StorageOptionKind, parse_switch, storage_option, store_of};
 
 use super::document::TomlEntry;
 use crate::engines::Source;
@@ -57,27 +57,12 @@ pub(super) fn adapter(entry: &TomlEntry<'_>, model: &Source, folder: &Path) -> R
         let hint = "add one, such as source = \"hf://org/adapter\"";
         return Err(entry.key_error(format!("the adapter `{}` has no `source`", entry.key), hint));
     }
-    if keys.iter().all(|key| key.key != "storage_options") && store_of(&source.uri) == store_of(&model.uri) {
+    if keys.iter().all(|key| key.key != "storage_options")
+        && store_of(source.uri.as_ref()) == store_of(model.uri.as_ref())
+    {
         source.storage = model.storage.clone();
     }
     Ok(source)
-}
-
-/// Text that is the same for two sources if the same storage options are meant for both.
-fn store_of(uri: &str) -> String {
-    if is_on_hub(uri.as_ref()) {
-        return "hf".into();
-    }
-    let (scheme, rest) = uri.split_once("://").unwrap_or_default();
-    let authority = rest.split(['/', '?', '#', '\\']).next().unwrap_or_default();
-    match &*scheme.to_ascii_lowercase() {
-        "s3" | "s3a" => "s3".into(),
-        "gs" | "gcs" => "gs".into(),
-        "az" | "azure" | "abfs" | "abfss" | "wasb" | "wasbs" => {
-            format!("az {}", authority.split_once('@').map_or("", |(_, account)| account))
-        }
-        scheme => format!("{scheme} {authority}"),
-    }
 }
 
 /// Returns the options by their canonical names.

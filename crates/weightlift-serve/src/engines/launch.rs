@@ -76,7 +76,7 @@ impl Source {
 
     /// Whether it names one GGUF file, and not a folder.
     pub(crate) fn is_gguf_file(&self) -> bool {
-        self.uri.ends_with(".gguf")
+        weightlift::internal::has_gguf_suffix(&self.uri)
     }
 
     /// The options with which the manager opens this source. An empty `cache_dir` turns the node cache off.

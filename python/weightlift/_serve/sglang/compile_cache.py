@@ -102,7 +102,7 @@ def _find(args: list[str]) -> KernelCache | None:
     is_frozen = "--enable-torch-compile" in values and (not gpus or values.get("--device") == ["cpu"])
     if values.get("--load-format") != ["weightlift"] or is_frozen:
         return None
-    settings = Settings.read(json.loads(values["--model-loader-extra-config"][0]), None)
+    settings = Settings.read(values["--model-loader-extra-config"][0], None)
     if not settings.compile_cache or not (shared := SharedEntries.open(settings.options)):
         return None
     config = portable_config(json.loads(Path(values["--model-path"][0], "config.json").read_bytes()))

@@ -29,8 +29,8 @@ const LOAD_FORMATS: [(&str, Option<&str>); 12] = [
     ("weightlift", None),
 ];
 /// The keys of MODEL_LOADER_EXTRA_CONFIG that weightlift's plugin understands, divided by spaces.
-const PLUGIN_OPTIONS: &str = "cache_limit concurrency distributed encryption_keyfile extras gds memory_limit \
-                              pattern progress shared_cache strict timeout verify";
+const PLUGIN_OPTIONS: &str = "cache_limit compile_cache concurrency distributed encryption_keyfile extras gds \
+                              memory_limit pattern progress shared_cache strict timeout verify whole_tensors";
 /// For each S3 credential: tensorizer's variable, tensorizer's option, and weightlift's storage option.
 const TENSORIZER_CREDENTIALS: [(&str, &str, &str); 3] = [
     ("S3_ACCESS_KEY_ID", "s3_access_key_id", "access_key_id"),
