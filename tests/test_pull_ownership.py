@@ -205,11 +205,12 @@ def test_the_users_own_list_of_hashes_loses_nothing(disk, out):
     assert sums.read_text() == f"{mine}{first['sha256']}  model.safetensors\n"
 
 
-def test_another_programs_index_is_not_taken_for_that_of_weights(big, out):
-    (out / "embeddings.index.json").write_text("mine")
+@pytest.mark.parametrize("name", ["embeddings.index.json", "adapter_model_old.bin", "pytorch_model_backup.bin"])
+def test_a_file_that_only_resembles_a_models_is_left_alone(big, out, name):
+    (out / name).write_text("mine")
     for flags in ([], ["--overwrite"]):
         assert pull(big.url, out, *flags)["removed"] == []
-    assert (out / "embeddings.index.json").read_text() == "mine"
+    assert (out / name).read_text() == "mine"
 
 
 @pytest.mark.parametrize("stem", ["adapter_model", "diffusion_pytorch_model"])

@@ -378,3 +378,13 @@ def test_a_gguf_file_is_pushed_beside_a_model_in_any_letter_case(tmp_path, name)
     writer.close()
     assert push(tmp_path / name, tmp_path / "dest", "--overwrite")["removed"] == []
     assert (tmp_path / "dest" / SHARD).exists()
+
+
+def test_a_replaced_models_pickle_is_removed_under_any_usual_name(tmp_path):
+    for name in ("model.bin", "best.pt"):
+        (source := tmp_path / name.partition(".")[0]).mkdir()
+        (source / "config.json").write_text("{}")
+        torch.save({name: torch.ones(1)}, source / name)
+        push(source, tmp_path / "dest", "--overwrite")
+    assert not (tmp_path / "dest/model.bin").exists()
+    assert list(weightlift.load(tmp_path / "dest")) == ["best.pt"]

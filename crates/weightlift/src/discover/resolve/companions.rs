@@ -14,10 +14,15 @@ pub(crate) fn is_index(name: &str) -> bool {
     name.ends_with(".json") && [".safetensors.index.", ".bin.index."].iter().any(|part| name.contains(part))
 }
 
+/// Whether it is named as libraries name a model's weights, their shards, their variants or their index.
+pub(crate) fn has_standard_stem(name: &str) -> bool {
+    let is_shard = |rest: &str| rest.starts_with('-') && (rest.contains("-of-") || rest.starts_with("-rank-"));
+    USUAL_STEMS.iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| rest.starts_with('.') || is_shard(rest))
+}
+
 /// Whether an engine that is given the folder could load this file without being told to.
 pub(crate) fn is_loaded_by_default(name: &str) -> bool {
-    let pytorch_stems = ["pytorch_model", "adapter_model", "diffusion_pytorch_model"];
-    let is_pytorch = name.ends_with(".bin") && pytorch_stems.iter().any(|stem| name.starts_with(stem));
+    let is_pytorch = name.ends_with(".bin") && has_standard_stem(name);
     (name.ends_with(".safetensors") || is_index(name) || is_pytorch) && !name.starts_with('.') && !name.contains('/')
 }
 

@@ -21,7 +21,8 @@ use std::sync::Arc;
 pub(crate) use catalog::Catalog;
 pub(crate) use choice::Choice;
 pub(crate) use companions::{
-    OTHER_LIBRARIES_STEMS, USUAL_COMPANIONS, USUAL_STEMS, is_index, is_loaded_by_default, is_self_contained,
+    OTHER_LIBRARIES_STEMS, USUAL_COMPANIONS, USUAL_STEMS, has_standard_stem, is_index, is_loaded_by_default,
+    is_self_contained,
 };
 pub(crate) use components::{Component, PIPELINE_INDEX};
 pub(crate) use index::Index;

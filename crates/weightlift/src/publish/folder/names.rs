@@ -1,6 +1,6 @@
 //! What a file's name says about its part in a model.
 
-use crate::discover::resolve::{PIPELINE_INDEX, USUAL_STEMS, is_index};
+use crate::discover::resolve::{PIPELINE_INDEX, is_index};
 use crate::format::has_weights_suffix;
 
 pub(super) const CONFIGS: [&str; 4] = ["config.json", "params.json", "adapter_config.json", PIPELINE_INDEX];
@@ -12,12 +12,6 @@ pub(super) fn is_weights(name: &str) -> bool {
 /// Whether an engine starts from this file, and so finds no model while it is absent.
 pub(super) fn is_entry_point(name: &str) -> bool {
     is_index(name) || CONFIGS.contains(&name)
-}
-
-/// Whether it is named as libraries name a model's weights, their shards, their variants or their index.
-pub(super) fn has_standard_stem(name: &str) -> bool {
-    let is_shard = |rest: &str| rest.starts_with('-') && (rest.contains("-of-") || rest.starts_with("-rank-"));
-    USUAL_STEMS.iter().filter_map(|stem| name.strip_prefix(stem)).any(|rest| rest.starts_with('.') || is_shard(rest))
 }
 
 /// The name without its `-00001-of-00003`, which is the same for all the ways to split one file.

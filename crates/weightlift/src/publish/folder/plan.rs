@@ -12,7 +12,7 @@ use crate::base::digest::short_digest;
 use crate::base::error::{Error, Result, Warning};
 use crate::base::text::{abridged_list, rows, shown};
 use crate::discover::resolve::{
-    PIPELINE_INDEX, USUAL_COMPANIONS, is_for_one_rank, is_loaded_by_default, is_self_contained,
+    PIPELINE_INDEX, USUAL_COMPANIONS, has_standard_stem, is_for_one_rank, is_loaded_by_default, is_self_contained,
 };
 use crate::fetch::verify::blocks::{self, BlockManifest, FileChecksums};
 use crate::fetch::verify::sums;
@@ -145,7 +145,7 @@ impl Plan {
             let (folder, own) = store::split(name);
             let in_model = if components.contains(folder) { own } else { name.as_str() };
             let is_rival = is_loaded_by_default(in_model);
-            let is_known = names::has_standard_stem(in_model) || survey.published.contains(name);
+            let is_known = has_standard_stem(in_model) || survey.published.contains(name);
             if (takes_folder && is_rival && is_known) || sets.contains(&names::unsharded(name)) {
                 removed.push(name.clone());
             } else if is_rival {
