@@ -61,10 +61,13 @@ pub(crate) fn default_name(uri: &str) -> String {
     let name = match scheme.to_ascii_lowercase().as_str() {
         "hf" => rest.split('@').next().unwrap_or(rest).split('/').take(2).collect::<Vec<_>>().join("/"),
         web => {
-            let path = if web.starts_with("http") { rest.split(['?', '#']).next().unwrap_or(rest) } else { rest };
-            let path = path.split_once("@sha256:").map_or(path, |(image, _digest)| image);
+            // A web address that has lost a slash has become a local path.
+            let has_query = web.starts_with("http") || rest.contains(":/");
+            let path = if has_query { rest.split(['?', '#']).next().unwrap_or(rest) } else { rest };
+            let last = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+            let last = last.split_once("@sha256:").map_or(last, |(image, _digest)| image);
             // What comes before an `@` in a bare host is a password.
-            path.trim_end_matches('/').rsplit(['/', '@']).next().unwrap_or_default().into()
+            last.rsplit('@').next().unwrap_or_default().into()
         }
     };
     name.strip_suffix(".gguf").map_or(name.clone(), String::from)
@@ -80,6 +83,8 @@ mod tests {
             ("s3://models/llama/", "llama"),
             ("/models/tiny.gguf", "tiny"),
             ("oci://registry.example/team/llama:v1@sha256:beb8", "llama:v1"),
+            ("oci://registry.example/team/llama:v1@sha256:beb8/q4.gguf", "q4"),
+            ("/work/https:/user:secret@example.com/tiny?signature=secret", "tiny"),
             ("https://example.com/a/tiny.gguf?signature=a/secret", "tiny"),
             ("https://user:secret@example.com", "example.com"),
         ] {

@@ -179,17 +179,22 @@ pub fn user_cache() -> Option<PathBuf> {
     XDG_CACHE_HOME.folder().or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
+/// The schemes of the sources, divided by spaces.
+const SCHEMES: &str = "abfs abfss az azure file gcs gs hf http https oci s3 s3a wasb wasbs";
+
 /// Fails if `folder` looks like a URL, since using it as a path would create a folder such as `s3:`. `setting` names it
 /// in the error.
 pub fn refuse_url(setting: &str, folder: &Path) -> Result<()> {
-    // Python's pathlib collapses `://` to `:/`, so one slash is enough to match. The package puts `./` before such
-    // a path.
+    // Python's pathlib collapses `://` to `:/`, so one slash is enough to match.
     let text = folder.to_string_lossy();
-    let is_scheme = |scheme: &str| {
+    let is_scheme = |scheme: &&str| {
         scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '+' | '-' | '.'))
     };
-    match text.trim_start_matches("./").trim_start().split_once(":/") {
-        Some((scheme, _)) if is_scheme(scheme) => Err(Error::invalid(
+    let first = text.trim_start().split_once(":/").map(|(scheme, _)| scheme).filter(is_scheme);
+    // The URL may have been made absolute, or joined to a folder.
+    let mut inner = text.split('/').filter_map(|part| part.strip_suffix(':'));
+    match first.or_else(|| inner.find(|scheme| SCHEMES.split(' ').any(|known| known.eq_ignore_ascii_case(scheme)))) {
+        Some(scheme) => Err(Error::invalid(
             format!("{setting} is a URL ({scheme}://...), and must be a folder on this machine"),
             "give a local path; `weightlift push` copies a model to a bucket, and `shared_cache` caches in one",
         )),
