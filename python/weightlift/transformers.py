@@ -62,7 +62,7 @@ def from_pretrained(
     with contextlib.ExitStack() as stack:
         opened, adapter = _adapters.open_model(ModelLocation(source, own_options), adapter_kwargs, base_model, stack)
         location, checkpoint, folder = opened
-        if checkpoint._chosen()[0].endswith(".gguf"):
+        if checkpoint._chosen()[0].lower().endswith(".gguf"):
             raise make_error("unsupported", "GGUF files hold no transformers model", "give its safetensors")
         config, model_options = _config(model_class, location, folder, hf_options, trust)
         dtype = _dtype(checkpoint, config, dtype)
@@ -255,7 +255,7 @@ def _dtype(checkpoint: Checkpoint, config: Any, given: Any) -> torch.dtype:
     if given == "auto":
         infos = list(checkpoint.tensors.values())
         # safetensors' own reader lists a file's tensors by name.
-        if checkpoint._chosen()[0].endswith(".safetensors"):
+        if checkpoint._chosen()[0].lower().endswith(".safetensors"):
             infos.sort(key=lambda info: (info.file, info.name))
         floats = (info.dtype for info in infos if info.dtype in ("F16", "BF16", "F32", "F64"))
         given = getattr(config, "dtype", None) or next(floats, "F32")

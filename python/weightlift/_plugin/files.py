@@ -50,7 +50,7 @@ class Files:
     def check_format(self, may_be_pt: bool, engine: str) -> None:
         """Raises if the weights are in a format that the model's class cannot load."""
         name = self.checkpoints[0]._chosen()[0]
-        if name.endswith(".gguf") or (name.endswith(".pt") and not may_be_pt):
+        if name.lower().endswith(".gguf") or (name.lower().endswith(".pt") and not may_be_pt):
             message = f"this model's class in {engine} cannot load {name}"
             raise make_error("unsupported", message, "give it as safetensors")
 
