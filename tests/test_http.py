@@ -225,7 +225,8 @@ def test_a_redirect_that_works_only_once_is_fetched_each_time(files, model, serv
 
 
 @pytest.mark.parametrize("etag", ['"5f3c-1a2b"', f'"{"0a" * 16}"'])
-def test_a_redirect_that_moves_during_a_load_is_followed_only_if_the_etag_is_a_digest(files, model, tmp_path, etag):
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_redirect_that_moves_in_a_load_is_followed_only_if_the_etag_is_a_digest(files, model, tmp_path, etag, status):
     is_digest = len(etag) > 32
     save_model(tmp_path / "next", shards=1, seed=0 if is_digest else 1)
     ignore(files, "If-Match", "If-Range", "If-Unmodified-Since")
@@ -234,7 +235,7 @@ def test_a_redirect_that_moves_during_a_load_is_followed_only_if_the_etag_is_a_d
     files.hook(lambda *_: redirect(next(targets, "/next/model.safetensors")), when=lambda it: "/latest/" in it.path)
     with weightlift.open(f"{files.url}/latest/model.safetensors") as checkpoint:
         # After this failure, the link is asked again where it leads.
-        files.fail(500, when=is_data, times=1)
+        files.fail(status, when=lambda request: request.path == f"/{FILE}")
         if is_digest:
             assert_same(checkpoint.load(), model)
         else:
@@ -468,9 +469,10 @@ def test_a_refused_lookup_is_not_taken_for_an_empty_file(files, model, tmp_path)
     assert not (tmp_path / "refused/config.json").exists()
 
 
-def test_a_url_that_became_a_path_is_refused_and_never_shown(url):
+@pytest.mark.parametrize("to_path", [Path, os.path.abspath, Path("models").joinpath])
+def test_a_url_that_became_a_path_is_refused_and_never_shown(url, to_path):
     with fails("invalid_argument", "lost a slash") as caught:
-        weightlift.open(Path(url.replace("://", "://user:hush@") + "?sig=hush"))
+        weightlift.open(to_path(url.replace("://", "://user:hush@") + "?sig=hush"))
     assert "hush" not in str(caught.value)
 
 

@@ -25,8 +25,9 @@ pub(crate) struct Redirects {
 /// What is known of where a URL redirects.
 #[derive(Clone)]
 enum RedirectTarget {
-    /// The final URL, when it was learned, and the headers of the redirects that led to it.
-    Known { target: Url, since: Instant, earlier: RedirectHeaders },
+    /// The final URL, and the headers of the redirects that led to it. `untried_since` is when it was learned, until it
+    /// has served a second request.
+    Known { target: Url, untried_since: Option<Instant>, earlier: RedirectHeaders },
     /// The server signs each target for one request only.
     SingleUse,
 }
@@ -65,14 +66,17 @@ impl Redirects {
         }
         let known = lock(&self.targets).get(url).cloned();
         let mut single_use = matches!(known, Some(RedirectTarget::SingleUse));
-        if let Some(RedirectTarget::Known { target, since, earlier }) = known {
+        if let Some(RedirectTarget::Known { target, untried_since, earlier }) = known {
             match self.follow(authorization, &method, url, &target, &headers).await {
-                // The target's signature may have expired. If it did so within seconds, it was good for one request
-                // only.
+                // The target's signature may have expired. If it did so within seconds and never worked again, it was
+                // good for one request only.
                 Ok(response) if matches!(response.status().as_u16(), 400..=404 | 410) => {
-                    single_use = since.elapsed() < Duration::from_secs(5);
+                    single_use = untried_since.is_some_and(|since| since.elapsed() < Duration::from_secs(5));
                 }
                 Ok(mut response) if !response.status().is_server_error() => {
+                    if let Some(RedirectTarget::Known { untried_since, .. }) = lock(&self.targets).get_mut(url) {
+                        *untried_since = None;
+                    }
                     response.extensions_mut().insert(earlier);
                     return Ok(response);
                 }
@@ -86,7 +90,8 @@ impl Redirects {
         let response = self.follow(authorization, &method, url, url, &headers).await?;
         if response.status().is_success() && response.url().as_str() != without_user(url).as_str() {
             let earlier = response.extensions().get().cloned().unwrap_or_default();
-            let known = RedirectTarget::Known { target: response.url().clone(), since: Instant::now(), earlier };
+            let untried_since = Some(Instant::now());
+            let known = RedirectTarget::Known { target: response.url().clone(), untried_since, earlier };
             lock(&self.targets).insert(url.clone(), if single_use { RedirectTarget::SingleUse } else { known });
         }
         Ok(response)
