@@ -176,6 +176,7 @@ def test_what_cannot_be_converted_is_refused(source, dest):
     (source / "model.gguf").unlink()
     torch.save({"waves": torch.ones(2, dtype=torch.complex128)}, source / "pytorch_model.bin")
     assert "`waves` is C128" in refusal("--format", "safetensors")
+    torch.save({"weight": torch.ones(2)}, source / "pytorch_model.bin")
     assert "bfloat16" in refusal("--dtype", "int8")
     (source / "config.json").write_text('{"text_config": {"quantization_config": {"quant_method": "fp8"}}}')
     assert "quantized" in refusal("--dtype", "bf16")
