@@ -253,8 +253,10 @@ SWAPPED = [
 
 @pytest.mark.parametrize("kind", SWAPPED)
 def test_a_swap_leaves_a_dense_model_as_a_new_one_would_be(vllm, tmp_path, kind):
+    # On a CPU with bf16 instructions, vLLM repacks a convolution of the usual width of 4, which rules out a swap.
+    config = ARCHITECTURES[kind] | ({"conv_kernel": 3} if kind == "mamba2" else {})
     for seed in range(2):
-        vllm.write(tmp_path / str(seed), kind, seed=seed, **ARCHITECTURES[kind])
+        vllm.write(tmp_path / str(seed), kind, seed=seed, **config)
     assert vllm.swap_between(tmp_path / "0", tmp_path / "1", tmp_path / "0") == [[], []]
 
 
