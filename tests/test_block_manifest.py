@@ -169,7 +169,7 @@ def test_check_finds_a_wrong_checksum_in_the_manifest(model):
 
 
 def test_check_warns_of_a_manifest_that_it_cannot_use(model):
-    replace(model.folder / NAME, json.dumps(json.loads((model.folder / NAME).read_text()) | {"version": 99}))
+    edit(model.folder, lambda it: it.update(version=99))
     done = command("check", model.url, "--json", check=True)
     assert [warning["code"] for warning in json.loads(done.stdout)["warnings"]] == ["newer_manifest"]
     assert done.stderr.count("warning[newer_manifest]") == 1

@@ -344,6 +344,14 @@ pub(crate) fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
+/// Makes a transient error the outer one, which leaves a cell empty for a retry.
+fn keep_unless_transient<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(error) if error.retryable() => Err(error),
+        outcome => Ok(outcome),
+    }
+}
+
 #[cfg(all(test, feature = "gcs", feature = "azure"))]
 mod tests {
     use super::*;
@@ -368,13 +376,5 @@ mod tests {
                 assert_ne!(usual, identity(source, endpoint, "one", version).await);
             }
         }
-    }
-}
-
-/// Makes a transient error the outer one, which leaves a cell empty for a retry.
-fn keep_unless_transient<T>(outcome: Result<T>) -> Result<Result<T>> {
-    match outcome {
-        Err(error) if error.retryable() => Err(error),
-        outcome => Ok(outcome),
     }
 }
